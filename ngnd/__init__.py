@@ -1,0 +1,3 @@
+"""ngnd, a systemd-native job scheduler."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The ngn and ngnd commands."""

@@ -1,0 +1,1 @@
+"""Deciding which of several schedulers runs a fire."""

@@ -1,0 +1,1 @@
+"""Pure logic: fields, schedules, policies and messages. Time is always an argument."""

@@ -1,0 +1,25 @@
+"""What schedulers that share their tasks ask of a coordinator, and what it answers."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ngnd.core.task import Task
+from ngnd.core.timing import Instant
+
+
+class Bid(NamedTuple):
+    task: Task
+    scheduled_for: Instant
+    run_id: int  # of the first attempt, on the bidding host
+
+
+class Verdict(NamedTuple):
+    # won:   run it, then release it.
+    # taken: another scheduler has this fire and accounts for it; no row is written here.
+    # wait:  it is busy elsewhere and the task may wait (overlap: queue or replace, lock_wait);
+    #        the engine bids again shortly, and skips the fire with `reason` if it gives up.
+    # skip:  write a skipped row with `reason`.
+    kind: Literal["won", "taken", "wait", "skip"]
+    reason: str | None = None
+    detail: str | None = None

@@ -1,0 +1,60 @@
+"""What passes between the engine and an executor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ngnd.core.run import Outcome, Run
+from ngnd.core.task import Task
+from ngnd.core.timing import Instant
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+
+class Launch(NamedTuple):
+    task: Task
+    run: Run  # the executor fills in `executor`, `unit` and `address`
+    next_at: Instant | None
+    retry_until: Instant | None  # a failure before this time would be retried
+
+
+class Handle(Protocol):
+    """The engine's grip on one prepared run. No method blocks, or calls back before it returns."""
+
+    def start(self, now: Instant) -> None:
+        """Start the job. This is the tick's path: do the least that will do."""
+
+    def discard(self) -> None:
+        """It will not be started after all."""
+
+    def kill(self, detail: str) -> None:
+        """End a started run as `killed`."""
+
+    def answer(self, request: int, value: object) -> None:
+        """Reply to a job's `kv_get` or `lock`."""
+
+    def stored(self, seq: int | None) -> None:
+        """The history has the records up to `seq`; None means all of them, and the outcome."""
+
+
+class RunEvents(Protocol):
+    """What an executor tells the engine, on the engine's thread."""
+
+    def ready(self, run_id: int) -> None:
+        """It can be started. A run that could not be set up is ready too, and fails on starting."""
+
+    def recorded(self, run_id: int, records: Sequence[Message]) -> None:
+        """Logs, timings and stored keys, each with its `seq`."""
+
+    def asked(self, run_id: int, request: Message) -> None:
+        """A job's `kv_get`, `lock` or `unlock`."""
+
+    def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
+        """If it `lingers`, the work could not be stopped, and counts as running until `gone`."""
+
+    def gone(self, run_id: int) -> None: ...
+
+    def broke(self, run_id: int) -> None:
+        """A prepared run was lost before it started, and may be prepared again."""

@@ -1,0 +1,87 @@
+"""The messages between processes: one JSON object a line, told apart by `op`.
+
+A Python, api or handler job starts before its tick, with two extra descriptors. On CHANNEL_FD it
+reads its Brief, loads what it can without running the user's code, and sends `ready`. It then
+reads exactly one byte from GATE_FD: a byte means start, and end of file means exit. Later it sends:
+
+    log        status (info, warning, error), value
+    timing     label, started_at, duration_ms
+    kv_set     key, value (a string, or null to delete)
+    kv_get     id, key                      answered by {id, value}
+    lock       id, name, wait (ms or null)  answered by {id, value: true or false}
+    unlock     id (the lock's)              also gives up a wait
+    outcome    status, and any of reason, detail, skip_reason, result, retry
+
+An answer may instead be {id, error}. The last `outcome` counts; without one, the exit status does.
+Nothing that a job sends is trusted.
+"""
+
+from __future__ import annotations
+
+import json
+
+TYPE_CHECKING = False  # spares each job the import of typing
+if TYPE_CHECKING:
+    from typing import Any, TypedDict
+
+    Message = dict[str, Any]
+
+    class Brief(TypedDict):
+        """What a job is told about its run."""
+
+        # {type: python, path, code}, {type: api, url, method, headers: [[name, value]], body},
+        # or {type: handler, key, registry: "module:attribute", path: folder to import it from}
+        target: dict[str, Any]
+        task: str
+        description: str
+        run_id: int
+        attempt: int
+        trigger: str
+        scheduled_for: int
+        next_at: int | None
+        slot_end: int | None  # the next fire, less the margin for winding down
+        budget: int | None
+        retry_until: int | None  # a failure before this time would be retried
+        secrets: list[str]  # the variables that an api target may use as ${NAME}
+        data_folder: str  # where the task's databases go; it exists
+        database: str  # the name of the task's own database in that folder
+
+
+GATE_FD = 3
+CHANNEL_FD = 4
+
+MAX_MESSAGE = 4 << 20  # bytes in one line from a job
+MAX_RESULT = 1 << 20  # bytes of JSON
+MAX_VALUE = 512 << 10  # characters in a kv value
+MAX_NAME = 1000  # characters in a kv key, a lock's name or a timing's label
+MAX_TIMINGS = 10_000  # per run
+MAX_KEYS = 100_000  # kv keys per task
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+class Decoder:
+    """Turns a stream's bytes into messages. Raises ValueError on anything else."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        self._limit = limit
+        self._partial = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        whole, newline, rest = data.rpartition(b"\n")
+        lines = []
+        if newline:
+            lines = (self._partial + whole).split(b"\n")
+            self._partial.clear()
+        self._partial += rest
+        if self._limit and max(map(len, (self._partial, *lines))) > self._limit:
+            raise ValueError(f"a message is over {self._limit} bytes")
+        try:
+            messages = [json.loads(line.decode()) for line in lines]
+        except RecursionError:
+            raise ValueError("a message is nested too deeply") from None
+        if not all(isinstance(message, dict) for message in messages):
+            raise ValueError("a message is not a JSON object")
+        return messages

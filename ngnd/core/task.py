@@ -1,0 +1,136 @@
+"""A task: a definition that has been read, checked and given its defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ngnd.core.timing import Millis, Timing
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FileTarget:
+    """A program and its arguments. A string `command` is here with its shell in front."""
+
+    argv: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ApiTarget:
+    url: str
+    method: str = "POST"
+    headers: Pairs = ()
+    body: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class HandlerTarget:
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class PythonTarget:
+    """A task file. The code travels with the task, so the version recorded is the one that ran."""
+
+    path: str
+    code: str
+    shown_code: str  # for the history: the same lines, less the values that it must not hold
+
+
+Target = FileTarget | ApiTarget | HandlerTarget | PythonTarget
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    memory: int | None = None  # bytes, swap included
+    cpu: int | None = None  # percent of one core
+    tasks: int | None = None
+    io_weight: int | None = None
+    open_files: int | None = None
+    output: int = 1 << 20  # bytes kept per run
+
+
+@dataclass(frozen=True, slots=True)
+class Sandbox:
+    strict: bool
+    writable: tuple[str, ...] = ()
+    readable: tuple[str, ...] = ()
+    network: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    after: int
+    max_skip: int = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    attempts: int = 1  # the first try included
+    delay: Millis | None = None  # None backs off: 2, 4, 8 ... 30 seconds
+    breaker: Breaker | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Notify:
+    to: tuple[str, ...]
+    failures: int = 1
+    recovery: bool = True
+    overrun: bool = False
+    stale: Millis | None = None
+    output: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a definition stands."""
+
+    source: str
+    file: str  # a path, or what stands for one: a table, or a URL less its password
+    line: int | None = None
+    trusted: bool = True  # written by the daemon's own user, so files may be read on its behalf
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    key: str
+    timing: Timing
+    target: Target
+    origin: Origin = Origin("", "")
+    # JSON for the history, {field: [value as written, where it was set]}, with secrets left out.
+    shown: str = "{}"
+    description: str = ""
+    enabled: bool = True
+    timezone: str = "UTC"
+    jitter: Millis = 0
+    grace: Millis = 60_000
+    catch_up: Literal["none", "last", "all"] = "none"
+    success_codes: tuple[int, ...] = (0,)
+    condition: tuple[str, ...] | None = None  # an argv
+    user: str | None = None  # None: whoever runs the scheduler
+    group: str | None = None
+    cwd: str | None = None
+    env: Pairs = ()
+    env_file: str | None = None
+    stdin: str | None = None
+    umask: int = 0o022
+    nice: int | None = None
+    python: str | None = None
+    secrets: Pairs = ()  # variable, file
+    timeout: Millis | None = 86_400_000
+    kill_after: Millis = 10_000
+    leftovers: Literal["kill", "wait"] = "kill"
+    limits: Limits = Limits()
+    sandbox: Sandbox | None = None
+    allow_setuid: bool = False
+    overlap: Literal["skip", "allow", "queue", "replace"] = "skip"
+    exclusive: tuple[str, ...] = ()
+    lock_wait: Millis = 0
+    retry: Retry = Retry()
+    budget: Millis | None = None
+    cascade: Literal["drain", "stop", "keep"] = "drain"
+    notify: Notify | None = None
+    ping: str | None = None
+    each_host: bool = False

@@ -1,0 +1,1 @@
+"""The engine assembled as a service or a project's scheduler."""

@@ -1,0 +1,1 @@
+"""The engine assembled inside an application."""

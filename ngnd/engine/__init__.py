@@ -1,0 +1,1 @@
+"""The tick loop, gates, retries and adoption."""

@@ -1,0 +1,95 @@
+"""What the engine needs from the world.
+
+The engine is a plain state machine on one thread. It never blocks: slow work is asked for through
+these ports, and answered later, on that thread, by a callback.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from ngnd.core.fleet import Bid, Verdict
+from ngnd.core.launch import Handle, Launch, RunEvents
+from ngnd.core.run import Outcome, Pause, Run, Standing
+from ngnd.core.task import Task
+from ngnd.core.timing import Instant, Millis
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+
+class Executor(Protocol):
+    def lead(self, task: Task, crowd: int) -> Millis:
+        """How long before its tick to prepare a run, if `crowd` runs share that tick."""
+
+    def prepare(self, launch: Launch, events: RunEvents) -> Handle:
+        """Get a run ready without starting it. `events.ready` follows, never before this returns."""
+
+
+class Books(Protocol):
+    """Where the engine writes. Writes keep their order; those of one step are all or nothing."""
+
+    def claim(self, run: Run, done: Callable[[str | None], None]) -> None:
+        """Record, safely against a power cut, that this run may start. `done` gets any error."""
+
+    def withdraw(self, run: Run, done: Callable[[], None]) -> None:
+        """Forget the claim of a run that never started."""
+
+    def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
+        """Write the run's row. `done` is called once the history has it."""
+
+    def stand(self, key: str, standing: Standing, next_at: Instant | None) -> None: ...
+
+    def define(self, task: Task, now: Instant) -> str | None:
+        """Note a new or changed task, and return the digest of its version."""
+
+    def undefine(self, key: str) -> None: ...
+
+    def pause(self, key: str, pause: Pause | None) -> None: ...
+
+    def lock(self, name: str, holder: Run | None, now: Instant) -> None: ...
+
+    def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
+        """Write a run's logs, timings and stored keys."""
+
+    def recall(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
+        """Read a stored key, as of every record so far."""
+
+
+class Arbiter(Protocol):
+    """Decides between schedulers that share their tasks."""
+
+    def delay(self, key: str, scheduled_for: Instant) -> Millis:
+        """How long to hold back this bid, so that work spreads over the hosts. Never blocks."""
+
+    def claim(self, bids: Sequence[Bid], done: Callable[[Sequence[Verdict]], None]) -> None:
+        """Bid for one tick's fires. `done` always follows, later, with a verdict for each."""
+
+    def release(self, task: Task, run: Run, outcome: Outcome) -> None:
+        """A fire that this scheduler won, or may have won before a restart, is over."""
+
+    def passed(self, task: Task, run: Run) -> None:
+        """This scheduler wrote a skipped row for fires that it did not win."""
+
+
+class Listener:
+    """Told what happens, on the engine's thread. It must return at once."""
+
+    def defined(self, task: Task) -> None:
+        """A task is new or has changed, or the engine has started with it."""
+
+    def undefined(self, key: str) -> None:
+        """A task is gone."""
+
+    def started(self, task: Task, run: Run) -> None:
+        """An attempt has started."""
+
+    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+        """A row is final, skipped ones too. Unless `run.retried`, so is its fire.
+
+        After a crash this may come a second time for one run id.
+        """
+
+    def overran(self, task: Task, run: Run) -> None:
+        """A run was still going when its task's next fire came. Once per run."""

@@ -1,0 +1,1 @@
+"""What runs inside a Python, api or handler job. Standard library only."""
