@@ -29,6 +29,7 @@ CREATE TABLE task_runs (
 CREATE INDEX runs_by_task ON task_runs (task, id);
 CREATE INDEX runs_by_time ON task_runs (scheduled_for);
 CREATE INDEX runs_by_status ON task_runs (status, id);
+CREATE INDEX runs_by_outcome ON task_runs (task, status) WHERE status NOT IN ('pending', 'running');
 CREATE INDEX runs_by_fire ON task_runs (retry_of) WHERE retry_of IS NOT NULL;
 
 CREATE TABLE logs (

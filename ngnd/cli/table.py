@@ -1,0 +1,67 @@
+"""Tables that fit the terminal, and stay whole in a pipe."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterable, Sequence
+
+from ngnd.cli.terminal import coloured, columns, cut, one_line, styled, width
+
+Cell = str | tuple[str, str | None]  # a text, or a text and its style
+
+GAP = "  "
+NARROWEST = 12  # a column is not squeezed below this, as it would no longer say anything
+
+
+def print_table(
+    header: Sequence[str],
+    rows: Iterable[Sequence[Cell]],
+    *,
+    right: Collection[int] = (),
+    squeeze: Sequence[int] = (),
+    indent: str = "",
+) -> None:
+    """Print rows under a header, which may be empty.
+
+    The columns in `right` are aligned right. Those in `squeeze` give way on a narrow terminal.
+    """
+    table = [[(title, "bold") for title in header], *rows] if header else list(rows)
+    laid = [_Column(cells) for cells in zip(*table, strict=True)]
+    if laid and (room := columns()):
+        spare = room - len(indent) - sum(len(GAP) + column.width for column in laid) + len(GAP)
+        _squeeze([laid[index] for index in squeeze], -spare)
+    colour = coloured(sys.stdout)
+    texts = [column.render(index in right, colour) for index, column in enumerate(laid)]
+    lines = (f"{indent}{GAP.join(cells).rstrip()}\n" for cells in zip(*texts, strict=True))
+    sys.stdout.write("".join(lines))
+
+
+class _Column:
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self.cells = cells
+        # Cells repeat a lot, so each is measured and drawn once.
+        self.texts = {
+            cell: one_line(cell if isinstance(cell, str) else cell[0]) for cell in set(cells)
+        }
+        self.width = max(map(width, self.texts.values()))
+
+    def render(self, right: bool, colour: bool) -> list[str]:
+        drawn = {}
+        for cell, whole in self.texts.items():
+            text = cut(whole, self.width)
+            padding = " " * (self.width - width(text))
+            if colour and not isinstance(cell, str):
+                text = styled(text, cell[1])
+            drawn[cell] = padding + text if right else text + padding
+        return [drawn[cell] for cell in self.cells]
+
+
+def _squeeze(giving: Sequence[_Column], excess: int) -> None:
+    """Take `excess` cells from the widest of these columns; on a tie, from the first."""
+    while giving and excess > 0:
+        widest = max(giving, key=lambda column: column.width)
+        if widest.width <= NARROWEST:
+            return
+        step = max(1, min(excess, widest.width - NARROWEST) // (2 * len(giving)))
+        widest.width -= step
+        excess -= step

@@ -1,0 +1,97 @@
+"""Writing for people and for pipes. Every text that we did not write passes through `clean`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
+
+# Controls (C0, DEL, C1), what reorders or breaks a line, and bytes that were never text.
+_UNSAFE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def clean(text: str) -> str:
+    """`text` with all that a terminal would obey spelled out. Newlines and tabs stay."""
+    if text.isprintable():
+        return text
+    return re.sub(_UNSAFE, lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return clean(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def width(text: str) -> int:
+    """How many cells clean text takes on a terminal."""
+    if text.isascii():
+        return len(text)
+    from unicodedata import category, east_asian_width
+
+    return sum(
+        2 if east_asian_width(char) in "WF" else 1
+        for char in text
+        if category(char) not in ("Mn", "Me", "Cf")
+    )
+
+
+def cut(text: str, cells: int) -> str:
+    if width(text) <= cells:
+        return text
+    text = text[:cells]
+    while text and width(text) >= cells:
+        text = text[:-1]
+    return text + "…"
+
+
+def columns() -> int | None:
+    """The terminal's width, or None if stdout is not one: what is piped is never cut to fit."""
+    with contextlib.suppress(OSError):
+        return os.get_terminal_size(1).columns or 80
+    return None
+
+
+def coloured(stream: TextIO) -> bool:
+    return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb" and stream.isatty()
+
+
+def styled(text: str, style: str | None) -> str:
+    return f"\x1b[{STYLES[style]}m{text}\x1b[0m" if style and text else text
+
+
+def paint(text: str, style: str | None) -> str:
+    """`text` made safe for stdout, in colour if that is wanted there."""
+    return styled(clean(text), style if style and coloured(sys.stdout) else None)
+
+
+def remark(text: str) -> None:
+    """Say something beside the rows, on stderr."""
+    sys.stdout.flush()
+    print(clean(text), file=sys.stderr, flush=True)
+
+
+def add_json_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def print_json(value: object) -> None:
+    # Only the compact form has a fast encoder, and only people need the other.
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence that suggests the nearest of `known`, if any is near."""
+    from difflib import get_close_matches
+
+    by_lower = {name.lower(): name for name in known}
+    word = word.lower()
+    near = [name for name in by_lower if name.rpartition("/")[2] == word][:1]
+    near = near or get_close_matches(word, by_lower, 1)
+    near = near or [name for name in by_lower if word and word in name][:1]
+    return f"; did you mean {by_lower[near[0]]}?" if near else ""
