@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from ngnd.core.units import format_duration
+
 Instant = int  # Unix milliseconds
 Millis = int
 
@@ -68,3 +70,20 @@ class Manual:
 
 
 Timing = Calendar | FromEnd | After | Reboot | Manual
+
+
+def label(timing: Timing) -> str:
+    """The timing in one line, as the history's `tasks.schedule` has it."""
+    match timing:
+        case Every(interval):
+            return f"every {format_duration(interval)}"
+        case FromEnd(interval):
+            return f"every {format_duration(interval)} from end"
+        case After(keys):
+            return "after " + ", ".join(keys)
+        case Reboot():
+            return "@reboot"
+        case Manual():
+            return "@manual"
+        case _:
+            return str(timing)

@@ -1,0 +1,92 @@
+"""Time zones, as spans of Unix seconds in which the offset from UTC stays the same."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from datetime import datetime
+from functools import lru_cache
+from typing import NamedTuple
+
+from ngnd.core.problem import InvalidError
+
+_BLOCK = 1 << 24  # about half a year, worked out at a time
+_PROBE = 86_400  # no zone has changed its clocks twice in a day
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    offset: int
+    change: int  # when this offset began, or a time at least a day before `start`
+    previous: int  # the offset before `change`
+
+
+@lru_cache(maxsize=1024)
+def check_zone(name: str) -> str:
+    """Return `name` if it is an IANA zone."""
+    if name == "UTC":
+        return name
+    import zoneinfo
+
+    # These are files in the zone folder too, but stand for the host's zone or count leap seconds.
+    if not name.startswith(("localtime", "posixrules", "right/")):
+        try:
+            zoneinfo.ZoneInfo(name)
+        except (KeyError, ValueError, OSError, ImportError, TypeError, RecursionError):
+            pass
+        else:
+            return name
+    raise InvalidError(f"{name[:60]!r} is not a time zone; {_suggest(name[:60])}")
+
+
+def _suggest(name: str) -> str:
+    import difflib
+    import zoneinfo
+
+    zones = sorted(zoneinfo.available_timezones() - {"localtime"})
+    if not zones:
+        return "this host has none, so install tzdata"
+    known = {zone.rpartition("/")[2].lower(): zone for zone in zones}
+    known |= {zone.lower(): zone for zone in zones}
+    # The nearest spelling of UTC+2 is Etc/GMT+2, which is two hours the other way.
+    if not any(map(str.isdigit, name)):
+        for match in difflib.get_close_matches(name.lower(), known, 1, 0.8):
+            return f"did you mean {known[match]}?"
+    return "use an IANA name such as Europe/Berlin (timedatectl list-timezones)"
+
+
+def spans(zone: str, start: int, end: int, *, backward: bool = False) -> Iterator[Span]:
+    """The spans that overlap the seconds from `start` up to `end`."""
+    if zone == "UTC":
+        yield Span(start, end, 0, start, 0)
+        return
+    step = -1 if backward else 1
+    for block in range(start // _BLOCK, (end - 1) // _BLOCK + 1)[::step]:
+        for span in _block(zone, block)[::step]:
+            if span.start < end and start < span.end:
+                yield span
+
+
+@lru_cache(maxsize=4096)
+def _block(name: str, block: int) -> tuple[Span, ...]:
+    from zoneinfo import ZoneInfo
+
+    zone = ZoneInfo(name)
+
+    def offset_at(second: int) -> int:
+        offset = datetime.fromtimestamp(second, zone).utcoffset()
+        return int(offset.total_seconds()) if offset else 0
+
+    start, end = block * _BLOCK, (block + 1) * _BLOCK
+    change = start - 2 * _PROBE  # a repeat that began before the block may reach into it
+    previous = offset = offset_at(change)
+    found = []
+    for probe in range(change, end, _PROBE):
+        if offset_at(probe + _PROBE) != offset:
+            seconds = range(probe, probe + _PROBE)
+            moment = probe + bisect_left(seconds, True, key=lambda at: offset_at(at) != offset)
+            found.append(Span(max(start, change), min(end, moment), offset, change, previous))
+            change, previous, offset = moment, offset, offset_at(moment)
+    found.append(Span(max(start, change), end, offset, change, previous))
+    return tuple(span for span in found if span.start < span.end)
