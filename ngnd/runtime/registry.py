@@ -1,0 +1,109 @@
+"""Handlers by name. A definition is text, so it can only name the code that it wants run."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+
+TYPE_CHECKING = False  # spares each job the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any, overload
+
+    Injects = Mapping[str, Callable[[], object]]
+    Function = Callable[[Any], object] | Callable[[], object]
+
+
+def checked_injects(injects: Injects) -> dict[str, Callable[[], object]]:
+    if not hasattr(injects, "items"):
+        raise TypeError(f'tokens go in a mapping, such as {{"db": Database}}, not {injects!r}')
+    for name, token in injects.items():
+        if not (isinstance(name, str) and callable(token)):
+            raise TypeError(
+                f"token {name!r} needs a name and a class or function that builds it;"
+                " for an object that you already have, write lambda: the_object"
+            )
+    return dict(injects)
+
+
+def wants_context(function: Callable[..., object]) -> bool:
+    """Whether to pass a context to a user's function. Not if it does without, or has defaults."""
+    from inspect import signature
+
+    try:
+        parameters = signature(function).parameters.values()
+    except ValueError:  # some built-in functions do not say
+        return False
+    return any(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
+
+
+class Handler:
+    """Calling one builds its tokens afresh and runs it. The result may be awaitable."""
+
+    __slots__ = ("_injects", "_wants_context", "function")
+
+    def __init__(self, function: Function, injects: Injects) -> None:
+        if not callable(function):
+            raise TypeError(f"a handler is a function, not {function!r}")
+        self.function: Callable[..., object] = function
+        self._injects = checked_injects(injects)
+        self._wants_context = bool(injects) or wants_context(function)
+
+    def __call__(self, shared: Mapping[str, object] | None = None) -> object:
+        if not self._wants_context:
+            return self.function()
+        context = SimpleNamespace(**shared or {})
+        for name, token in self._injects.items():
+            setattr(context, name, token())
+        return self.function(context)
+
+
+class Registry:
+    """`Registry(key, handler)` or `Registry(key, tokens, handler)` declares one handler.
+
+    `add` joins registries into a new one, and changes none of them.
+    """
+
+    __slots__ = ("_handlers",)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(self, key: str, handler: Function, /) -> None: ...
+        @overload
+        def __init__(self, key: str, injects: Injects, handler: Function, /) -> None: ...
+
+    def __init__(self, key: str, /, *parts: Any) -> None:
+        if not (isinstance(key, str) and key and len(parts) in (1, 2)):
+            raise TypeError("write Registry(key, handler) or Registry(key, tokens, handler)")
+        self._handlers = {key: Handler(parts[-1], parts[0] if len(parts) == 2 else {})}
+
+    @classmethod
+    def empty(cls) -> Registry:
+        registry = object.__new__(cls)
+        registry._handlers = {}
+        return registry
+
+    def add(self, *others: Registry) -> Registry:
+        """Also `Registry.add(first)`. Of two handlers with one key, the later wins."""
+        joined = Registry.empty()
+        for each in (self, *others):
+            if not isinstance(each, Registry):
+                raise TypeError(f"add takes Registry(key, handler), not {each!r}")
+            joined._handlers.update(each._handlers)
+        return joined
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self._handlers)
+
+    @property
+    def key(self) -> str:
+        if len(self._handlers) != 1:
+            raise AttributeError("only a registry of one handler has a key; see keys")
+        return self.keys[0]
+
+    def resolve(self, key: str) -> Handler | None:
+        return self._handlers.get(key)
+
+    def __repr__(self) -> str:
+        return f"<Registry of {', '.join(self._handlers) or 'nothing'}>"
