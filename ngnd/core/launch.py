@@ -45,6 +45,9 @@ class RunEvents(Protocol):
     def ready(self, run_id: int) -> None:
         """It can be started. A run that could not be set up is ready too, and fails on starting."""
 
+    def resumed(self, run_id: int, started_at: Instant) -> None:
+        """A run that was being adopted had started."""
+
     def recorded(self, run_id: int, records: Sequence[Message]) -> None:
         """Logs, timings and stored keys, each with its `seq`."""
 

@@ -15,6 +15,8 @@ STILL_RUNNING = "previous run still in progress"
 CIRCUIT_OPEN = "circuit open after repeated failures"
 PAUSED = "paused"
 MISSED = "missed"
+CALLED_OFF = "called off"
+BACKLOG = "too many fires are waiting"
 UNCLAIMED = "could not be claimed"
 ALL_TASKS = "*"  # the key of a pause that covers every task
 
@@ -70,7 +72,9 @@ class Run:
     memory_peak: int | None = None
     retried: bool = False  # another attempt follows, so this is not the fire's outcome
     version: str | None = None  # the digest of the task's version
-    address: str | None = None  # where its supervisor listens; in the ledger only
+    # For the ledger only, so that a later scheduler can adopt the run.
+    address: str | None = None  # where its supervisor listens
+    holds: tuple[str, ...] = ()  # its `exclusive` locks
 
     @property
     def over(self) -> bool:
@@ -89,6 +93,7 @@ class Standing:
     held_back: int = 0  # fires that the breaker has skipped since the last failure
     last_success_at: Instant | None = None
     satisfied: tuple[str, ...] = ()  # the `after` keys that have succeeded
+    paused_row: tuple[int, ...] = ()  # id, first fire and count of the row that paused fires share
 
 
 @dataclass(frozen=True, slots=True)

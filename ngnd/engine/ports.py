@@ -24,7 +24,12 @@ class Executor(Protocol):
         """How long before its tick to prepare a run, if `crowd` runs share that tick."""
 
     def prepare(self, launch: Launch, events: RunEvents) -> Handle:
-        """Get a run ready without starting it. `events.ready` follows, never before this returns."""
+        """Get a run ready, but do not start it. `events.ready` follows, after this returns."""
+
+
+class Adopter(Protocol):
+    def adopt(self, run: Run, events: RunEvents) -> Handle:
+        """Find a run that an earlier scheduler claimed: `resumed`, `ended` or `broke` follows."""
 
 
 class Books(Protocol):

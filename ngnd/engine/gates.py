@@ -1,0 +1,182 @@
+"""The gates between a fire's tick and its start: pause, overlap, breaker, locks, room, fleet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ngnd.core import policy
+from ngnd.core.fleet import Bid, Verdict
+from ngnd.core.run import BACKLOG, CALLED_OFF, CIRCUIT_OPEN, PAUSED, STILL_RUNNING, lock_held
+from ngnd.core.timing import Instant
+from ngnd.engine.locks import Locks
+from ngnd.engine.state import Attempt, Phase, World
+
+REBID = 250  # ms between bids for a fire that is busy on another host
+
+
+class Fates(Protocol):
+    """What the gates can decide for an attempt."""
+
+    def admit(self, attempt: Attempt) -> None: ...
+
+    def hold(self, attempt: Attempt, phase: Phase, why: str) -> None: ...
+
+    def skip(self, attempt: Attempt, reason: str, detail: str | None = None) -> None: ...
+
+    def kill(self, attempt: Attempt, detail: str) -> None: ...
+
+    def concede(self, attempt: Attempt) -> None: ...
+
+
+class Gates:
+    def __init__(self, world: World, locks: Locks, fates: Fates) -> None:
+        self._world = world
+        self._locks = locks
+        self._fates = fates
+        self._inside: set[Attempt] = set()  # those that count against max_running
+        self._outside: dict[Attempt, None] = {}  # those waiting for room, in order
+        self._bids: list[Attempt] = []
+        self._filling = False
+
+    def enter(self, attempt: Attempt) -> None:
+        """Take a fire whose time has come through the gates."""
+        slot = attempt.slot
+        if self._world.pauses and self._paused(attempt):
+            return None
+        if earlier := slot.fires[: slot.fires.index(attempt)]:
+            queued = [other for other in earlier if other.phase is Phase.QUEUED]
+            choice = policy.on_overlap(
+                attempt.task.overlap, len(earlier) - len(queued), len(queued)
+            )
+            if "catch_up" in (attempt.run.trigger, earlier[-1].run.trigger) and (
+                attempt.task.catch_up == "all"
+            ):
+                choice = "wait"
+            if choice == "skip":
+                return self._fates.skip(attempt, STILL_RUNNING, f"run {earlier[0].run.id}")
+            if sum(other.phase is not Phase.RUNNING for other in earlier) >= policy.MAX_WAITING:
+                return self._fates.skip(attempt, BACKLOG)
+            if choice != "run":
+                self._fates.hold(attempt, Phase.QUEUED, f"waiting for run {earlier[-1].run.id}")
+                for other in reversed(earlier) if choice == "replace" else ():
+                    self._fates.kill(other, f"replaced by run {attempt.run.id}")
+                return None
+        self._pass_breaker(attempt)
+
+    def its_turn(self, attempt: Attempt) -> None:
+        """The fires that it was queued behind are over."""
+        attempt.phase = Phase.WAITING
+        if not self._paused(attempt):
+            self._pass_breaker(attempt)
+
+    def _paused(self, attempt: Attempt) -> bool:
+        pause = None if attempt.by_hand else self._world.pause_of(attempt.task.key)
+        if pause:
+            self._fates.skip(attempt, PAUSED, pause.reason or None)
+        return pause is not None
+
+    def _pass_breaker(self, attempt: Attempt) -> None:
+        standing, breaker = attempt.slot.standing, attempt.task.retry.breaker
+        if attempt.by_hand or not policy.breaker_is_open(
+            breaker, standing.failures, standing.held_back
+        ):
+            return self.pass_locks(attempt)
+        standing.held_back += 1
+        self._fates.skip(attempt, CIRCUIT_OPEN, f"{standing.failures} fires in a row failed")
+
+    def pass_locks(self, attempt: Attempt) -> None:
+        """The gates from `exclusive` on. A retry joins here, still holding its fire's locks."""
+        task, run, limit = attempt.task, attempt.run, self._world.max_running
+        wanted = () if run.holds else task.exclusive
+        if wanted and (name := self._locks.busy(wanted)) is not None:
+            holder = self._locks.holder(name)
+            detail = f"by {holder.task}, run {holder.id}"
+            if not task.lock_wait:
+                return self._fates.skip(attempt, lock_held(name), detail)
+            self._fates.hold(attempt, Phase.WAITING, f"{lock_held(name)} {detail}")
+            self._locks.wait(name, attempt, lambda: self.pass_locks(attempt))
+            return self._be_patient(attempt, task.lock_wait, lock_held(name), detail)
+        # Locks are taken only with room to run: a waiting fire must not block a running job.
+        if limit is not None and len(self._inside) >= limit:
+            self._outside[attempt] = None
+            return self._fates.hold(attempt, Phase.WAITING, f"waiting: max_running is {limit}")
+        self._inside.add(attempt)
+        if wanted:
+            run.holds = wanted
+            self._locks.take(wanted, run)
+        if attempt.won or not self._world.arbiter_of(task, run.trigger):
+            return self._fates.admit(attempt)
+        attempt.phase = Phase.BIDDING
+        self._bids.append(attempt)
+        if len(self._bids) == 1:
+            self._world.agenda.add(self._world.now(), self._send_bids, relative=True)
+
+    def _be_patient(self, attempt: Attempt, wait: int, reason: str, detail: str | None) -> None:
+        def give_up() -> None:
+            attempt.last_try = True
+            if attempt.phase is not Phase.BIDDING:  # else its verdict, which may be a win, decides
+                self._fates.skip(attempt, reason, detail)
+
+        if attempt.patience is None:
+            until = self._world.now() + wait
+            attempt.patience = self._world.agenda.add(until, give_up, relative=True)
+
+    def pass_at(self, attempt: Attempt, due: Instant) -> None:
+        attempt.timer = self._world.agenda.add(due, lambda: self.pass_locks(attempt), relative=True)
+
+    def _send_bids(self) -> None:
+        bidders, self._bids = self._bids, []
+        bids = [Bid(bidder.task, bidder.run.scheduled_for, bidder.run.id) for bidder in bidders]
+
+        def decided(verdicts: Sequence[Verdict]) -> None:
+            for bidder, verdict in zip(bidders, verdicts, strict=True):
+                self._obey(bidder, verdict)
+
+        assert self._world.arbiter
+        self._world.arbiter.claim(bids, decided)
+
+    def _obey(self, attempt: Attempt, verdict: Verdict) -> None:
+        attempt.phase, attempt.won = Phase.WAITING, verdict.kind == "won"
+        task, reason = attempt.task, verdict.reason or STILL_RUNNING
+        if verdict.kind == "taken":
+            self._fates.concede(attempt)
+        elif attempt.called_off:
+            self._fates.skip(attempt, CALLED_OFF, attempt.called_off)
+        elif attempt.won:
+            attempt.last_try = False
+            self._fates.admit(attempt)
+        elif verdict.kind == "skip" or attempt.last_try:
+            self._fates.skip(attempt, reason, verdict.detail)
+        else:
+            self._fates.hold(attempt, Phase.WAITING, reason)
+            self.leave(attempt)
+            if reason != STILL_RUNNING:
+                self._be_patient(attempt, task.lock_wait, reason, verdict.detail)
+            self.pass_at(attempt, self._world.now() + REBID)
+
+    def count_in(self, attempt: Attempt) -> None:
+        self._inside.add(attempt)
+
+    def leave(self, attempt: Attempt, *, keep_locks: bool = False) -> None:
+        """Give up the attempt's place in every line, and let in whoever is next."""
+        self._inside.discard(attempt)
+        self._outside.pop(attempt, None)
+        self._locks.stop_waiting(attempt)
+        if attempt.run.holds and not keep_locks:
+            held, attempt.run.holds = attempt.run.holds, ()
+            self._locks.release(held)
+        self.fill()
+
+    def fill(self) -> None:
+        if self._filling:  # a fire that is skipped here leaves too
+            return
+        self._filling = True
+        try:
+            limit = self._world.max_running
+            while self._outside and (limit is None or len(self._inside) < limit):
+                attempt = next(iter(self._outside))
+                del self._outside[attempt]
+                self.pass_locks(attempt)
+        finally:
+            self._filling = False
