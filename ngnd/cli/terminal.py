@@ -12,6 +12,13 @@ from collections.abc import Iterable
 from typing import TextIO
 
 STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
+STATUS_STYLES = {
+    "success": "green",
+    "failure": "red",
+    "skipped": "yellow",
+    "running": "cyan",
+    "pending": "cyan",
+}
 
 # Controls (C0, DEL, C1), what reorders or breaks a line, and bytes that were never text.
 _UNSAFE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"

@@ -6,11 +6,12 @@ Rows are dicts with their table's columns. No query's cost grows with the number
 from __future__ import annotations
 
 import json
+import os
 import sqlite3
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ngnd.system.identity import process_identity
+from ngnd.system.identity import boot_id, process_identity
 
 Row = dict[str, Any]
 
@@ -46,6 +47,7 @@ def runs(
     since: int | None = None,
     before: int | None = None,
     limit: int = 20,
+    columns: str = "*",
 ) -> list[Row]:
     """Runs, newest first: those scheduled for `since` or later, with an id below `before`."""
     args = {"task": task, "status": status, "since": since, "before": before, "limit": limit}
@@ -67,7 +69,7 @@ def runs(
     else:
         path = "INDEXED BY runs_by_outcome"
         where.append("status NOT IN ('pending', 'running')")
-    sql = f"SELECT * FROM task_runs {path} WHERE {' AND '.join(where) or 1}"
+    sql = f"SELECT {columns} FROM task_runs {path} WHERE {' AND '.join(where) or 1}"
     return select(db, f"{sql} ORDER BY id DESC LIMIT :limit", args)
 
 
@@ -206,4 +208,16 @@ def locks(db: sqlite3.Connection) -> list[Row]:
 def daemon(db: sqlite3.Connection) -> Row | None:
     """The scheduler's row, with `alive`: false if it crashed. None after a clean stop."""
     row = select_one(db, "SELECT * FROM daemon")
-    return row and row | {"alive": process_identity(row["pid"]) == row["identity"]}
+    return row and row | {"alive": _alive(row["pid"], row["identity"])}
+
+
+def _alive(pid: int, identity: str) -> bool:
+    if found := process_identity(pid):
+        return found == identity
+    try:
+        os.kill(pid, 0)
+    except PermissionError:  # it is there, but /proc hides other users' processes
+        return identity.startswith(boot_id())
+    except ProcessLookupError:
+        pass
+    return False

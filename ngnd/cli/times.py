@@ -1,0 +1,31 @@
+"""Times in the reader's own zone, as journalctl and systemctl show them."""
+
+from __future__ import annotations
+
+import time
+
+from ngnd.core.words import DAY, SECOND, Row, relative
+
+
+def now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def local(at: int, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    return time.strftime(pattern, time.localtime(at // SECOND))
+
+
+def moment(at: int, now: int) -> str:
+    return f"{local(at)} ({relative(at, now)})"
+
+
+def clock(at: int, now: int) -> str:
+    """The local time, with as much of the date as it takes to tell it from today."""
+    if local(at, "%F") == local(now, "%F"):
+        return local(at, "%H:%M:%S")
+    return local(at, "%b %d %H:%M" if abs(at - now) < 300 * DAY else "%F")
+
+
+def pause(row: Row, now: int) -> str:
+    until = f"until {moment(row['until'], now)}" if row["until"] else "until resumed"
+    return f"{until}: {row['reason']}" if row["reason"] else until

@@ -1,0 +1,101 @@
+"""Times, counts, schedules and outcomes, as a person would say them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ngnd.core.units import format_duration
+
+Row = Mapping[str, Any]  # of the history
+
+SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
+
+_REASONS = {
+    "status": "the server refused",
+    "throw": "raised an exception",
+    "timeout": "timed out",
+    "oom": "out of memory",
+    "spawn": "could not start",
+    "lost": "its outcome was lost",
+}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(ms: float) -> str:
+    """A length of time, to two units at most: 85ms, 1.2s, 4m12s."""
+    if ms < SECOND:
+        return f"{max(ms, 0):.0f}ms"
+    if ms < 10 * SECOND:
+        return f"{ms / SECOND:.1f}s"
+    step = SECOND if ms < HOUR else MINUTE if ms < DAY else HOUR
+    return format_duration(int(ms - ms % step))
+
+
+def roughly(ms: int) -> str:
+    """A length of time in one unit: 40s, 90m, 36h, 12d."""
+    for unit, letter in ((DAY, "d"), (HOUR, "h"), (MINUTE, "m")):
+        if ms >= 2 * unit:
+            return f"{ms // unit}{letter}"
+    return f"{max(ms, 0) // SECOND}s"
+
+
+def relative(at: int | None, now: int) -> str:
+    if at is None:
+        return "-"
+    if abs(at - now) < SECOND:
+        return "now"
+    return f"in {roughly(at - now)}" if at > now else f"{roughly(now - at)} ago"
+
+
+def schedule(label: str, timezone: str) -> str:
+    """`tasks.schedule` in words."""
+    if label.startswith(("every ", "after ")):
+        return label
+    if fixed := {"@reboot": "once per boot", "@manual": "only when triggered"}.get(label):
+        return fixed
+    from ngnd.core.cron_words import describe
+
+    return describe(label) + ("" if timezone == "UTC" else f" ({timezone})")
+
+
+def took(run: Row, now: int) -> str:
+    if run["started_at"] is None or run["status"] == "skipped":
+        return "-"
+    return span((run["ended_at"] or now) - run["started_at"])
+
+
+def why(run: Row) -> str:
+    """Why a run failed, was skipped or is waiting. Empty for any other."""
+    detail = run["detail"] or ""
+    if run["status"] == "skipped":
+        fires = f" ({run['fires']:,} fires)" if run.get("fires", 1) > 1 else ""
+        return ": ".join(filter(None, [f"{run['skip_reason'] or ''}{fires}", detail]))
+    if run["status"] != "failure":
+        return detail
+    if run["reason"] == "exit" and not detail:
+        return f"signal {run['signal']}" if run["signal"] else f"exit code {run['exit_code']}"
+    return detail or _REASONS.get(run["reason"]) or run["reason"] or ""
+
+
+def verdict(run: Row) -> str:
+    """The status, and for a failure its reason: failure (oom)."""
+    return f"{run['status']} ({run['reason']})" if run["reason"] else str(run["status"])
+
+
+def place(task: Row) -> str:
+    """Where a task is defined."""
+    return f"{task['file']}:{task['line']}" if task["line"] else task["file"] or ""
+
+
+def spell(value: object) -> str:
+    """A field's value as it could be written in YAML, less the quotes."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {spell(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(spell, value))}]"
+    return value if isinstance(value, str) and value else json.dumps(value)
