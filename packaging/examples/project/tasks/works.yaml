@@ -1,0 +1,3 @@
+description: Says hello and succeeds
+every: 3s
+command: echo "hello from run $NGN_RUN_ID"
