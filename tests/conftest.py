@@ -1,0 +1,95 @@
+"""Fixtures for all areas: a project folder, and the installed package on real systemd."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import need, testbed
+from tests.support.images import CHECKOUT
+from tests.support.project import project  # noqa: F401
+from tests.support.service import Service
+
+# Tests that share a host go to one worker, which boots it once.
+SUITES = [
+    pytest.param(suite, marks=pytest.mark.xdist_group(suite)) for suite in ("bookworm", "trixie")
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "vm" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("vm"))
+        if "boot" in item.fixturenames:
+            item.add_marker(pytest.mark.hosts)
+
+
+@pytest.fixture(scope="session")
+def deb(tmp_path_factory):
+    """The package: $NGND_DEB, or else one built from the work tree."""
+    if built := os.environ.get("NGND_DEB"):
+        return Path(built).resolve()
+    build = [CHECKOUT / "packaging/build-deb", tmp_path_factory.mktemp("deb")]
+    return Path(subprocess.check_output(build, text=True).strip())
+
+
+@pytest.fixture(scope="session")
+def boot():
+    """Boots hosts under names of their own, and sees that none outlives the tests."""
+    obstacle = testbed.obstacle()
+    need(not obstacle, obstacle)
+    hosts = []
+
+    def up(kind, suite="bookworm", extra=(), fresh=False):
+        hosts.append(kind(f"test-{os.getpid()}-{len(hosts)}-{suite}"))
+        return hosts[-1].up(suite, extra, fresh)
+
+    yield up
+    for host in hosts:
+        host.down()
+
+
+@pytest.fixture(scope="session", params=SUITES)
+def suite(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_box(boot, deb, suite):
+    host = boot(testbed.Box, suite, [deb])
+    yield host
+    host.down()
+
+
+@pytest.fixture(scope="session")
+def shared_vm(boot, deb):
+    return boot(testbed.Vm, extra=[deb])
+
+
+@pytest.fixture
+def box(shared_box):
+    """A newly reset service in a container, once for each release of Debian."""
+    service = Service(shared_box)
+    service.reset()
+    yield service
+    _finish(service)
+
+
+@pytest.fixture
+def vm(shared_vm):
+    """The service in a slow machine with a kernel of its own. Its history is kept between tests."""
+    service = Service(shared_vm, patience=300)
+    service.wait_until("systemctl is-active ngnd")
+    yield service
+    _finish(service)
+
+
+def _finish(service):
+    log = service.sh(
+        """rm -rf /etc/ngn.d/*; systemctl stop ngn.slice
+        journalctl -q --no-hostname -o short-precise -u ngnd --cursor-file=/var/tmp/cursor"""
+    )
+    print(*log.splitlines()[-60:], sep="\n")  # shown if the test has failed
+    assert "Traceback" not in log, log
