@@ -1,0 +1,215 @@
+"""`ctx.sqlite`: tasks' own SQLite databases."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+import time
+from _thread import get_ident
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Arguments = Sequence[Any] | Mapping[str, Any]
+    Statement = str | tuple[str, Arguments] | Mapping[str, Any]
+
+BUSY_SECONDS = 60  # how long a write waits for another's to end
+MIGRATIONS = "_ngn_migrations"
+
+
+class Result:
+    """What a statement gave. A row answers to a column's name and to its position."""
+
+    def __init__(self, cursor: sqlite3.Cursor) -> None:
+        self.rows: list[sqlite3.Row] = cursor.fetchall()
+        self.columns: list[str] = [column[0] for column in cursor.description or ()]
+        self.rows_affected: int = max(cursor.rowcount, 0)
+        self.last_insert_rowid: int | None = cursor.lastrowid
+
+    def __iter__(self) -> Iterator[sqlite3.Row]:
+        return iter(self.rows)
+
+
+class Database:
+    """One database file. Each thread and each process that uses it gets its own connection."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._clients: dict[tuple[int, int], sqlite3.Connection] = {}
+
+    @property
+    def client(self) -> sqlite3.Connection:
+        """This thread's connection, in autocommit mode."""
+        owner = os.getpid(), get_ident()
+        if owner not in self._clients:
+            client = self._clients[owner] = self._connect()
+            client.row_factory = sqlite3.Row
+            client.execute("PRAGMA foreign_keys = ON")
+        return self._clients[owner]
+
+    def execute(self, sql: str, args: Arguments = ()) -> Result:
+        return Result(self.client.execute(sql, args))
+
+    def batch(self, statements: Iterable[Statement]) -> list[Result]:
+        """Run all the statements or none. Each is SQL, (sql, args) or {"sql":, "args":}."""
+        if isinstance(statements, (str, Mapping)):
+            raise TypeError("batch takes a list of statements; for one, use execute")
+        parts = [_parts(statement) for statement in statements]
+        with transaction(self.client) as client:
+            return [Result(client.execute(*each)) for each in parts]
+
+    def _connect(self) -> sqlite3.Connection:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        client = sqlite3.connect(
+            self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        _enter_wal(client)
+        client.execute("PRAGMA synchronous = NORMAL")  # and one sync as the run ends: see _flush
+        return client
+
+    def _migrate(self, steps: Mapping[str, str], table: str = MIGRATIONS) -> set[str]:
+        """Run the steps that `table` does not list. Returns the ids that it lists and they lack."""
+        with contextlib.closing(self._connect()) as client:
+            client.execute(
+                f"CREATE TABLE IF NOT EXISTS {table}"
+                " (id TEXT PRIMARY KEY, applied_at INTEGER NOT NULL)"
+            )
+            done = {row[0] for row in client.execute(f"SELECT id FROM {table}")}
+            for name, script in steps.items():
+                if name not in done:
+                    _apply(client, table, name, script)
+        return done - set(steps)
+
+    def _flush(self) -> None:
+        """Put what was written on disk, so that a power cut cannot undo a recorded success."""
+        if self._clients:
+            with contextlib.suppress(FileNotFoundError), open(self.path + "-wal", "rb") as log:
+                os.fdatasync(log.fileno())
+
+    def _close(self) -> None:
+        while self._clients:
+            self._clients.popitem()[1].close()
+
+
+class TaskDatabase(Database):
+    """The task's own database, and the door to others in its folder."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder = os.path.realpath(folder)
+        super().__init__(self._confine(name))
+        self._opened: dict[str, Database] = {self.path: self}
+
+    def init_db(
+        self, file: str | os.PathLike[str], migrations: Iterable[Mapping[str, str]] = ()
+    ) -> Database:
+        """Open `file`, below the task's folder, and run each {"id":, "up":} that has not run."""
+        path, steps = self._confine(file), _steps(migrations)
+        database = self._opened.setdefault(path, Database(path))
+        database.client  # noqa: B018 - makes the file
+        if steps:
+            database._migrate(steps)
+        return database
+
+    def destroy_db(self, file: str | os.PathLike[str] | None = None) -> None:
+        """Delete a database, by default the task's own. It need not exist."""
+        path = self.path if file is None else self._confine(file)
+        if path in self._opened:
+            self._opened[path]._close()
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as content:
+            if content.read(16) not in (b"", b"SQLite format 3\0"):
+                raise ValueError(f"{path} is not a SQLite database, so it is left alone")
+        for suffix in ("-wal", "-shm", "-journal", ""):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path + suffix)
+
+    def _confine(self, file: str | os.PathLike[str]) -> str:
+        path = os.path.realpath(os.path.join(self._folder, file))
+        if os.path.isabs(file) or not path.startswith(os.path.join(self._folder, "")):
+            raise ValueError(
+                f"{os.fspath(file)!r} is not a relative path that stays inside {self._folder}; "
+                'give a name such as "cache.db"'
+            )
+        return path
+
+    def _flush_all(self) -> None:
+        for database in list(self._opened.values()):
+            database._flush()
+
+
+@contextlib.contextmanager
+def transaction(client: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    """All or nothing, as part of the caller's own transaction if one is open."""
+    nested = client.in_transaction
+    client.execute("SAVEPOINT ngn" if nested else "BEGIN IMMEDIATE")
+    try:
+        yield client
+        client.execute("RELEASE ngn" if nested else "COMMIT")
+    except BaseException:
+        if client.in_transaction:
+            for undo in ("ROLLBACK TO ngn", "RELEASE ngn") if nested else ("ROLLBACK",):
+                client.execute(undo)
+        raise
+
+
+def _enter_wal(client: sqlite3.Connection) -> None:
+    # When two processes switch a new file at once, SQLite refuses one without waiting.
+    end = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            client.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if "readonly" in str(error):
+                return
+            if "locked" not in str(error) or time.monotonic() > end:
+                raise
+            time.sleep(0.005)
+
+
+def _parts(statement: Statement) -> tuple[str, Arguments]:
+    if isinstance(statement, str):
+        return statement, ()
+    if not isinstance(statement, Mapping):
+        sql, args = statement
+        return sql, args
+    if "sql" not in statement or statement.keys() - {"sql", "args"}:
+        raise ValueError(f'a statement has the keys "sql" and "args", not {list(statement)}')
+    return statement["sql"], statement.get("args", ())
+
+
+def _steps(migrations: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    steps: dict[str, str] = {}
+    for step in migrations:
+        whole = isinstance(step, Mapping) and set(step) == {"id", "up"}
+        if not whole or not isinstance(step["up"], str):
+            raise ValueError(f'migration {len(steps) + 1} must be {{"id": NAME, "up": SQL}}')
+        if str(step["id"]) in steps:
+            raise ValueError(f"two migrations have the id {step['id']!r}; give each its own")
+        steps[str(step["id"])] = step["up"]
+    return steps
+
+
+def _apply(client: sqlite3.Connection, table: str, name: str, script: str) -> None:
+    """Run a script whole, unless a rival process has just done so."""
+    literal = client.execute("SELECT quote(?)", (name,)).fetchone()[0]
+    # executescript ends any open transaction, so it has to begin its own.
+    opening = f"BEGIN IMMEDIATE; INSERT INTO {table} VALUES ({literal}, {time.time() * 1000:.0f});"
+
+    def one_transaction(action: int, *_: object) -> int:
+        return action == sqlite3.SQLITE_TRANSACTION and client.in_transaction  # 1 denies
+
+    try:
+        client.set_authorizer(one_transaction)
+        try:
+            client.executescript(opening + script)
+        finally:
+            client.set_authorizer(lambda *_: sqlite3.SQLITE_OK)
+        client.commit()
+    except sqlite3.Error as error:
+        client.rollback()
+        if not client.execute(f"SELECT 1 FROM {table} WHERE id = ?", (name,)).fetchone():
+            hint = "; leave out BEGIN and COMMIT" if "not authorized" in str(error) else ""
+            raise type(error)(f"migration {name!r} was rolled back: {error}{hint}") from None

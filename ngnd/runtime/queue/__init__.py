@@ -1,0 +1,1 @@
+"""Job queues in a task's SQLite database: see ngn-queues(7)."""

@@ -1,0 +1,119 @@
+"""A job, on its way into the table and out of it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from ngnd.runtime.slot import millis
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+MAX_PAYLOAD = 16 << 20  # characters of JSON
+FIELDS = ("key", "group", "payload", "priority", "delay", "max_attempts")
+STATUSES = ("ready", "leased", "done", "dead", "parked")
+
+INSERT = """
+    INSERT INTO _ngn_jobs
+    (queue, key, group_key, payload, priority, max_attempts, wake_at, created_at, updated_at)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING
+"""
+COLUMNS = """
+    priority, id, attempts, max_attempts, key, group_key, payload, last_error, created_at, status
+"""
+_KNOWN = frozenset(FIELDS)
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Job(dict[str, "Any"]):
+    """A job as a dict, whose items are attributes as well."""
+
+    __slots__ = ("_id", "_lease")
+
+    _id: int
+    _lease: int | None  # names the claim, so that a late worker cannot settle another's
+
+    id: int
+    key: str | None
+    group: str | None
+    payload: Any
+    priority: int
+    status: str
+    attempts: int  # the one in hand included
+    max_attempts: int
+    last_error: str | None
+    created_at: int
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            try:
+                return self[name]
+            except KeyError:
+                raise AttributeError(f"a job has no {name}; it has {', '.join(self)}") from None
+
+
+def from_row(row: Sequence[Any], lease: int | None = None) -> Job:
+    """The job in a row of COLUMNS; with `lease`, as it is once it has been claimed."""
+    priority, number, attempts, max_attempts, key, group, payload, error, created_at, status = row
+    job = Job(
+        id=number,
+        key=key,
+        group=group or None,
+        payload=json.loads(payload),
+        priority=priority,
+        status="leased" if lease else status,
+        attempts=attempts + 1 if lease else attempts,
+        max_attempts=max_attempts,
+        last_error=error,
+        created_at=created_at,
+    )
+    job._id, job._lease = number, lease
+    return job
+
+
+def to_row(job: Mapping[str, Any], queue: str, max_attempts: int, now: int) -> tuple[object, ...]:
+    """The arguments of INSERT."""
+    if type(job) is not dict and not isinstance(job, Mapping):
+        raise TypeError(f'a job is a dict such as {{"payload": ...}}, not a {type(job).__name__}')
+    if not _KNOWN.issuperset(job):
+        unknown = next(field for field in job if field not in _KNOWN)
+        raise ValueError(
+            f"a job has no field {unknown!r}; it has {', '.join(FIELDS)}, and data goes in payload"
+        )
+    key, group, priority, delay, tries = map(
+        job.get, ("key", "group", "priority", "delay", "max_attempts")
+    )
+    payload = _to_json(job.get("payload"))
+    if len(payload) > MAX_PAYLOAD:
+        raise ValueError(f"a payload is over {MAX_PAYLOAD} bytes as JSON; keep it in a table")
+    wait = 0 if delay is None else millis(delay, "delay")
+    return (
+        queue,
+        None if key is None else name(key, "key"),
+        "" if group is None else name(group, "group"),
+        payload,
+        0 if priority is None else whole(priority, "priority", -(1 << 62)),
+        max_attempts if tries is None else whole(tries, "max_attempts", 1),
+        now + wait if wait else None,
+        now,
+        now,
+    )
+
+
+def name(value: object, field: str) -> str:
+    if isinstance(value, str):
+        return value
+    if type(value) is not int:
+        raise TypeError(f"{field} must be a string or an integer, not {type(value).__name__}")
+    return str(value)
+
+
+def whole(value: object, field: str, least: int) -> int:
+    if not isinstance(value, int) or not least <= value <= 1 << 62:
+        bound = f" of at least {least}" if least >= 0 else ""
+        raise ValueError(f"{field} must be an integer{bound}, not {value!r}")
+    return int(value)

@@ -1,0 +1,51 @@
+"""The ends of a lease. Each takes effect only while the job's lease is still the claimer's."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from sqlite3 import Connection
+
+    from ngnd.runtime.queue.job import Job
+
+_HELD = "status = 'leased' AND lease = :lease AND id IN (SELECT value FROM json_each(:ids))"
+_END = "UPDATE _ngn_jobs SET lease = NULL, updated_at = :now, wake_at = :wake_at"
+
+
+def complete(db: Connection, jobs: Sequence[Job], now: int) -> int:
+    return _update(db, f"{_END}, status = 'done'", jobs, now=now, wake_at=None)
+
+
+def fail(db: Connection, job: Job, error: str, now: int, wake_at: int | None) -> str | None:
+    """The job's new status, or None if its lease has passed."""
+    status = "ready" if job["attempts"] < job["max_attempts"] else "dead"
+    wake_at = wake_at if status == "ready" else None
+    change = f"{_END}, status = :status, last_error = :error"
+    failed = _update(db, change, [job], now=now, wake_at=wake_at, status=status, error=error)
+    return status if failed else None
+
+
+def release(db: Connection, jobs: Sequence[Job], now: int, wake_at: int | None = None) -> int:
+    change = f"{_END}, status = 'ready', attempts = attempts - 1"
+    return _update(db, change, jobs, now=now, wake_at=wake_at)
+
+
+def renew(db: Connection, jobs: Sequence[Job], until: int) -> int:
+    return _update(db, "UPDATE _ngn_jobs SET wake_at = :until", jobs, until=until)
+
+
+def pause_group(db: Connection, queue: str, group: str, until: int) -> None:
+    db.execute(
+        "INSERT INTO _ngn_groups (queue, name, priority, wake_at) VALUES (?, ?, 0, ?)"
+        " ON CONFLICT (queue, name) DO UPDATE SET wake_at = excluded.wake_at",
+        (queue, group, until),
+    )
+
+
+def _update(db: Connection, change: str, jobs: Sequence[Job], **values: object) -> int:
+    """`jobs` come from one claim."""
+    if not jobs:
+        return 0
+    values.update(lease=jobs[0]._lease, ids=str([job._id for job in jobs]))
+    return db.execute(f"{change} WHERE {_HELD}", values).rowcount

@@ -1,0 +1,116 @@
+"""`ctx.run`: the time that a run has, and the signal that asks it to stop."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from _thread import allocate_lock
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from datetime import timedelta
+    from typing import Literal
+
+    from ngnd.core.messages import Brief
+
+    Duration = str | timedelta | Literal[0]
+
+
+def now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def millis(duration: object, field: str) -> int:
+    """A duration such as "30s", or a timedelta, in milliseconds."""
+    if isinstance(duration, str):
+        from ngnd.core.units import parse_duration
+
+        try:
+            return parse_duration(duration)
+        except ValueError as error:
+            raise ValueError(f"{field}: {error}") from None
+    if hasattr(duration, "total_seconds"):
+        return max(0, round(float(duration.total_seconds()) * 1000))
+    if type(duration) not in (int, float):
+        raise TypeError(f'{field}: {duration!r} is not a duration; write "30s", or a timedelta')
+    if duration:
+        raise ValueError(f'{field}: {duration} has no unit; write "{duration}s" or "{duration}ms"')
+    return 0
+
+
+class Signal:
+    """A request to wind down. Nothing stops a task that ignores it, until its timeout."""
+
+    def __init__(self, deadline: int | None = None) -> None:
+        self._deadline = deadline
+        self._terminated = False
+        self._open = allocate_lock()  # an Event could deadlock in a signal handler
+        self._open.acquire()
+
+    @property
+    def reason(self) -> Literal["terminated", "deadline"] | None:
+        if self._terminated:
+            return "terminated"
+        return "deadline" if self._deadline is not None and now() >= self._deadline else None
+
+    @property
+    def aborted(self) -> bool:
+        """True from the run's deadline on, or once the run has been sent TERM."""
+        return self.reason is not None
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Sleep like `time.sleep`, but no longer than until the abort. Returns `aborted`."""
+        end = float("inf") if seconds is None else time.monotonic() + seconds
+        while not self.aborted and (left := min(end - time.monotonic(), 60)) > 0:
+            if self._deadline is not None:
+                left = min(left, max(self._deadline - now(), 0) / 1000)
+            if self._open.acquire(timeout=left):
+                self._open.release()
+        return self.aborted
+
+    def _terminate(self, *_: object) -> None:
+        if not self._terminated:
+            self._terminated = True
+            self._open.release()
+
+
+class RunInfo:
+    """Times are Unix milliseconds."""
+
+    def __init__(self, brief: Brief) -> None:
+        self.id: int = brief["run_id"]
+        self.scheduled_at: int = brief["scheduled_for"]
+        self.next_at: int | None = brief["next_at"]
+        self.signal: Signal = Signal(brief["slot_end"])
+        self._budget = brief["budget"]
+
+    @property
+    def deadline(self) -> int | None:
+        """The earlier of the start plus `budget`, and shortly before the next fire."""
+        return self.signal._deadline
+
+    def _begin(self) -> None:
+        if self._budget is not None:
+            end = now() + self._budget
+            self.signal._deadline = min(end, self.deadline or end)
+
+
+def abort_on_term(abort: Signal) -> None:
+    handler = abort._terminate
+    signal.signal(signal.SIGTERM, handler)
+
+    # Forks must die of TERM as usual, even an instant one, or multiprocessing cannot end them.
+    def in_child() -> None:
+        if signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
+        after_in_parent=unblock,
+        after_in_child=in_child,
+    )
