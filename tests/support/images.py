@@ -13,7 +13,16 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 HOME = Path(os.environ.get("NGND_TESTBED", "/var/cache/ngnd-testbed"))
 
 FRESH = ("systemd", "systemd-sysv")
-FOR_TESTS = ("curl", "dbus-user-session", "libpam-systemd", "man-db", "procps", "sqlite3", "sudo")
+FOR_TESTS = (
+    "cron",
+    "curl",
+    "dbus-user-session",
+    "libpam-systemd",
+    "man-db",
+    "procps",
+    "sqlite3",
+    "sudo",
+)
 FOR_VM = ("linux-image-cloud-amd64", "openssh-server", "udev")
 
 VM_SETUP = r"""
@@ -22,7 +31,7 @@ printf 'UsePAM no\nKexAlgorithms curve25519-sha256\n' > /etc/ssh/sshd_config.d/q
 systemctl -q enable systemd-networkd
 # A step of the clock would set these off, and they are slow under emulation.
 systemctl -q mask systemd-networkd-wait-online.service apt-daily.timer apt-daily-upgrade.timer \
-    dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap.service fstrim.timer man-db.timer
+    cron.service dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap.service fstrim.timer man-db.timer
 """
 
 
