@@ -1,0 +1,82 @@
+"""The live editor. The browser never sees the endpoint's token: this server sends the code on."""
+
+from __future__ import annotations
+
+import http.client
+import json
+from contextlib import closing
+from urllib.parse import urlsplit
+
+from flask import Blueprint, abort, redirect, render_template, request
+from flask.typing import ResponseReturnValue
+
+from ngnd.core.loopback import ADDRESS
+from ngnd.core.problem import RefusedError
+from ngnd.daemon.live import MAX_CODE, pass_file
+from ngnd.dashboard.runs import details
+from ngnd.dashboard.site import Site, number, visit
+
+pages = Blueprint("editor", __name__)
+
+STARTER = """\
+def task(ctx):
+    with ctx.timing.start("sum"):
+        total = sum(range(1_000_000))
+    ctx.log.info("counted")
+    return {"total": total}
+"""
+
+
+@pages.before_request
+def require_live() -> None:
+    if not visit().site.live:
+        abort(404, "The editor is off. Start the dashboard as `ngn run` says, with --live.")
+
+
+@pages.get("/live")
+def page() -> str:
+    shown = details(number("run")) if "run" in request.args else {}
+    ran = shown.get("version") and shown["version"]["code"]
+    return render_template("live.html", **shown, draft=ran or STARTER)
+
+
+@pages.post("/live")
+def run() -> ResponseReturnValue:
+    code = request.form["code"].replace("\r\n", "\n")  # forms send CRLF
+    try:
+        run_id = _send(visit().site, code.encode())
+    except RefusedError as error:
+        return render_template("live.html", draft=code, error=str(error))
+    return redirect(visit().link("live", run=run_id), 303)
+
+
+def _send(site: Site, code: bytes) -> int:
+    if len(code) > MAX_CODE:
+        raise RefusedError(f"the code is over {MAX_CODE} bytes")
+    port, token = _credentials(site)
+    try:
+        with closing(http.client.HTTPConnection(ADDRESS, port, timeout=60)) as link:
+            link.request("POST", "/run", code, {"Authorization": f"Bearer {token}"})
+            answer = json.load(link.getresponse())
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise RefusedError(f"{site.live} does not answer ({error}); is ngn run up?") from None
+    if "error" in answer:
+        raise RefusedError(answer["error"])
+    return int(answer["run"])
+
+
+def _credentials(site: Site) -> tuple[int | None, str]:
+    """Read for each run, since the token is new whenever `ngn run` starts."""
+    assert site.place and site.live
+    # After a crash the file stays, and the port may by now be someone else's.
+    if barred := visit().scheduler.barred:
+        raise RefusedError(barred)
+    try:
+        with open(pass_file(site.place)) as file:
+            kept = json.load(file)
+    except (OSError, ValueError):
+        raise RefusedError("this scheduler has no live endpoint; start it by ngn run") from None
+    port = urlsplit(kept["url"]).port
+    if port != urlsplit(site.live).port:
+        raise RefusedError(f"this project is at {kept['url']}; give that to ngn ui --live")
+    return port, kept["token"]

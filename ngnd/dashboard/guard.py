@@ -1,0 +1,79 @@
+"""Who may use the dashboard: WSGI middleware in front of every page and asset.
+
+A browser sends a host's cookies to all of its ports, so a plain cookie would reach any other
+user's server on loopback. The start-up link therefore trades its token for a cookie that is tied
+to a random path, and every page lives below that path. Another server cannot name the path, and
+an address that is copied or seen is useless without the cookie.
+"""
+
+from __future__ import annotations
+
+import hmac
+import secrets
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from werkzeug.utils import redirect
+from werkzeug.wrappers import Request, Response
+
+from ngnd.core.loopback import foreign
+
+if TYPE_CHECKING:
+    from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+COOKIE = "ngn_ui"
+HEADERS = [
+    (
+        "Content-Security-Policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    ),
+    # Not no-referrer: under that, browsers send `Origin: null` with our own forms.
+    ("Referrer-Policy", "same-origin"),
+    ("X-Content-Type-Options", "nosniff"),
+    ("Cross-Origin-Opener-Policy", "same-origin"),
+    ("Cross-Origin-Resource-Policy", "same-origin"),
+]
+
+
+class Guard:
+    def __init__(self, app: WSGIApplication) -> None:
+        self.token = secrets.token_urlsafe(24)
+        self._app = app
+        self._prefix = "/" + secrets.token_hex(8)
+        self._cookie = secrets.token_urlsafe(24)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
+            return start_response(status, headers + HEADERS, exc_info)
+
+        if answer := self._intercept(Request(environ, populate_request=False)):
+            answer.headers["Cache-Control"] = "no-store"
+            return answer(environ, start)
+        environ["SCRIPT_NAME"] = self._prefix
+        environ["PATH_INFO"] = environ["PATH_INFO"].removeprefix(self._prefix)
+        return self._app(environ, start)
+
+    def _intercept(self, request: Request) -> Response | None:
+        origin = request.headers.get("Origin")
+        if why := foreign(request.headers.get("Host"), origin):
+            return Response(f"Refused: {why}.\n", 403)
+        if origin is None and request.method not in ("GET", "HEAD"):
+            return Response("Refused: a change needs an Origin header.\n", 403)
+        if request.path == "/favicon.ico":  # browsers ask for it beside plain text
+            return Response(status=204)
+        if request.path == "/" and _same(request.args.get("token", ""), self.token):
+            welcome = redirect(self._prefix + "/", 303)
+            welcome.set_cookie(
+                COOKIE, self._cookie, path=self._prefix, httponly=True, samesite="Lax"
+            )
+            return welcome
+        # A page on another port can add a cookie of the same name, but cannot replace ours.
+        known = any(_same(cookie, self._cookie) for cookie in request.cookies.getlist(COOKIE))
+        if known and request.environ["PATH_INFO"].startswith(self._prefix + "/"):
+            return None
+        return Response("This needs a token. Open the link that `ngn ui` printed.\n", 401)
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(), secret.encode())
