@@ -18,13 +18,31 @@ class Retention:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SourceSettings:
+    name: str  # its identity across reloads and restarts
+    type: Literal["folder", "file", "sqlite", "postgres", "http"]
+    location: str = field(repr=False)  # a path or a URL
+    query: str | None = None
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    sync: Millis = 60_000
+    timeout: Millis = 10_000
+    match: tuple[str, ...] = ()  # for a folder: patterns of the full paths to read
+    optional: bool = False  # it need not exist, unless it has tasks
+    # None: its writers are the scheduler's own user. Otherwise its tasks get only what is here.
+    users: tuple[str, ...] | None = None
+    channels: tuple[str, ...] = ()
+    locks: tuple[str, ...] = ()
+    ping: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     place: Place
     db_path: str
     match: tuple[str, ...] = ()
     env_file: str | None = None
     executor: Literal["auto", "scope", "process"] = "auto"
-    sources: tuple[Any, ...] = ()
+    sources: tuple[SourceSettings, ...] = ()  # the place's own folder and database included
     handlers: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     max_running: int | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ngnd.core.timing import Millis, Timing
@@ -134,3 +134,5 @@ class Task:
     notify: Notify | None = None
     ping: str | None = None
     each_host: bool = False
+    # The definition, secrets and all, packed so that a last good version can be built again.
+    written: str = field(default="", repr=False, compare=False)

@@ -1,0 +1,72 @@
+"""Whether tasks that run `after` others can ever run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+
+from ngnd.core.suggest import did_you_mean
+from ngnd.core.task import Task
+from ngnd.core.timing import After
+
+
+def _needs(task: Task | None) -> tuple[str, ...]:
+    return task.timing.keys if task and isinstance(task.timing, After) else ()
+
+
+def unknown_key(task: Task, exists: Callable[[str], bool], keys: Collection[str]) -> str | None:
+    for key in _needs(task):
+        if not exists(key):
+            # Another source's keys are not for a less trusted one to learn, and guessing is slow.
+            hint = did_you_mean(key, keys) if task.origin.trusted and len(keys) <= 500 else ""
+            return f"no task has the key {key}{hint}"
+    return None
+
+
+def refusals(
+    edits: Mapping[str, Task], loaded: Mapping[str, Task], exists: Callable[[str], bool]
+) -> dict[str, str]:
+    """The edits that cannot join the loaded tasks, each with the reason."""
+    refused = {
+        key: why for key, task in edits.items() if (why := unknown_key(task, exists, loaded))
+    }
+    order = {key: at for at, key in enumerate(edits)}
+
+    def is_edit(key: str) -> bool:
+        return key in edits and key not in refused
+
+    def needs(key: str) -> tuple[str, ...]:
+        return _needs(edits[key] if is_edit(key) else loaded.get(key))
+
+    def blame(key: str) -> tuple[bool, bool, int]:
+        return (
+            _needs(edits[key]) != _needs(loaded.get(key)),
+            not edits[key].origin.trusted,
+            order[key],
+        )
+
+    sound: set[str] = set()
+    for start in edits:
+        while cycle := _cycle_from(start, needs, sound):
+            suspects = list(filter(is_edit, cycle))
+            if not suspects:
+                sound.update(cycle)
+                continue
+            at = cycle.index(max(suspects, key=blame))
+            ring = [*cycle[at:], *cycle[: at + 1]]
+            shown = " after ".join(ring if len(ring) <= 8 else [*ring[:6], "...", ring[-1]])
+            refused[ring[0]] = f"makes a cycle ({shown}); give one of them a schedule"
+    return refused
+
+
+def _cycle_from(start: str, needs: Callable[[str], tuple[str, ...]], sound: set[str]) -> list[str]:
+    path = {start: iter(needs(start))}
+    while path:
+        key = next(path[next(reversed(path))], None)
+        if key is None:
+            sound.add(path.popitem()[0])
+        elif key in path:
+            keys = list(path)
+            return keys[keys.index(key) :]
+        elif key not in sound:
+            path[key] = iter(needs(key))
+    return []

@@ -1,0 +1,55 @@
+"""What the history may hold of a definition."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+HIDDEN = "(hidden)"
+
+Shown = tuple[Any, str]  # a value as written, and where
+
+_USER_PASSWORD = re.compile(r"(://[^\s/:\"]{0,200}:)[^\s/\"]{1,2000}@")
+_PASSWORD_OPTION = re.compile(r"([?&]password=)[^\s&\"'\\]+", re.IGNORECASE)
+_encode = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
+
+
+def show(fields: Mapping[str, Shown]) -> str:
+    text = _encode(fields)
+    return _encode(_in_each_text(fields)) if "://" in text else text
+
+
+def _in_each_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _in_each_text(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_in_each_text(item) for item in value]
+    return without_passwords(value) if isinstance(value, str) else value
+
+
+def without_passwords(text: str) -> str:
+    """The text, less the password of any URL in it."""
+    return _PASSWORD_OPTION.sub(rf"\1{HIDDEN}", _USER_PASSWORD.sub(rf"\1{HIDDEN}@", text))
+
+
+def hide(raw: object) -> object:
+    return HIDDEN
+
+
+def hide_values(raw: Mapping[str, object]) -> object:
+    return dict.fromkeys(raw, HIDDEN)
+
+
+def hide_in_target(raw: Mapping[str, Any]) -> object:
+    target = {name: value for name, value in raw.items() if value is not None}
+    if "headers" in target:
+        target["headers"] = hide_values(target["headers"])
+    if "body" in target:
+        target["body"] = HIDDEN
+    return target
+
+
+def shown_as_disabled(shown: str) -> str:
+    return _encode(json.loads(shown) | {"enabled": [False, "an edit that was otherwise rejected"]})

@@ -1,0 +1,132 @@
+"""A folder of YAML and Python task files."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ngnd.core.definition import Definition, file_error
+from ngnd.core.globs import matcher
+from ngnd.core.problem import InvalidError
+from ngnd.core.yaml_text import yaml_definitions
+from ngnd.sources.files import read_file, why_unreadable
+from ngnd.system.trust import only_root_can_change, others_can_change
+
+MAX_FILES = 100_000
+MAX_FOLDERS = 5000
+
+_EXTENSIONS = (".yaml", ".yml", ".py")
+
+
+class TaskFile(NamedTuple):
+    path: str
+    key: str  # its path below the folder, less the extension
+    data: bytes
+    fault: str | None = None  # why it, or the subfolder of this name, could not be read
+    status: os.stat_result | None = None
+
+
+class Listing(NamedTuple):
+    files: list[str]
+    faults: dict[str, str]  # subfolders that cannot be read, and why
+
+
+def is_passed_over(name: str) -> bool:
+    return name.startswith((".", "_"))
+
+
+class FolderSource:
+    """`match` has patterns of full paths. `root_only` refuses what anyone else can change."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], match: Sequence[str] = (), *, root_only: bool = False
+    ) -> None:
+        self.path = os.path.abspath(path)
+        self._matches = matcher(match) if match else None
+        self._root_only = root_only
+
+    def read(self) -> list[TaskFile]:
+        files, faults = self.listing()
+        unread = [TaskFile(path, "", b"", fault) for path, fault in faults.items()]
+        return [*map(self.file, files), *unread]
+
+    def wants(self, path: str) -> bool:
+        return path.lower().endswith(_EXTENSIONS) and (not self._matches or self._matches(path))
+
+    def key_of(self, path: str) -> str:
+        return path[len(self.path) + 1 :].rpartition(".")[0]
+
+    def file(self, path: str) -> TaskFile:
+        try:
+            data, status = read_file(path)
+            fault = None
+            if self._root_only:
+                linked = stat.S_ISLNK(os.lstat(path).st_mode)
+                fault = only_root_can_change(path) if linked else None
+                fault = others_can_change(path, status) or fault
+            return TaskFile(path, self.key_of(path), b"" if fault else data, fault, status)
+        except (OSError, InvalidError) as error:
+            return TaskFile(path, self.key_of(path), b"", why_unreadable(error))
+
+    def listing(
+        self,
+        entering: Callable[[str], object] = lambda folder: None,
+        following: Callable[[str], object] = lambda link: None,
+    ) -> Listing:
+        """Raises OSError or InvalidError if the folder itself cannot be read."""
+        found = Listing([], {})
+        ahead: list[tuple[str, frozenset[tuple[int, int]]]] = [(self.path, frozenset())]
+        for _ in range(MAX_FOLDERS):
+            folder, above = ahead.pop()
+            try:
+                status = os.stat(folder)
+                if (identity := (status.st_dev, status.st_ino)) not in above:  # else, a loop
+                    if self._root_only and (reason := only_root_can_change(folder)):
+                        raise InvalidError(reason)
+                    entering(folder)
+                    subfolders = self._list(folder, found, following)
+                    ahead += [(path, above | {identity}) for path in reversed(subfolders)]
+            except (OSError, InvalidError) as error:
+                if folder == self.path:
+                    raise
+                found.faults[folder] = why_unreadable(error)
+            if len(found.files) > MAX_FILES:
+                break
+            if not ahead:
+                return found
+        raise InvalidError(f"has over {MAX_FILES:,} task files or {MAX_FOLDERS:,} folders")
+
+    def _list(self, folder: str, found: Listing, following: Callable[[str], object]) -> list[str]:
+        subfolders = []
+        with os.scandir(folder) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                if is_passed_over(entry.name) or entry.name == "lost+found":
+                    continue
+                if entry.is_symlink():
+                    following(entry.path)
+                    is_folder = os.path.isdir(entry.path)
+                    if not os.path.exists(entry.path) and "." not in entry.name:
+                        is_folder = True  # perhaps on a disk that is not mounted
+                else:
+                    is_folder = entry.is_dir()
+                if is_folder:
+                    subfolders.append(entry.path)
+                elif self.wants(entry.path):
+                    found.files.append(entry.path)
+        return subfolders
+
+
+class FolderParser:
+    def parse(self, entry: TaskFile) -> list[Definition]:
+        if entry.fault:
+            raise file_error(entry.path, None, entry.fault)
+        if entry.path.lower().endswith(".py"):
+            from ngnd.core.python_exports import python_definitions
+
+            return python_definitions(entry.data, entry.path, entry.key)
+        if not entry.data:
+            # What a save leaves on a full disk, so it is no request to remove anything.
+            raise file_error(entry.path, None, "is empty; write a task in it, or delete it")
+        return yaml_definitions(entry.data, entry.path, entry.key)

@@ -1,0 +1,78 @@
+"""A file with one task a line: a schedule, a target, then options."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import shlex
+
+from ngnd.core.definition import Block, Definition, DefinitionError, file_error
+from ngnd.core.problem import InvalidError, Problem
+from ngnd.core.suggest import did_you_mean
+from ngnd.sources.files import read_file
+from ngnd.sources.source_settings import public_name
+
+OPTIONS = {"name": "key", "tz": "timezone"} | {
+    name: name for name in ("retry", "timeout", "enabled")
+}
+MAX_LINE = 8192
+
+_TARGETS = {"handler": "key", "api": "url", "file": "path"}
+TARGET = re.compile(r"(?<!\S)(handler|api|file):", re.IGNORECASE)
+
+
+class Line(str):
+    """Text that knows where it stands."""
+
+    file: str
+    number: int
+
+
+def lines_of(data: bytes, file: str) -> list[Line]:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidError("this is not UTF-8 text; save the file as UTF-8") from None
+    lines = []
+    for number, raw in enumerate(io.StringIO(text, newline=None), 1):
+        if (line := Line(raw.strip())) and not line.startswith("#"):
+            line.file, line.number = file, number
+            lines.append(line)
+    return lines
+
+
+class FileSource:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.abspath(path)
+
+    def read(self) -> list[Line]:
+        """Its lines, less blank ones and comments."""
+        return lines_of(read_file(self.path)[0], self.path)
+
+
+class LineParser:
+    def parse(self, entry: str) -> Definition:
+        file, number = (entry.file, entry.number) if isinstance(entry, Line) else ("line", None)
+        if len(entry) > MAX_LINE:
+            raise file_error(file, number, f"the line is over {MAX_LINE:,} characters")
+        if not (found := TARGET.search(entry)):
+            message = "no target; after the schedule, write handler:KEY, api:URL or file:PATH"
+            raise file_error(file, number, message)
+        try:
+            value, *options = shlex.split(re.sub(r"\s#(\s.*)?$", "", entry[found.end() :])) or [""]
+        except ValueError:
+            raise file_error(file, number, "a quote is not closed; close it") from None
+        kind, fields, faults = found[1].lower(), Block(number), []
+        fields.put("schedule", entry[: found.start()].strip(), number or 0)
+        fields.put("target", {"type": kind, _TARGETS[kind]: value}, number or 0)
+        for option in options:
+            name, equals, setting = option.partition("=")
+            if equals and name.lower() in OPTIONS:
+                fields.put(OPTIONS[name.lower()], setting, number or 0)
+            else:
+                hint = did_you_mean(name, OPTIONS) or "; quote a path with spaces"
+                faults.append(f"only {'= '.join(OPTIONS)}= may follow the target{hint}")
+        if faults:
+            raise DefinitionError([Problem(file, number, None, faults[0])], fields)
+        return Definition(fields, file, number, public_name(value), typed=True)

@@ -1,0 +1,194 @@
+"""From a definition to a task that fits these settings, this host and its source's rights."""
+
+from __future__ import annotations
+
+import functools
+import os
+import resource
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ngnd.core.assemble import is_python_file
+from ngnd.core.channels import find_channel
+from ngnd.core.definition import Definition, DefinitionError, PartError
+from ngnd.core.fields import Defaults, build_task
+from ngnd.core.place import SERVICE_USER
+from ngnd.core.problem import InvalidError, Problem
+from ngnd.core.reconcile import Entry, Rejected, judge, rejection
+from ngnd.core.settings import Settings, SourceSettings
+from ngnd.core.task import FileTarget, HandlerTarget, Origin, Task
+from ngnd.sources.accounts import Account, find_group, find_user, is_barred
+from ngnd.sources.files import why_unreadable
+
+Veto = Callable[[Task], str | None]
+Arguments = dict[str, Any]
+
+_USUAL_IO_WEIGHT = 100
+_USUAL_OPEN_FILES = 524_288  # the hard limit that systemd gives every user
+
+
+class Loader:
+    """Loads one source's definitions. Users are looked up once, so a reload makes a new loader."""
+
+    def __init__(self, settings: Settings, source: SourceSettings, veto: Veto | None = None):
+        self.settings, self.source, self._veto = settings, source, veto
+        self._defaults = _defaults_for(source, settings.defaults)
+        self._account = functools.cache(find_user)
+        self._uid = os.geteuid()
+        self._root = settings.place.root
+        service_user = SERVICE_USER if self._root is None else None
+        self._usual_user = source.users[0] if source.users else service_user
+
+    def entries(self, file: str, parse: Callable[[], Iterable[Definition]]) -> list[Entry]:
+        """Whatever goes wrong with a file or row becomes its problem, and nobody else's."""
+        try:
+            return [judge(definition, self.build) for definition in parse()]
+        except DefinitionError as error:
+            return [rejection(error)]
+        except Exception as error:
+            return [Rejected([Problem(file, None, None, why_unreadable(error))])]
+
+    def build(self, definition: Definition, *, again: bool = False) -> Task:
+        """`again` is for a last good version, which runs on even if its channel has gone."""
+        fields, file, line, key, typed, script = definition
+
+        def finish(task: Arguments, own: Mapping[str, Any]) -> None:
+            self._identity(task)
+            self._paths(task)
+            if self.source.users:
+                self._confine(task, own)
+            if not again:
+                self._references(task)
+            task["written"] = definition.pack()
+
+        task = build_task(
+            fields,
+            Origin(self.source.name, file, line, not self.source.users),
+            defaults=self._defaults,
+            key=key,
+            typed=typed,
+            script=script,
+            finish=finish,
+        )
+        if self._veto and (reason := self._veto(task)):
+            field, colon, message = reason.partition(": ")
+            error = PartError(field.split("."), message) if colon else PartError((), reason)
+            raise DefinitionError([error.problem(fields, file, line, task.key)])
+        return task
+
+    def _identity(self, task: Arguments) -> None:
+        if "user" in task:
+            if self.source.users and task["user"] not in self.source.users:
+                allowed = ", ".join(self.source.users)
+                message = f"this source's tasks may only run as {allowed}; see its `users`"
+                raise PartError(("user",), message)
+            task["user"] = _within("user", self._account, task["user"]).name
+        else:
+            task["user"] = self._usual_user
+        if "group" in task:
+            task["group"] = _within("group", find_group, task["group"]).gr_name
+        if self._root is None or self._uid == 0:
+            return
+        advice = "a project's jobs run as whoever starts it; leave this out, or use the service"
+        if task["user"] and _within("user", self._account, task["user"]).uid != self._uid:
+            raise PartError(("user",), advice)
+        if "group" in task and find_group(task["group"]).gr_gid != os.getegid():
+            raise PartError(("group",), advice)
+        if task.get("nice", 0) < 0:
+            raise PartError(("nice",), "only root may go below 0; leave this out, or raise it")
+        task["user"] = task["group"] = None
+
+    def _paths(self, task: Arguments) -> None:
+        task["cwd"] = self._path(task, "cwd", task["cwd"]) if "cwd" in task else self._root
+        if "env_file" in task:
+            task["env_file"] = self._path(task, "env_file", task["env_file"])
+        if "secrets" in task:
+            task["secrets"] = tuple(
+                (name, self._path(task, "secrets", path)) for name, path in task["secrets"]
+            )
+        target = task["target"]
+        if is_python_file(target) and "python" not in task:
+            script = os.path.join(task["cwd"] or "/", target.argv[0])
+            if os.path.isfile(script) and not os.access(script, os.X_OK):
+                task["target"] = FileTarget(("python3", *target.argv))
+
+    def _path(self, task: Arguments, field: str, path: str) -> str:
+        if path == "~" or path.startswith("~/"):
+            user = task["user"]
+            home = _within("user", self._account, user).home if user else os.path.expanduser("~")
+            path = home + path[1:]
+        if path.startswith("/"):
+            return path
+        if self._root is None:
+            raise PartError((field,), "must be a full path, starting with / or ~/")
+        return os.path.normpath(os.path.join(self._root, path))
+
+    def _references(self, task: Arguments) -> None:
+        if notify := task.get("notify"):
+            for name in notify.to:
+                _within("notify.to", lambda to: find_channel(to, self.settings.channels), name)
+        if isinstance(task["target"], HandlerTarget) and not self.settings.handlers:
+            message = (
+                f"a handler needs `handlers: module:registry` in {self.settings.place.settings}"
+            )
+            raise PartError(("target",), message)
+
+    def _confine(self, task: Arguments, own: Mapping[str, Any]) -> None:
+        """Nothing that the user lacks, and nothing done in the scheduler's name unless granted."""
+        source = self.source
+        if "notify" in own and "to" in (own["notify"] or ()):
+            _refuse_if(
+                not set(own["notify"]["to"]) <= set(source.channels),
+                "notify.to",
+                "may only name what is in this source's `channels`",
+            )
+        _refuse_if(own.get("ping") and not source.ping, "ping", "needs `ping: true` on its source")
+        if "exclusive" in own:
+            task["exclusive"] = tuple(
+                name if name in source.locks else f"{name}@{source.name}"
+                for name in own["exclusive"]
+            )
+        if task["user"] and (account := _within("user", self._account, task["user"])).uid != 0:
+            _confine_to(account, task, own.get("limits", {}))
+
+
+def _confine_to(account: Account, task: Arguments, limits: Mapping[str, Any]) -> None:
+    beyond = f"is more than {account.name} may have, and this source cannot grant it"
+    if task.get("group"):
+        _refuse_if(find_group(task["group"]).gr_gid not in account.groups, "group", beyond)
+    _refuse_if(task.get("nice", 0) < 0, "nice", beyond)
+    _refuse_if(task.get("allow_setuid"), "allow_setuid", beyond)
+    _refuse_if((limits.get("io_weight") or 0) > _USUAL_IO_WEIGHT, "limits.io_weight", beyond)
+    most_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _USUAL_OPEN_FILES)
+    _refuse_if((limits.get("open_files") or 0) > most_files, "limits.open_files", beyond)
+    files = [(f"secrets.{name}", path, os.R_OK) for name, path in task.get("secrets", ())]
+    files.append(("env_file", task.get("env_file", ""), os.R_OK))
+    files.append(("cwd", task["cwd"] or "", os.X_OK))
+    if isinstance(task["target"], FileTarget):
+        files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
+    for field, path, wanted in files:
+        barred = path.startswith("/") and is_barred(account, path, wanted)
+        _refuse_if(barred, field, f"{account.name} may not read {path}, so neither may this task")
+
+
+def _defaults_for(source: SourceSettings, defaults: Defaults) -> Defaults:
+    """Defaults that a confined source's tasks could not have are not for them."""
+    if not source.users:
+        return defaults
+    value = {name: default.value for name, default in defaults.items()}
+    beyond = {"group", "allow_setuid"}
+    beyond |= {"nice"} if value.get("nice", 0) < 0 else set()
+    beyond |= {"user"} if value.get("user") not in source.users else set()
+    return {name: default for name, default in defaults.items() if name not in beyond}
+
+
+def _refuse_if(condition: object, field: str, message: str) -> None:
+    if condition:
+        raise PartError(field.split("."), message)
+
+
+def _within(field: str, look_up: Callable[[str], Any], name: str) -> Any:
+    try:
+        return look_up(name)
+    except InvalidError as error:
+        raise PartError(field.split("."), str(error)) from None

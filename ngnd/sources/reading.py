@@ -1,0 +1,88 @@
+"""Reading a configured source once, under the rules of trust."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ngnd.core.definition import Definition
+from ngnd.core.problem import InvalidError
+from ngnd.core.reconcile import Entry
+from ngnd.sources.files import owned_file
+from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
+from ngnd.sources.loader import Loader
+from ngnd.sources.rows import RowParser
+from ngnd.system.trust import only_root_can_change
+
+
+def folder_of(loader: Loader) -> FolderSource:
+    source = loader.source
+    return FolderSource(source.location, source.match, root_only=loader.settings.place.root is None)
+
+
+def file_entries(loader: Loader, file: TaskFile) -> list[Entry]:
+    return loader.entries(file.path, lambda: FolderParser().parse(file))
+
+
+class ListReader:
+    """Any source but a folder. It loads only the rows that differ from the last reading's."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._read, self._parse = _parts(loader)
+        self._seen: dict[int, Entry] = {}
+
+    def read(self) -> list[Entry]:
+        seen, entries = {}, []
+        for row in self._read():
+            try:
+                mark = hash((repr(row), getattr(row, "number", 0), hasattr(row, "repeats")))
+            except RecursionError:
+                mark = 0
+            seen[mark] = self._seen.get(mark) or self._load(row)
+            entries.append(seen[mark])
+        self._seen = seen
+        return entries
+
+    def _load(self, row: object) -> Entry:
+        return self._loader.entries(self._loader.source.name, lambda: [self._parse(row)])[0]
+
+
+def _parts(loader: Loader) -> tuple[Callable[[], list[Any]], Callable[[Any], Definition]]:
+    source = loader.source
+    rows = RowParser(source.name).parse
+    match source.type:
+        case "http":
+            from ngnd.sources.http import HttpSource
+
+            return HttpSource(source.location, dict(source.headers), source.timeout).read, rows
+        case "postgres":
+            from ngnd.sources.postgres import PostgresSource
+
+            return PostgresSource(source.location, source.query, source.timeout).read, rows
+        case "sqlite":
+            return functools.partial(_read_sqlite, loader), rows
+        case _:
+            from ngnd.sources.lines import FileSource, LineParser
+
+            def read() -> list[Any]:
+                if source.users:
+                    owned_file(source.location)
+                return FileSource(source.location).read()
+
+            return read, LineParser().parse
+
+
+def _read_sqlite(loader: Loader) -> list[Any]:
+    from ngnd.sources.sqlite import SqliteSource
+
+    source = loader.source
+    database = SqliteSource(source.location, source.query, source.timeout)
+    if source.users and os.geteuid() == 0:
+        return database.read_as_owner(source.users[0])
+    is_root_s_own = loader.settings.place.root is None and not source.users
+    if is_root_s_own and (reason := only_root_can_change(source.location)):
+        raise InvalidError(reason)
+    return database.read()

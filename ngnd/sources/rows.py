@@ -1,0 +1,106 @@
+"""Definitions as rows: of a table, or of a JSON list."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+from ngnd.core.definition import Block, Definition, DefinitionError
+from ngnd.core.field_kinds import KEY
+from ngnd.core.fields import FIELDS
+from ngnd.core.problem import InvalidError, Problem
+from ngnd.core.values import Schema
+
+DEFAULT_QUERY = (
+    "SELECT key, expression, target, timezone, enabled, retry, timeout, options"
+    " FROM task_definitions"
+)
+
+
+def read_json(text: str | bytes) -> Any:
+    """Objects become blocks, so that a name given twice is noticed."""
+    try:
+        return json.loads(text, object_pairs_hook=_block)
+    except json.JSONDecodeError as error:
+        raise InvalidError(f"is not valid JSON: {error.msg}, at character {error.pos}") from None
+    except (ValueError, RecursionError):
+        raise InvalidError("is not valid JSON in UTF-8, or is nested too deeply") from None
+
+
+def _block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(plain := dict(pairs)) == len(pairs):
+        return plain
+    block = Block(None)
+    for name, value in pairs:
+        block.put(name, value, 0)
+    return block
+
+
+def _takes(schema: Schema, kind: str) -> bool:
+    return schema.get("type") == kind or any(_takes(one, kind) for one in schema.get("anyOf", ()))
+
+
+# A column can hold a mapping or a list only as JSON.
+_JSON_COLUMNS = {
+    name: tuple(
+        start
+        for start, kind in (("{", "object"), ("[", "array"))
+        if _takes(field.kind.schema, kind)
+    )
+    for name, field in FIELDS.items()
+} | {"options": ("",), "target": ("",), "command": ('["',), "condition": ('["',)}
+
+
+class RowParser:
+    """A row's columns are fields, and `options` holds more. NULL and '' leave a field unset."""
+
+    def __init__(self, place: str = "row") -> None:
+        self._place = place
+
+    def parse(self, entry: Mapping[str, Any]) -> Definition:
+        if not isinstance(entry, Mapping):
+            problem = Problem(self._place, None, None, "an entry is not an object of fields")
+            raise DefinitionError([problem])
+        try:
+            key = KEY.read(entry.get("key"), False)
+        except InvalidError:
+            key = None
+        file = f"{self._place}#{key}" if key else self._place
+        fields, problems = Block(None), []
+        fields.repeats = entry.repeats if isinstance(entry, Block) else None
+        for name, value in entry.items():
+            try:
+                if value is not None and value != "":
+                    _put(fields, name, _value(name, value))
+            except InvalidError as error:
+                problems.append(Problem(file, None, name, str(error), key))
+        if problems:
+            raise DefinitionError(problems, fields, sure=key is not None)
+        return Definition(fields, file)
+
+
+def _value(name: str, value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(_JSON_COLUMNS.get(name, ())):
+        return read_json(value)
+    if isinstance(value, timedelta):
+        return f"{value // timedelta(milliseconds=1)}ms"
+    return float(value) if isinstance(value, Decimal) else value
+
+
+def _put(fields: Block, name: str, value: Any) -> None:
+    if name != "options":
+        more = {name: value}
+    elif isinstance(value, dict):
+        more = {name: item for name, item in value.items() if item is not None}
+        fields.repeats = fields.repeats or getattr(value, "repeats", None)
+    elif value is None:
+        return
+    else:
+        raise InvalidError('must be a JSON object of fields, such as {"overlap": "allow"}')
+    for name, item in more.items():
+        if name in fields:
+            fields.repeats = {name: 0} | (fields.repeats or {})
+        fields.setdefault(name, item)

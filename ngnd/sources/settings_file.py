@@ -1,0 +1,157 @@
+"""Reading ngn.yaml."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from ngnd.core import values as v
+from ngnd.core.channels import find_channel, parse_channel
+from ngnd.core.definition import Block, DefinitionError, PartError, file_error
+from ngnd.core.fields import parse_defaults
+from ngnd.core.place import Place
+from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.core.settings import Retention, Settings
+from ngnd.core.values import Kind
+from ngnd.core.yaml_text import documents
+from ngnd.sources.files import read_file, why_unreadable
+from ngnd.sources.source_settings import all_sources, full_path, source_list
+from ngnd.system.sqlite import MEMORY
+from ngnd.system.trust import only_root_can_change
+
+LIVE_PORT = 4545
+
+RETENTION_PARTS = {"age": v.duration(1000), "size": v.size(1 << 20), "keep": v.integer(1, 100_000)}
+
+
+def load_settings(place: Place, only: str | None = None) -> Settings:
+    """`only` reads one option and passes over the rest."""
+    try:
+        try:
+            data, _ = read_file(place.settings)
+            if place.root is None and not only and (why := only_root_can_change(place.settings)):
+                raise InvalidError(why)
+        except (OSError, InvalidError) as error:
+            if not isinstance(error, FileNotFoundError) or os.path.islink(place.settings):
+                raise file_error(place.settings, None, why_unreadable(error)) from None
+            data = b""
+        return parse_settings(data, place, place.settings, only)
+    except DefinitionError as error:
+        raise RefusedError(str(error)) from None
+
+
+def parse_settings(data: bytes, place: Place, file: str, only: str | None = None) -> Settings:
+    found = documents(data, file) or [(1, Block(1))]
+    line, block = found[-1]
+    if len(found) > 1 or not isinstance(block, Block):
+        raise file_error(file, line, "settings are one mapping, of lines such as `max_running: 4`")
+    kinds = options(place)
+    values: dict[str, Any] = {}
+    errors = [] if only else list(v.repeats(block))
+    problems = []
+    for name, raw in block.items():
+        if only not in (None, name):
+            continue
+        try:
+            if name not in kinds:
+                raise v.unknown(block, name, kinds)
+            if name == "defaults" and isinstance(raw, Block):
+                values[name] = parse_defaults(raw, file, typed=True)
+            else:
+                values[name] = v.read_field(name, kinds[name], raw, True)
+        except DefinitionError as error:
+            problems += [p._replace(field=f"defaults.{p.field or ''}") for p in error.problems]
+        except PartError as error:
+            errors.append(error)
+    if not errors and not problems:
+        try:
+            return _settings(values, place)
+        except PartError as error:
+            errors.append(error)
+    raise DefinitionError([*(error.problem(block, file, None) for error in errors), *problems])
+
+
+def options(place: Place) -> Mapping[str, Kind]:
+    def in_a_project(value: object) -> object:
+        if place.root is None and value not in ("scope", None):
+            raise InvalidError("is for projects only; the service runs scopes, and opens no editor")
+        return value
+
+    return {
+        "db_path": v.LINE.then(lambda text: _db_path(text, place)),
+        "match": v.some(v.LINE).then(v.not_empty),
+        "env_file": v.or_none(v.LINE.then(lambda path: full_path(path, place))),
+        "executor": v.choice("auto", "scope", "process").then(in_a_project),
+        "sources": source_list(place),
+        "handlers": v.LINE.then(_handlers),
+        "defaults": v.record({"FIELD": v.TEXT}),  # a mapping is read as a task's fields are
+        "max_running": v.or_none(v.integer(1, 100_000)),
+        "retention": v.either(
+            RETENTION_PARTS["age"].then(Retention),
+            v.record(RETENTION_PARTS).then(lambda parts: Retention(**parts)),
+        ),
+        "channels": v.named(r"\w[\w.-]{0,99}", "letters, digits and . _ -", Kind(_channel, {})),
+        "coordinator": v.LINE.then(lambda url: _coordinator(url, place)),
+        "metrics_listen": v.or_none(v.LINE.then(_listen)),
+        "port": v.or_none(v.integer(0, 65535)).then(in_a_project),
+    }
+
+
+def _settings(values: dict[str, Any], place: Place) -> Settings:
+    usual: dict[str, Any] = {"db_path": place.history, "executor": "scope"}
+    if place.root is not None:
+        usual |= {"executor": "auto", "port": LIVE_PORT, "env_file": f"{place.root}/.env"}
+    values["sources"] = all_sources(place, values.get("match", ()), values.get("sources", ()))
+    notify = values.get("defaults", {}).get("notify")
+    for name in (notify.value or {}).get("to", ()) if notify else ():
+        try:
+            find_channel(name, values.get("channels", {}))
+        except InvalidError as error:
+            raise PartError(("defaults", "notify", "to"), str(error)) from None
+    return Settings(place=place, **usual | values)
+
+
+def _db_path(text: str, place: Place) -> str:
+    if text in (MEMORY, f"file:{MEMORY}"):
+        if place.root is None:
+            raise InvalidError("must be a file, since the service always keeps a history")
+        return MEMORY
+    if url := re.fullmatch(r"file:(?://(?:localhost)?(?=/))?(.*)", text):
+        if "?" in text or url[1].startswith("//"):
+            raise InvalidError("takes no host or options; write file:./ngn.sqlite, or a plain path")
+        text = v.line(unquote(url[1]))
+    elif "://" in text:
+        raise InvalidError("must be an SQLite file; for many hosts, see `coordinator`")
+    return full_path(text, place)
+
+
+def _handlers(name: str) -> str:
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
+        raise InvalidError("must name a registry as module:attribute, such as app.jobs:registry")
+    return name
+
+
+def _channel(raw: object, typed: bool) -> object:
+    for block in (raw, *(raw.values() if isinstance(raw, Block) else ())):
+        for error in v.repeats(block):
+            raise error
+    return parse_channel("channel", raw)
+
+
+def _coordinator(url: str, place: Place) -> str:
+    if url.startswith(("postgresql://", "postgres://")):
+        return url
+    if found := re.fullmatch(r"sqlite:(?://(?=/))?(.+)", url):
+        return f"sqlite:{full_path(found[1], place)}"
+    raise InvalidError("must be a postgresql:// URL, or sqlite:PATH")
+
+
+def _listen(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):)?([0-9]{1,5})", text)
+    if not found or int(found[3]) > 65535:
+        raise InvalidError("must be PORT or HOST:PORT, such as 127.0.0.1:9464 or 0.0.0.0:9464")
+    return found[1] or found[2] or "127.0.0.1", int(found[3])

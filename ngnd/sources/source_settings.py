@@ -1,0 +1,116 @@
+"""The `sources` and `match` settings."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from glob import escape
+from typing import Any
+
+from ngnd.core import values as v
+from ngnd.core.definition import PartError
+from ngnd.core.place import SERVICE_DEFINITIONS_DB, SERVICE_USER, Place
+from ngnd.core.problem import InvalidError
+from ngnd.core.settings import SourceSettings
+from ngnd.core.values import Kind
+
+
+def full_path(path: str, place: Place) -> str:
+    if place.root is not None:
+        return os.path.normpath(os.path.join(place.root, os.path.expanduser(path)))
+    if not path.startswith("/"):
+        raise InvalidError("must be a full path, starting with /")
+    return os.path.normpath(path)
+
+
+def source_options(place: Place) -> Mapping[str, Mapping[str, Kind]]:
+    path = {"path": v.LINE.then(lambda text: full_path(text, place))}
+    remote = {"sync": v.duration(100), "timeout": v.duration(100)}
+    own = {
+        "folder": path,
+        "file": path,
+        "sqlite": path | {"query": v.TEXT, "timeout": remote["timeout"]},
+        "postgres": {"url": v.LINE.then(_postgres_url), "query": v.TEXT} | remote,
+        "http": {"url": v.URL, "headers": v.HEADERS.then(lambda h: tuple(h.items()))} | remote,
+    }
+    names = v.some(v.LINE)
+    common = {"name": v.LINE, "users": names.then(v.not_empty)}
+    common |= {"channels": names, "locks": names, "ping": v.FLAG}
+    return {kind: {"type": v.choice(kind)} | parts | common for kind, parts in own.items()}
+
+
+def source_list(place: Place) -> Kind:
+    one = v.variants(
+        {
+            kind: v.record(parts, ["path" if "path" in parts else "url"])
+            for kind, parts in source_options(place).items()
+        }
+    ).then(lambda parts: _source(parts, place))
+    return Kind(lambda raw, typed: v.items(one, raw, typed, 50), {})
+
+
+def _postgres_url(url: str) -> str:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise InvalidError("must start with postgresql://")
+    return url
+
+
+def public_name(location: str) -> str:
+    """A path, or a URL less its user, password and query."""
+    if found := re.match(r"(\w+://)(?:.*@)?([^?#]*)", location):
+        return found[1] + found[2]
+    return location
+
+
+def _source(parts: dict[str, Any], place: Place) -> SourceSettings:
+    location = parts.pop("path", None) or parts.pop("url")
+    parts.setdefault("name", public_name(location))
+    if place.root is None and parts["type"] != "folder":
+        parts.setdefault("users", (SERVICE_USER,))
+    for grant in ("channels", "locks", "ping"):
+        if grant in parts and "users" not in parts:
+            raise PartError((grant,), "is for a source with `users`; this one may do anything")
+    return SourceSettings(location=location, **parts)
+
+
+def all_sources(
+    place: Place, match: Sequence[str], more: Sequence[SourceSettings]
+) -> tuple[SourceSettings, ...]:
+    sources = [
+        SourceSettings(
+            name=folder,
+            type="folder",
+            location=folder,
+            match=tuple(patterns),
+            optional=bool(more) and not match and place.root is not None,
+        )
+        for folder, patterns in _folders(place, match).items()
+    ]
+    if place.root is None:
+        database = SERVICE_DEFINITIONS_DB
+        sources.append(SourceSettings(name=database, type="sqlite", location=database))
+    for index, source in enumerate(more):
+        if any(source.name == other.name for other in sources):
+            message = f"{source.name} is a source already; drop this one, or give it a `name`"
+            raise PartError(("sources", index), message)
+        sources.append(source)
+    return tuple(sources)
+
+
+def _folders(place: Place, match: Sequence[str]) -> dict[str, list[str]]:
+    """The folders that patterns reach into. Keys count from `tasks`, whatever the pattern."""
+    base = place.root or place.definitions
+    folders: dict[str, list[str]] = {} if match else {place.definitions: []}
+    for index, pattern in enumerate(match):
+        relative = os.path.normpath(pattern).removeprefix(f"{base}/")
+        if relative.startswith(("/", "..", "!")):
+            raise PartError(("match", index), f"must name files below {base}")
+        top, slash, _ = relative.partition("/")
+        is_fixed = place.root is not None and slash and top == escape(top)
+        folder = os.path.join(base, top) if is_fixed else base
+        if place.root is not None and not is_fixed:
+            message = "must start with a folder of the project, as in tasks/**/*.py"
+            raise PartError(("match", index), message)
+        folders.setdefault(folder, []).append(f"{escape(base)}/{relative}")
+    return folders

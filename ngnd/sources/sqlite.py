@@ -1,0 +1,93 @@
+"""Definitions in an SQLite file."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sqlite3
+import sys
+from typing import Any
+
+from ngnd.core.problem import InvalidError
+from ngnd.core.reconcile import require_list
+from ngnd.core.timing import Millis
+from ngnd.sources import sqlite_query
+from ngnd.sources.accounts import find_user
+from ngnd.sources.files import owned_file
+from ngnd.sources.rows import DEFAULT_QUERY
+from ngnd.system.sqlite import open_writable
+from ngnd.system.trust import only_root_can_change
+
+TABLE = """CREATE TABLE IF NOT EXISTS task_definitions (
+    key        TEXT PRIMARY KEY NOT NULL,
+    expression TEXT,
+    target     TEXT,
+    timezone   TEXT,
+    enabled    INTEGER DEFAULT 1,
+    retry      INTEGER,
+    timeout    INTEGER,
+    options    TEXT
+)"""
+
+_READER = f"import sys; sys.path[:0] = sys.argv[1:]; import {sqlite_query.__name__} as q; q.main()"
+_PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def create_database(path: str) -> None:
+    """The service's own, for root alone."""
+    if not os.path.exists(path) or not os.path.getsize(path):
+        with contextlib.closing(open_writable(path, 0o600, 5)) as db:
+            db.execute(TABLE)
+
+
+class SqliteSource:
+    def __init__(
+        self, path: str | os.PathLike[str], query: str | None = None, timeout: Millis = 10_000
+    ) -> None:
+        self.path = os.path.abspath(path)
+        self._query, self._seconds = query or DEFAULT_QUERY, timeout / 1000
+
+    def read(self) -> list[dict[str, Any]]:
+        try:
+            return sqlite_query.fetch(self.path, self._query, self._seconds)
+        except sqlite3.Error as error:
+            raise self._failure(str(error)) from None
+
+    def read_as_owner(self, stand_in: str) -> list[dict[str, Any]]:
+        """Root's way to read an application's file: in a process with the owner's rights only,
+        which the file may crash or hang. `stand_in` reads what is root's but not root's alone."""
+        import subprocess
+
+        path, status = owned_file(self.path)
+        uid, groups = status.st_uid, [status.st_gid]
+        if uid == 0 and only_root_can_change(self.path):
+            account = find_user(stand_in)
+            uid, groups = account.uid, [account.gid, *account.groups]
+        else:
+            with contextlib.suppress(InvalidError):  # a container's user has no account here
+                account = find_user(str(uid))
+                main = status.st_gid if status.st_gid in account.groups else account.gid
+                groups = [main, *account.groups]
+        try:
+            done = subprocess.run(
+                [sys.executable, "-I", "-S", "-c", _READER, _PACKAGES],
+                input=json.dumps([path, self._query, self._seconds, uid, groups]).encode(),
+                capture_output=True,
+                timeout=self._seconds + 2,
+                cwd="/",
+                env={},
+                check=True,
+            )
+        except subprocess.TimeoutExpired:
+            raise self._failure("interrupted") from None
+        except subprocess.CalledProcessError as error:
+            raise self._failure(f"its reader ended with status {error.returncode}") from None
+        if isinstance(answer := json.loads(done.stdout), str):
+            raise self._failure(answer, f" as user {uid}")
+        return require_list(answer)
+
+    def _failure(self, reason: str, how: str = "") -> InvalidError:
+        if reason == "interrupted":
+            reason = f"the query took over {self._seconds:g}s"
+        return InvalidError(f"cannot be read{how}: {reason[:200]}")
