@@ -1,1 +1,3 @@
 """Alerts and pings."""
+
+OUTBOX = "alerts.sqlite"  # in the state folder

@@ -1,0 +1,114 @@
+"""The engine's listener for alerts and pings. It only passes word to the clerk's thread.
+
+There is no thread, file or further import until something has to be watched or sent.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from copy import copy
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from ngnd.core.problem import Problem
+from ngnd.core.run import Outcome, Run, Standing
+from ngnd.core.settings import Settings
+from ngnd.core.task import Task
+from ngnd.notify import OUTBOX
+
+if TYPE_CHECKING:
+    from ngnd.notify.clerk import Clerk, Errand
+
+
+class Notifier:
+    def __init__(self, settings: Settings, host: str) -> None:
+        self._settings, self._host = settings, host
+        self._inbox: SimpleQueue[Errand] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._clerk: Clerk | None = None
+        self._watched: set[str] = set()
+        self._successes: dict[str, int | None] = {}
+        if os.path.exists(os.path.join(settings.place.state, OUTBOX)):
+            self._tell(lambda clerk: None)
+
+    def defined(self, task: Task) -> None:
+        if task.notify or task.ping:
+            self._watched.add(task.key)
+            self._tell(lambda clerk: clerk.defined(task))
+        elif task.key in self._watched:
+            self.undefined(task.key)
+
+    def undefined(self, key: str) -> None:
+        self._watched.discard(key)
+        self._successes.pop(key, None)
+        if self._thread:
+            self._tell(lambda clerk: clerk.undefined(key))
+
+    def started(self, task: Task, run: Run) -> None:
+        if task.ping and run.attempt == 1:
+            row = copy(run)
+            self._tell(lambda clerk: clerk.started(task, row))
+
+    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+        if task.notify or task.ping:
+            row, failures = copy(run), standing.failures
+            self._successes[task.key] = standing.last_success_at
+            self._tell(lambda clerk: clerk.ended(task, row, outcome.tail, failures))
+
+    def overran(self, task: Task, run: Run) -> None:
+        if task.notify:
+            row = copy(run)
+            self._tell(lambda clerk: clerk.overran(task, row))
+
+    def learned(self, key: str, standing: Standing) -> None:
+        """Another host of the fleet has ended one of the task's fires."""
+        failures, success = standing.failures, standing.last_success_at
+        if key in self._watched and (failures or self._successes.get(key) != success):
+            self._successes[key] = success
+            self._tell(lambda clerk: clerk.learned(key, failures))
+
+    def problems(self, problems: Sequence[Problem]) -> None:
+        """All that is wrong now. Call it after `defined`, and at least once."""
+        if self._thread or (problems and _fallback(self._settings)):
+            current = tuple(problems)
+            self._tell(lambda clerk: clerk.problems(current))
+
+    def trouble(self, text: str | None) -> None:
+        """Why the history cannot be written, or None once it can."""
+        if self._thread or (text and _fallback(self._settings)):
+            self._tell(lambda clerk: clerk.history(text))
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        if self._thread:
+            self._tell(lambda clerk: clerk.configure(settings, _fallback(settings)))
+
+    def troubles(self) -> list[str]:
+        return list(self._clerk.troubles) if self._clerk else []
+
+    def close(self) -> None:
+        if self._thread:
+            self._tell(lambda clerk: clerk.leave())
+            self._thread.join(10)
+
+    def _tell(self, errand: Errand) -> None:
+        self._inbox.put(errand)
+        if self._thread is None:
+            thread = threading.Thread(target=self._work, name="alerts", daemon=True)
+            thread.start()
+            self._thread = thread
+
+    def _work(self) -> None:
+        from ngnd.notify.clerk import Clerk
+
+        self._clerk = Clerk(self._settings, self._host, self._inbox, _fallback(self._settings))
+        self._clerk.run()
+
+
+def _fallback(settings: Settings) -> Sequence[str]:
+    """Where to send what concerns no task that names a channel."""
+    default = settings.defaults.get("notify")
+    named = default.value.get("to") if default and default.value else None
+    return tuple(named or settings.channels)

@@ -1,0 +1,125 @@
+"""Handing one alert to one channel. These calls block.
+
+No reason for a failure is built from a library's message, which might quote a URL or a password.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import ssl
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from ngnd.core.channels import Channel, Command, Mail
+from ngnd.core.place import SERVICE_USER
+from ngnd.notify.alert import Alert
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class UndeliveredError(Exception):
+    """The message says why, and is safe to show."""
+
+
+class DeclinedError(UndeliveredError):
+    """The channel is there, and said no."""
+
+
+class ContentError(DeclinedError):
+    """It said no to what the alert holds."""
+
+
+class FinalError(UndeliveredError):
+    """Another try would do no good."""
+
+
+def deliver(channel: Channel, alert: Alert, *, service: bool, talk: bool = False) -> None:
+    """With `talk`, a program's complaints go to our stderr."""
+    try:
+        _deliver(channel, alert, service, talk)
+    except ContentError:
+        if not alert.output:
+            raise
+        _deliver(channel, alert._replace(output="[the channel refused this]"), service, talk)
+
+
+def _deliver(channel: Channel, alert: Alert, service: bool, talk: bool) -> None:
+    if isinstance(channel, Command):
+        user = channel.user or (SERVICE_USER if service else None)
+        variables = {
+            "NGN_EVENT": alert.event,
+            "NGN_HOST": alert.host,
+            "NGN_TASK": alert.task or "",
+            "NGN_RUN_ID": "" if alert.run_id is None else str(alert.run_id),
+            "NGN_SUBJECT": alert.subject,
+            "NGN_ALERT_ID": alert.id,
+        }
+        _pipe(channel.argv, alert.text().encode(), channel.timeout, talk, user, variables)
+    elif isinstance(channel, Mail):
+        from ngnd.notify import mail
+
+        if channel.smtp:
+            return mail.by_smtp(channel, channel.smtp, alert)
+        sender = ["-f", channel.sender] if channel.sender else []
+        argv = [channel.sendmail, "-i", *sender, "--", *channel.to]
+        _pipe(argv, bytes(mail.compose(channel, alert)), channel.timeout, talk, None, {})
+    else:
+        from ngnd.notify import web
+
+        web.call_hook(channel, alert)
+    return None
+
+
+def _pipe(
+    argv: Sequence[str],
+    data: bytes,
+    timeout: int,
+    talk: bool,
+    user: str | None,
+    variables: Mapping[str, str],
+) -> None:
+    import pwd
+
+    try:
+        account = pwd.getpwnam(user) if user else pwd.getpwuid(os.geteuid())
+    except KeyError:
+        if user:
+            raise UndeliveredError(f"there is no user {user}") from None
+        account = pwd.struct_passwd(("", "", os.geteuid(), os.getegid(), "", "/", ""))
+    other = account.pw_uid != os.geteuid()
+    if other and os.geteuid() != 0:
+        raise UndeliveredError(f"only root can run the command as {user}")
+    names = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=2 if talk else subprocess.DEVNULL,
+            stderr=subprocess.STDOUT,
+            cwd="/",
+            env={"PATH": _PATH, "LANG": "C.UTF-8", **names, **variables},
+            start_new_session=True,
+            user=account.pw_uid if other else None,
+            group=account.pw_gid if other else None,
+            extra_groups=os.getgrouplist(account.pw_name, account.pw_gid) if other else None,
+            umask=0o022,
+        )
+    except OSError as error:
+        raise UndeliveredError(f"cannot run {argv[0]}: {reason(error)}") from None
+    with process:
+        try:
+            process.communicate(data, timeout / 1000)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise UndeliveredError("timed out") from None
+    if process.returncode:
+        raise DeclinedError(f"the program ended with status {process.returncode}")
+
+
+def reason(error: object) -> str:
+    if isinstance(error, ssl.SSLError):
+        return "TLS failed: " + (error.reason or "no reason given").lower().replace("_", " ")
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    return error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__

@@ -1,0 +1,203 @@
+"""Reading the `channels` setting, and handing an alert to each kind of channel."""
+
+import base64
+import email
+import json
+import os
+import ssl
+import subprocess
+from dataclasses import replace
+
+import psutil
+import pytest
+from aiosmtpd.smtp import AuthResult
+
+from ngnd.core.channels import Mail, find_channel, parse_channel
+from ngnd.core.problem import InvalidError
+from ngnd.notify.alert import Writer
+from ngnd.notify.senders import FinalError, UndeliveredError, deliver
+from tests.support import need, wait_for
+
+WRITER = Writer("web-1", "/srv/my project")
+
+
+def alert(task="backup", output="disk full"):
+    return WRITER.alert("failure", f"{task} failed", "exit 1", task=task, run_id=7, output=output)
+
+
+def send(what=None, service=False, **raw):
+    deliver(parse_channel("ops", raw), what or alert(), service=service)
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        ("https://hunter2", "exactly one"),
+        ({"mail": "a@b", "webhook": "http://h/hunter2"}, "exactly one"),
+        ({"mail": "a@b", "format": "json"}, "no option 'format'"),
+        ({"mail": []}, "needs text"),
+        ({"mail": "a@b\nBcc: c@d"}, "not a mail address"),
+        ({"mail": "-oQ/tmp"}, "not a mail address"),
+        ({"mail": "|tee"}, "not a mail address"),
+        ({"mail": "a@b", "smtp": "u:hunter2@h"}, "not a URL"),
+        ({"mail": "a@b", "smtp": "smtp://u:hunter2/x@h"}, "not a URL"),
+        ({"mail": "a@b", "smtp": "smtp://u@h"}, "one password"),
+        ({"mail": "a@b", "smtp": "smtp+plain://u:hunter2@h"}, "unencrypted"),
+        ({"mail": "a@b", "password_file": "/p"}, "is for `smtp`"),
+        ({"webhook": "file:///hunter2"}, "not a URL"),
+        ({"webhook": "http://h/hunter2 x"}, "not a URL"),
+        ({"webhook": "http://h", "headers": {"A": "hunter2\r\nB: c"}}, "one line"),
+        ({"webhook": "http://h", "format": "xml"}, "json, slack"),
+        ({"command": "true", "timeout": "30"}, "no unit"),
+        ({"command": None}, "needs text"),
+    ],
+)
+def test_bad_channels(raw, message):
+    with pytest.raises(InvalidError, match=message) as caught:
+        parse_channel("ops", raw)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_names_and_defaults():
+    assert find_channel("mailto:root", {}) == Mail(("root",))
+    with pytest.raises(InvalidError, match="write mailto:a@b"):
+        find_channel("a@b", {})
+    assert parse_channel("c", {"webhook": "https://hooks.slack.com/x"}).format == "slack"
+    remote = parse_channel("c", {"mail": "a@b", "smtp": "smtp://u:hunter2@mail.example"})
+    assert (remote.smtp.port, remote.smtp.security) == (587, "starttls")
+    assert "hunter2" not in repr(remote)
+
+
+def test_mail_says_what_where_why_and_what_next(mailbox):
+    send(alert(output="\x1b[31mgrüße\x1b[0m\n.\nend"), mail="a@x, b@x", smtp=mailbox.up().url)
+    (message,) = mailbox.messages
+    assert mailbox.recipients == [["a@x", "b@x"]]
+    assert message["Subject"] == "[ngn] web-1: backup failed"
+    text = message.get_content().replace("\r\n", "\n")
+    assert "Task: backup\nHost: web-1\nRun: 7\n" in text
+    assert text.endswith(
+        "Why: exit 1\n\nOutput:\ngrüße\n.\nend\n\nSee more: ngn --root '/srv/my project' show 7\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "task", ["x\r\nBcc: c@d", "x\u2028Bcc: c@d", "=?utf-8?q?x=0ABcc:_c@d?=", "é" * 100, "\udcff"]
+)
+def test_a_key_cannot_add_a_header(mailbox, task):
+    send(alert(task), mail="a@x", smtp=mailbox.up().url)
+    (message,) = mailbox.messages
+    assert "Bcc" not in message
+    assert message["Subject"].endswith(" failed")
+    assert message["X-Ngn-Event"] == "failure"
+
+
+def test_one_bad_recipient_is_named_and_the_others_get_it_once(mailbox):
+    with pytest.raises(FinalError, match=r"nobody@x \(550\)"):
+        send(mail=["a@x", "nobody@x"], smtp=mailbox.up().url)
+    assert mailbox.recipients == [["a@x"]]
+
+
+@pytest.mark.filterwarnings("ignore:Session.login_data")
+def test_a_login_goes_only_over_verified_tls(mailbox, tmp_path, monkeypatch):
+    pem, secret = tmp_path / "server.pem", tmp_path / "password"
+    make = (
+        "openssl req -x509 -newkey ed25519 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*make.split(), "-keyout", pem, "-out", tmp_path / "ca"], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "ca", pem)
+    mailbox.up(
+        tls_context=context,
+        auth_required=True,
+        authenticator=lambda *args: AuthResult(
+            success=tuple(args[-1]) == (b"me@x", b"hunter2"), handled=False
+        ),
+    )
+    url = mailbox.url.replace("//", "//me%40x@")
+    channel = parse_channel("c", {"mail": "a@x", "smtp": url, "password_file": str(secret)})
+    channel = replace(channel, smtp=replace(channel.smtp, security="starttls"))
+    secret.write_text("wrong")
+    with pytest.raises(UndeliveredError, match="certificate verify failed"):
+        deliver(channel, alert(), service=False)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
+    with pytest.raises(UndeliveredError, match="refused the login"):
+        deliver(channel, alert(), service=False)
+    secret.write_text("\ufeffhunter2\r\n")
+    deliver(channel, alert(), service=False)
+    assert mailbox.events == ["failure"]
+
+
+def test_sendmail(tmp_path):
+    program = tmp_path / "sendmail"
+    program.write_text('#!/bin/sh\necho "$@" > "$0.args"; cat > "$0.in"\n')
+    program.chmod(0o755)
+    send(mail=["root", "a@x"], sendmail=str(program), **{"from": "ngn@x"})
+    assert (tmp_path / "sendmail.args").read_text() == "-i -f ngn@x -- root a@x\n"
+    assert email.message_from_string((tmp_path / "sendmail.in").read_text())["To"] == "root, a@x"
+
+
+def test_webhook_formats(web):
+    web.up()
+    noisy = alert(output="é\n" * 9000 + "``` <!channel> @everyone")
+    for style in ("json", "slack", "discord", "text"):
+        send(noisy, webhook=web.url, format=style)
+    whole, slack, discord = (json.loads(call.body) for call in web.calls[:3])
+    assert (whole["task"], whole["run_id"], whole["output"]) == ("backup", 7, noisy.output)
+    assert slack["text"].count("```") == 2
+    assert "&lt;!channel&gt;" in slack["text"]
+    assert len(discord["content"]) <= 2000
+    assert discord["allowed_mentions"] == {"parse": []}
+    assert len(web.calls[3].body.encode()) <= 4096
+    assert "@everyone\n\nSee more" in web.calls[3].body
+
+
+def test_webhook_login_and_headers(web):
+    send(webhook=web.up().url.replace("//", "//me:p%40ss@") + "/é?a=%20", headers={"Tags": "x"})
+    (call,) = web.calls
+    assert call.path == "/%C3%A9?a=%20"
+    assert call.headers["Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
+    assert call.headers["Tags"] == "x"
+
+
+def test_a_redirect_is_not_followed(web):
+    web.up().answer = lambda call: 307
+    with pytest.raises(UndeliveredError, match="answered 307"):
+        send(webhook=web.url)
+    assert web.tries == 1
+
+
+def test_an_alert_whose_output_is_refused_goes_without_it(web):
+    web.up().answer = lambda call: 413 if "disk full" in call.body else 200
+    send(webhook=web.url)
+    assert web.events == ["failure"]
+
+
+def test_a_command_gets_text_as_text_and_a_clean_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("DAEMON_SECRET", "x")
+    key = f"$(touch {tmp_path}/ran)"
+    send(alert(key, key), command=f'{{ echo "$NGN_TASK:$DAEMON_SECRET"; cat; }} > {tmp_path}/got')
+    assert (tmp_path / "got").read_text().startswith(f"{key}:\n[ngn] web-1")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_service_does_not_run_a_command_as_root(monkeypatch):
+    need(os.geteuid() == 0, "only root can change user")
+    monkeypatch.setattr("ngnd.notify.senders.SERVICE_USER", "nobody")
+    send(service=True, command='[ "$(id -u):$(id -G):$USER" = 65534:65534:nobody ]')
+    send(service=True, command='[ "$(id -u)" = 0 ]', user="root")
+    with pytest.raises(UndeliveredError, match="no user"):
+        send(command="true", user="no-such-user")
+
+
+def test_a_command_that_hangs_is_killed_with_its_children(tmp_path):
+    with pytest.raises(UndeliveredError, match="timed out"):
+        send(command=f"sleep 600 & echo $! > {tmp_path}/pid; wait", timeout="2s")
+    pid = int((tmp_path / "pid").read_text())
+
+    def gone():
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(gone, "the child to end")

@@ -1,0 +1,360 @@
+"""The notifier, told of runs as the engine tells it."""
+
+import itertools
+import os
+import random
+import resource
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ngnd.core.channels import parse_channel
+from ngnd.core.fields import parse_defaults
+from ngnd.core.place import project
+from ngnd.core.problem import SOURCE_KEY, Problem
+from ngnd.core.run import Outcome, Run, Standing
+from ngnd.core.settings import Settings
+from ngnd.core.task import FileTarget, Notify, Origin, Task
+from ngnd.core.timing import Manual
+from ngnd.notify import outbox, post
+from ngnd.notify.notifier import Notifier
+from tests.support import wait_for
+
+HOUR = 3_600_000
+
+
+class Scheduler:
+    def __init__(self, root, web):
+        self.web, self.tasks, self.standings, self.ids = web, {}, {}, itertools.count(1)
+        channels = {
+            name: parse_channel(name, {"webhook": f"{web.url}/{name}/hunter2"})
+            for name in ("ops", "other")
+        }
+        self.settings = Settings(place=project(str(root)), db_path="", channels=channels)
+        self.notifier = Notifier(self.settings, "web-1")
+
+    def define(self, key="job", to=("ops",), ping=None, **notify):
+        self.tasks[key] = Task(
+            key=key,
+            timing=Manual(),
+            target=FileTarget(("true",)),
+            origin=Origin("tasks", f"{key}.yaml"),
+            notify=Notify(to, **notify) if to else None,
+            ping=ping,
+        )
+        self.notifier.defined(self.tasks[key])
+
+    def end(self, status, key="job", output="", **fields):
+        standing = self.standings.setdefault(key, Standing())
+        run = Run(next(self.ids), key, 0, status=status, **{"started_at": 1, **fields})
+        if status == "failure":
+            run.reason, run.exit_code = "exit", 3
+            standing.failures += not run.retried
+        elif status == "success":
+            standing.failures = 0
+        self.last = self.tasks[key], run, Outcome(status=status, tail=output), standing
+        self.notifier.ended(*self.last)
+
+    def restart(self, meanwhile=lambda: None):
+        self.notifier.close()
+        meanwhile()
+        self.notifier = Notifier(self.settings, "web-1")
+        for task in self.tasks.values():
+            self.notifier.defined(task)
+
+    def heard(self):
+        """All events for `ops`: a last alert marks the end of its lane."""
+        key = f"end-{next(self.ids)}"
+        self.define(key)
+        self.end("failure", key)
+        wait_for(lambda: key in (alert["task"] for alert in self.web.alerts), "the last alert")
+        alerts = [alert for alert in self.web.alerts if not str(alert["task"]).startswith("end-")]
+        return [alert["event"] for alert in alerts]
+
+
+@pytest.fixture
+def scheduler(tmp_path, web, caplog):
+    made = Scheduler(tmp_path, web)
+    yield made
+    made.notifier.close()
+    said = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [line for line in said if "hunter2" in line or "could not be made" in line]
+
+
+def test_it_costs_nothing_until_it_is_used(tmp_path):
+    code = f"""if 1:
+        import sys, threading
+        from ngnd.notify.notifier import *
+        from ngnd.core.place import project
+        notifier = Notifier(Settings(place=project({str(tmp_path)!r}), db_path=""), "h")
+        notifier.defined(Task(key="a", timing=None, target=None))
+        notifier.problems([Problem("f", 1, None, "bad")])
+        notifier.undefined("a")
+        print(threading.active_count(), {{"ssl", "ngnd.notify.clerk"}} & set(sys.modules))
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 set()\n"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_alert_and_one_recovery_for_each_streak(scheduler, web, seed):
+    rng, expected, streak = random.Random(seed), [], 0
+    threshold = seed + 1
+    web.up()
+    scheduler.define(failures=threshold)
+    for _ in range(80):
+        status = rng.choice(["failure"] * 4 + ["success", "skipped"])
+        retried = status == "failure" and rng.random() < 0.2
+        scheduler.end(status, retried=retried)
+        if status == "success":
+            expected += ["recovery"] * (streak >= threshold)
+            streak = 0
+        elif status == "failure" and not retried:
+            streak += 1
+            expected += ["failure"] * (streak == threshold)
+        if rng.random() < 0.1:
+            scheduler.restart()
+            scheduler.notifier.ended(*scheduler.last)
+    assert scheduler.heard() == expected != []
+
+
+def test_output_is_sent_whole_and_once(scheduler, web):
+    web.up()
+    lines = "\n".join(map(str, range(100)))
+    scheduler.define(output=True)
+    scheduler.end("success")
+    scheduler.end("success", output=lines)
+    scheduler.restart()
+    scheduler.notifier.ended(*scheduler.last)
+    scheduler.end("failure", output=lines)
+    scheduler.define("quiet", recovery=False)
+    scheduler.end("failure", "quiet", output=lines)
+    scheduler.end("success", "quiet", output=lines)
+    assert scheduler.heard() == ["output", "failure", "failure"]
+    assert [len(alert["output"].split()) for alert in web.alerts[:3]] == [100, 100, 20]
+
+
+def test_a_retry_that_never_came_reports_the_attempt_before(scheduler, web):
+    web.up()
+    scheduler.define()
+    scheduler.end("failure", output="the cause", retried=True)
+    scheduler.end("failure", attempt=2, retry_of=1, started_at=None)
+    assert scheduler.heard() == ["failure"]
+    assert (web.alerts[0]["run_id"], web.alerts[0]["output"]) == (1, "the cause")
+
+
+def test_a_spell_of_overruns_alerts_once(scheduler, web):
+    web.up()
+    scheduler.define(overrun=True)
+    for late in (True, True, True, False, True):
+        run = Run(next(scheduler.ids), "job", 0, status="success")
+        if late:
+            scheduler.notifier.overran(scheduler.tasks["job"], run)
+        scheduler.notifier.ended(scheduler.tasks["job"], run, Outcome(status="success"), Standing())
+    assert scheduler.heard() == ["overrun", "overrun"]
+
+
+class Clocks:
+    def __init__(self, monkeypatch):
+        self.up, self.wall, self.boot = 0, 10**12, "first"
+        real = outbox._uptime
+        monkeypatch.setattr(outbox, "_uptime", lambda: real() + self.up)
+        monkeypatch.setattr(outbox, "_wall", lambda: self.wall)
+        monkeypatch.setattr(outbox, "boot_id", lambda: self.boot)
+
+    def move(self, up=0, wall=0, boot=None):
+        self.up, self.wall, self.boot = self.up + up, self.wall + wall, boot or self.boot
+
+
+def test_stale_counts_time_that_passed_and_no_other(scheduler, web, monkeypatch):
+    web.up()
+    clocks = Clocks(monkeypatch)
+    scheduler.define(stale=26 * HOUR)
+    steps = [
+        {"wall": 87_600 * HOUR},
+        {"up": 10 * HOUR, "wall": -90_000 * HOUR},
+        {"up": -10 * HOUR, "wall": 10 * HOUR, "boot": "second"},
+        {"wall": -500 * HOUR, "boot": "third"},
+        {"up": 5 * HOUR},
+    ]
+    for step in steps:
+        scheduler.restart(lambda step=step: clocks.move(**step))
+        assert scheduler.heard() == []
+    scheduler.restart(lambda: clocks.move(up=2 * HOUR))
+    wait_for(lambda: "stale" in web.events, "the alert")
+    assert "has not succeeded for 1d3h" in web.alerts[-1]["subject"]
+    scheduler.restart(lambda: clocks.move(up=50 * HOUR))
+    scheduler.end("success")
+    assert scheduler.heard() == ["stale", "recovery"]
+
+
+def test_a_disabled_task_is_not_stale(scheduler, web, monkeypatch):
+    web.up()
+    clocks = Clocks(monkeypatch)
+    scheduler.define(stale=HOUR)
+    scheduler.notifier.defined(replace(scheduler.tasks["job"], enabled=False))
+    scheduler.restart(lambda: clocks.move(up=5 * HOUR))
+    assert scheduler.heard() == scheduler.heard() == []
+
+
+def test_a_fleet_alerts_once(scheduler, web):
+    web.up()
+    scheduler.define()
+    scheduler.notifier.learned("job", Standing(failures=1))
+    scheduler.end("failure")
+    scheduler.end("success")
+    assert scheduler.heard() == []
+    scheduler.end("failure")
+    scheduler.notifier.learned("job", Standing(last_success_at=5))
+    assert scheduler.heard() == ["failure", "recovery"]
+
+
+def test_problems_alert_once_and_go_to_their_tasks_channels(scheduler, web):
+    web.up()
+    scheduler.define()
+    typo = Problem("job.yaml", 2, "timeout", "has no unit", "job")
+    source = Problem("job.yaml", None, None, "cannot be read", SOURCE_KEY)
+    scheduler.notifier.problems([typo])
+    scheduler.notifier.problems([typo._replace(line=3), source])
+    scheduler.restart()
+    scheduler.notifier.problems([typo])  # a remote source has not been tried yet
+    scheduler.notifier.problems([typo, source])
+    assert scheduler.heard() == ["rejected", "rejected"]
+    assert web.alerts[0]["why"] == "job.yaml:2: timeout: has no unit"
+    scheduler.notifier.problems([source])
+    scheduler.notifier.problems([typo, source])
+    assert scheduler.heard() == ["rejected"] * 3
+    assert {call.path for call in web.calls} == {"/ops/hunter2"}
+
+
+def test_what_belongs_to_no_task_goes_to_the_default_channels(scheduler, web):
+    web.up()
+    many = [Problem(f"{number}.yaml", 1, None, "bad") for number in range(5000)]
+    scheduler.notifier.problems(many)
+    wait_for(lambda: len(web.calls) == 2, "an alert on each channel")
+    assert "5000 definitions were rejected" in web.alerts[0]["subject"]
+    defaults = parse_defaults({"notify": {"to": "ops"}}, "ngn.yaml")
+    scheduler.notifier.configure(replace(scheduler.settings, defaults=defaults))
+    for trouble in ("disk full", "still full", None, None):
+        scheduler.notifier.trouble(trouble)
+    assert scheduler.heard() == ["rejected", "rejected", "history", "recovery"]
+
+
+def test_a_hung_channel_holds_up_no_other(scheduler, web):
+    release = threading.Event()
+    web.up().answer = lambda call: 200 if "ops" in call.path or release.wait(60) else 500
+    scheduler.define(to=("other", "ops"))
+    scheduler.end("failure")
+    scheduler.end("success")
+    assert scheduler.heard() == ["failure", "recovery"]
+    release.set()
+    wait_for(lambda: web.events[3:] == ["failure", "recovery"], "the slow channel")
+
+
+def test_an_alert_that_is_always_declined_holds_up_no_other_task(scheduler, web):
+    web.up().answer = lambda call: 403 if "poison" in call.body else 200
+    scheduler.define("poison")
+    scheduler.end("failure", "poison")
+    assert scheduler.heard() == []
+
+
+def test_past_the_limit_old_output_goes_first(scheduler, web, monkeypatch):
+    monkeypatch.setattr(post, "MAX_LETTERS", 4)
+    scheduler.define(output=True)
+    for status, output in [("success", "a"), ("failure", "b"), *(("failure", x) for x in "cdefg")]:
+        scheduler.end(status, output=output)
+    wait_for(lambda: "4 waiting, 3 dropped" in str(scheduler.notifier.troubles()), "the trouble")
+    web.up()
+    scheduler.notifier.configure(scheduler.settings)
+    wait_for(lambda: [alert["output"] for alert in web.alerts] == list("abfg"), "what was kept")
+    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+
+
+def test_removing_a_channel_discards_its_alerts_once_no_task_names_it(scheduler, web):
+    scheduler.define()
+    scheduler.notifier.problems([])
+    scheduler.end("failure")
+    settings = replace(scheduler.settings, channels={})
+    scheduler.notifier.configure(settings)
+    wait_for(lambda: "not among the channels" in str(scheduler.notifier.troubles()), "the trouble")
+    scheduler.define(to=())
+    scheduler.notifier.configure(settings)
+    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+
+
+def test_it_works_from_memory_while_it_cannot_write(scheduler, web):
+    web.up()
+    scheduler.define()
+    assert scheduler.heard() == []
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        scheduler.end("failure")
+        scheduler.end("failure")
+        heard = scheduler.heard()
+        troubles = scheduler.notifier.troubles()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert heard == ["failure"]
+    assert "in memory only" in troubles[0]
+    scheduler.restart()
+    scheduler.end("success")
+    assert scheduler.heard() == ["failure", "recovery"]
+
+
+def test_the_outbox_is_private_and_a_damaged_one_is_set_aside(scheduler, web):
+    web.up()
+    state = Path(scheduler.settings.place.state)
+    scheduler.define()
+    scheduler.restart(lambda: (state / "alerts.sqlite").write_bytes(b"rubbish" * 999))
+    scheduler.end("failure")
+    assert scheduler.heard() == ["failure"]
+    assert (state / "alerts.sqlite.damaged").exists()
+    assert {file.stat().st_mode & 0o777 for file in state.iterdir()} == {0o600}
+
+
+def test_it_does_not_wake_while_idle(scheduler, web):
+    web.up()
+    scheduler.define(stale=HOUR)
+    scheduler.heard()
+    status = Path(f"/proc/{os.getpid()}/task/{scheduler.notifier._thread.native_id}/status")
+
+    def slept_through():
+        before = status.read_text().partition("voluntary")[2]
+        time.sleep(1.2)
+        return before == status.read_text().partition("voluntary")[2]
+
+    wait_for(slept_through, "a quiet spell")
+
+
+def test_pings(scheduler, web):
+    web.up()
+    scheduler.define(to=(), ping=f"{web.url}/check/?create=1")
+    scheduler.notifier.started(scheduler.tasks["job"], Run(1, "job", 0))
+    scheduler.end("failure", retried=True)
+    scheduler.notifier.started(scheduler.tasks["job"], Run(2, "job", 0, attempt=2, retry_of=1))
+    scheduler.end("failure", output="private", attempt=2, retry_of=1)
+    scheduler.end("skipped", started_at=None)
+    scheduler.end("success")
+    wait_for(lambda: len(web.calls) == 3, "the pings")
+    paths, ids = zip(*(call.path.split("?create=1&rid=") for call in web.calls), strict=True)
+    assert paths == ("/check/start", "/check/fail", "/check/")
+    assert ids[0] == ids[1] != ids[2]
+    assert web.calls[1].body == "job on web-1, run 2: exit code 3\n"
+
+
+def test_a_crowd_of_pings_all_arrive_and_a_wrong_url_is_a_trouble(scheduler, web):
+    web.up().answer = lambda call: 404 if call.path.startswith("/0/") else 200
+    for number in range(100):
+        scheduler.define(f"t{number}", to=(), ping=f"{web.url}/{number}/hunter2")
+        scheduler.end("success", f"t{number}")
+    wait_for(lambda: len(web.calls) == 99, "the pings")
+    troubles = wait_for(scheduler.notifier.troubles, "the trouble")
+    assert troubles == ["pings for t0 are not getting through: the server answered 404"]
+    scheduler.notifier.undefined("t0")
+    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
