@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import sys
 
 from ngnd.runtime.calls import Caller
@@ -23,6 +24,7 @@ class Attempt:
         self.caller = Caller()
         self.outcome: Message = {"op": "outcome"}
         self.exit_code = 0
+        faulthandler.enable()  # a segfault leaves a traceback too
         after_import("logging", self._capture_logging)
 
     def perform(self, work: Callable[[], object]) -> BaseException | None:

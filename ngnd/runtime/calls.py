@@ -30,7 +30,7 @@ class Caller:
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         value = function(*arguments)
-        if is_awaitable(value):
+        if value is not None and is_awaitable(value):
             value = self.loop().run_until_complete(resolve(value))
         return value
 

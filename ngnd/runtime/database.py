@@ -66,6 +66,9 @@ class Database:
         client = sqlite3.connect(
             self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
+        # A commit writes whole pages, and tasks mostly commit a small row at a time.
+        client.execute("PRAGMA page_size = 1024")
+        client.execute("PRAGMA wal_autocheckpoint = 4000")
         _enter_wal(client)
         client.execute("PRAGMA synchronous = NORMAL")  # and one sync as the run ends: see _flush
         return client

@@ -39,10 +39,6 @@ class TaskFile(Attempt):
         imports.after_import("linecache", lambda: _remember_source(path, source))
         if "async def" in source:
             self.caller.loop()
-        if "from ngnd import" in source:
-            import ngnd
-
-            ngnd.TaskContext  # noqa: B018 - the lazy export, paid for ahead of the tick
         abort_on_term(self._ctx.run.signal)
 
     def run(self) -> int:

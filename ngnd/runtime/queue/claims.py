@@ -111,12 +111,19 @@ class _Group:
 
 
 def choose(
-    db: Connection, queue: str, most: int, room: Callable[[str], int], *, in_turn: bool = False
+    db: Connection,
+    queue: str,
+    most: int,
+    room: Callable[[str], int],
+    *,
+    in_turn: bool,
+    shared: bool,
 ) -> list[Row]:
     """Up to `most` jobs, and `room(group)` of each free group. Moves their groups to the back.
 
     Jobs that one worker will do `in_turn` all lose an attempt if it dies. So a job that has lost
-    one before, or has only one, is taken alone.
+    one before, or has only one, is taken alone. While the groups are to be `shared` with idle
+    workers, the jobs all come from one.
     """
     cursor = db.execute(_FREE_GROUPS, (queue,))
     line = (tuple(entry) for entry in cursor if room(entry[2]) > 0)
@@ -135,7 +142,7 @@ def choose(
                 heapq.heappush(heap, entry)
         if group.head is not None and -group.head[0] == rank:
             alone = in_turn and (group.head[2] > 0 or group.head[3] == 1)
-            if alone and chosen:
+            if chosen and (alone or (shared and name not in served)):
                 break
             chosen.append(group.take())
             served[name] = served.pop(name, group)

@@ -26,6 +26,7 @@ COLUMNS = """
 """
 _KNOWN = frozenset(FIELDS)
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_from_json = json.JSONDecoder().decode
 
 
 class Job(dict[str, "Any"]):
@@ -63,7 +64,7 @@ def from_row(row: Sequence[Any], lease: int | None = None) -> Job:
         id=number,
         key=key,
         group=group or None,
-        payload=json.loads(payload),
+        payload=_from_json(payload),
         priority=priority,
         status="leased" if lease else status,
         attempts=attempts + 1 if lease else attempts,

@@ -158,13 +158,19 @@ class Queue:
         return rows.to_row(job, self.name, self._max_attempts, moment)
 
     def _claim(
-        self, db: Connection, most: int, room: Callable[[str], int], *, in_turn: bool = False
+        self,
+        db: Connection,
+        most: int,
+        room: Callable[[str], int],
+        *,
+        in_turn: bool = False,
+        shared: bool = False,
     ) -> list[Job] | None:
         """None means commit, then ask again."""
         moment = now()
         if not claims.wake(db, self.name, moment):
             return None
-        chosen = claims.choose(db, self.name, most, room, in_turn=in_turn)
+        chosen = claims.choose(db, self.name, most, room, in_turn=in_turn, shared=shared)
         jobs = claims.lease(db, chosen, now(), self._lease)
         return jobs if jobs or not chosen else None
 

@@ -61,6 +61,10 @@ class Hand:
         self.taken_at = 0.0
         self.renewed_at = 0
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.current or self.waiting or self.done)
+
 
 class Shift:
     def __init__(
@@ -68,7 +72,8 @@ class Shift:
     ) -> None:
         self.queue = queue
         self.hands: list[Hand] = []
-        self.changed = threading.Condition()  # also guards the connection
+        self._lock = threading.RLock()  # guards the hands, the counts and the connection
+        self._changed = threading.Condition(self._lock)
         self.error: BaseException | None = None
         self.stopped_by = "empty"
         self._db = queue.db._connect()
@@ -83,7 +88,7 @@ class Shift:
 
     def next_in_hand(self, hand: Hand) -> Job | None:
         """The next job, if it takes no visit to the database."""
-        with self.changed:
+        with self._lock:
             fresh = now() - hand.renewed_at < self.queue._lease // 2
             if hand.waiting and fresh and not self._stopping():
                 hand.current = hand.waiting.popleft()
@@ -93,21 +98,21 @@ class Shift:
         """The next job, waiting while a sibling might yet free one. None ends the worker."""
         if job := self.next_in_hand(hand):
             return job
-        with self.changed:
+        with self._lock:
             took = time.monotonic() - hand.taken_at
             size = min(hand.size * 4, int(hand.size * BATCH_SECONDS / (took or 1e-9)), MAX_BATCH)
             while not self._refill(hand, max(size, 1)):
-                busy = any(other.current or other.waiting for other in self.hands)
+                busy = any(other.busy for other in self.hands)
                 if self._stopping() or not busy:
-                    self.changed.notify_all()
+                    self._changed.notify_all()
                     return None
-                self.changed.wait(1)
+                self._changed.wait(1)
             hand.current = hand.waiting.popleft()
             return hand.current
 
     def finish(self, hand: Hand, job: Job, error: Exception | None) -> None:
         verdict, hand.handle._verdict = hand.handle._verdict, None
-        with self.changed:
+        with self._lock:
             if error is None and verdict is None:
                 hand.done.append(job)
             else:
@@ -121,7 +126,7 @@ class Shift:
 
     def tend(self) -> None:
         """Settle what slow workers have done, share out what they have not, and keep leases."""
-        with self.changed:
+        with self._lock:
             for hand in self.hands:
                 slow = time.monotonic() - hand.taken_at > SLOW_SECONDS
                 if slow and (hand.done or hand.waiting):
@@ -133,14 +138,14 @@ class Shift:
                     leases.renew(self._db, held, hand.renewed_at + self.queue._lease)
 
     def halt(self, error: BaseException) -> None:
-        with self.changed:
+        with self._lock:
             self.error = self.error or error
-            self.changed.notify_all()
+            self._changed.notify_all()
 
     def close(self) -> dict[str, Any]:
         """Hand everything back, and sum up."""
         try:
-            with self.changed, transaction(self._db):
+            with self._lock, transaction(self._db):
                 for hand in self.hands:
                     if hand.current:
                         hand.waiting.append(hand.current)
@@ -179,7 +184,8 @@ class Shift:
                 if self._left <= 0 or self._stopping():
                     return False
                 size = min(size, self._left)
-                jobs = self.queue._claim(self._db, size, self._room, in_turn=True)
+                idle = not all(other.busy or other is hand for other in self.hands)
+                jobs = self.queue._claim(self._db, size, self._room, in_turn=True, shared=idle)
                 hand.renewed_at = now()
         hand.waiting.extend(jobs)
         hand.size, hand.taken_at = len(jobs), time.monotonic()
@@ -197,7 +203,7 @@ class Shift:
             for job in jobs:
                 self._taken[job["group"]] += each
         if jobs:
-            self.changed.notify()  # an idle sibling, who wakes another if it finds work too
+            self._changed.notify()  # an idle sibling, who wakes another if it finds work too
 
     def _settle(self, hand: Hand) -> None:
         moment, unstarted = now(), list(hand.waiting)
