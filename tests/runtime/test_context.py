@@ -92,8 +92,12 @@ def test_timings_env_and_meta(shared, key, run):
     first, second, colour, meta, run_id, deadline = row["result"]
     assert (second, colour, run_id, deadline) == (first, "red", row["id"], None)
     assert meta == {
-        **{"key": key, "description": "About", "attempt": 1, "trigger": "manual"},
-        **{"file": f"{shared.root}/tasks/{key}.py", "data_folder": f"{shared.root}/tasks"},
+        "key": key,
+        "description": "About",
+        "attempt": 1,
+        "trigger": "manual",
+        "file": f"{shared.root}/tasks/{key}.py",
+        "data_folder": f"{shared.root}/tasks",
     }
     timings = shared.rows("SELECT * FROM timings WHERE task_run_id = ? ORDER BY seq", run_id)
     assert [each["label"] for each in timings] == ["inner", "outer"]

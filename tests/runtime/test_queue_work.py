@@ -29,8 +29,14 @@ def test_the_summary(ctx, clock):
             raise ValueError(job.key)
 
     assert queue.work(handler) == {
-        **{"done": 1, "failed": 1, "dead": 1, "released": 1, "remaining": 3},
-        **{"oldest_age_ms": 5, "stopped_groups": [], "stopped_by": "empty"},
+        "done": 1,
+        "failed": 1,
+        "dead": 1,
+        "released": 1,
+        "remaining": 3,
+        "oldest_age_ms": 5,
+        "stopped_groups": [],
+        "stopped_by": "empty",
     }
     assert "ValueError: -fails" in ctx._channel.lines[0][1]
     again = []

@@ -157,8 +157,11 @@ def test_print_logging_and_ctx_log_keep_their_status(shared, run):
     """)
     logs = shared.rows("SELECT status, value FROM logs WHERE task_run_id = ?", row["id"])
     assert {line: log["status"] for log in logs for line in log["value"].split("\n")} == {
-        **{"printed é": "info", "two 2": "warning", "told": "info"},
-        **{"grave": "error", "[DEBUG] shown": "info"},
+        "printed é": "info",
+        "two 2": "warning",
+        "told": "info",
+        "grave": "error",
+        "[DEBUG] shown": "info",
     }
 
 

@@ -20,9 +20,18 @@ def local_context(folder, **changes):
     """A `ctx` in this process, for its databases and queues, which need no scheduler."""
     brief = {
         "target": {"path": f"{folder}/job.py"},
-        **{"task": "job", "description": "", "run_id": 1, "attempt": 1, "trigger": "manual"},
-        **{"scheduled_for": 0, "next_at": None, "slot_end": None, "budget": None},
-        **{"data_folder": str(folder), "database": "job.db", **changes},
+        "task": "job",
+        "description": "",
+        "run_id": 1,
+        "attempt": 1,
+        "trigger": "manual",
+        "scheduled_for": 0,
+        "next_at": None,
+        "slot_end": None,
+        "budget": None,
+        "data_folder": str(folder),
+        "database": "job.db",
+        **changes,
     }
     return TaskContext(brief, Notes())
 
