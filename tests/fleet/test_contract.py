@@ -1,0 +1,405 @@
+"""What every coordinator must do."""
+
+import asyncio
+import contextlib
+import random
+from collections import Counter
+
+import pytest
+
+from ngnd.coordinator import open_arbiter, passes, statements
+from ngnd.coordinator.bids import longest_hold
+from ngnd.coordinator.console import Console
+from ngnd.coordinator.links import open_link
+from ngnd.core.cron import parse_cron
+from ngnd.core.problem import RefusedError
+from ngnd.core.run import MISSED, PAUSED, STILL_RUNNING, UNCLAIMED, Pause
+from ngnd.core.settings import Retention
+from ngnd.core.task import Retry
+from ngnd.core.timing import After, FromEnd
+from ngnd.system import clock
+from tests.support.arbiters import QUICK, Host, at, fires, on_a_loop, select, task, until
+
+JOB = task()
+
+
+def write(url, sql):
+    with contextlib.closing(open_link(url, 30)) as link:
+        link.exchange([sql], [], {})
+
+
+def fall_silent(url, host):
+    """As if it had last been heard an hour ago."""
+    host.die()
+
+    async def settled():
+        await asyncio.sleep(0.05)
+        write(url, "UPDATE ngn_hosts SET seen_at = seen_at - 3600000")
+
+    return settled()
+
+
+@on_a_loop
+async def test_racing_hosts_make_the_tables_and_each_fire_has_one_winner(url):
+    hosts = [Host(url, f"h{n}") for n in range(6)]
+    pairs = [(task(f"job{n}"), at(0)) for n in range(50)]
+    answers = await asyncio.gather(*(host.bid_all(pairs) for host in hosts))
+    for verdicts in zip(*answers, strict=True):
+        assert Counter(verdict.kind for verdict in verdicts) == {"won": 1, "taken": 5}
+    assert select(url, "SELECT version FROM ngn_schema") == [(1,)]
+
+
+@on_a_loop
+async def test_an_outcome_is_shared_and_its_fire_stays_taken(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    assert await a.bid(JOB, at(0)) == "won"
+    await a.end(JOB, at(0), "failure", reason="exit", exit_code=7, attempt=2, detail="no room")
+    assert fires(url, "status, reason, exit_code, attempt, detail, host") == [
+        ("failure", "exit", 7, 2, "no room", "a")
+    ]
+    assert [await host.bid(JOB, at(0)) for host in (a, b)] == ["taken", "taken"]
+
+
+@on_a_loop
+async def test_odd_text_stays_text(url):
+    a = Host(url, "it's")
+    odd = task("naïve '; -- %s %(x)s :key {now} \\ 日本", exclusive=("l'é?\"{x}",))
+    assert await a.bid(odd, at(0)) == "won"
+    other = await Host(url, "b").verdict(task(exclusive=odd.exclusive), at(0))
+    assert other.reason == f'lock "{odd.exclusive[0]}" is held'
+    await a.end(odd, at(0), "failure", detail="a\0b\udc80" + "x" * 100_000)
+    [(key, detail)] = select(url, "SELECT key, detail FROM ngn_fires WHERE status = 'failure'")
+    assert (key, detail[:5], len(detail)) == (odd.key, "a b?x", 1000)
+
+
+@on_a_loop
+async def test_overlap_skip(url):
+    a, b, c = (Host(url, name) for name in "abc")
+    assert await a.bid(JOB, at(0)) == "won"
+    assert await b.verdict(JOB, at(1)) == ("skip", STILL_RUNNING, "run 1 on a")
+    await a.end(JOB, at(0))
+    assert await c.bid(JOB, at(1)) == "taken"
+    assert await c.bid(JOB, at(2)) == "won"
+
+
+@on_a_loop
+async def test_overlap_allow(url):
+    job, a, b = task(overlap="allow"), Host(url, "a"), Host(url, "b")
+    verdicts = await a.bid_all([(job, at(0)), (job, at(1))])
+    assert [verdict.kind for verdict in verdicts] == ["won", "won"]
+    assert await b.bid(job, at(2)) == "won"
+    a.release(job, at(0), "failure")
+    await a.end(job, at(1), "failure")
+    await until(lambda: b.standings.get("job") == (2, None))
+
+
+@on_a_loop
+async def test_overlap_queue_lets_one_fire_wait_in_the_whole_fleet(url):
+    job, (a, b, c) = task(overlap="queue"), (Host(url, name) for name in "abc")
+    assert await a.bid(job, at(0)) == "won"
+    assert await b.bid(job, at(1)) == "wait"
+    assert await c.bid(job, at(1)) == "taken"
+    assert await c.bid(job, at(2)) == "skip"
+    assert await b.bid(job, at(1)) == "wait"
+    await a.end(job, at(0))
+    assert await c.bid(job, at(3)) == "wait"  # it does not jump the line
+    assert await b.bid(job, at(1)) == "won"
+    assert await c.bid(job, at(3)) == "wait"
+
+
+@on_a_loop
+async def test_overlap_replace_has_the_other_host_end_its_run(url):
+    job, a, b = task(overlap="replace"), Host(url, "a"), Host(url, "b")
+    assert await a.bid(job, at(0)) == "won"
+    assert await b.bid(job, at(1)) == "wait"
+    await until(lambda: a.killed)
+    assert await b.bid(job, at(1)) == "wait"
+    await a.end(job, at(0), "failure", reason="killed")
+    assert await b.bid(job, at(1)) == "won"
+    assert (a.killed, b.killed) == ([1], [])
+
+
+@on_a_loop
+async def test_catching_up_on_all_fires_keeps_their_order(url):
+    job, hosts = task(catch_up="all"), [Host(url, name) for name in "abc"]
+    kinds = [await host.bid(job, at(n), "catch_up") for n, host in enumerate(hosts)]
+    assert kinds == ["won", "wait", "wait"]
+    await hosts[0].end(job, at(0))
+    assert await hosts[2].bid(job, at(2), "catch_up") == "wait"
+    assert await hosts[1].bid(job, at(1), "catch_up") == "won"
+
+
+@on_a_loop
+async def test_locks_are_all_or_none(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    one, both = task("one", exclusive=("x",)), task("both", exclusive=("w", "x"))
+    assert await a.bid(one, at(0)) == "won"
+    assert await b.verdict(both, at(0)) == ("skip", 'lock "x" is held', "by one, run 1 on a")
+    assert await b.bid(task("other", exclusive=("w",)), at(0)) == "won"
+
+
+@on_a_loop
+async def test_bids_of_one_tick_do_not_share_a_lock(url):
+    verdicts = await Host(url, "a").bid_all([(task(key, exclusive=("x",)), at(0)) for key in "pq"])
+    assert [verdict.kind for verdict in verdicts] == ["won", "skip"]
+
+
+@on_a_loop
+async def test_lock_waiters_take_turns_and_may_give_up(url):
+    a, b, c, d = (Host(url, name) for name in "abcd")
+    p, q, r, s = (task(key, exclusive=("x",), lock_wait=60_000) for key in "pqrs")
+    assert await a.bid(p, at(0)) == "won"
+    assert [await b.bid(q, at(1)), await c.bid(r, at(2)), await d.bid(s, at(3))] == ["wait"] * 3
+    b.skip(q, at(1), reason='lock "x" is held')
+    await b.flush()
+    assert fires(url, "status, skip_reason", "q") == [("skipped", 'lock "x" is held')]
+    await a.end(p, at(0))
+    assert [await d.bid(s, at(3)), await c.bid(r, at(2))] == ["wait", "won"]
+
+
+@on_a_loop
+async def test_work_spreads_over_the_hosts_that_are_up(url):
+    hosts = [Host(url, name) for name in "abc"]
+
+    def firsts(live):
+        lines = [[host.arbiter.delay("job", at(n)) for host in live] for n in range(300)]
+        return Counter(line.index(0) for line in lines if line.count(0) == 1)
+
+    await until(lambda: firsts(hosts).total() >= 299)
+    assert min(firsts(hosts)[n] for n in range(3)) > 50
+    await hosts.pop().arbiter.flush()
+    await until(lambda: firsts(hosts).total() >= 299)
+
+
+@on_a_loop
+async def test_a_silent_host_keeps_its_hold_until_its_timeout_has_passed(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    assert await a.bid(JOB, at(0)) == "won"
+    await fall_silent(url, a)
+    assert await b.bid(JOB, at(1)) == "skip"
+    write(url, f"UPDATE ngn_fires SET hold_until = hold_until - {longest_hold(JOB)}")
+    assert await b.bid(JOB, at(2)) == "won"
+    assert fires(url, "status, reason")[0] == ("failure", "lost")
+
+
+@on_a_loop
+async def test_a_host_that_is_up_keeps_its_hold_past_the_timeout(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    assert await a.bid(JOB, at(0)) == "won"
+    write(url, "UPDATE ngn_fires SET hold_until = 1")
+    assert await b.bid(JOB, at(1)) == "skip"
+
+
+def test_a_hold_covers_every_attempt():
+    job = task(timeout=60_000, kill_after=10_000, retry=Retry(attempts=3))
+    assert 3 * 70_000 + 2000 + 4000 <= longest_hold(job) < 4 * 70_000
+    assert longest_hold(task(timeout=None)) is None
+
+
+@on_a_loop
+async def test_kill_gives_up_a_silent_hosts_run_and_its_word_corrects_that(url, tmp_path):
+    job, a, b = task(timeout=None), Host(url, "a", state=tmp_path), Host(url, "b")
+    assert await a.bid(job, at(0)) == "won"
+    await fall_silent(url, a)
+    with contextlib.closing(Console(url, QUICK)) as console:
+        assert [run["silent"] for run in console.status()["open"]] == [True]
+        console.kill("job")
+        assert [run["reason"] for run in console.status()["failing"]] == ["lost"]
+    assert await b.bid(job, at(1)) == "won"
+    a = Host(url, "a", state=tmp_path, holding=[1])
+    await until(lambda: a.killed == [1])
+    await a.end(job, at(0), "failure", reason="killed")
+    assert fires(url, "status, reason") == [("failure", "killed"), ("running", None)]
+
+
+@on_a_loop
+async def test_a_restart_keeps_what_is_in_hand_and_gives_up_the_rest(url, tmp_path):
+    a = Host(url, "a", state=tmp_path)
+    kept, forgotten, ended, unstarted = map(task, ("kept", "forgotten", "ended", "unstarted"))
+    await a.bid_all([(each, at(0)) for each in (kept, forgotten, ended, unstarted)])
+    a.release(ended, at(0))
+    a.die()
+    await asyncio.sleep(0.01)
+    a = Host(url, "a", state=tmp_path, holding=[1, 4], first_id=4)
+    assert await a.bid(unstarted, at(0)) == "won"
+    assert await a.bid(kept, at(0)) == "taken"
+    assert select(url, "SELECT key, status, reason FROM ngn_fires ORDER BY run_id") == [
+        ("kept", "running", None),
+        ("forgotten", "failure", "lost"),
+        ("ended", "success", None),
+        ("unstarted", "running", None),
+    ]
+
+
+@on_a_loop
+async def test_a_host_cannot_release_anothers_fire(url):
+    a, b = Host(url, "same"), Host(url, "same")
+    assert [await a.bid(JOB, at(0)), await b.bid(JOB, at(0))] == ["won", "taken"]
+    await b.end(JOB, at(0), "failure")
+    assert fires(url, "status") == [("running",)]
+
+
+@on_a_loop
+async def test_a_fire_that_one_host_skips_can_still_run_on_another(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    a.skip(JOB, at(0), reason=UNCLAIMED)
+    await a.flush()
+    assert fires(url, "status, skip_reason") == [("skipped", UNCLAIMED)]
+    await b.run(JOB, at(0))
+    a.skip(JOB, at(0))
+    await a.flush()
+    assert fires(url, "status, skip_reason, host") == [("success", None, "b")]
+
+
+@on_a_loop
+async def test_a_long_stop_of_the_whole_fleet_is_one_row(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    year = 365 * 86_400
+    for host in (a, b):
+        host.skip(JOB, at(-year), year)
+        await host.flush()
+    assert fires(url, "scheduled_for, last_for, fires, skip_reason") == [
+        (at(-year), at(-1), year, MISSED)
+    ]
+    assert [await b.bid(JOB, at(n)) for n in (-year, -5, -1, 0)] == ["taken"] * 3 + ["won"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@on_a_loop
+async def test_every_fire_is_counted_once_whoever_missed_what(url, seed, monkeypatch):
+    monkeypatch.setattr(passes, "PAGE", 7)
+    dice, hosts = random.Random(seed), [Host(url, name) for name in "abc"]
+    job = task(overlap="allow", timing=parse_cron("* * * * * *")) if seed % 2 else JOB
+    known = set(dice.sample(range(120), 25))
+    for second in known:
+        await dice.choice(hosts).run(job, at(second))
+    await hosts[0].run(job, at(50) + 1, trigger="manual")
+    for host in hosts * 2:
+        first, count = dice.randrange(100), dice.randrange(1, 60)
+        host.skip(job, at(first), count)
+        known |= set(range(first, first + count))
+    await asyncio.gather(*(host.flush() for host in hosts))
+    counted = []
+    for first, last, count, trigger in fires(url, "scheduled_for, last_for, fires, trigger"):
+        assert count == (last - first) // 1000 + 1
+        counted += range(first, last + 1, 1000) if trigger != "manual" else ()
+    assert counted == [at(second) for second in sorted(known)]
+
+
+@on_a_loop
+async def test_the_row_that_paused_fires_share_is_counted_once(url):
+    a = Host(url, "a")
+    for count in (1, 2, 3, 6):
+        a.skip(JOB, at(0), count, PAUSED)
+    await a.flush()
+    assert [count for (count,) in fires(url, "fires")] == [1, 1, 1, 3]
+
+
+@on_a_loop
+async def test_a_host_with_a_wrong_clock_takes_nothing_from_the_future(url):
+    a, decade = Host(url, "a"), 3650 * 86_400
+    verdict = await a.verdict(JOB, at(decade))
+    assert verdict.kind == "skip" and "clock" in verdict.detail
+    a.skip(JOB, at(0), decade)
+    a.skip(JOB, at(decade))
+    await a.flush()
+    [(last,)] = fires(url, "last_for")
+    assert last <= clock.now()
+    assert await a.bid(JOB, last + 1000) == "won"
+
+
+@on_a_loop
+async def test_a_pruned_fire_is_never_claimed_again(url, monkeypatch):
+    monkeypatch.setattr(statements, "PRUNE", statements.PRUNE.replace("2000", "3"))
+    job, a = task(overlap="allow"), Host(url, "a")
+    assert await a.bid(job, at(0)) == "won"
+    for second in range(1, 12):
+        await a.run(job, at(second))
+    await a.run(task("rare"), at(0))
+    b = Host(url, "b", retention=Retention(age=60_000, keep=2), prune=0.1)
+    await until(lambda: fires(url, "scheduled_for") == [(at(0),), (at(10),), (at(11),)])
+    assert fires(url, key="rare") == [("success", "a")]
+    assert {await b.bid(job, at(second)) for second in range(12)} == {"taken"}
+    b.skip(job, at(0), 13)
+    await b.flush()
+    assert fires(url, "scheduled_for, fires")[1:] == [(at(10), 1), (at(11), 1), (at(12), 1)]
+
+
+@on_a_loop
+async def test_an_interval_from_the_end_counts_from_any_hosts_run(url):
+    job, a, b = task(timing=FromEnd(10_000)), Host(url, "a"), Host(url, "b")
+    assert await a.bid(job, at(0)) == "won"
+    assert await b.bid(job, at(1)) == "taken"
+    await a.end(job, at(0), ended_at=at(5))
+    assert await b.bid(job, at(14)) == "taken"
+    assert await b.bid(job, at(15)) == "won"
+    await b.end(job, at(15))
+    assert await a.bid(job, at(16), "manual") == "won"
+
+
+@on_a_loop
+async def test_after_waits_for_upstreams_on_any_host(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    x, y, job = task("x"), task("y"), task(timing=After(("x", "y")))
+    await a.run(x, at(0))
+    assert await a.bid(job, at(1), "after") == "taken"
+    assert await b.bid(y, at(2)) == "won"
+    b.release(y, at(2))
+    await b.run(job, at(3), trigger="after")
+    await a.run(x, at(4))
+    assert await a.bid(job, at(5), "after") == "taken"
+    await b.run(x, at(6), "failure")
+    await b.run(y, at(7))
+    assert await b.bid(job, at(8), "after") == "taken"
+    assert fires(url) == [("success", "b")]
+
+
+@on_a_loop
+async def test_failures_in_a_row_are_counted_across_hosts(url):
+    a, b, c = (Host(url, name) for name in "abc")
+    await a.run(JOB, at(0))
+    await b.run(JOB, at(1), "failure")
+    await a.run(JOB, at(2), "failure")
+    await a.end(JOB, at(2), "failure")  # said twice, as after a crash
+    await c.flush()
+    await until(lambda: c.standings.get("job") == (2, at(0) + 500))
+
+
+@pytest.mark.parametrize("key", ["job", "*"])
+@on_a_loop
+async def test_a_pause_holds_on_every_host_and_any_can_lift_it(url, key):
+    a, b, pause = Host(url, "a"), Host(url, "b"), Pause(at(0), None, "moving house")
+    a.arbiter.pause(key, pause)
+    await a.flush()
+    assert await b.verdict(JOB, at(1)) == ("skip", PAUSED, "moving house")
+    assert b.pauses == {key: pause}
+    await b.run(JOB, at(2), trigger="manual")
+    b.arbiter.pause(key, None)
+    assert await b.bid(JOB, at(3)) == "won"
+    await until(lambda: a.pauses == {key: None})
+
+
+@on_a_loop
+async def test_tables_from_a_newer_release_are_left_alone(url):
+    await Host(url, "a").flush()
+    write(url, "INSERT INTO ngn_schema VALUES (99)")
+    verdict = await Host(url, "b").verdict(JOB, at(0))
+    assert verdict.kind == "skip" and "upgrade" in verdict.detail
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        "mysql://ngn:hunter2@127.0.0.1/x",
+        "sqlite::memory:",
+        "postgresql://ngn:hun%ter2@127.0.0.1/x",
+        "postgresql://ngn:hun@ter2@127.0.0.1/x",
+        "postgresql://ngn:hun/ter2@127.0.0.1/x",
+        "postgresql://ngn:hun/?ter2@127.0.0.1/x",
+    ],
+)
+@on_a_loop
+async def test_a_bad_url_is_refused_without_its_password(bad):
+    with pytest.raises(RefusedError, match="postgresql://user") as refusal:
+        open_arbiter(bad, host="a", state=None)
+    assert "hun" not in str(refusal.value) and "ter2" not in str(refusal.value)

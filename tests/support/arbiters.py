@@ -1,0 +1,135 @@
+"""Arbiters on one coordinator, driven by hand as engines would drive them."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import itertools
+import time
+
+import pytest
+
+from ngnd.coordinator.arbiter import FleetArbiter
+from ngnd.coordinator.links import open_link
+from ngnd.coordinator.pace import Pace
+from ngnd.core.fleet import Bid
+from ngnd.core.run import MISSED, Outcome, Run
+from ngnd.core.settings import Retention
+from ngnd.core.task import FileTarget, Task
+from ngnd.core.timing import Every
+from ngnd.system import clock
+
+QUICK = Pace(beat=0.1, busy_beat=0.05, silence=60, patience=30, grace=0.3, settle=0)
+T0 = (clock.now() - 3_600_000) // 1000 * 1000  # an hour ago, on the second
+
+
+def task(key="job", **fields):
+    return Task(key=key, target=FileTarget(("true",)), **{"timing": Every(1000), **fields})
+
+
+def at(second):
+    return T0 + second * 1000
+
+
+def on_a_loop(test):
+    """Run an `async def` test."""
+
+    @functools.wraps(test)
+    def run(*args, **fixtures):
+        async def whole():
+            try:
+                await asyncio.wait_for(test(*args, **fixtures), 120)
+            finally:
+                while Host.living:
+                    Host.living.pop().arbiter.close()
+                await asyncio.sleep(0)
+
+        asyncio.run(whole())
+
+    return run
+
+
+async def until(condition, what="a condition", seconds=30):
+    deadline = time.monotonic() + seconds
+    while True:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        if time.monotonic() > deadline:
+            pytest.fail(f"gave up after {seconds} s waiting for {what}")
+        await asyncio.sleep(0.01)
+
+
+def select(url, sql):
+    with contextlib.closing(open_link(url, 30)) as link:
+        return [tuple(row.values()) for row in link.exchange([], [sql], {})[0]]
+
+
+def fires(url, columns="status, host", key="job"):
+    return select(
+        url, f"SELECT {columns} FROM ngn_fires WHERE key = '{key}' ORDER BY scheduled_for"
+    )
+
+
+class Host:
+    living = []  # noqa: RUF012
+
+    def __init__(self, url, name, *, state=None, retention=None, holding=(), first_id=1, **pace):
+        self.arbiter = FleetArbiter(
+            url,
+            host=name,
+            state=state and str(state),
+            retention=retention or Retention(),
+            pace=QUICK._replace(**pace),
+        )
+        self.killed, self.pauses, self.standings = [], {}, {}
+        self.arbiter.on_kill = self.killed.append
+        self.arbiter.on_pause = self.pauses.__setitem__
+        self.arbiter.on_standing = lambda key, *rest: self.standings.__setitem__(key, rest)
+        self.arbiter.resume(holding)
+        self._ids = itertools.count(first_id)
+        self.ids = {}  # by key and fire
+        Host.living.append(self)
+
+    def _id(self, task, fire):
+        if (task.key, fire) not in self.ids:
+            self.ids[task.key, fire] = next(self._ids)
+        return self.ids[task.key, fire]
+
+    async def bid_all(self, pairs, trigger="schedule"):
+        answer = asyncio.get_running_loop().create_future()
+        bids = [Bid(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
+        self.arbiter.claim(bids, answer.set_result)
+        assert not answer.done()
+        return await answer
+
+    async def verdict(self, task, fire, trigger="schedule"):
+        return (await self.bid_all([(task, fire)], trigger))[0]
+
+    async def bid(self, task, fire, trigger="schedule"):
+        return (await self.verdict(task, fire, trigger)).kind
+
+    def release(self, task, fire, status="success", **facts):
+        facts = {"started_at": fire, "ended_at": fire + 500, **facts}
+        run = Run(self._id(task, fire), task.key, fire, status=status, **facts)
+        self.arbiter.release(task, run, Outcome(status=status))
+
+    async def end(self, task, fire, status="success", **facts):
+        self.release(task, fire, status, **facts)
+        await self.flush()
+
+    async def run(self, task, fire, status="success", trigger="schedule"):
+        assert await self.bid(task, fire, trigger) == "won"
+        await self.end(task, fire, status)
+
+    def skip(self, task, fire, count=1, reason=MISSED):
+        run = Run(self._id(task, fire), task.key, fire, status="skipped", skip_reason=reason)
+        run.fires, run.ended_at = count, max(clock.now(), fire + count * 1000)
+        self.arbiter.passed(task, run)
+
+    async def flush(self):
+        await self.arbiter.flush(leaving=False)
+
+    def die(self):
+        Host.living.remove(self)
+        self.arbiter.close()
