@@ -86,6 +86,14 @@ class Database:
                     _apply(client, table, name, script)
         return done - set(steps)
 
+    def _abandon_transaction(self) -> bool:
+        """Roll back what this thread has begun. Returns whether there was anything."""
+        client = self._clients.get((os.getpid(), get_ident()))
+        if client is None or not client.in_transaction:
+            return False
+        client.rollback()
+        return True
+
     def _flush(self) -> None:
         """Put what was written on disk, so that a power cut cannot undo a recorded success."""
         if self._clients:

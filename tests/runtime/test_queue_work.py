@@ -185,6 +185,18 @@ def test_a_handler_gets_the_arguments_that_it_asks_for(ctx):
     assert seen == [7, 0, 8, 0]
 
 
+def test_a_transaction_left_open_is_undone_and_fails_its_job(ctx):
+    queue = filled(ctx, "a1 b1")
+
+    def handler(job):
+        ctx.sqlite.execute("BEGIN IMMEDIATE")
+        queue.add({"key": "half done"})
+        assert job.key == "a1"
+
+    assert (queue.work(handler).failed, queue.get("half done")) == (2, None)
+    assert "left a transaction open" in queue.get("a1").last_error
+
+
 def test_a_handler_may_add_jobs(ctx):
     queue = ctx.queue("q")
     queue.add({"payload": 6})

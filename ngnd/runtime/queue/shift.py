@@ -6,6 +6,8 @@ time, and settles them as it takes the next. `tend` covers for it when one prove
 
 from __future__ import annotations
 
+import contextlib
+import sqlite3
 import threading
 import time
 from collections import Counter, deque
@@ -57,6 +59,7 @@ class Hand:
         self.waiting: deque[Job] = deque()
         self.current: Job | None = None
         self.done: list[Job] = []
+        self.has_own_thread = True
         self.size = 0
         self.taken_at = 0.0
         self.renewed_at = 0
@@ -112,6 +115,9 @@ class Shift:
 
     def finish(self, hand: Hand, job: Job, error: Exception | None) -> None:
         verdict, hand.handle._verdict = hand.handle._verdict, None
+        # Left open, the handler's transaction would lock its own worker out.
+        if hand.has_own_thread and self.queue.db._abandon_transaction():
+            error = error or RuntimeError("the handler left a transaction open; it was rolled back")
         with self._lock:
             if error is None and verdict is None:
                 hand.done.append(job)
@@ -126,16 +132,17 @@ class Shift:
 
     def tend(self) -> None:
         """Settle what slow workers have done, share out what they have not, and keep leases."""
-        with self._lock:
+        # A handler may keep the database locked for long: that only puts this off.
+        with self._lock, contextlib.suppress(sqlite3.OperationalError):
             for hand in self.hands:
                 slow = time.monotonic() - hand.taken_at > SLOW_SECONDS
                 if slow and (hand.done or hand.waiting):
                     with transaction(self._db):
                         self._settle(hand)
                 if hand.current and now() - hand.renewed_at > self.queue._lease // 3:
-                    hand.renewed_at = now()
-                    held = [hand.current, *hand.waiting, *hand.done]
-                    leases.renew(self._db, held, hand.renewed_at + self.queue._lease)
+                    moment, held = now(), [hand.current, *hand.waiting, *hand.done]
+                    leases.renew(self._db, held, moment + self.queue._lease)
+                    hand.renewed_at = moment
 
     def halt(self, error: BaseException) -> None:
         with self._lock:

@@ -168,6 +168,7 @@ class Crew:
                 call(self._teardown, *fit(self._teardown, (handle.resource,), 1))
 
     async def _serve_async(self, shift: Shift, hand: Hand, off_loop: Callable[..., Any]) -> None:
+        hand.has_own_thread = len(shift.hands) == 1
         handle, set_up = hand.handle, False
         extra = (handle,) if self._takes_handle else ()
         with _halting(shift):
