@@ -13,8 +13,9 @@ from types import ModuleType
 from typing import NoReturn
 
 from ngnd import __version__
-from ngnd.cli.terminal import clean, columns, did_you_mean, remark
+from ngnd.cli.terminal import clean, columns, remark
 from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.core.suggest import did_you_mean
 
 # Heading, then command: (module, summary). A module has configure(parser) and run(args).
 GROUPS = {
@@ -74,6 +75,10 @@ class Parser(argparse.ArgumentParser):
             ),
         )
         self.add_argument("--root", metavar="DIR", help=ROOT_HELP)
+
+    def format_help(self) -> str:
+        more = self.get_default("more_help")  # for what is too costly to work out at each start
+        return super().format_help() + (f"\n{more()}\n" if more else "")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {clean(message)}\nSee: {self.prog} --help\n")

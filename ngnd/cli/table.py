@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
-from ngnd.cli.terminal import coloured, columns, cut, one_line, styled, width
+from ngnd.cli.terminal import clean, coloured, columns, cut, one_line, paint, styled, width
 
 Cell = str | tuple[str, str | None]  # a text, or a text and its style
 
@@ -34,6 +34,32 @@ def print_table(
     texts = [column.render(index in right, colour) for index, column in enumerate(laid)]
     lines = (f"{indent}{GAP.join(cells).rstrip()}\n" for cells in zip(*texts, strict=True))
     sys.stdout.write("".join(lines))
+
+
+def print_heading(text: str, style: str = "bold") -> None:
+    print(f"\n{paint(text, style)}")
+
+
+def print_facts(facts: Iterable[tuple[str, str]], indent: str = "") -> None:
+    """Print labels beside their texts, which are never cut. Empty ones are left out."""
+    facts = [(label, text) for label, text in facts if text]
+    widest = max((len(label) for label, _ in facts), default=0)
+    margin = " " * (len(indent) + widest + len(GAP))
+    for label, text in facts:
+        lines = wrap(text.rstrip("\n"), len(margin))
+        print(indent + paint(label.ljust(widest), "dim") + GAP + f"\n{margin}".join(lines))
+
+
+def wrap(text: str, margin: int) -> list[str]:
+    """The clean lines of `text`, broken at spaces to fit a terminal beside a margin."""
+    lines = clean(text).split("\n")
+    room = (columns() or 0) - margin
+    if room < 2 * NARROWEST or max(map(len, lines)) <= room:
+        return lines
+    from textwrap import TextWrapper
+
+    wrapper = TextWrapper(room, break_long_words=False, break_on_hyphens=False)
+    return [part for line in lines for part in wrapper.wrap(line) or [""]]
 
 
 class _Column:

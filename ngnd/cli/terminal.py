@@ -8,7 +8,6 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
 from typing import TextIO
 
 STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
@@ -90,15 +89,3 @@ def add_json_flag(parser: argparse._ActionsContainer) -> None:
 def print_json(value: object) -> None:
     # Only the compact form has a fast encoder, and only people need the other.
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The end of a sentence that suggests the nearest of `known`, if any is near."""
-    from difflib import get_close_matches
-
-    by_lower = {name.lower(): name for name in known}
-    word = word.lower()
-    near = [name for name in by_lower if name.rpartition("/")[2] == word][:1]
-    near = near or get_close_matches(word, by_lower, 1)
-    near = near or [name for name in by_lower if word and word in name][:1]
-    return f"; did you mean {by_lower[near[0]]}?" if near else ""

@@ -1,0 +1,118 @@
+"""A line on the terminal for each run, while a scheduler works in the foreground."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from ngnd.cli import output, times
+from ngnd.cli.terminal import STATUS_STYLES, columns, cut, one_line, paint
+from ngnd.core import words
+from ngnd.core.run import Outcome, Run, Standing
+from ngnd.core.task import Task
+from ngnd.engine.ports import Listener
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+BACKLOG = 2000  # texts that may wait for a slow or stopped terminal
+SLOW = 1.0  # seconds; a quicker run gets only the line for its end
+TAIL = 10  # lines of a failed run's output
+MARKS = {"success": "✓", "failure": "✗", "skipped": "-"}
+
+
+class LiveLines(Listener):
+    """The engine only queues; a thread prints, so that Ctrl-S or a full pipe delays no fire."""
+
+    def __init__(self, *, all_output: bool = False) -> None:
+        self._all_output = all_output
+        self._queue: SimpleQueue[str | None] = SimpleQueue()
+        self._unannounced: dict[int, tuple[float, str]] = {}  # by run id: when to say it, and what
+        self._dropped = 0
+        self._thread = threading.Thread(target=self._print_all, name="lines", daemon=True)
+
+    def begin(self) -> None:
+        """Start printing. Not sooner than this, as the scheduler forks while it starts up."""
+        self._thread.start()
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._queue.put(None)
+            self._thread.join(5)
+
+    def started(self, task: Task, run: Run) -> None:
+        line = _line(run, paint("▸", "cyan"), "started")
+        if self._all_output:
+            self._say(line)
+        else:
+            self._unannounced[run.id] = time.monotonic() + SLOW, line
+            self._say("")  # wakes the printer
+
+    def logged(self, task: Task, run: Run, records: Sequence[Message]) -> None:
+        if self._all_output:
+            self._say("".join(output.render(record, " " * 11) for record in records))
+
+    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+        self._unannounced.pop(run.id, None)
+        row = {field.name: getattr(run, field.name) for field in dataclasses.fields(run)}
+        text = words.why(row).partition("\n")[0]
+        if run.status == "skipped":
+            text = f"skipped: {text}"
+        elif run.status == "failure":
+            again = ", will try again" if run.retried else ""
+            text = f"failed after {words.took(row, times.now())}{again}: {text}"
+        else:
+            result = f" → {run.result[:500]}" if run.result else ""
+            text = f"done in {words.took(row, times.now())}{result}"
+        line = _line(run, paint(MARKS[run.status], STATUS_STYLES[run.status]), text)
+        if run.status == "failure" and not self._all_output:
+            for said in output.plain(outcome.tail).rstrip().splitlines()[-TAIL:]:
+                line += f"{' ' * 11}{paint(said, 'dim')}\n"
+        self._say(line)
+
+    def _say(self, text: str) -> None:
+        if self._queue.qsize() >= BACKLOG:
+            self._dropped += bool(text)
+            return
+        if self._dropped:
+            text = f"({self._dropped:,} left out, as the terminal was not reading)\n{text}"
+            self._dropped = 0
+        self._queue.put(text)
+
+    def _print_all(self) -> None:
+        # Not through sys.stdout: a thread that is blocked inside it would keep its lock at exit.
+        encoding = sys.stdout.encoding
+        with contextlib.suppress(OSError), open(os.dup(1), "wb") as stream:
+            while (text := self._next()) is not None:
+                stream.write(text.encode(encoding, "backslashreplace"))
+                stream.flush()
+
+    def _next(self) -> str | None:
+        wait = None
+        for run_id, (due, line) in self._unannounced.copy().items():
+            if (wait := due - time.monotonic()) > 0:
+                break
+            wait = None
+            if self._unannounced.pop(run_id, None):
+                return line
+        try:
+            return self._queue.get(timeout=wait)
+        except Empty:
+            return ""
+
+
+def _line(run: Run, mark: str, text: str) -> str:
+    attempt = f", try {run.attempt}" if run.attempt > 1 else ""
+    key, number = one_line(run.task), f"(run {run.id}{attempt})"
+    text = one_line(text)
+    if run.status == "success" and (room := columns()):  # a result may be cut; a cause may not
+        text = cut(text, max(30, room - len(key) - len(number) - 13))
+    clock = paint(times.local(times.now(), "%T"), "dim")
+    return f"{clock} {mark} {paint(key, 'bold')} {paint(number, 'dim')} {text}\n"

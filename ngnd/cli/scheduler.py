@@ -1,0 +1,60 @@
+"""Asking the scheduler, and telling whether there is one to ask."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ngnd.cli.history import Reader
+from ngnd.core.problem import RefusedError
+from ngnd.store import queries
+from ngnd.store.queries import Row
+from ngnd.system import control
+
+PATIENCE = 10  # seconds for an answer that takes the scheduler no work
+
+
+class State(NamedTuple):
+    info: Row | None  # pid, host, executor, started_at, version; None unless it is up
+    fault: str | None  # why nothing is being scheduled
+    troubles: list[str]
+
+
+def state(reader: Reader) -> State:
+    """How the scheduler is: by its own word, or for those who may not ask it, by the history's."""
+    try:
+        info = control.ask(reader.place.socket, {"op": "status"}, PATIENCE)
+    except (control.DaemonDownError, control.NotAllowedError) as error:
+        row = queries.daemon(reader.db) if reader.has_history else None
+        if row is None:
+            return State(None, "the scheduler is not running", [])
+        if not row.pop("alive"):
+            return State(None, f"the scheduler is not running: pid {row['pid']} has died", [])
+        if isinstance(error, control.DaemonDownError):
+            return State(None, f"the scheduler (pid {row['pid']}) does not answer", [])
+        del row["identity"]
+        return State(row, None, [])
+    idle = "the scheduler is up for run:once alone, and schedules nothing"
+    return State(info, idle if info.get("schedule") is False else None, info.pop("troubles"))
+
+
+@contextlib.contextmanager
+def helpful(reader: Reader, task: str | None = None) -> Iterator[None]:
+    """Add the likely fix to a refusal from the scheduler."""
+    try:
+        yield
+    except control.DaemonDownError as error:
+        raise RefusedError(f"{error}; start it with: {reader.start_command}") from None
+    except control.NotAllowedError:
+        raise
+    except RefusedError:
+        if task and task != "*" and reader.has_history:
+            reader.require_task(task)
+        raise
+
+
+def ask(reader: Reader, op: str, **fields: object) -> Row:
+    task = fields.get("task")
+    with helpful(reader, task if isinstance(task, str) else None):
+        return control.ask(reader.place.socket, {"op": op, **fields})
