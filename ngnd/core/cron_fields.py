@@ -114,12 +114,12 @@ def _day_terms(field: Field, text: str) -> tuple[str, ...]:
         if field is DATE and item == "L":
             special.add("L")
         elif field is WEEKDAY and (last := re.fullmatch(r"L(\w+)|(\w+?)#?L", item)):
-            special.add(f"L{_value(field, last[1] or last[2]) % 7}")
+            special.add(f"L{value_of(field, last[1] or last[2]) % 7}")
         elif field is WEEKDAY and "#" in item:
             day, _, nth = item.partition("#")
             if nth not in ("1", "2", "3", "4", "5"):
                 raise InvalidError(f"{item!r} names no week of the month; write #1 to #5, or #L")
-            special.add(f"{_value(field, day) % 7}#{nth}")
+            special.add(f"{value_of(field, day) % 7}#{nth}")
         else:
             plain.update(_item(field, item))
     if len(plain) > field.high - field.low:
@@ -133,8 +133,8 @@ def _item(field: Field, item: str) -> list[int]:
     if span == "*":
         low, high = field.low, field.high
     else:
-        low = _value(field, first)
-        high = _value(field, last) if dash else max(low, field.high) if slash else low
+        low = value_of(field, first)
+        high = value_of(field, last) if dash else max(low, field.high) if slash else low
     if field is WEEKDAY and high == 0 < low:
         high = 7
     if high < low:
@@ -158,7 +158,7 @@ def _step(field: Field, text: str) -> int:
     return int(text)
 
 
-def _value(field: Field, text: str) -> int:
+def value_of(field: Field, text: str) -> int:
     high = 7 if field is WEEKDAY else field.high
     allowed = f"{field.low} to {high}"
     if text.isascii() and text.isdigit():

@@ -1,0 +1,127 @@
+"""Finding this host's crontabs, and what else cron takes from it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, NamedTuple
+
+from ngnd.core.cron import check_zone
+from ngnd.core.crontab import Job, Remark, read_crontab
+from ngnd.core.problem import InvalidError, RefusedError
+
+SYSTEM, DROP_INS, SPOOL = "/etc/crontab", "/etc/cron.d", "/var/spool/cron/crontabs"
+DAEMONS = ("/usr/sbin/cron", "/usr/sbin/crond")
+PAM_FILES = ("/etc/environment", "/etc/default/locale")
+MAX_SIZE = 4 << 20
+
+
+class Crontab(NamedTuple):
+    name: str
+    text: str
+    user: str | None  # None for a system crontab
+    public: bool  # anyone may read it
+
+    def read(self) -> Iterator[Job | Remark]:
+        return read_crontab(self.text, self.name, self.user)
+
+
+def caller() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        raise RefusedError("your account has no name; give --user or --system") from None
+
+
+def from_stream(stream: BinaryIO, name: str, user: str | None, public: bool = False) -> Crontab:
+    data = stream.read(MAX_SIZE + 1)
+    if len(data) > MAX_SIZE:
+        raise RefusedError(f"{name} is over {MAX_SIZE >> 20}M, which is no crontab")
+    return Crontab(name, _text(data), user, public)
+
+
+def from_file(path: str, user: str | None) -> Crontab:
+    with open(path, "rb") as file:
+        return from_stream(file, path, user, bool(os.fstat(file.fileno()).st_mode & 0o004))
+
+
+def of_user(user: str) -> Crontab:
+    """By crontab(1), as only root may look into the spool."""
+    if not (program := shutil.which("crontab")):
+        return from_file(os.path.join(SPOOL, user), user)
+    whose = [] if user == caller() else ["-u", user]
+    done = subprocess.run([program, *whose, "-l"], capture_output=True, check=False)
+    if done.returncode:
+        raise RefusedError(_text(done.stderr).strip() or f"cannot list the crontab of {user}")
+    return Crontab(f"crontab of {user}", _text(done.stdout), user, public=False)
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8-sig", "surrogateescape")
+
+
+def system_files() -> list[str]:
+    names = sorted(os.listdir(DROP_INS)) if os.path.isdir(DROP_INS) else []
+    paths = [SYSTEM, *(os.path.join(DROP_INS, name) for name in names)]
+    return [path for path in paths if os.path.isfile(path) and not passed_over(path)]
+
+
+def installed() -> Iterator[Crontab]:
+    """Every crontab that cron reads and the caller may."""
+    owners = []
+    with contextlib.suppress(OSError):
+        owners = sorted(os.listdir(SPOOL))
+    paths = [*system_files(), *(os.path.join(SPOOL, owner) for owner in owners)]
+    for path in paths:
+        with contextlib.suppress(OSError, RefusedError):
+            yield from_file(path, spool_owner(path))
+    if not owners:
+        with contextlib.suppress(OSError, RefusedError):
+            yield of_user(caller())
+
+
+def is_system(path: str) -> bool:
+    path = os.path.abspath(path)
+    return path == SYSTEM or os.path.dirname(path) == DROP_INS
+
+
+def spool_owner(path: str) -> str | None:
+    folder, name = os.path.split(os.path.abspath(path))
+    return name if folder == SPOOL else None
+
+
+def passed_over(path: str) -> bool:
+    """Cron does not read backup.dpkg-old, nor any other drop-in with a dot in its name."""
+    return is_system(path) and not re.fullmatch("[A-Za-z0-9_-]+", os.path.basename(path))
+
+
+def timezone() -> str:
+    """The host's, which is cron's; the caller's TZ is not."""
+    if not os.path.exists("/etc/localtime"):
+        return "UTC"
+    with contextlib.suppress(OSError, InvalidError):
+        return check_zone(os.readlink("/etc/localtime").rpartition("zoneinfo/")[2])
+    with contextlib.suppress(OSError, ValueError), open("/etc/timezone") as file:
+        return check_zone(file.readline().strip())
+    raise RefusedError("cannot tell this host's time zone; give --timezone")
+
+
+def pam_variables() -> dict[str, str]:
+    from dotenv import dotenv_values
+
+    files = (dotenv_values(path, interpolate=False) for path in PAM_FILES)
+    return {name: value for file in files for name, value in file.items() if value is not None}
+
+
+def homes(users: Iterable[str]) -> dict[str, str | None]:
+    found = {}
+    for user in set(users):
+        with contextlib.suppress(KeyError):
+            home = pwd.getpwnam(user).pw_dir
+            found[user] = home if os.path.isdir(home) else None
+    return found
