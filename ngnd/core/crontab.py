@@ -154,7 +154,8 @@ def split_input(text: str) -> tuple[str, str, bool]:
     stdin = "\n".join(parts[1:])
     if stdin and not stdin.endswith("\n"):
         stdin += "\n"
-    return parts[0], stdin, len(parts) > 1
+    command = parts[0].rstrip(" \t")
+    return parts[0] if command.endswith("\\") else command, stdin, len(parts) > 1
 
 
 def _schedule(texts: list[str], notes: list[str]) -> str:

@@ -58,7 +58,8 @@ def test_a_task_behaves_as_under_cron(convert):
         (r"a\\b \x%c\\d\%%", r"a\b \x", "c\\\\d%\n"),
         ('[ -x /j ] && /j "a: b" # c', '[ -x /j ] && /j "a: b" # c', None),
         ("A=1 run", "A=1 run", None),
-        ("true", "true", None),
+        ("true \t", "true", None),
+        (r"echo \ ", r"echo \ ", None),
     ],
 )
 def test_commands(convert, text, command, stdin):
@@ -69,7 +70,7 @@ def test_commands(convert, text, command, stdin):
 def test_any_command_survives_yaml(convert):
     rng = random.Random(0)
     alphabet = [*" \t'\"#:-{}[]&!|>`@?,é\x1b\x85\u2028\U0001f600", ": ", "null", "0755"]
-    commands = ["".join(rng.choices(alphabet, k=6)).lstrip(" \t") + "x " for _ in range(200)]
+    commands = ["".join(rng.choices(alphabet, k=6)).lstrip(" \t") + "x" for _ in range(200)]
     tasks = convert("\n".join(f"#{command}\n@daily {command}" for command in commands))
     assert [task["command"] for task in tasks] == commands
 
