@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         next_at: int | None
         slot_end: int | None  # the next fire, less the margin for winding down
         budget: int | None
+        success_codes: list[int]
         retry_until: int | None  # a failure before this time would be retried
         secrets: list[str]  # the variables that an api target may use as ${NAME}
         data_folder: str  # where the task's databases go; it exists
@@ -55,7 +56,7 @@ MAX_RESULT = 1 << 20  # bytes of JSON
 MAX_VALUE = 512 << 10  # characters in a kv value
 MAX_NAME = 1000  # characters in a kv key, a lock's name or a timing's label
 MAX_TIMINGS = 10_000  # per run
-MAX_KEYS = 100_000  # kv keys per task
+MAX_KEYS = 100_000  # kv keys that one run may set
 
 
 def encode(message: Message) -> bytes:

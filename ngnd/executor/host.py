@@ -1,0 +1,59 @@
+"""What this host can enforce."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass
+
+from ngnd.core.problem import RefusedError
+from ngnd.core.task import Task
+from ngnd.system import cgroup
+from ngnd.system.scope import Manager
+
+BUBBLEWRAP = "/usr/local/bin:/usr/bin:/bin"
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    manager: Manager | None  # None: the process executor
+    why_no_scopes: str | None
+    controllers: frozenset[str]  # the cgroup controllers that a scope can have
+
+    @property
+    def executor(self) -> str:
+        return "scope" if self.manager else "process"
+
+    @property
+    def bubblewrap(self) -> str | None:
+        return shutil.which("bwrap", path=BUBBLEWRAP)
+
+    def veto(self, task: Task) -> str | None:
+        """Why this host cannot give a task what it asks for."""
+        for field, controller in (("cpu", "cpu"), ("io_weight", "io")):
+            if getattr(task.limits, field) and controller not in self.controllers:
+                lacks = f"the {controller} cgroup controller" if self.manager else "systemd scopes"
+                return f"limits.{field}: cannot be enforced without {lacks}; see `ngn doctor`"
+        if task.sandbox and not self.bubblewrap:
+            return "sandbox: bubblewrap is not installed; install it, or drop the sandbox"
+        if task.nice and task.nice < 0 and os.getuid() != 0:
+            return "nice: only root can give a job a negative one"
+        return None
+
+
+def survey(executor: str = "auto") -> Host:
+    """Raises RefusedError if `executor` is `scope` and there can be none."""
+    try:
+        if executor == "process":
+            raise OSError("the settings say `executor: process`")
+        if not os.path.isdir("/run/systemd/system"):
+            raise OSError("systemd is not running here")
+        if not os.path.exists(f"{cgroup.ROOT}/cgroup.controllers"):
+            raise OSError("there is no cgroup v2; boot with systemd.unified_cgroup_hierarchy=1")
+        manager = Manager()
+        controllers = cgroup.read(cgroup.ROOT + manager.cgroup, "cgroup.controllers").split()
+    except OSError as error:
+        if executor == "scope":
+            raise RefusedError(f"executor: scope: {error}") from None
+        return Host(None, str(error), frozenset())
+    return Host(manager, None, frozenset(controllers))

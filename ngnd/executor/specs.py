@@ -1,0 +1,170 @@
+"""Turning a launch into a supervisor's spec, and into the properties of its scope."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import ngnd
+from ngnd.core import policy
+from ngnd.core.launch import Launch
+from ngnd.core.spec import LimitsSpec, SandboxSpec, Spec
+from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, PythonTarget, Task
+from ngnd.system.scope import Property
+
+BOOT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
+TAIL = 2000
+# A scope's limits are its job's, with this much room for the supervisor.
+MEMORY_ROOM, TASKS_ROOM, CPU_ROOM = 96 << 20, 2, 10
+BACKSTOP = 300_000  # ms past the timeout at which systemd ends a scope whose supervisor has not
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Surroundings:
+    """What all of one scheduler's runs have in common."""
+
+    spools: str | None = None  # without this folder, runs cannot be adopted
+    journal: bool = False
+    inherit_env: bool = True
+    env_file: str | None = None
+    definitions: str | None = None  # the folder whose layout the data folders follow
+    data_root: str | None = None  # None: a task's data lies beside its file
+    hidden: tuple[str, ...] = ()  # from a strict sandbox
+    handlers: tuple[str, str] | None = None  # module:attribute, and where to import it from
+    tail: int = TAIL
+
+
+def spec(launch: Launch, around: Surroundings) -> Spec:
+    task, run = launch.task, launch.run
+    target, limits, box = task.target, task.limits, task.sandbox
+    plain = isinstance(target, FileTarget)
+    env_files = ((around.env_file, False), (task.env_file, True))
+    own_env = {
+        "NGN_TASK": task.key,
+        "NGN_RUN_ID": str(run.id),
+        "NGN_SCHEDULED_FOR": str(run.scheduled_for),
+        "NGN_ATTEMPT": str(run.attempt),
+    }
+    return Spec(
+        key=task.key,
+        run_id=run.id,
+        unit=run.unit,
+        address=None,
+        spool=None,
+        journal=around.journal,
+        refusal=None,
+        argv=list(target.argv)
+        if isinstance(target, FileTarget)
+        else [task.python or sys.executable, BOOT],
+        brief=None if plain else _brief(launch, around),
+        condition=list(task.condition) if task.condition else None,
+        success_codes=list(task.success_codes),
+        user=task.user,
+        group=task.group,
+        trusted=task.origin.trusted,
+        cwd=task.cwd,
+        data_root=around.data_root,
+        data_folder=_data_folder(task, around),
+        inherit_env=around.inherit_env,
+        env_files=[(path, needed) for path, needed in env_files if path],
+        env=dict(task.env) | own_env,
+        secrets=dict(task.secrets),
+        stdin=task.stdin,
+        umask=task.umask,
+        nice=task.nice,
+        timeout=task.timeout,
+        kill_after=task.kill_after,
+        wait_for_leftovers=task.leftovers == "wait",
+        limits=LimitsSpec(
+            memory=limits.memory,
+            cpu=limits.cpu,
+            tasks=limits.tasks,
+            io_weight=limits.io_weight,
+            open_files=limits.open_files,
+            output=limits.output,
+        ),
+        sandbox=None
+        if box is None
+        else SandboxSpec(
+            strict=box.strict,
+            writable=list(box.writable),
+            readable=list(box.readable),
+            network=box.network,
+            hidden=list(around.hidden),
+        ),
+        allow_setuid=task.allow_setuid,
+        tail=2 * limits.output if task.notify and task.notify.output else around.tail,
+    )
+
+
+def _data_folder(task: Task, around: Surroundings) -> str:
+    """Tasks that stand in one folder share one, so that they can share a database."""
+    file = task.target.path if isinstance(task.target, PythonTarget) else task.origin.file
+    folder, top = os.path.dirname(file), around.definitions
+    inside = top is not None and f"{folder}/".startswith(f"{top}/")
+    if around.data_root:
+        return os.path.relpath(folder, top) if inside else "."
+    if not (inside or isinstance(task.target, PythonTarget)):
+        folder = task.cwd or os.getcwd()
+    # A confined job must not be able to write definitions, or the code of its neighbours.
+    return os.path.join(folder, "_data") if task.sandbox and task.sandbox.strict else folder
+
+
+def _brief(launch: Launch, around: Surroundings) -> dict[str, Any]:
+    task, run = launch.task, launch.run
+    name = task.key.replace("/", "_")
+    target: dict[str, Any]
+    match task.target:
+        case PythonTarget(path, code):
+            target = {"type": "python", "path": path, "code": code}
+            name = os.path.splitext(os.path.basename(path))[0]
+        case ApiTarget(url, method, headers, body):
+            target = {"type": "api", "url": url, "method": method, "headers": headers, "body": body}
+        case HandlerTarget(key):
+            registry, path = around.handlers or ("", "/")
+            target = {"type": "handler", "key": key, "registry": registry, "path": path}
+    return {
+        "target": target,
+        "task": task.key,
+        "description": task.description,
+        "run_id": run.id,
+        "attempt": run.attempt,
+        "trigger": run.trigger,
+        "scheduled_for": run.scheduled_for,
+        "next_at": launch.next_at,
+        "slot_end": policy.slot_end(
+            run.scheduled_for if run.trigger == "schedule" else run.due_at, launch.next_at
+        ),
+        "budget": task.budget,
+        "success_codes": task.success_codes,
+        "retry_until": launch.retry_until,
+        "secrets": [name for name, _ in task.secrets],
+        "database": f"{name}.db",
+    }
+
+
+def scope_properties(launch: Launch, pid: int) -> dict[str, Property]:
+    task, limits = launch.task, launch.task.limits
+    controllers = ["memory", "pids", *["cpu"] * bool(limits.cpu), *["io"] * bool(limits.io_weight)]
+    properties: dict[str, Property] = {
+        "Description": f"{task.key}, run {launch.run.id}",
+        "PIDs": [pid],
+        "Slice": "ngn.slice",
+        "DelegateControllers": controllers,
+        "CollectMode": "inactive-or-failed",  # or failed scopes pile up
+        "After": ["network.target"],  # at shutdown, the network outlasts the job
+        "TimeoutStopUSec": (task.kill_after + 20_000) * 1000,
+    }
+    if task.timeout is not None:
+        properties["RuntimeMaxUSec"] = (task.timeout + task.kill_after + BACKSTOP) * 1000
+    if limits.memory:
+        properties["MemoryMax"] = limits.memory + MEMORY_ROOM + 8 * limits.output
+    if limits.tasks:
+        properties["TasksMax"] = limits.tasks + TASKS_ROOM
+    if limits.cpu:
+        properties["CPUQuotaPerSecUSec"] = (limits.cpu + CPU_ROOM) * 10_000
+    if limits.io_weight:
+        properties["IOWeight"] = limits.io_weight
+    return properties

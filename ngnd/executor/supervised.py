@@ -1,0 +1,219 @@
+"""The scope and process executors, which differ only in where they put the supervisor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+import os
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ngnd.core.launch import Launch, RunEvents
+from ngnd.core.run import Run
+from ngnd.core.task import FileTarget, Task
+from ngnd.executor import specs
+from ngnd.executor.handle import Supervised
+from ngnd.executor.host import Host
+from ngnd.executor.nursery import Nursery
+from ngnd.executor.specs import Surroundings
+from ngnd.system import scope, spool
+from ngnd.system.credentials import peer_uid
+from ngnd.system.identity import boot_id
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+AT_ONCE = 16  # runs being forked and put in scopes
+# How long before the tick, in ms: a base, and so much for each program or interpreter.
+LEAD, PER_PROGRAM, PER_INTERPRETER, LONGEST_LEAD = 400, 10, 40, 45_000
+# Seconds for which supervisors sleep on after a tick, so that its last jobs start sooner.
+HUSH, HUSH_PER_JOB, LONGEST_HUSH = 0.002, 0.0006, 0.5
+RETRY_AFTER, RETRY_FOR = 0.25, 90  # seconds, while systemd or the bus is away
+PASSING = ("", "NoReply", "ServiceUnknown", "NameHasNoOwner", "Disconnected", "LimitsExceeded",
+           "TimedOut", "Timeout", "UnitExists")  # fmt: skip
+SHUTDOWN = ("TransactionIsDestructive", "ShuttingDown", "canceled")
+
+
+class SupervisedExecutor:
+    def __init__(self, host: Host, around: Surroundings, nursery: Nursery | None = None) -> None:
+        self.around = around
+        self.loop = asyncio.get_running_loop()
+        self._host, self._nursery = host, nursery or Nursery()
+        self._boot = boot_id()[:8]
+        self._handles: set[Supervised] = set()
+        self._line: list[tuple[int, int, Supervised, Launch]] = []  # the soonest due first
+        self._order = itertools.count()
+        self._placing: set[Supervised] = set()
+        self._hushed: list[Supervised] = []
+
+    def lead(self, task: Task, crowd: int) -> int:
+        each = PER_PROGRAM if isinstance(task.target, FileTarget) else PER_INTERPRETER
+        return min(LEAD + (each << (crowd - 1).bit_length()), LONGEST_LEAD)
+
+    def prepare(self, launch: Launch, events: RunEvents) -> Supervised:
+        run = launch.run
+        run.executor = self._host.executor
+        run.unit = scope.unit_name(run.task, run.id) if self._host.manager else None
+        handle = Supervised(self, run, events)
+        self._handles.add(handle)
+        if not self._line:
+            self.loop.call_soon(self._advance)
+        heapq.heappush(self._line, (run.due_at, next(self._order), handle, launch))
+        return handle
+
+    def _advance(self) -> None:
+        while self._line and len(self._placing) < AT_ONCE:
+            *_, handle, launch = heapq.heappop(self._line)
+            if not handle.discarded:
+                self._bear(handle, launch)
+
+    def _bear(self, handle: Supervised, launch: Launch) -> None:
+        try:
+            handle.connect(*self._nursery.bear())
+        except OSError as error:
+            handle.fail(f"no supervisor could be started: {error.strerror}")
+            return
+        self._placing.add(handle)
+        handle.on_born = lambda: self._place(handle, launch, self.loop.time() + RETRY_FOR)
+
+    def _place(self, handle: Supervised, launch: Launch, until: float) -> None:
+        manager, run, pid = self._host.manager, launch.run, handle.pid
+        if not (manager and run.unit and pid and handle.connected) or handle.discarded:
+            self._brief(handle, launch, None)
+            return
+
+        def placed(refusal: scope.Refusal | None) -> None:
+            if refusal is None:
+                self._brief(handle, launch, None)
+            elif refusal.name in PASSING and self.loop.time() < until:
+                if refusal.name == "UnitExists":  # another scheduler's, or an earlier try's
+                    run.unit = scope.unit_name(run.task, run.id, next(self._order))
+                self.loop.call_later(RETRY_AFTER, self._place, handle, launch, until)
+            elif refusal.name in SHUTDOWN:
+                skip = {"status": "skipped", "skip_reason": "the host is shutting down"}
+                self._brief(handle, launch, skip)
+            else:
+                detail = f"systemd gave it no scope: {refusal.message}"
+                self._brief(
+                    handle, launch, {"status": "failure", "reason": "spawn", "detail": detail}
+                )
+
+        manager.start_scope(run.unit, specs.scope_properties(launch, pid), self._on_loop(placed))
+
+    def _on_loop(self, done: scope.Done) -> scope.Done:
+        def post(refusal: scope.Refusal | None) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(done, refusal)
+
+        return post
+
+    def _brief(self, handle: Supervised, launch: Launch, refusal: Message | None) -> None:
+        self._placing.discard(handle)
+        self.loop.call_soon(self._advance)
+        if handle.discarded:
+            self.discarded(handle)
+            return
+        if self.around.spools:
+            handle.address = f"ngn-{self._boot}-{handle.pid}-{os.urandom(8).hex()}"
+        own = {"address": handle.address, "spool": self.spool_of(handle), "refusal": refusal}
+        handle.send({**specs.spec(launch, self.around), **own})
+
+    def started(self, handle: Supervised) -> None:
+        if not self._hushed:
+            self.loop.call_soon(self._hush)
+        self._hushed.append(handle)
+
+    def _hush(self) -> None:
+        crowd, self._hushed = self._hushed, []
+
+        def wake() -> None:
+            for handle in crowd:
+                handle.tell_started()
+
+        self.loop.call_later(min(HUSH + HUSH_PER_JOB * len(crowd), LONGEST_HUSH), wake)
+
+    def discarded(self, handle: Supervised) -> None:
+        if handle not in self._placing:  # or systemd would be handed a dead process
+            handle.send({"op": "drop"})
+            handle.tidy()
+
+    def spool_of(self, handle: Supervised) -> str | None:
+        folder = self.around.spools
+        return os.path.join(folder, handle.address) if folder and handle.address else None
+
+    def forget(self, handle: Supervised) -> None:
+        self._handles.discard(handle)
+        if path := self.spool_of(handle):
+            spool.remove(path)
+
+    # Runs whose daemon or supervisor has died
+
+    def adopt(self, run: Run, events: RunEvents) -> Supervised:
+        handle = Supervised(self, run, events)
+        self._handles.add(handle)
+        link = socket.socket(socket.AF_UNIX)
+        link.settimeout(1)
+        # Once a supervisor is gone, anyone may listen at its address.
+        if link.connect_ex(f"\0{run.address}") == 0 and peer_uid(link) == os.getuid():
+            link.setblocking(False)
+            handle.connect(link)
+        else:
+            link.close()
+            self.loop.call_soon(handle.vanished)
+        return handle
+
+    async def adopted(self, seconds: float) -> None:
+        """Wait until each adopted run has been heard of, but no longer than this."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                for handle in list(self._handles):
+                    if handle.heard:
+                        await handle.heard.wait()
+        if self.around.spools:
+            self.loop.call_later(2, self._sweep, self.around.spools)
+
+    def _sweep(self, folder: str) -> None:
+        """Drop the spools of runs that the last daemon had not yet claimed, or had stored."""
+        spool.sweep(folder, {handle.address for handle in self._handles if handle.address})
+
+    def mop_up(self, handle: Supervised, then: Callable[[str], None]) -> None:
+        """Kill what a dead supervisor has left, and then say what is known."""
+        run, manager = handle.run, self._host.manager
+        _, boot, pid, _ = (handle.address or f"-{self._boot}-{handle.pid}-").split("-")
+        detail = "its supervisor died, so the job was killed and its outcome is unknown"
+        if boot != self._boot:
+            then("the host went down, so its outcome is unknown")
+        elif manager and run.unit:
+            manager.kill(run.unit, self._on_loop(lambda _: then(detail)))
+        else:
+            killing = self.loop.run_in_executor(None, _kill_session, int(pid), run.id)
+            killing.add_done_callback(lambda _: then(detail))
+
+    def close(self) -> None:
+        """Let go of all supervisors. Started runs go on."""
+        for handle in self._handles:
+            handle.tell_started()
+            handle.close()
+        self._line.clear()
+        self._nursery.close()
+        if self._host.manager:
+            self._host.manager.close()
+
+
+def _kill_session(session: int, run_id: int) -> None:
+    import psutil
+
+    doomed = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            # The variable too, as the number may since have gone to another session.
+            if os.getsid(process.pid) == session and (
+                process.environ().get("NGN_RUN_ID") == str(run_id)
+            ):
+                doomed += [process, *process.children(recursive=True)]
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()

@@ -1,0 +1,106 @@
+"""The supervisor's line to whichever daemon is up. What none has stored is kept, and sent again."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import deque
+from typing import TYPE_CHECKING
+
+from ngnd.core.messages import Decoder, encode
+from ngnd.system.credentials import peer_uid
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+
+class Link:
+    def __init__(self, descriptor: int) -> None:
+        self.daemon: socket.socket | None = socket.socket(
+            socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor
+        )
+        self.door: socket.socket | None = None
+        self.unsent = bytearray()
+        self.fresh: list[Message] = []  # records not yet sent
+        self.kept_size = 0
+        self.started_at: int | None = None
+        self.requests: dict[int, Message] = {}  # unanswered, or locks that are held
+        self._decoder = Decoder()
+        self._kept: deque[tuple[int, bytes]] = deque()  # sent, by their last seq
+        self._seq = 0
+        self._end = b""
+
+    def listen(self, address: str) -> None:
+        self.door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self.door.bind(f"\0{address}")
+        self.door.listen()
+
+    def accept(self) -> None:
+        assert self.door
+        try:
+            caller, _ = self.door.accept()
+        except OSError:
+            return
+        if peer_uid(caller) != os.getuid():
+            caller.close()
+            return
+        self.hang_up()
+        self.daemon = caller
+        self.unsent += self.story(with_requests=not self._end)
+        self.write()
+
+    def story(self, *, with_requests: bool = False) -> bytes:
+        """All that a daemon which knows nothing of this run needs to hear."""
+        hello = encode({"op": "hello", "started_at": self.started_at})
+        requests = map(encode, self.requests.values()) if with_requests else ()
+        return b"".join((hello, *(data for _, data in self._kept), *requests, self._end))
+
+    def hang_up(self) -> None:
+        if self.daemon:
+            self.daemon.close()
+        self.daemon, self._decoder = None, Decoder()
+        self.unsent.clear()
+
+    def read(self) -> list[Message]:
+        """Call when there is something to read, or to wait until there is."""
+        try:
+            data = self.daemon.recv(1 << 16) if self.daemon else b""
+        except OSError:
+            data = b""
+        if not data:
+            self.hang_up()
+        return self._decoder.feed(data)
+
+    def send(self, message: Message) -> None:
+        self.flush(encode(message))
+
+    def record(self, item: Message) -> None:
+        item["seq"] = self._seq = self._seq + 1
+        self.fresh.append(item)
+
+    def end(self, outcome: Message) -> None:
+        self._end = encode({"op": "end", **outcome})
+        self.flush(self._end)
+
+    def flush(self, then: bytes = b"") -> None:
+        data = b""
+        if self.fresh:
+            data, self.fresh = encode({"op": "records", "items": self.fresh}), []
+            self._kept.append((self._seq, data))
+            self.kept_size += len(data)
+        if self.daemon:
+            self.unsent += data + then
+            self.write()
+
+    def write(self) -> None:
+        try:
+            if self.daemon and self.unsent:
+                del self.unsent[: self.daemon.send(self.unsent, socket.MSG_DONTWAIT)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent.clear()  # reading will find it gone
+
+    def stored(self, seq: int) -> None:
+        while self._kept and self._kept[0][0] <= seq:
+            self.kept_size -= len(self._kept.popleft()[1])

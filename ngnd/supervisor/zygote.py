@@ -1,0 +1,54 @@
+"""A small process that forks supervisors. The daemon is too large to fork cheaply, or safely."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+
+from ngnd.supervisor.run import supervise
+from ngnd.system import credentials
+
+FREE_DESCRIPTORS_FROM = 10  # those below are kept clear for laying out a job's
+
+
+def main(open_files: int) -> None:
+    requests = socket.socket(fileno=os.dup(0))
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    while os.dup(null) < FREE_DESCRIPTORS_FROM:
+        pass
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, hard))
+    credentials.prctl(credentials.PR_SET_NAME, b"ngn-zygote")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.chdir("/")
+    gc.freeze()  # or a collection in a supervisor would copy every page that it shares
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+        if not request:
+            return
+        with contextlib.suppress(OSError):  # the daemon hears of it when the link closes
+            if pid := os.fork():
+                os.write(descriptors[0], b'{"op": "born", "pid": %d}\n' % pid)
+            else:
+                _become_supervisor(requests, null, *descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _become_supervisor(requests: socket.socket, null: int, link: int, gate: int) -> None:
+    try:
+        os.dup2(null, requests.fileno(), inheritable=False)
+        os.set_inheritable(link, False)
+        os.set_inheritable(gate, False)
+        supervise(link, gate)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(0)

@@ -1,0 +1,73 @@
+"""Acting as another user, and the marks that a process passes on to its children."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import grp
+import os
+import pwd
+import socket
+import struct
+from collections.abc import Iterator
+
+PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
+
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong)
+
+
+def prctl(option: int, value: int | bytes) -> None:
+    if _prctl(option, value, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def peer_uid(link: socket.socket) -> int:
+    uid: int = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+    return uid
+
+
+class Account:
+    """Whom a job runs as. Raises LookupError for a name that this host does not know."""
+
+    def __init__(self, user: str | None, group: str | None) -> None:
+        self.uid, self.gid = os.getuid(), os.getgid()
+        self.name, self.home = str(self.uid), os.environ.get("HOME", "/")
+        self._groups: list[int] | None = None  # None: stay who we are
+        try:
+            if user is None or user.isdigit():
+                entry = pwd.getpwuid(self.uid if user is None else int(user))
+            else:
+                entry = pwd.getpwnam(user)
+            self.name, self.home = entry.pw_name, entry.pw_dir
+        except KeyError:
+            if user is not None:
+                raise LookupError(f"user: there is no user {user}") from None
+        if user is not None:
+            self.uid, self.gid = entry.pw_uid, entry.pw_gid
+        own_group = self.gid
+        if group is not None:
+            try:
+                self.gid = int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
+            except KeyError:
+                raise LookupError(f"group: there is no group {group}") from None
+        if os.getuid() == 0 and (user or group):
+            self._groups = os.getgrouplist(self.name, own_group)
+        elif self.uid != os.getuid() or (group and self.gid != os.getgid()):
+            raise LookupError("user: only root can run a job as another user or group")
+
+    @contextlib.contextmanager
+    def acting(self, *, wholly: bool = False) -> Iterator[None]:
+        """Touch files as this user. `wholly` is for starting a program, which keeps no root."""
+        if self._groups is None:
+            yield
+            return
+        gids = os.getresgid()
+        os.setgroups(self._groups)
+        os.setresgid(self.gid if wholly else -1, self.gid, -1)
+        os.setresuid(self.uid if wholly else -1, self.uid, 0)  # exec overwrites the saved id
+        try:
+            yield
+        finally:
+            os.setresuid(0, 0, 0)
+            os.setresgid(*gids)

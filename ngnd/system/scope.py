@@ -1,0 +1,160 @@
+"""Transient scopes, through pydbus. All D-Bus work is done on one thread, off the tick's path."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+SYSTEMD = "org.freedesktop.systemd1"
+MANAGER = ("/org/freedesktop/systemd1", f"{SYSTEMD}.Manager")
+AT_ONCE = 64  # calls; the bus allows 128 pending replies
+PATIENCE = 20  # seconds for a reply, and again for the job
+LONGEST_NAME = 200
+
+
+class Refusal(NamedTuple):
+    name: str  # the last word of D-Bus's name for it, or empty if nobody answered
+    message: str
+
+
+Done = Callable[[Refusal | None], None]
+Property = int | str | list[str] | list[int]
+
+
+def unit_name(key: str, *numbers: int) -> str:
+    """`ngn-<key>-<run id>.scope`, with the key as systemd-escape would have it."""
+    escaped = re.sub(rb"^\.|[^\w:./]", lambda odd: b"\\x%02x" % odd[0][0], key.encode()).decode()
+    escaped = re.sub(r"\\x?.?$", "", escaped.replace("/", "-")[:LONGEST_NAME])
+    return "-".join(("ngn", escaped, *map(str, numbers))) + ".scope"
+
+
+def _variant(value: Property) -> str:
+    if isinstance(value, int):
+        return f"<uint64 {min(value, 1 << 62)}>"
+    numbers = isinstance(value, list) and isinstance(value[0], int)
+    return f"<{'@au ' * numbers}{json.dumps(value, ensure_ascii=False)}>"
+
+
+class Manager:
+    """The system's systemd for root, else the user's own. Raises OSError if it does not answer."""
+
+    def __init__(self) -> None:
+        try:
+            import pydbus
+            from gi.repository import Gio, GLib
+        except ImportError:
+            raise OSError("PyGObject is missing; install python3-gi or ngnd[scope]") from None
+        self._pydbus, self._gio, self._glib = pydbus, Gio, GLib
+        self._context = GLib.MainContext.new()
+        self._bus: Any = None
+        self._queue: deque[tuple[str, str, str | None, Done]] = deque()
+        self._jobs: dict[str, tuple[float, Done]] = {}
+        self._calls = 0
+        self._patrol: Any = None
+        self._closed = False
+        self._context.push_thread_default()
+        try:
+            question = GLib.Variant("(ss)", (MANAGER[1], "ControlGroup"))
+            properties = (MANAGER[0], "org.freedesktop.DBus.Properties", "Get")
+            answer = self._connection().call_sync(SYSTEMD, *properties, question, None, 0, 25_000)
+            self.cgroup: str = answer.unpack()[0]
+        except GLib.Error as error:
+            raise OSError(f"systemd does not answer on D-Bus: {error.message}") from None
+        finally:
+            self._context.pop_thread_default()
+        threading.Thread(target=self._serve, name="ngn-dbus", daemon=True).start()
+
+    def start_scope(self, unit: str, properties: Mapping[str, Property], done: Done) -> None:
+        """`done` is called, on the D-Bus thread, once the processes have been moved."""
+        # As text, which GLib parses many times faster than PyGObject packs values.
+        pairs = ", ".join(f'("{name}", {_variant(value)})' for name, value in properties.items())
+        arguments = f'({json.dumps(unit)}, "fail", [{pairs}], @a(sa(sv)) [])'
+        self._ask("StartTransientUnit", arguments, unit, done)
+
+    def kill(self, unit: str, done: Done) -> None:
+        self._ask("KillUnit", f'({json.dumps(unit)}, "all", 9)', None, done)
+
+    def close(self) -> None:
+        self._closed = True
+        self._context.wakeup()
+
+    def _ask(self, method: str, arguments: str, job: str | None, done: Done) -> None:
+        self._queue.append((method, arguments, job, done))
+        self._context.wakeup()
+
+    def _connection(self) -> Any:
+        if self._bus is None or self._bus.con.is_closed():
+            # Not the shared SystemBus(), which ends the process when the bus restarts.
+            self._bus = self._pydbus.connect(_address())
+            self._bus.con.signal_subscribe(
+                SYSTEMD, MANAGER[1], "JobRemoved", MANAGER[0], None, 0, self._job_removed
+            )
+        return self._bus.con
+
+    def _serve(self) -> None:
+        self._context.push_thread_default()
+        while not self._closed:
+            while self._queue and self._calls < AT_ONCE:
+                self._call(*self._queue.popleft())
+            if self._jobs and self._patrol is None:
+                self._patrol = self._glib.timeout_source_new(1000)
+                self._patrol.set_callback(self._give_up)
+                self._patrol.attach(self._context)
+            self._context.iteration(True)
+        if not self._bus.con.is_closed():
+            self._bus.con.close()
+
+    def _call(self, method: str, arguments: str, job: str | None, done: Done) -> None:
+        def replied(connection: Any, result: Any) -> None:
+            self._calls -= 1
+            try:
+                connection.call_finish(result)
+            except self._glib.Error as error:
+                if job is None or self._jobs.pop(job, None) is not None:
+                    done(self._refusal(error))
+            else:
+                if job is None:
+                    done(None)
+
+        try:
+            parsed = self._glib.Variant.parse(None, arguments, None, None)
+            self._connection().call(
+                SYSTEMD, *MANAGER, method, parsed, None, 0, PATIENCE * 1000, None, replied
+            )
+        except self._glib.Error as error:
+            done(self._refusal(error))
+            return
+        self._calls += 1
+        if job is not None:  # the reply comes before the move
+            self._jobs[job] = (time.monotonic() + 2 * PATIENCE, done)
+
+    def _refusal(self, error: Any) -> Refusal:
+        name = self._gio.DBusError.get_remote_error(error) or ""
+        return Refusal(name.rpartition(".")[2], error.message.split(f"{name}: ", 1)[-1])
+
+    def _job_removed(self, *signal: Any) -> None:
+        details = signal[5]
+        unit, result = (details.get_child_value(index).get_string() for index in (2, 3))
+        if waiting := self._jobs.pop(unit, None):
+            waiting[1](None if result == "done" else Refusal(result, f"its job ended: {result}"))
+
+    def _give_up(self, *_: object) -> bool:
+        """A restart of the bus or of systemd may swallow a signal."""
+        now, cut_off = time.monotonic(), self._bus.con.is_closed()
+        for unit in [unit for unit, (until, _) in self._jobs.items() if cut_off or until < now]:
+            self._jobs.pop(unit)[1](Refusal("", "systemd did not report back"))
+        if not self._jobs:
+            self._patrol = None
+        return bool(self._jobs)
+
+
+def _address() -> str:
+    if os.getuid() == 0:
+        return os.environ.get("DBUS_SYSTEM_BUS_ADDRESS", "unix:path=/run/dbus/system_bus_socket")
+    return f"unix:path={os.environ.get('XDG_RUNTIME_DIR', f'/run/user/{os.getuid()}')}/bus"
