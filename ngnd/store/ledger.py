@@ -1,0 +1,118 @@
+"""The ledger: open runs, each task's standing, and pauses. Only the scheduler reads it.
+
+It is apart from the history, and has room set aside, so that a locked history or a full disk stops
+no job. A run stays here from its claim until the history has its outcome.
+"""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from ngnd.core.problem import RefusedError
+from ngnd.core.run import Pause, Run, Standing
+from ngnd.system.sqlite import open_readonly, open_writable
+
+VERSION = 1
+RESERVE = 6 << 20  # bytes: some 10,000 runs
+LARGE_RESULT = 1000  # a longer one is left to the run's spool
+SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE runs (id INTEGER PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE standings (id TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE pauses (id TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE facts (id TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE reserve AS SELECT zeroblob({RESERVE});
+    DROP TABLE reserve;
+    PRAGMA user_version = {VERSION};
+    COMMIT;
+"""
+
+Record = TypeVar("Record", Run, Standing, Pause)
+Snapshot = dict[str, Any]
+Changes = dict[tuple[str, int | str], Any]  # by table and id; None deletes
+
+_NAMES = {kind: [each.name for each in fields(kind)] for kind in (Run, Standing, Pause)}
+_GETTERS = {kind: attrgetter(*names) for kind, names in _NAMES.items()}
+
+
+def snapshot(record: Run | Standing | Pause) -> Snapshot:
+    return dict(zip(_NAMES[type(record)], _GETTERS[type(record)](record), strict=True))
+
+
+def _revive(kind: type[Record], text: str) -> Record:
+    values: Snapshot = json.loads(text)
+    values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    return kind(**values)
+
+
+@dataclass(slots=True)
+class Memory:
+    """What the last scheduler left."""
+
+    runs: list[Run] = field(default_factory=list)
+    standings: dict[str, Standing] = field(default_factory=dict)
+    pauses: dict[str, Pause] = field(default_factory=dict)
+    last_id: int = 0
+    boot: str = ""
+
+
+class Ledger:
+    def __init__(self, path: str) -> None:
+        self._durable: bool | None = None
+        try:
+            self._db = open_writable(path, 0o600, timeout=1)
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version > VERSION:
+                raise RefusedError(f"{path} is from a newer release; upgrade ngnd")
+            self._db.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 200;"
+                "PRAGMA cache_size = -256; PRAGMA secure_delete = OFF;" + SCHEMA * (version == 0)
+            )
+            # Closed last, this keeps SQLite from deleting the log, and with it the log's room.
+            self._keeper = open_readonly(path)
+            self._keeper.execute("SELECT 1 FROM facts").fetchall()
+            self.memory = self._read()
+        except (sqlite3.Error, ValueError) as error:
+            raise RefusedError(
+                f"{path}: {error}; if it is damaged, move it away (pauses will be forgotten)"
+            ) from None
+
+    def _read(self) -> Memory:
+        def table(name: str) -> list[tuple[Any, str]]:
+            return self._db.execute(f"SELECT id, value FROM {name} ORDER BY id").fetchall()
+
+        return Memory(
+            [_revive(Run, text) for _, text in table("runs")],
+            {key: _revive(Standing, text) for key, text in table("standings")},
+            {key: _revive(Pause, text) for key, text in table("pauses")},
+            **{name: json.loads(text) for name, text in table("facts")},
+        )
+
+    def write(self, changes: Changes, *, durable: bool) -> None:
+        db = self._db
+        if durable is not self._durable:
+            db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self._durable = durable
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            for (table, name), value in changes.items():
+                if value is None:
+                    db.execute(f"DELETE FROM {table} WHERE id = ?", (name,))
+                else:
+                    db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (name, _text(value)))
+
+    def close(self) -> None:
+        self._db.close()
+        self._keeper.close()
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        value = {name: item for name, item in value.items() if item is not None}
+        if len(value.get("result", "")) > LARGE_RESULT:
+            del value["result"]
+    return json.dumps(value)
