@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from ngnd.core.run import Trigger
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
 
@@ -12,6 +13,7 @@ class Bid(NamedTuple):
     task: Task
     scheduled_for: Instant
     run_id: int  # of the first attempt, on the bidding host
+    trigger: Trigger = "schedule"
 
 
 class Verdict(NamedTuple):

@@ -154,18 +154,21 @@ class Engine:
 
     # What an operator asks for
 
-    def trigger(self, key: str, trigger: Trigger = "manual") -> Run:
-        """Fire a task now, and return the run as it stands after the gates."""
+    def trigger(self, key: str, *, once: bool = False) -> Run:
+        """Fire a task now. With `once`, the run takes no notice of the task's next fire."""
+        return self._by_hand(self.slots[key], "once" if once else "manual")
+
+    def _by_hand(self, slot: Slot, trigger: Trigger) -> Run:
         if not self._going:
             raise RefusedError("the scheduler is stopping")
-        return self._fire_now(self.slots[key], trigger).run
+        return self._fire_now(slot, trigger).run
 
     def try_out(self, task: Task) -> Run:
         """Fire a task that no source holds."""
         slot = self._slot(task)
         slot.task, slot.version = task, self.world.books.define(task, self.world.now())
         self.world.books.undefine(task.key)
-        return self.trigger(task.key, "live")
+        return self._by_hand(slot, "live")
 
     def _fire_now(self, slot: Slot, trigger: Trigger) -> Attempt:
         attempt = Attempt(slot, slot.task, self._run_now(slot, trigger))
@@ -196,7 +199,7 @@ class Engine:
         return [attempt.run.id for attempt in chosen]
 
     def pause(self, key: str, pause: Pause) -> None:
-        slots = list(self.slots.values()) if key == ALL_TASKS else [self.slots[key]]
+        slots = [slot for name, slot in self.slots.items() if key in (name, ALL_TASKS)]
         for slot in slots:
             self._ticker.settle_up(slot)
         self.world.pauses[key] = pause
@@ -211,33 +214,38 @@ class Engine:
     def _await_end(self, key: str, pause: Pause) -> None:
         def expire() -> None:
             if self.world.pauses.get(key) is pause:
-                self._lift([key])
+                self.resume([key])
 
         if pause.until is not None:
             self.world.agenda.add(pause.until, expire)
 
-    def resume(self, key: str) -> list[str]:
-        keys = [paused for paused in self.world.pauses if key in (paused, ALL_TASKS)]
-        self._lift(keys)
-        return keys
-
-    def _lift(self, keys: Sequence[str]) -> None:
+    def resume(self, keys: Sequence[str]) -> None:
         slots = [slot for key, slot in self.slots.items() if key in keys or ALL_TASKS in keys]
         for slot in slots:
             self._ticker.settle_up(slot)
         for key in keys:
-            del self.world.pauses[key]
+            self.world.pauses.pop(key, None)
             self.world.books.pause(key, None)
         for slot in slots:
             if slot.standing.paused_row and not self.world.pause_of(slot.task.key):
                 slot.standing.paused_row = ()
                 self.world.stand(slot)
 
+    def learn(self, key: str, failures: int, last_success_at: Instant | None) -> Standing | None:
+        """Another scheduler has ended one of this task's fires."""
+        if (slot := self.slots.get(key)) is None:
+            return None
+        standing = slot.standing
+        standing.failures, standing.held_back = failures, 0
+        standing.last_success_at = last_success_at
+        self.world.stand(slot)
+        return standing
+
     # What follows from a fire's end
 
     def _settled(self, slot: Slot, run: Run) -> None:
-        if run.over and isinstance(slot.task.timing, FromEnd) and slot.standing.timing:
-            slot.standing.cursor = max(slot.standing.cursor, run.ended_at or 0)
+        if run.ended_at and isinstance(slot.task.timing, FromEnd) and slot.standing.timing:
+            slot.standing.cursor = max(slot.standing.cursor, run.ended_at)
             self.world.stand(slot)
             if self._going and slot.defined and self._schedules(slot.task):
                 self._ticker.unplan(slot)
@@ -262,7 +270,10 @@ class Engine:
 
     def _follow(self, slot: Slot) -> None:
         keys = _upstream(slot.task)
-        ready = keys and set(keys) <= set(slot.standing.satisfied)
+        # In a fleet the others may have succeeded elsewhere, which only the arbiter knows.
+        tasks = [slot.task, *(self.slots[key].task for key in keys if key in self.slots)]
+        enough = any if all(map(self.world.arbiter_of, tasks)) else all
+        ready = keys and enough(key in slot.standing.satisfied for key in keys)
         if ready and self._going and slot.defined and self._schedules(slot.task):
             slot.standing.satisfied = ()
             self.world.stand(slot)

@@ -43,7 +43,7 @@ class Gates:
         """Take a fire whose time has come through the gates."""
         slot = attempt.slot
         if self._world.pauses and self._paused(attempt):
-            return None
+            return
         if earlier := slot.fires[: slot.fires.index(attempt)]:
             queued = [other for other in earlier if other.phase is Phase.QUEUED]
             choice = policy.on_overlap(
@@ -54,14 +54,16 @@ class Gates:
             ):
                 choice = "wait"
             if choice == "skip":
-                return self._fates.skip(attempt, STILL_RUNNING, f"run {earlier[0].run.id}")
+                self._fates.skip(attempt, STILL_RUNNING, f"run {earlier[0].run.id}")
+                return
             if sum(other.phase is not Phase.RUNNING for other in earlier) >= policy.MAX_WAITING:
-                return self._fates.skip(attempt, BACKLOG)
+                self._fates.skip(attempt, BACKLOG)
+                return
             if choice != "run":
                 self._fates.hold(attempt, Phase.QUEUED, f"waiting for run {earlier[-1].run.id}")
                 for other in reversed(earlier) if choice == "replace" else ():
                     self._fates.kill(other, f"replaced by run {attempt.run.id}")
-                return None
+                return
         self._pass_breaker(attempt)
 
     def its_turn(self, attempt: Attempt) -> None:
@@ -81,7 +83,8 @@ class Gates:
         if attempt.by_hand or not policy.breaker_is_open(
             breaker, standing.failures, standing.held_back
         ):
-            return self.pass_locks(attempt)
+            self.pass_locks(attempt)
+            return
         standing.held_back += 1
         self._fates.skip(attempt, CIRCUIT_OPEN, f"{standing.failures} fires in a row failed")
 
@@ -93,20 +96,24 @@ class Gates:
             holder = self._locks.holder(name)
             detail = f"by {holder.task}, run {holder.id}"
             if not task.lock_wait:
-                return self._fates.skip(attempt, lock_held(name), detail)
+                self._fates.skip(attempt, lock_held(name), detail)
+                return
             self._fates.hold(attempt, Phase.WAITING, f"{lock_held(name)} {detail}")
             self._locks.wait(name, attempt, lambda: self.pass_locks(attempt))
-            return self._be_patient(attempt, task.lock_wait, lock_held(name), detail)
+            self._be_patient(attempt, task.lock_wait, lock_held(name), detail)
+            return
         # Locks are taken only with room to run: a waiting fire must not block a running job.
         if limit is not None and len(self._inside) >= limit:
             self._outside[attempt] = None
-            return self._fates.hold(attempt, Phase.WAITING, f"waiting: max_running is {limit}")
+            self._fates.hold(attempt, Phase.WAITING, f"waiting: max_running is {limit}")
+            return
         self._inside.add(attempt)
         if wanted:
             run.holds = wanted
             self._locks.take(wanted, run)
         if attempt.won or not self._world.arbiter_of(task, run.trigger):
-            return self._fates.admit(attempt)
+            self._fates.admit(attempt)
+            return
         attempt.phase = Phase.BIDDING
         self._bids.append(attempt)
         if len(self._bids) == 1:
@@ -127,7 +134,7 @@ class Gates:
 
     def _send_bids(self) -> None:
         bidders, self._bids = self._bids, []
-        bids = [Bid(bidder.task, bidder.run.scheduled_for, bidder.run.id) for bidder in bidders]
+        bids = [Bid(b.task, b.run.scheduled_for, b.run.id, b.run.trigger) for b in bidders]
 
         def decided(verdicts: Sequence[Verdict]) -> None:
             for bidder, verdict in zip(bidders, verdicts, strict=True):

@@ -37,7 +37,7 @@ class Loop:
     def _arm(self) -> None:
         self._arming = None
         timer = self._agenda.first()
-        self._alarm.set(timer and timer.at * 1_000_000 - EARLY * timer.sharp)
+        self._alarm.set(timer.at * 1_000_000 - EARLY * timer.sharp if timer else None)
         self._notice_step()
 
     def _notice_step(self) -> None:

@@ -90,6 +90,9 @@ class Listener:
     def started(self, task: Task, run: Run) -> None:
         """An attempt has started."""
 
+    def logged(self, task: Task, run: Run, records: Sequence[Message]) -> None:
+        """A run has written to its log."""
+
     def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
         """A row is final, skipped ones too. Unless `run.retried`, so is its fire.
 

@@ -119,7 +119,8 @@ class Runner:
         attempt.phase, attempt.run.detail = Phase.ADMITTED, None
         attempt.cancel_timers()
         if attempt.claimed:
-            return self._start(attempt)
+            self._start(attempt)
+            return
         if attempt.handle is None:
             if attempt.slot.defined:  # it may have waited through an edit
                 attempt.task, attempt.run.version = attempt.slot.task, attempt.slot.version
@@ -175,7 +176,8 @@ class Runner:
         slot.skipping = True
         if reason == PAUSED and not attempt.written:
             self.miss(slot, run, detail)
-            return self._close(attempt)
+            self._close(attempt)
+            return
         outcome = Outcome(status="skipped", skip_reason=reason, detail=detail)
         self._finish(attempt, outcome)
         if run.attempt > 1:  # a retry that never came: the fire has failed
@@ -186,7 +188,9 @@ class Runner:
 
     def concede(self, attempt: Attempt) -> None:
         if attempt.written or attempt.by_hand:
-            return self.skip(attempt, CALLED_OFF, "another scheduler took this fire")
+            self.skip(attempt, CALLED_OFF, "another scheduler took this fire")
+            return
+        attempt.run.ended_at = self._world.now()
         self._close(attempt)
 
     def miss(self, slot: Slot, run: Run, detail: str | None, reason: str = MISSED) -> None:
@@ -207,13 +211,14 @@ class Runner:
 
     def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
         if (attempt := self._handled.get(run_id)) is None:
-            return None
+            return
         run, slot = attempt.run, attempt.slot
         self._job_locks.forget(run_id)
         if not lingers:
             del self._handled[run_id]
         if attempt.phase is Phase.OVER:  # known before the restart; only its records were wanted
-            return self._retell(attempt, outcome)
+            self._retell(attempt, outcome)
+            return
         self._finish(attempt, outcome)
         wanted = (
             outcome.status == "failure"
@@ -228,13 +233,17 @@ class Runner:
         if due:
             run.retried = True
             self._world.tell("ended", attempt.task, run, outcome, slot.standing)
-            return self._retry(attempt, due)
+            self._retry(attempt, due)
+            return
+        attempt.lingering = outcome if lingers else None
         self._settle(attempt, run, outcome)
         if not lingers:
             self._close(attempt)
 
     def gone(self, run_id: int) -> None:
         if attempt := self._handled.pop(run_id, None):
+            if attempt.lingering:
+                self._release(attempt, attempt.run, attempt.lingering)
             self._close(attempt)
 
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
@@ -285,12 +294,16 @@ class Runner:
         elif run.status == "failure":
             standing.failures, standing.held_back = standing.failures + 1, 0
         world.stand(attempt.slot)
-        if arbiter := world.arbiter_of(attempt.task, run.trigger):
+        if not attempt.lingering:
+            self._release(attempt, run, outcome)
+        world.tell("ended", attempt.task, run, outcome, standing)
+
+    def _release(self, attempt: Attempt, run: Run, outcome: Outcome) -> None:
+        if arbiter := self._world.arbiter_of(attempt.task, run.trigger):
             if attempt.won:
                 arbiter.release(attempt.task, run, outcome)
             else:
                 arbiter.passed(attempt.task, run)
-        world.tell("ended", attempt.task, run, outcome, standing)
 
     def _close(self, attempt: Attempt) -> None:
         slot = attempt.slot
@@ -310,18 +323,22 @@ class Runner:
 
     def broke(self, run_id: int) -> None:
         if (attempt := self._handled.get(run_id)) is None:
-            return None
+            return
         if attempt.phase is Phase.OVER:
             del self._handled[run_id]
-            return self._save_last(attempt)
+            self._save_last(attempt)
+            return
         if attempt.phase is Phase.AHEAD:
-            return self.withdraw(attempt.slot)
+            self.withdraw(attempt.slot)
+            return
         if attempt.adopted:
-            return self._never_started(attempt)
+            self._never_started(attempt)
+            return
         attempt.breaks += 1
         if attempt.breaks > MAX_BREAKS:
             detail = "its supervisor keeps dying before the start"
-            return self.ended(run_id, Outcome(status="failure", reason="spawn", detail=detail))
+            self.ended(run_id, Outcome(status="failure", reason="spawn", detail=detail))
+            return
         attempt.run.status, attempt.run.started_at = "pending", None
         self._let_go(attempt)
         self.admit(attempt)
@@ -332,6 +349,8 @@ class Runner:
         if (attempt := self._handled.get(run_id)) and (handle := attempt.handle):
             last = records[-1]["seq"]
             self._world.books.record(attempt.run, records, lambda: handle.stored(last))
+            if lines := [record for record in records if record["op"] == "log"]:
+                self._world.tell("logged", attempt.task, attempt.run, lines)
 
     def asked(self, run_id: int, request: Message) -> None:
         attempt = self._handled.get(run_id)
@@ -375,6 +394,7 @@ class Runner:
     def _retell(self, attempt: Attempt, outcome: Outcome) -> None:
         """Say again how it ended, since the last scheduler may have died before it did."""
         world, run = self._world, attempt.run
+        run.result = run.result or outcome.result  # the ledger keeps no large ones
         self._save_last(attempt)
         outcome = replace(outcome, status=run.status, reason=run.reason, detail=run.detail)
         if run.started_at and not run.retried and (to := world.arbiter_of(attempt.task)):
@@ -404,13 +424,15 @@ class Runner:
         if run.trigger == "schedule" and run.scheduled_for > attempt.slot.standing.cursor:
             attempt.written = attempt.won = False  # its tick was not reached: it is still to come
             self._let_go(attempt)
-            return self._close(attempt)
+            self._close(attempt)
+            return
         self._let_go(attempt)
         attempt.phase = Phase.WAITING
         if run.attempt == 1 and not policy.within_grace(
             attempt.task, run.due_at, self._world.now()
         ):
-            return self.skip(attempt, MISSED, "the scheduler stopped before it could start")
+            self.skip(attempt, MISSED, "the scheduler stopped before it could start")
+            return
         self.gates.leave(attempt, keep_locks=run.attempt > 1)
         if self._early is None:
             self._rejoin(attempt)

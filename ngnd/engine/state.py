@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ngnd.core.launch import Handle
-from ngnd.core.run import ALL_TASKS, Pause, Run, Standing, Trigger
+from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing, Trigger
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.engine.agenda import Agenda, Timer
@@ -58,6 +58,7 @@ class Attempt:
     claimed: bool = False
     written: bool = False  # it has a row
     adopted: bool = False
+    lingering: Outcome | None = None  # it has ended so, but its work goes on
     won: bool = False  # from the arbiter
     overran: bool = False
     last_try: bool = False
@@ -117,6 +118,7 @@ class World:
     def tell(self, event: str, *arguments: Any) -> None:
         for listener in self.listeners:
             try:
-                getattr(listener, event)(*arguments)
+                if hear := getattr(listener, event, None):
+                    hear(*arguments)
             except Exception:
                 log.exception("a listener failed on %r", event)

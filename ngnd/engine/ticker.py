@@ -31,8 +31,8 @@ class Ticker:
 
     @property
     def next_due(self) -> tuple[Instant, str] | None:
-        tick = self._ticks[min(self._ticks)] if self._ticks else None
-        return tick and (tick.due, next(iter(tick.slots)).task.key)
+        due = min(self._ticks, default=None)
+        return None if due is None else (due, next(iter(self._ticks[due].slots)).task.key)
 
     def unplan(self, slot: Slot) -> None:
         self._runner.withdraw(slot)

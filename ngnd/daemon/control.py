@@ -1,0 +1,205 @@
+"""The daemon's end of the control socket. system/control.py has the requests and replies."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING
+
+from ngnd.core import globs
+from ngnd.core.messages import MAX_MESSAGE, encode
+from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing
+from ngnd.core.suggest import did_you_mean
+from ngnd.core.task import Task
+from ngnd.engine.ports import Listener
+from ngnd.system import clock
+from ngnd.system.control import short_path
+from ngnd.system.credentials import peer_uid
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+    from ngnd.daemon.daemon import Daemon
+
+LIVE_KEY = "@live"
+
+
+class Control(Listener):
+    def __init__(self, daemon: Daemon) -> None:
+        self.clients = 0
+        self._daemon, self._engine = daemon, daemon.engine
+        self._watchers: set[Callable[[Run], None]] = set()
+        self._server: asyncio.Server | None = None
+
+    async def open(self) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        os.fchmod(listener.fileno(), 0o600)  # the mode that binding gives the file
+        with short_path(self._daemon.settings.place.socket) as path:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            listener.bind(path)
+        self._server = await asyncio.start_server(self._attend, sock=listener, limit=MAX_MESSAGE)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            with contextlib.suppress(OSError):
+                os.unlink(self._daemon.settings.place.socket)
+
+    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+        for watcher in self._watchers:
+            watcher(run)
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.clients += 1
+        try:
+            if peer_uid(writer.get_extra_info("socket")) not in (0, os.getuid()):
+                raise RefusedError("only root and the scheduler's own user may do this")
+            request = json.loads(await reader.readline())
+            if request["op"] in ("trigger", "live"):
+                async for reply in self._run(request):
+                    writer.write(encode(reply))
+            else:
+                writer.write(encode(await self._answer(request)))
+        except (RefusedError, InvalidError) as error:
+            writer.write(encode({"error": str(error)}))
+        except (ValueError, LookupError, TypeError) as error:
+            writer.write(encode({"error": f"the scheduler cannot read this request: {error!r}"}))
+        except (ConnectionError, asyncio.CancelledError):
+            pass
+        finally:
+            writer.close()
+            self.clients -= 1
+            self._daemon.idle()
+
+    async def _answer(self, request: Message) -> Message:
+        daemon = self._daemon
+        match request["op"]:
+            case "status":
+                return daemon.status()
+            case "reload":
+                await daemon.reload(allow_empty=bool(request.get("allow_empty")))
+                return {"tasks": len(self._keys()), "problems": daemon.problems}
+            case "kill":
+                return {"killed": await self._kill(request)}
+            case "pause":
+                return await self._pause(request)
+            case "resume":
+                return await self._resume(request["task"])
+            case "match":
+                await daemon.reload_sources()
+                chosen = chooser(request["pattern"], daemon.settings.place.root)
+                slots = self._engine.slots
+                return {"tasks": [key for key in self._keys() if chosen(slots[key].task)]}
+            case "stop":
+                daemon.drain()
+            case "hand_over":
+                daemon.leave()
+            case unknown:
+                raise RefusedError(f"this scheduler does not know how to {unknown}; restart it")
+        return {}
+
+    def _keys(self) -> list[str]:
+        return sorted(key for key, slot in self._engine.slots.items() if slot.defined)
+
+    async def _known(self, key: str) -> str:
+        if not ((slot := self._engine.slots.get(key)) and slot.defined):
+            await self._daemon.reload_sources()  # it may have been saved a moment ago
+            if key not in (keys := self._keys()):
+                raise RefusedError(f"there is no task {key}{did_you_mean(key, keys)}")
+        return key
+
+    @contextlib.contextmanager
+    def _endings(self) -> Iterator[asyncio.Queue[Run]]:
+        ended = asyncio.Queue[Run]()
+        watcher = ended.put_nowait
+        self._watchers.add(watcher)
+        try:
+            yield ended
+        finally:
+            self._watchers.remove(watcher)
+
+    async def _run(self, request: Message) -> AsyncIterator[Message]:
+        engine, books, live = self._engine, self._daemon.books, request["op"] == "live"
+        task = await self._draft(request["code"]) if live else None
+        key = task.key if task else await self._known(request["task"])
+        trigger = request.get("trigger")
+        with self._endings() as ended:
+            run = engine.try_out(task) if task else engine.trigger(key, once=trigger == "once")
+            first = run.id
+            await books.settled()
+            yield {"run": first}
+            while live or request.get("wait"):
+                run = await ended.get()
+                if first not in (run.id, run.retry_of):
+                    continue
+                retries = [a.run.id for a in engine.open if a.run.retry_of == first]
+                await books.settled()
+                if not run.retried:
+                    yield {"done": run.id, "status": run.status}
+                    return
+                for retry in retries:
+                    yield {"run": retry}
+
+    async def _draft(self, code: str) -> Task:
+        from ngnd.sources.check import read_task_file
+
+        settings = self._daemon.settings
+        if settings.place.root is None:
+            raise RefusedError("the live editor is for projects only")
+        path = os.path.join(settings.place.definitions, "_live.py")
+        task = await asyncio.to_thread(read_task_file, path, settings, code=code, timing="@manual")
+        if reason := self._daemon.host.veto(task):
+            raise RefusedError(reason)
+        return dataclasses.replace(task, key=LIVE_KEY, overlap="allow", notify=None, ping=None)
+
+    async def _kill(self, request: Message) -> list[int]:
+        key, run_id = request.get("task"), request.get("run")
+        if key is not None and key not in self._engine.slots:
+            await self._known(key)
+        if key is None and run_id is None:
+            raise RefusedError("name a task or a run")
+        with self._endings() as ended:
+            killed = self._engine.kill(key=key, run_id=run_id, detail="killed by `ngn kill`")
+            while any(a.run.id in killed and not a.run.over for a in self._engine.open):
+                with contextlib.suppress(TimeoutError):  # a fire that another host took just goes
+                    await asyncio.wait_for(ended.get(), 1)
+        await self._daemon.books.settled()
+        return killed
+
+    async def _pause(self, request: Message) -> Message:
+        key, now, duration = request["task"], clock.now(), request.get("duration")
+        if key != ALL_TASKS:
+            await self._known(key)
+        until = None if duration is None else now + int(duration)
+        pause = Pause(now, until, str(request.get("reason") or "")[:500])
+        await self._daemon.set_pauses([key], pause)
+        return {}
+
+    async def _resume(self, key: str) -> Message:
+        pauses = self._engine.world.pauses
+        if key != ALL_TASKS and key not in pauses:
+            await self._known(key)
+            if ALL_TASKS in pauses:
+                raise RefusedError("all tasks are paused together; use `ngn resume --all`")
+        keys = [paused for paused in pauses if key in (paused, ALL_TASKS)]
+        await self._daemon.set_pauses(keys, None)
+        return {"resumed": keys}
+
+
+def chooser(pattern: str, root: str | None) -> Callable[[Task], bool]:
+    """Matches a task by its key, or by its file's path below the project or its tasks folder."""
+    matches = globs.matcher([pattern.removeprefix("./")])
+
+    def chosen(task: Task) -> bool:
+        file = task.origin.file
+        below = file.removeprefix(f"{root}/")
+        names = (task.key, file, below, below.removeprefix("tasks/"))
+        return task.key == pattern or any(map(matches, names))
+
+    return chosen

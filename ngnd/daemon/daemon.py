@@ -1,0 +1,308 @@
+"""The scheduler's parts, put together."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
+
+import ngnd
+from ngnd.core.problem import Problem, RefusedError
+from ngnd.core.reconcile import Change
+from ngnd.core.run import Pause
+from ngnd.core.settings import Settings
+from ngnd.core.task import Task
+from ngnd.daemon import premises
+from ngnd.daemon.control import Control, chooser
+from ngnd.daemon.journal_entries import JournalEntries
+from ngnd.daemon.status_line import StatusLine
+from ngnd.engine.engine import Engine
+from ngnd.engine.loop import Loop
+from ngnd.engine.ports import Listener
+from ngnd.engine.state import World
+from ngnd.executor.host import Host
+from ngnd.executor.nursery import Nursery
+from ngnd.executor.supervised import SupervisedExecutor
+from ngnd.notify.notifier import Notifier
+from ngnd.sources.catalog import Catalog
+from ngnd.sources.settings_file import load_settings
+from ngnd.store.books import Books
+from ngnd.system import clock, service
+from ngnd.system.identity import boot_id
+
+if TYPE_CHECKING:
+    from ngnd.coordinator.arbiter import FleetArbiter
+    from ngnd.core.messages import Message
+
+log = logging.getLogger("ngnd")
+
+MAX_RUNNING = 2000  # unless the settings say otherwise: each run costs a supervisor
+ADOPTION = 5  # seconds for the last scheduler's runs to report
+IDLE = 2  # seconds after which an on-demand scheduler exits
+NEED_RESTART = ("db_path", "executor", "coordinator", "port")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Role:
+    schedule: str | bool = True  # all tasks, those that match a pattern, or none
+    extra: Sequence[Task] = ()  # in place of the sources' tasks
+    listeners: Sequence[Listener] = ()
+    on_ready: Callable[[Message], None] | None = None
+
+
+class Daemon:
+    def __init__(self, settings: Settings, role: Role, host: Host, nursery: Nursery) -> None:
+        self.settings, self.host, self._role = settings, host, role
+        self.problems: list[Problem] = []
+        self._loop = asyncio.get_running_loop()
+        self._started_at, self._name, boot = clock.now(), socket.gethostname(), boot_id()
+        self._finished = asyncio.Event()
+        self._draining = False
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._settings_problems: list[Problem] = []
+        self._reloading = asyncio.Lock()
+        self._stop_metrics: Callable[[], None] = lambda: None
+        self._arbiter: FleetArbiter | None = None
+        self.books = Books(
+            os.path.join(settings.place.state, "ledger.sqlite"),
+            premises.history_file(settings, self._name, host.executor),
+            settings.retention,
+            boot,
+        )
+        self.books.on_trouble = self._storage_trouble
+        self._executor = SupervisedExecutor(host, premises.surroundings(settings), nursery)
+        memory, pattern = self.books.memory, role.schedule
+        world = World(
+            now=clock.now,
+            executor=self._executor,
+            books=self.books,
+            host=self._name,
+            max_running=settings.max_running or MAX_RUNNING,
+            boot=boot,
+            last_id=memory.last_id,
+            standings=memory.standings,
+            pauses=memory.pauses,
+        )
+        chosen = chooser(pattern, settings.place.root) if isinstance(pattern, str) else None
+        self.engine = Engine(world, chosen or (lambda task: bool(pattern)))
+        self.engine.on_idle = self.idle
+        self._notifier = Notifier(settings, self._name)
+        self._status = StatusLine(self.engine, self.troubles)
+        self._control = Control(self)
+        self._catalog = Catalog(settings, changed=self._changed, veto=host.veto)
+        notifier = cast(Listener, self._notifier)
+        world.listeners = [notifier, self._status, self._control, *role.listeners]
+
+    async def serve(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._executor.close)
+            stack.callback(self._notifier.close)
+            stack.push_async_callback(self.books.close)
+            live_url = self._open_doors(stack)
+            await self._take_over(stack)
+            await self._control.open()
+            stack.callback(self._control.close)
+            await self.books.settled()
+            self._status.ready()  # before the first scope: systemd orders those after us
+            stack.callback(Loop(self.engine).close)
+            memory, world = self.books.memory, self.engine.world
+            self.engine.begin(new_boot=memory.boot not in ("", world.boot))
+            memory.runs.clear()
+            self._status.send()
+            if self._role.on_ready:
+                self._role.on_ready(self.status() | {"live_url": live_url})
+            self.idle()
+            await self._finished.wait()
+            service.notify(STOPPING=1)
+            self.engine.halt(call_off=False)
+            await self.books.settled()
+
+    def _open_doors(self, stack: contextlib.AsyncExitStack) -> str | None:
+        world = self.engine.world
+        if self._executor.around.journal:
+            entries = JournalEntries()
+            world.listeners = [entries, *world.listeners]
+            stack.callback(entries.close)
+        if self.settings.coordinator:
+            self._join_fleet(self.settings.coordinator, stack)
+        if self._role.schedule is False or self._role.extra:
+            return None
+        self._serve_metrics(self.settings)
+        stack.callback(lambda: self._stop_metrics())
+        if self.settings.place.root is None:
+            return None
+        from ngnd.daemon import live
+
+        url, stop = live.start(self.settings)
+        stack.callback(stop)
+        return url
+
+    def _serve_metrics(self, settings: Settings) -> None:
+        stop = self._stop_metrics
+        if settings.metrics_listen:
+            from ngnd.daemon import metrics_server
+
+            self._stop_metrics = metrics_server.start(settings, self.troubles)
+        else:
+            self._stop_metrics = lambda: None
+        stop()
+
+    def _join_fleet(self, url: str, stack: contextlib.AsyncExitStack) -> None:
+        from ngnd.coordinator import open_arbiter
+
+        settings, engine = self.settings, self.engine
+
+        def learn(key: str, failures: int, last_success_at: int | None) -> None:
+            if standing := engine.learn(key, failures, last_success_at):
+                self._notifier.learned(key, standing)
+
+        def kill(run_id: int) -> None:
+            engine.kill(run_id=run_id, detail="killed from another host")
+
+        arbiter = engine.world.arbiter = self._arbiter = open_arbiter(
+            url, host=self._name, state=settings.place.state, retention=settings.retention
+        )
+        arbiter.on_standing, arbiter.on_kill = learn, kill
+        arbiter.on_pause = lambda key, pause: self._apply_pauses([key], pause)
+        stack.callback(arbiter.close)
+        stack.push_async_callback(arbiter.flush)
+
+    async def _take_over(self, stack: contextlib.AsyncExitStack) -> None:
+        """Load the tasks, and find the runs that the last scheduler left."""
+        if self._role.extra:
+            vetoes = [reason for task in self._role.extra if (reason := self.host.veto(task))]
+            if vetoes:
+                raise RefusedError(vetoes[0])
+            self.engine.update(self._role.extra)
+        else:
+            stack.callback(self._catalog.close)
+            await self._catalog.start()
+        self.engine.recover(self.books.memory.runs, self._executor)
+        await self._executor.adopted(ADOPTION)
+        if self._arbiter:
+            self._arbiter.resume(attempt.fire_id for attempt in self.engine.open)
+
+    # What changes while it runs
+
+    def _changed(self, change: Change) -> None:
+        self.engine.update(change.updated, change.removed)
+        self._report([*self._settings_problems, *change.problems])
+
+    def _report(self, problems: list[Problem]) -> None:
+        self._notifier.problems(problems)
+        if problems == self.problems:
+            self._status.stale()
+            return
+        known = set(self.problems)
+        for problem in problems:
+            if problem not in known:
+                log.error("%s", problem)
+        self.problems = self._status.problems = problems
+        self.books.problems(problems)
+        self._status.send()
+
+    def _storage_trouble(self) -> None:
+        text = "; ".join(self.books.troubles.values()) or None
+        log.error("%s", text) if text else log.info("the history can be written again")
+        self._notifier.trouble(text)
+        self._status.send()
+
+    async def reload(self, *, allow_empty: bool = False) -> None:
+        async with self._reloading:
+            if not self._role.extra:
+                await self._reload_settings()
+                await self._catalog.reload(self.settings, allow_empty)
+        await self.books.settled()
+        self._status.send()
+
+    async def reload_sources(self) -> None:
+        async with self._reloading:
+            if not self._role.extra:
+                await self._catalog.reload(self.settings)
+
+    async def _reload_settings(self) -> None:
+        old = self.settings
+        try:
+            new = await asyncio.to_thread(load_settings, old.place)
+            if new.metrics_listen != old.metrics_listen and self._role.schedule:
+                self._serve_metrics(new)
+        except RefusedError as error:
+            why = str(error).removeprefix(old.place.settings).lstrip(": ")
+            self._settings_problems = [
+                Problem(old.place.settings, None, None, f"the old settings stay: {why}")
+            ]
+            return
+        fixed = {
+            name: was for name in NEED_RESTART if (was := getattr(old, name)) != getattr(new, name)
+        }
+        self._settings_problems = [
+            Problem(old.place.settings, None, name, "this change takes a restart") for name in fixed
+        ]
+        self.settings = new = replace(new, **fixed)
+        self._executor.around = premises.surroundings(new)
+        self.books.history.policy = new.retention
+        self._notifier.configure(new)
+        self.engine.limit(new.max_running or MAX_RUNNING)
+
+    async def set_pauses(self, keys: Sequence[str], pause: Pause | None) -> None:
+        self._apply_pauses(keys, pause)
+        for key in keys if self._arbiter else ():
+            assert self._arbiter
+            self._arbiter.pause(key, pause)
+        await self.books.settled()
+
+    def _apply_pauses(self, keys: Sequence[str], pause: Pause | None) -> None:
+        if pause is None:
+            self.engine.resume(keys)
+        else:
+            for key in keys:
+                self.engine.pause(key, pause)
+        self._status.send()
+
+    def troubles(self) -> list[str]:
+        fleet = self._arbiter.troubles() if self._arbiter else []
+        return [*self.books.troubles.values(), *self._notifier.troubles(), *fleet]
+
+    def status(self) -> Message:
+        return {
+            "pid": os.getpid(),
+            "host": self._name,
+            "executor": self.host.executor,
+            "started_at": self._started_at,
+            "version": ngnd.__version__,
+            "schedule": self._role.schedule,
+            "troubles": self.troubles(),
+        }
+
+    # Stopping
+
+    def leave(self) -> None:
+        """Stop now. Runs go on, for the next scheduler to adopt."""
+        self._finished.set()
+
+    def drain(self, *, kill: bool = False) -> None:
+        """Stop once the runs are over. Asked a second time, kill them."""
+        if self._draining or kill:
+            self.engine.kill(detail="the scheduler was interrupted")
+        elif running := sum(attempt.run.status == "running" for attempt in self.engine.open):
+            log.info("waiting for %d running; interrupt again to kill", running)
+        self._draining = True
+        self.engine.halt(call_off=True)
+        self.idle()
+
+    def idle(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self._draining:
+            self._leave_if_idle()
+        elif self._role.schedule is False:
+            self._idle_timer = self._loop.call_later(IDLE, self._leave_if_idle)
+
+    def _leave_if_idle(self) -> None:
+        if not self.engine.open and (self._draining or not self._control.clients):
+            self.leave()

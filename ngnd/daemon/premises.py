@@ -1,0 +1,83 @@
+"""Setting up a scheduler's folders, and making sure that it is the only one there."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import grp
+import os
+import time
+
+from ngnd.core.place import SERVICE_DATA
+from ngnd.core.problem import RefusedError
+from ngnd.core.settings import Settings
+from ngnd.executor.specs import Surroundings
+from ngnd.store.history import HistoryFile
+from ngnd.system import control, journal
+from ngnd.system.sqlite import MEMORY
+
+READERS = "adm"
+HAND_OVER = 30  # seconds for an on-demand scheduler to make way
+
+
+def occupy(settings: Settings, *, on_demand: bool) -> int:
+    """Make the folders and lock them. The lock lasts until the returned descriptor is closed."""
+    place = settings.place
+    if place.root is None:
+        if os.getuid() != 0:
+            raise RefusedError("the service runs as root; for a project, give --root DIR")
+        for folder in (os.path.dirname(place.state), place.runtime, SERVICE_DATA):
+            os.makedirs(folder, 0o755, exist_ok=True)
+    elif not os.path.isdir(place.root):
+        raise RefusedError(f"there is no folder {place.root}")
+    for folder in (place.state, _spools(settings)):
+        os.makedirs(folder, 0o700, exist_ok=True)
+    if settings.db_path != MEMORY:
+        os.makedirs(os.path.dirname(settings.db_path), 0o755, exist_ok=True)
+    lock = os.open(place.state, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    if os.fstat(lock).st_uid != os.getuid():
+        raise RefusedError(f"{place.state} is another user's; run the scheduler as that user")
+    os.fchmod(lock, 0o700)
+    deadline = time.monotonic() + HAND_OVER
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return lock
+        try:
+            other = control.ask(place.socket, {"op": "status"}, timeout=5)
+            if on_demand or other["schedule"] is not False:
+                raise RefusedError(f"a scheduler is already running here, as pid {other['pid']}")
+            control.ask(place.socket, {"op": "hand_over"}, timeout=5)
+        except control.DaemonDownError:  # it is starting or stopping
+            if time.monotonic() > deadline:
+                raise RefusedError(f"another scheduler holds {place.state}") from None
+        time.sleep(0.05)
+
+
+def _spools(settings: Settings) -> str:
+    return os.path.join(settings.place.state, "spool")
+
+
+def history_file(settings: Settings, host: str, executor: str) -> HistoryFile:
+    group = None
+    if settings.place.root is None:
+        with contextlib.suppress(KeyError):
+            group = grp.getgrnam(READERS).gr_gid
+    return HistoryFile(path=settings.db_path, host=host, executor=executor, group=group)
+
+
+def surroundings(settings: Settings) -> Surroundings:
+    place = settings.place
+    service = place.root is None
+    return Surroundings(
+        spools=_spools(settings),
+        journal=journal.available(),
+        inherit_env=not service,
+        env_file=settings.env_file,
+        definitions=place.definitions,
+        data_root=SERVICE_DATA if service else None,
+        hidden=(os.path.dirname(place.state), SERVICE_DATA) if service else (place.state,),
+        handlers=(settings.handlers, place.root or place.definitions)
+        if settings.handlers
+        else None,
+    )

@@ -1,0 +1,68 @@
+"""What `systemctl status` shows of the scheduler, and the watchdog."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from ngnd.core.problem import Problem
+from ngnd.core.run import ALL_TASKS, Outcome, Run, Standing
+from ngnd.core.task import Task
+from ngnd.engine.engine import Engine
+from ngnd.engine.ports import Listener
+from ngnd.system import service
+
+SOON, REST = 0.2, 2.0  # seconds before a new line, and between two
+
+
+class StatusLine(Listener):
+    def __init__(self, engine: Engine, troubles: Callable[[], Sequence[str]]) -> None:
+        self.problems: Sequence[Problem] = ()
+        self._engine, self._troubles = engine, troubles
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._sent_at = 0.0
+
+    def ready(self) -> None:
+        service.notify(READY=1, STATUS=self.text())
+        if period := service.watchdog_period():
+            self._loop.call_later(period, self._feed_watchdog, period)
+
+    def _feed_watchdog(self, period: float) -> None:
+        service.notify(WATCHDOG=1, STATUS=self.text())
+        self._loop.call_later(period, self._feed_watchdog, period)
+
+    def started(self, task: Task, run: Run) -> None:
+        self.stale()
+
+    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+        self.stale()
+
+    def stale(self) -> None:
+        if self._timer is None:
+            when = max(self._loop.time() + SOON, self._sent_at + REST)
+            self._timer = self._loop.call_at(when, self.send)
+
+    def send(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._sent_at = None, self._loop.time()
+        service.notify(STATUS=self.text())
+
+    def text(self) -> str:
+        engine, pauses = self._engine, self._engine.world.pauses
+        slots = [slot for slot in engine.slots.values() if slot.defined]
+        running = sum(attempt.run.status == "running" for attempt in engine.open)
+        failing = sum(slot.standing.failures > 0 and slot.task.enabled for slot in slots)
+        counts = f"{len(slots)} task{'s' * (len(slots) != 1)}, {running} running, {failing} failing"
+        if pauses:
+            counts += f", {'all' if ALL_TASKS in pauses else len(pauses)} paused"
+        parts = [counts, *self._troubles()]
+        if self.problems:
+            files = len({problem.file for problem in self.problems})
+            parts.append(f"{files} rejected: {str(self.problems[0])[:300]}")
+        if upcoming := engine.next_due:
+            when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(upcoming[0] // 1000))
+            parts.append(f"next: {upcoming[1]} at {when}")
+        return "; ".join(parts)
