@@ -5,7 +5,6 @@ from __future__ import annotations
 from flask import Blueprint, redirect, request
 from werkzeug.wrappers import Response
 
-from ngnd.core.run import ALL_TASKS
 from ngnd.core.units import parse_duration
 from ngnd.dashboard.site import number, visit
 
@@ -23,25 +22,24 @@ def trigger() -> Response:
 @pages.post("/kill")
 def kill() -> Response:
     if "run" in request.form:
-        run_id = number("run", 0)
-        visit().order({"op": "kill", "run": run_id}, PATIENCE)
-        return redirect(visit().link(f"runs/{run_id}"), 303)
-    return _for_task("kill")
+        return _order("kill", run=number("run", 0))
+    return _order("kill", task=request.form["task"])
 
 
 @pages.post("/pause")
 def pause() -> Response:
-    length = request.form.get("for", "").strip()
+    length, reason = (request.form.get(name, "").strip() for name in ("for", "reason"))
     duration = parse_duration(length) if length else None
-    return _for_task("pause", duration=duration, reason=request.form.get("reason", "").strip())
+    return _order("pause", task=request.form["task"], duration=duration, reason=reason)
 
 
 @pages.post("/resume")
 def resume() -> Response:
-    return _for_task("resume")
+    return _order("resume", task=request.form["task"])
 
 
-def _for_task(op: str, **fields: object) -> Response:
-    key = request.form["task"]
-    visit().order({"op": op, "task": key, **fields}, PATIENCE)
-    return redirect(visit().link("") if key == ALL_TASKS else visit().link("task", key=key), 303)
+def _order(op: str, **fields: object) -> Response:
+    """Give an order, and go back to the page that it came from."""
+    visit().order({"op": op, **fields}, PATIENCE)
+    ours = (request.referrer or "").startswith(request.root_url)
+    return redirect(request.referrer if ours else visit().link(""), 303)

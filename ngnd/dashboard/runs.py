@@ -59,7 +59,7 @@ def details(run_id: int) -> Row:
 @pages.get("/runs/<int:run_id>/output")
 def fresh_output(run_id: int) -> ResponseReturnValue:
     """The rows after one that the page already has, for following a run."""
-    run = _known_run(run_id)  # read first, as an outcome is written after the last output
+    run = _known_run(run_id)
     return render_template("output.html", run=run, output=_output(run_id), following=True)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import sqlite3
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 from flask import abort, g, request
@@ -59,7 +60,9 @@ class Visit:
 
     @cached_property
     def db(self) -> sqlite3.Connection:
-        return self.site.open()
+        db = self.site.open()
+        db.execute("BEGIN")  # so that all parts of a page are of one moment
+        return db
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -104,7 +107,7 @@ def number(name: str, default: int = LAST_ID) -> int:
     return int(text)
 
 
-def choice(name: str, allowed: Any) -> str | None:
+def choice(name: str, allowed: Collection[str]) -> str | None:
     text = request.args.get(name) or None
     if text is not None and text not in allowed:
         abort(400, f"{name} must be one of: {', '.join(allowed)}.")

@@ -41,18 +41,18 @@ class Mark(NamedTuple):
     title: str  # our own words
 
     def svg(self) -> str:
-        """A thick line, which the style sheet cuts into a dash for each cell."""
-        path = f'<path d="M{self.start} 12H{self.end}"/>'
+        """A template is far slower over hundreds of these."""
+        rect = f'<rect x="{self.start}" y="5" width="{self.end - self.start}" height="%d"/>'
         return (
             f'<a href="{self.href}" tabindex="-1" class="{self.kind}"><title>{self.title}</title>'
-            f"{path * 2 if self.kind == 'mixed' else path}</a>"
+            f"{rect % 14}{rect % 9 if self.kind == 'mixed' else ''}</a>"
         )
 
 
 class Timeline(NamedTuple):
     span: Span
     ticks: list[tuple[int, str]]  # cell, label
-    lanes: dict[str, Markup]
+    lanes: dict[str, list[Markup]]  # stretches of like cells, and long runs
 
 
 def draw(visit: Visit, span: Span, keys: Sequence[str], under_way: Sequence[Row]) -> Timeline:
@@ -68,11 +68,11 @@ def draw(visit: Visit, span: Span, keys: Sequence[str], under_way: Sequence[Row]
         running = [run for run in under_way if run["task"] == key and run["status"] == "running"][
             :LONG_RUNS
         ]
-        marks = (
-            *_stretches(visit, key, edges, labels),
-            *_long_runs(visit, ended[::-1] + running, start, span.cell),
+        layers = (
+            _stretches(visit, key, edges, labels),
+            _long_runs(visit, ended[::-1] + running, start, span.cell),
         )
-        lanes[key] = Markup("".join(map(Mark.svg, marks)))
+        lanes[key] = [Markup("".join(map(Mark.svg, marks))) for marks in layers]
     ticks = [
         (index, clock(at, "%a %d" if span.tick >= DAY else "%H:%M"))
         for index, at in enumerate(times[:-3])
@@ -99,7 +99,7 @@ def _long_runs(visit: Visit, runs: list[Row], start: int, cell: int) -> Iterator
         right = ((run["ended_at"] or visit.now) - start) / cell
         if right - left > 1 or run["status"] == "running":
             href, title = escape(visit.link(f"runs/{run['id']}")), f"run {run['id']}"
-            yield Mark(f"long {run['status']}", int(left), int(right) + 1, href, title)
+            yield Mark(run["status"], int(left), int(right) + 1, href, title)
 
 
 def _offset(at: int) -> int:

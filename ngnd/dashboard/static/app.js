@@ -85,11 +85,11 @@ async function lookFurther(link) {
   if (focused) $("[data-more]")?.focus({ preventScroll: true });
 }
 
-// Sent by script so that the editor keeps its caret and its undo history.
-async function runCode(form) {
+// The editor's Run and Kill are sent by script, so that it keeps its caret and its undo history.
+async function sendInPlace(form) {
   const loaded = await load(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
   $("button", form).disabled = false;
-  if (!loaded) return;
+  if (!loaded) return refresh({ force: true });  // a kill is refused if the run has just ended
   history.replaceState(null, "", loaded.url);
   document.body.toggleAttribute("data-refresh", loaded.page.body.hasAttribute("data-refresh"));
   $("#answer").replaceWith($("#answer", loaded.page));
@@ -117,9 +117,9 @@ addEventListener("submit", (event) => {
   if (form.method !== "post") return;
   if (button.disabled || (form.dataset.confirm && !confirm(form.dataset.confirm))) return event.preventDefault();
   button.disabled = true;  // a double click must not start two runs
-  if (form.id === "editor") {
+  if ($("#editor")) {
     event.preventDefault();
-    runCode(form);
+    sendInPlace(form);
   }
 });
 
@@ -147,6 +147,11 @@ addEventListener("keydown", (event) => {
 });
 
 addEventListener("DOMContentLoaded", () => {
+  const code = $("#editor textarea");
+  if (code) {
+    code.value = sessionStorage.getItem("draft") ?? code.value;
+    code.addEventListener("input", () => sessionStorage.setItem("draft", code.value));
+  }
   if ($("[data-dig]")) lookFurther($("[data-dig]"));
   follow();
   keepFresh();

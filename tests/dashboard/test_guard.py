@@ -1,0 +1,75 @@
+"""Who gets in."""
+
+import pytest
+from werkzeug.test import Client
+
+from ngnd.core.loopback import foreign
+
+
+@pytest.mark.parametrize(
+    "host", ["127.0.0.1:3000", "localhost:8123", "LOCALHOST", "[::1]:3000", "127.0.0.1"]
+)
+def test_loopback_names_are_ours_on_any_port(host):
+    assert foreign(host, None) is None
+    assert foreign(host, f"http://{host}") is None
+
+
+@pytest.mark.parametrize(
+    "host",
+    [None, "", "shop.test", "localhost.shop.test", "127.0.0.1.shop.test:80", "localhost:1@a.test"],
+)
+def test_other_hosts_are_not(host):
+    assert "Host" in foreign(host, None)
+
+
+@pytest.mark.parametrize(
+    "origin", ["null", "", "http://127.0.0.1:3001", "http://127.0.0.1", "http://shop.test:3000"]
+)
+def test_other_origins_are_not_even_on_this_machine(origin):
+    assert "other sites" in foreign("127.0.0.1:3000", origin)
+
+
+def test_nothing_is_served_without_the_token(visitor):
+    stranger = Client(visitor.app)
+    paths = ["/", "/?token=", "/?token=wrong", "/?token=é", "/tasks", "/static/app.js"]
+    for path in [*paths, visitor.root, visitor.root + "sql", visitor.root + "static/app.js"]:
+        response = stranger.get(path)
+        assert response.status_code == 401
+        assert visitor.root.strip("/") not in response.text + str(response.headers)
+
+
+def test_the_cookie_goes_only_to_a_path_that_no_other_server_knows(visitor):
+    cookie = Client(visitor.app).get(f"/?token={visitor.app.token}").headers["Set-Cookie"]
+    assert f"Path={visitor.root.rstrip('/')};" in cookie + ";"
+    assert len(visitor.root) > 16
+    assert "HttpOnly" in cookie
+    assert visitor.app.token not in cookie + visitor.root + visitor.page("")
+
+
+def test_a_planted_cookie_does_not_lock_the_user_out(visitor):
+    client = Client(visitor.app, use_cookies=False)
+    ours = client.get(f"/?token={visitor.app.token}").headers["Set-Cookie"].partition(";")[0]
+    response = client.get(visitor.root, headers={"Cookie": f"ngn_ui=planted; {ours}"})
+    assert response.status_code == 200
+
+
+def test_a_good_cookie_does_not_excuse_a_foreign_request(visitor):
+    client, root = visitor.client, visitor.root
+    assert client.get(f"/?token={visitor.app.token}", headers={"Host": "a.test"}).status_code == 403
+    assert client.get(root, headers={"Origin": "http://localhost:81"}).status_code == 403
+    for headers in ({}, {"Origin": "null"}, {"Origin": "http://localhost:81"}):
+        assert client.post(root + "trigger", data={"task": "a"}, headers=headers).status_code == 403
+
+
+@pytest.mark.parametrize("action", ["trigger", "kill", "pause", "resume"])
+def test_a_link_changes_nothing(visitor, action):
+    assert visitor.get(action, task="a").status_code == 405
+
+
+@pytest.mark.parametrize("path", ["", "nowhere", "/", "sql"])
+def test_every_answer_is_locked_down(visitor, path):
+    headers = visitor.get(path).headers
+    assert "default-src 'none'" in headers["Content-Security-Policy"]
+    assert "unsafe" not in headers["Content-Security-Policy"]
+    assert headers["Referrer-Policy"] == "same-origin"
+    assert headers["Cache-Control"] == "no-store"
