@@ -120,14 +120,13 @@ def outcomes(db: sqlite3.Connection, task: str, edges: Sequence[int]) -> str:
 
 
 def health(db: sqlite3.Connection, task: str, count: int) -> Health:
-    latest = """SELECT id FROM (SELECT id FROM task_runs INDEXED BY runs_by_outcome
-        WHERE task = :task AND status = '{}' AND status NOT IN ('pending', 'running')
-        ORDER BY id DESC LIMIT :count)""".format
-    sql = f"""SELECT id, status, scheduled_for, cpu_ms, memory_peak,
-        ended_at - started_at AS duration FROM task_runs WHERE id IN (
-            {latest("success")} UNION ALL {latest("failure")} ORDER BY id DESC LIMIT :count
-        ) ORDER BY id"""
-    runs = select(db, sql, {"task": task, "count": count})
+    columns = "id, status, scheduled_for, cpu_ms, memory_peak, ended_at - started_at AS duration"
+    runs = [
+        run
+        for status in ("success", "failure")
+        for run in queries.runs(db, task=task, status=status, limit=count, columns=columns)
+    ]
+    runs = sorted(runs, key=lambda run: run["id"])[-count:]
     successes = sum(run["status"] == "success" for run in runs)
     durations = [run["duration"] for run in runs if run["duration"] is not None]
     return Health(runs, successes, *_middle_and_p95(durations))

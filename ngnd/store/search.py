@@ -1,4 +1,7 @@
-"""Paging and searching back through runs and logs, within a budget of rows and time."""
+"""Paging and searching back through runs and logs, within a budget of rows and time.
+
+Each row has its time as `at`, and as `mark` the value of `before` that goes on from it.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +54,7 @@ def runs(
     """Runs, newest first. With `texts`, each has all that a search looks in, as `text`."""
     parts = ("task", "reason", "detail", "skip_reason", "trigger", "result")
     text = " || char(10) || ".join(f"ifnull({part}, '')" for part in parts) if texts else "''"
-    columns = f"{BRIEF}, {text} AS text"
+    columns = f"{BRIEF}, id AS mark, scheduled_for AS at, {text} AS text"
     while batch := queries.runs(
         db, task=task, status=status, before=before, limit=64, columns=columns
     ):
@@ -60,15 +63,15 @@ def runs(
 
 
 def logs(db: sqlite3.Connection, task: str | None, before: int, seq: int) -> Iterator[Row]:
-    """Log rows, newest first. A row's `mark` and `seq` are the arguments that go on from it."""
+    """Log rows, newest first. To go on from a row, give its `seq` as well as its mark."""
     if task is None:
-        sql = """SELECT logs.*, logs.id AS mark, task FROM logs
+        sql = """SELECT logs.*, logs.id AS mark, created_at AS at, task FROM logs
             LEFT JOIN task_runs ON task_runs.id = task_run_id
             WHERE logs.id < :before ORDER BY logs.id DESC"""
     else:
         # A run without output gives a row with no value, so that it counts against the reach.
         sql = """SELECT run.id AS mark, task_run_id, task, ifnull(seq, -1) AS seq, logs.status,
-                stream, value, ifnull(created_at, scheduled_for) AS created_at
+                stream, value, ifnull(created_at, scheduled_for) AS at
             FROM task_runs AS run INDEXED BY runs_by_task
             LEFT JOIN logs ON task_run_id = run.id
                 AND seq < CASE run.id WHEN :before THEN :seq ELSE :last END
