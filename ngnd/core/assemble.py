@@ -25,6 +25,7 @@ _WHAT = ("command", "target")
 RIVALS = {name: group for group in (_WHEN, _WHAT) for name in group}  # one of each group
 
 _BASH = ("bash", "-e", "-o", "pipefail", "-c")
+_NO_FIXED_TIMES = (After, FromEnd, Reboot)
 _CALL_TIMEOUT = 30_000
 _REBOOT = Reboot()
 _WORDS: dict[str, Timing] = {"@manual": Manual(), "@reboot": _REBOOT}
@@ -37,7 +38,7 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
     then it is taken out of `values`."""
     timing = _timing(values)
     target = _target(values, script)
-    for name in [name for name in values if name in _CONDITIONAL]:
+    for name in list(values):
         if reason := _idle(name, values, timing, target):
             if name in own:
                 raise PartError((name,), reason)
@@ -107,15 +108,10 @@ def _argv(command: str | tuple[str, ...], shell: str | None) -> tuple[str, ...]:
     return (*shell.split(), "-c", command) if shell else (*_BASH, command)
 
 
-_CONDITIONAL = frozenset(
-    "shell python budget success_codes stdin lock_wait timezone catch_up each_host".split()  # noqa: SIM905
-)
-
-
 def _idle(name: str, values: Values, timing: Timing, target: Target) -> str | None:
     """Why a field would have no effect on this task."""
     value = values[name]
-    is_code = isinstance(target, PythonTarget | HandlerTarget)
+    is_code = isinstance(target, (PythonTarget, HandlerTarget))
     match name:
         case "shell" if not any(isinstance(values.get(f), str) for f in ("command", "condition")):
             return "is only for a command or condition written as text; a list needs no shell"
@@ -131,8 +127,10 @@ def _idle(name: str, values: Values, timing: Timing, target: Target) -> str | No
             return "has no lock to wait for; name one in exclusive"
         case "timezone" if value != "UTC" and isinstance(timing, Every | FromEnd):
             return "has no effect on every, which counts real time; use schedule for local times"
-        case "catch_up" if value != "none" and isinstance(timing, After | FromEnd | Reboot):
-            return "needs fixed times to catch up on; use it with a cron schedule or every"
+        case "catch_up" | "grace" if value != "none" and isinstance(timing, _NO_FIXED_TIMES):
+            return "is about missing a fixed time; use it with a cron schedule or a plain every"
+        case "jitter" if value and isinstance(timing, After | Reboot):
+            return "delays only a cron schedule or every; start the command with a sleep instead"
         case "each_host" if not value and timing is _REBOOT:
             return "is always true for @reboot; leave it out"
     return None

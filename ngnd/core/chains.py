@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
-from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.timing import After
+
+NO_SUCH_KEY = "no task has the key "
 
 
 def _needs(task: Task | None) -> tuple[str, ...]:
     return task.timing.keys if task and isinstance(task.timing, After) else ()
 
 
-def unknown_key(task: Task, exists: Callable[[str], bool], keys: Collection[str]) -> str | None:
-    for key in _needs(task):
-        if not exists(key):
-            # Another source's keys are not for a less trusted one to learn, and guessing is slow.
-            hint = did_you_mean(key, keys) if task.origin.trusted and len(keys) <= 500 else ""
-            return f"no task has the key {key}{hint}"
-    return None
+def unknown_key(task: Task, exists: Callable[[str], bool]) -> str | None:
+    return next((f"{NO_SUCH_KEY}{key}" for key in _needs(task) if not exists(key)), None)
 
 
 def refusals(
     edits: Mapping[str, Task], loaded: Mapping[str, Task], exists: Callable[[str], bool]
 ) -> dict[str, str]:
     """The edits that cannot join the loaded tasks, each with the reason."""
-    refused = {
-        key: why for key, task in edits.items() if (why := unknown_key(task, exists, loaded))
-    }
+    refused = {key: why for key, task in edits.items() if (why := unknown_key(task, exists))}
     order = {key: at for at, key in enumerate(edits)}
 
     def is_edit(key: str) -> bool:

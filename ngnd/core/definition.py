@@ -27,8 +27,8 @@ class Block(dict[str, Any]):
     def put(self, name: str, value: object, line: int) -> None:
         if name in self.lines:
             self.repeats = {name: line} | (self.repeats or {})
-        else:
-            self[name], self.lines[name] = value, line
+        self[name] = value
+        self.lines.setdefault(name, line)
 
 
 class Blank(str):

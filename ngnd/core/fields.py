@@ -79,6 +79,7 @@ FIELDS: Mapping[str, Field] = {
     "ping": Field(v.or_none(v.URL), "A URL told of each start and outcome", conceal=hide),
     "each_host": Field(v.FLAG, "Under a coordinator, run on every host", "false"),
 }
+MAX_FIELDS = 100
 ALIASES = {"expression": "schedule", "timing": "schedule"}
 
 # What people write who come from other schedulers, or who lost an indent.
@@ -171,6 +172,9 @@ def parse_defaults(fields: Mapping[str, Any], file: str, typed: bool = False) ->
 
 def _read(fields: Mapping[str, Any], file: str, line: int | None, typed: bool) -> _Read:
     read = values, shown, spelled, errors = _Read({}, {}, {}, [])
+    if len(fields) > MAX_FIELDS:
+        errors.append(PartError((), f"this is not a task: it has over {MAX_FIELDS} fields"))
+        return read
     lines = {}
     if isinstance(fields, Block):
         lines = fields.lines

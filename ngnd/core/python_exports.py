@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import decode_source
 from typing import Any
 
@@ -20,6 +20,8 @@ _SECRET_FIELDS = ("env", "stdin", "ping")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)
 _IF_A_HELPER = "if the file is a helper, start its name with _"
 
+Bound = list[tuple[str, ast.AST, ast.stmt]]  # a name, what binds it, and the statement around that
+
 
 def python_definitions(
     data: bytes, file: str, key: str, timing: str | None = None
@@ -30,6 +32,15 @@ def python_definitions(
     names = {name for name, node, _ in bound if not isinstance(node, ast.alias)}
     if not names & {"timing", "ngn", "task"}:
         return []
+    try:
+        definition = _definition(code, bound, file, key, needs_timing=not timing)
+    except DefinitionError as error:
+        error.fields = _plain_fields(top for name, _, top in bound if name == "ngn")
+        raise
+    return [definition.with_schedule(timing) if timing else definition]
+
+
+def _definition(code: str, bound: Bound, file: str, key: str, needs_timing: bool) -> Definition:
     exports = Block(None)
     nodes = {}
     for name, node, top in bound:
@@ -41,12 +52,22 @@ def python_definitions(
     line = min(fields.lines.values(), default=task.lineno if task else 1)
     if task is None:
         raise _fault(file, line, "task", f"is missing; add `def task(ctx):`, or {_IF_A_HELPER}")
-    if not timing and not fields.keys() & SCHEDULES and "ngn" not in nodes:
+    if needs_timing and not fields.keys() & SCHEDULES and "ngn" not in nodes:
         advice = f'add one such as timing = "*/5 * * * *", or {_IF_A_HELPER}'
         raise _fault(file, task.lineno, "timing", f"is missing; {advice}")
     script = PythonTarget(file, code, _shown_code(code, nodes.get("ngn")))
-    definition = Definition(fields, file, line, key, True, script)
-    return [definition.with_schedule(timing) if timing else definition]
+    return Definition(fields, file, line, key, True, script)
+
+
+def _plain_fields(statements: Iterable[ast.stmt]) -> dict[str, Any]:
+    """What can still be read of a rejected `ngn`, for the sake of `enabled`."""
+    return {
+        str(name.value): value.value
+        for top in statements
+        if isinstance(top, ast.Assign | ast.AnnAssign) and isinstance(top.value, ast.Dict)
+        for name, value in zip(top.value.keys, top.value.values, strict=True)
+        if isinstance(name, ast.Constant) and isinstance(value, ast.Constant)
+    }
 
 
 def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:

@@ -8,17 +8,23 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
-from ngnd.core.chains import refusals, unknown_key
+from ngnd.core.chains import NO_SUCH_KEY, refusals, unknown_key
 from ngnd.core.definition import Definition, DefinitionError
 from ngnd.core.problem import SOURCE_KEY, InvalidError, Problem
 from ngnd.core.shown import shown_as_disabled
+from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.timing import After
 from ngnd.core.values import flag
+
+MAX_PROBLEMS = 200  # listed for one unit
+_MAX_REPEATS = 10  # of one key in one unit
+_MAX_GUESSES = 500  # comparisons, since the scheduler waits for them
 
 
 class Rejected(NamedTuple):
@@ -149,17 +155,26 @@ class Reconciler:
     def problems(self) -> list[Problem]:
         found = list(self._failures.values())
         for unit, rejections in self._rejected.items():
-            held = self._held.get(unit, ())
-            hidden = next(iter(held)) if len(held) == 1 else None
-            for entry in rejections:
-                found += [p if p.key else p._replace(key=hidden) for p in entry.problems]
-        for key in sorted(self._contested):
-            found += self._duplicates(key)
+            hidden = self._hidden(unit)
+            problems = (problem for entry in rejections for problem in entry.problems)
+            found += _first(p if p.key else p._replace(key=hidden) for p in problems)
+        found += _first(p for key in sorted(self._contested) for p in self._duplicates(key))
+        return found + _first(self._broken_chains())
+
+    def _hidden(self, unit: Unit) -> str | None:
+        """The task that a unit's unreadable text must be about, if it held only one."""
+        held = self._held.get(unit, ())
+        return next(iter(held)) if len(held) == 1 and len(self._units[unit]) == 1 else None
+
+    def _broken_chains(self) -> Iterator[Problem]:
         reasons = [(self._waiting[key], reason) for key, reason in self._refused.items()]
         for key in sorted(self._chained - self._refused.keys()):
-            if unmet := unknown_key(self.tasks[key], self._exists, self.tasks):
+            if unmet := unknown_key(self.tasks[key], self._exists):
                 reasons.append((self.tasks[key], unmet))
-        return found + [_about(task, "after", reason) for task, reason in reasons]
+        for task, reason in reasons:
+            if reason.startswith(NO_SUCH_KEY) and len(reasons) * len(self.tasks) <= _MAX_GUESSES:
+                reason += did_you_mean(reason.removeprefix(NO_SUCH_KEY), self.tasks)
+            yield _about(task, "after", reason)
 
     def _record(self, unit: Unit, entries: tuple[Entry, ...]) -> list[str]:
         """Note a unit's claims, and return the keys that need another look."""
@@ -210,6 +225,8 @@ class Reconciler:
             self._contested.add(key)
             claims = self._claims[key] = tuple(sorted(claims, key=lambda c: self._rank(key, *c)))
         if held and not (claims and self._outranks(claims[0][1], self.tasks.get(key))):
+            if owner and owner in self._rejected and self._hidden(owner):
+                self._keep(key, self._rejected[owner][0].disabled)
             return
         if not claims:
             self._set(key, None)
@@ -288,7 +305,11 @@ class Reconciler:
         return [_about(entry, "key", message) for entry in entries if isinstance(entry, Task)]
 
 
-_MAX_REPEATS = 10  # of one key in one unit that are worth a message each
+def _first(problems: Iterable[Problem]) -> list[Problem]:
+    first = list(islice(problems, MAX_PROBLEMS + 1))
+    if len(first) > MAX_PROBLEMS:
+        first[-1] = Problem(first[-1].file, None, None, "has more faults; mend those shown first")
+    return first
 
 
 def _same_work(one: Task, other: Task) -> bool:

@@ -21,12 +21,20 @@ MAX_TEXT = 16 << 20  # characters, counted likewise
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _BLANKS = frozenset(("", "~", "null", "Null", "NULL"))
 _FIELD_LINE = re.compile(r"\s*(?:- )?([a-z_]+):[ \t]+(\S.*)")
+_ENABLED = re.compile(rb"^enabled:[ \t]+(\w+)[ \t]*(?:#.*)?\r?$", re.MULTILINE)
 _QUOTE = "put the value in quotes"
 
 
 def yaml_definitions(data: bytes, file: str, key: str) -> list[Definition]:
+    try:
+        parts = documents(data, file)
+    except DefinitionError as error:
+        # Whoever is stopping a task in a hurry should not have to mend its file first.
+        stated = _ENABLED.findall(data)
+        error.fields = {"enabled": stated[-1].decode()} if stated else {}
+        raise
     found: list[Block] = []
-    for line, document in documents(data, file):
+    for line, document in parts:
         for item in document if isinstance(document, list) else [document]:
             if not isinstance(item, Block):
                 raise file_error(

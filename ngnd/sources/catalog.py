@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from ngnd.core.definition import Definition
@@ -18,6 +17,7 @@ from ngnd.sources.follow_list import LineFollower, ListFollower, SqliteFollower
 from ngnd.sources.follower import Follower, Request, Step
 from ngnd.sources.last_good import Kept, LastGood
 from ngnd.sources.loader import Loader, Veto
+from ngnd.system.threads import Workers
 
 __all__ = ["Catalog", "Change"]
 
@@ -38,10 +38,11 @@ class Catalog:
         self._last_good = LastGood(settings.place.state)
         self._followers: dict[str, Follower] = {}
         self._early: list[tuple[str, Step]] | None = []  # steps that came before the start's end
+        self._moving = False  # to other sources, so that keys are defined twice for a moment
         self._reloading = asyncio.Lock()
 
     async def start(self) -> None:
-        kept = await self._in_thread(self._last_good.load)
+        kept = await _in_thread(self._last_good.load)
         loaders = self._loaders()
         units: dict[str, set[str]] = {name: set() for name in loaders}
         for one in kept.values():
@@ -49,29 +50,19 @@ class Catalog:
         asked = {name: self._ask(loader, False, units[name]) for name, loader in loaders.items()}
         local = [loader.source for loader in loaders.values() if loader.source.type not in _REMOTE]
         await asyncio.gather(*(self._await(asked[s.name], s.name, PATIENCE[s.type]) for s in local))
-        early, self._early = self._early or [], []
-
-        # A trial run shows which last good versions are needed, as building them all takes long.
-        def rehearse() -> dict[str, Task | None]:
-            trial = self._remembering(kept, {}, loaders)
-            for _, step in early:
-                step(trial)
-            needed = {key: one for key, one in kept.items() if trial.lacks(key, one[:2])}
-            return _build_again(needed, loaders)
-
-        restored = await self._in_thread(rehearse) if kept else {}
-        self._reconciler = self._remembering(kept, restored, loaders)
         order = list(loaders)  # of two new definitions of a key, the earlier source's stays
-        steps = sorted(early + self._early, key=lambda pair: order.index(pair[0]))
-        self._early = None
-        for _, step in steps:
+        early = sorted(self._early or [], key=lambda pair: order.index(pair[0]))
+        self._early = []
+        steps = [step for _, step in early]
+        self._reconciler = await _in_thread(lambda: _resume(kept, loaders, steps))
+        late, self._early = self._early, None
+        for _, step in late:
             step(self._reconciler)
-        tasks, self.problems = self._reconciler.tasks, self._reconciler.flush().problems
+        tasks, self.problems = self._reconciler.tasks, self._reconciler.problems()
         self._changed(Change(list(tasks.values()), (), self.problems))
-        now = {key: self._kept(key) for key in tasks}
-        self._last_good.save(
-            {key: now.get(key) for key in now.keys() | kept if now.get(key) != kept.get(key)}
-        )
+        unsaved: dict[str, Kept | None] = dict.fromkeys(kept.keys() - tasks.keys())
+        unsaved |= {key: now for key in tasks if (now := self._kept(key)) != kept.get(key)}
+        self._last_good.save(unsaved)
 
     async def reload(self, settings: Settings, allow_empty: bool = False) -> None:
         async with self._reloading:
@@ -80,15 +71,16 @@ class Catalog:
             for source in earlier.sources:
                 if source not in settings.sources:
                     self._followers.pop(source.name).stop()
-            waits = []
+            dropped = [source.name for source in earlier.sources if source.name not in loaders]
+            self._moving, waits = bool(dropped), []
             for name, loader in loaders.items():
                 known = [unit for _, unit in self._reconciler.units(name)]
                 seconds = PATIENCE[loader.source.type] + loader.source.timeout / 1000
                 waits.append(self._await(self._ask(loader, allow_empty, known), name, seconds))
             await asyncio.gather(*waits)
-            for source in earlier.sources:
-                if source.name not in loaders:
-                    self._apply(self._reconciler.drop(source.name))
+            for name in dropped:
+                self._apply(self._reconciler.drop(name))
+            self._moving = False
             if settings != earlier:
                 await self._revise(before, loaders, earlier)
             self._apply(self._reconciler.flush(), always=True)
@@ -102,23 +94,13 @@ class Catalog:
         sources = self._settings.sources
         return {source.name: Loader(self._settings, source, self._veto) for source in sources}
 
-    @staticmethod
-    def _remembering(
-        kept: Mapping[str, Kept], tasks: Mapping[str, Task | None], loaders: Mapping[str, Loader]
-    ) -> Reconciler:
-        reconciler = Reconciler()
-        for key, one in kept.items():
-            if one.source in loaders:
-                reconciler.remember(key, (one.source, one.unit), tasks.get(key))
-        return reconciler
-
     async def _revise(
         self, before: Mapping[str, Task], loaders: Mapping[str, Loader], earlier: Settings
     ) -> None:
         """Last good versions take on the new settings, and go if their source lost the right."""
         tasks = self._reconciler.tasks
         stale = {key: self._kept(key) for key, task in before.items() if tasks.get(key) is task}
-        built = await self._in_thread(lambda: _build_again(stale, loaders))
+        built = await _in_thread(lambda: _build_again(stale, loaders))
         changes = {
             key: task
             for key, task in built.items()
@@ -132,7 +114,11 @@ class Catalog:
         if name not in self._followers:
 
             def post(step: Step) -> None:
-                soon(lambda: self._followers.get(name) is follower and self._take(name, step))
+                soon(lambda: take(step))
+
+            def take(step: Step) -> None:
+                if self._followers.get(name) is follower:
+                    self._take(name, step)
 
             kinds = {"file": LineFollower, "sqlite": SqliteFollower}
             follower = self._followers[name] = (
@@ -149,14 +135,15 @@ class Catalog:
         except TimeoutError:
             self._take(name, lambda it: it.fail(name, f"is still being read after {seconds:g}s"))
 
-    def _take(self, name: str, step: Step) -> bool:
+    def _take(self, name: str, step: Step) -> None:
         if self._early is None:
             self._apply(step(self._reconciler))
         else:
             self._early.append((name, step))
-        return True
 
     def _apply(self, change: Change, always: bool = False) -> None:
+        if self._moving:
+            change = change._replace(problems=self.problems)
         if always or change.updated or change.removed or change.problems != self.problems:
             self.problems = list(change.problems)
             self._changed(change)
@@ -169,22 +156,31 @@ class Catalog:
         task = self._reconciler.tasks[key]
         return Kept(*self._reconciler.owner(key), task.enabled, task.written)
 
-    @staticmethod
-    async def _in_thread(work: Callable[[], T]) -> T:
-        """Unlike asyncio's own threads, this one cannot hold up the process's exit."""
-        from concurrent.futures import Future
 
-        future: Future[T] = Future()
+async def _in_thread(work: Callable[[], T]) -> T:
+    with contextlib.closing(Workers("catalog")) as workers:
+        return await workers.call(work)
 
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except Exception as error:
-                    future.set_exception(error)
 
-        threading.Thread(target=run, name="catalog", daemon=True).start()
-        return await asyncio.wrap_future(future)
+def _resume(
+    kept: Mapping[str, Kept], loaders: Mapping[str, Loader], steps: Sequence[Step]
+) -> Reconciler:
+    """The first readings, on top of what was loaded at the last stop."""
+
+    def replay(tasks: Mapping[str, Task | None]) -> Reconciler:
+        reconciler = Reconciler()
+        for key, one in kept.items():
+            if one.source in loaders:
+                reconciler.remember(key, (one.source, one.unit), tasks.get(key))
+        for step in steps:
+            step(reconciler)
+        reconciler.flush()
+        return reconciler
+
+    # Building every last good version would double the cost of a start, and few are ever needed.
+    trial = replay({})
+    needed = {key: one for key, one in kept.items() if trial.lacks(key, (one.source, one.unit))}
+    return replay(_build_again(needed, loaders)) if needed else trial
 
 
 def _caller() -> Callable[[Callable[[], object]], None]:

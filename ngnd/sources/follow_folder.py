@@ -15,6 +15,8 @@ from ngnd.sources.loader import Loader
 from ngnd.sources.reading import file_entries, folder_of
 from ngnd.sources.watcher import Watcher
 
+Reading = tuple[int, list[Entry]]  # a file's mark, and what it held then
+
 
 def _mark(status: os.stat_result | None) -> int:
     return hash((status.st_ino, status.st_size, status.st_ctime_ns)) if status else 0
@@ -27,15 +29,14 @@ class FolderFollower(Follower):
         self._watcher = Watcher(self.bell, self._folder.wants)
         self._known = dict.fromkeys(known, 0)  # what has been posted, and its mark at the time
         self._missing: dict[str, float] = {}  # path -> when it counts as removed
-        self._newcomers: dict[str, tuple[int, list[Entry]]] = {}
+        self._newcomers: dict[str, Reading] = {}
         self._failure: str | None = None
-        self._reported: str | None = None
         self._first = True
 
     def look(self, afresh: bool, allow_empty: bool) -> bool:
         watcher, now = self._watcher, time.monotonic()
         watcher.gather()
-        found: dict[str, tuple[int, list[Entry]] | None] = {}
+        found: dict[str, Reading | None] = {}
         if afresh or watcher.rescan or any(due <= now for due in self._missing.values()):
             found = self._scan(afresh or watcher.overflowed, now)
         if not self._failure:
@@ -43,8 +44,7 @@ class FolderFollower(Follower):
             self._post(found)
         watcher.saved = set() if self._failure else watcher.saved
         state = self._failure or watcher.trouble
-        if state != self._reported and self._folder.path not in self._missing:
-            self._reported = state
+        if (afresh or state != self.reported) and self._folder.path not in self._missing:
             self.report(state)
         self._first = False
         return not self._missing and not (afresh and watcher.saved - watcher.writing.keys())
@@ -57,15 +57,14 @@ class FolderFollower(Follower):
     def close(self) -> None:
         self._watcher.close()
 
-    def _scan(self, everything: bool, now: float) -> dict[str, tuple[int, list[Entry]] | None]:
+    def _scan(self, everything: bool, now: float) -> dict[str, Reading | None]:
         """List the folder again. Returns what has gone, and the subfolders that cannot be read."""
         watcher, top = self._watcher, self._folder.path
-        unwatched = set()
         watcher.begin()
         watcher.way_to(top)
         try:
             files, faults = self._folder.listing(
-                lambda folder: watcher.folder(folder) and unwatched.add(folder),  # type: ignore[func-returns-value]
+                watcher.folder,
                 lambda link: watcher.way_to(link, is_file=self._folder.wants(link)),
             )
         except (OSError, InvalidError) as error:
@@ -79,7 +78,7 @@ class FolderFollower(Follower):
         for path in files:
             if everything or self._has_changed(path):
                 watcher.saved.add(path)
-                if path.rpartition("/")[0] in unwatched or self._first:
+                if path.rpartition("/")[0] in watcher.newly_watched:
                     watcher.suspect(path)
         hidden = tuple(f"{folder}/" for folder in faults)
         absent = self._known.keys() - files - faults.keys()
@@ -103,7 +102,7 @@ class FolderFollower(Follower):
         self._missing = {path: due for path, due in times.items() if due > now}
         return [path for path in absent if path not in self._missing]
 
-    def _read_saved(self, now: float) -> dict[str, tuple[int, list[Entry]]]:
+    def _read_saved(self, now: float) -> dict[str, Reading]:
         watcher, found = self._watcher, {}
         paths = watcher.saved - watcher.writing.keys()
         watcher.saved -= paths
@@ -121,7 +120,7 @@ class FolderFollower(Follower):
             del found[path]
         return found
 
-    def _post(self, found: dict[str, tuple[int, list[Entry]] | None]) -> None:
+    def _post(self, found: dict[str, Reading | None]) -> None:
         # A new file may be a missing one renamed, and then both must change in one step.
         if self._missing and None not in found.values():
             for path in found.keys() - self._known.keys():

@@ -6,7 +6,6 @@ import contextlib
 import os
 import select
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from ngnd.sources.loader import Loader
 
 # Editors save by moving the old file away, so a missing one gets this long to come back.
 SAVE_GAP = 0.5
+_AFTER_A_FAULT = 5.0
 
 Step = Callable[[Reconciler], Change]
 
@@ -34,6 +34,7 @@ class Follower(ABC):
     def __init__(self, loader: Loader, post: Callable[[Step], None]) -> None:
         self.loader, self.source, self.post = loader, loader.source, post
         self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.reported: str | None = None  # the source's failure
         self._requests: deque[Request] = deque()
         self._answering: list[Request] = []
         self._stopped = False
@@ -61,6 +62,7 @@ class Follower(ABC):
         """Let go of what the thread holds."""
 
     def report(self, failure: str | None) -> None:
+        self.reported = failure
         name, optional = self.source.name, self.source.optional
 
         def step(reconciler: Reconciler) -> Change:
@@ -93,7 +95,8 @@ class Follower(ABC):
             except Exception as error:
                 self.report(why_unreadable(error))
                 self._answer()
-                time.sleep(1)
+                self.sleep(_AFTER_A_FAULT)
+                self._requests.appendleft(Request(self.loader, False, lambda: None))
         self._answering += self._requests
         self._answer()
         self.close()

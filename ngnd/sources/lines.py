@@ -74,5 +74,6 @@ class LineParser:
                 hint = did_you_mean(name, OPTIONS) or "; quote a path with spaces"
                 faults.append(f"only {'= '.join(OPTIONS)}= may follow the target{hint}")
         if faults:
-            raise DefinitionError([Problem(file, number, None, faults[0])], fields)
+            problem = Problem(file, number, None, faults[0], fields.get("key"))
+            raise DefinitionError([problem], fields)
         return Definition(fields, file, number, public_name(value), typed=True)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from typing import Any
 
-from ngnd.core.problem import InvalidError
+from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.timing import Millis
 from ngnd.sources.deadline import deadline
 from ngnd.sources.rows import DEFAULT_QUERY
 from ngnd.sources.sqlite_query import MAX_BYTES, MAX_ROWS, TOO_LARGE
+from ngnd.system import postgres
 
 
 class PostgresSource:
@@ -19,31 +19,17 @@ class PostgresSource:
 
     def read(self) -> list[dict[str, Any]]:
         try:
-            import psycopg
-        except ImportError:
-            raise InvalidError(
-                "needs psycopg 3; install python3-psycopg or ngnd[postgres]"
-            ) from None
+            postgres.parse(self._url)
+        except RefusedError as error:
+            raise InvalidError(str(error)) from None
+        import psycopg
 
-        try:
-            options = psycopg.conninfo.conninfo_to_dict(self._url)
-        except psycopg.Error:
-            options = {"host": "@"}
-        if "@" in f"{options.get('host')}{options.get('port')}{options.get('dbname')}":
-            # The library's own message would quote part of the password.
-            raise InvalidError("the URL is not valid; percent-encode any @ / or % in the password")
         seconds = self._timeout / 1000
         try:
-            link = psycopg.connect(
-                self._url,
-                connect_timeout=math.ceil(seconds),
-                fallback_application_name="ngnd",
-                client_encoding="UTF8",
-            )
+            link = postgres.connect(self._url, seconds)
             with contextlib.closing(link), deadline(seconds + 0.5) as guard:
                 guard(link.fileno())
-                link.read_only = True
-                link.execute(f"SET LOCAL statement_timeout = {self._timeout:d}")
+                link.execute(f"BEGIN READ ONLY; SET LOCAL statement_timeout = {self._timeout:d}")
                 return self._rows(link)
         except psycopg.Error as error:
             reason = error.diag.message_primary or str(error).partition("\n")[0]
@@ -55,9 +41,10 @@ class PostgresSource:
         rows: list[dict[str, Any]] = []
         size = 0
         cursor = link.cursor(row_factory=dict_row)
-        for row in cursor.stream(self._query):
-            rows.append(row)
-            size += len(str(row))
-            if len(rows) > MAX_ROWS or size > MAX_BYTES:
-                raise InvalidError(TOO_LARGE)
+        with contextlib.closing(cursor.stream(self._query)) as stream:
+            for row in stream:
+                rows.append(row)
+                size += len(str(row))
+                if len(rows) > MAX_ROWS or size > MAX_BYTES:
+                    raise InvalidError(TOO_LARGE)
         return rows

@@ -27,6 +27,12 @@ LIVE_PORT = 4545
 RETENTION_PARTS = {"age": v.duration(1000), "size": v.size(1 << 20), "keep": v.integer(1, 100_000)}
 
 
+class SettingsError(RefusedError):
+    def __init__(self, cause: DefinitionError) -> None:
+        super().__init__(str(cause))
+        self.problems = cause.problems
+
+
 def load_settings(place: Place, only: str | None = None) -> Settings:
     """`only` reads one option and passes over the rest."""
     try:
@@ -40,7 +46,7 @@ def load_settings(place: Place, only: str | None = None) -> Settings:
             data = b""
         return parse_settings(data, place, place.settings, only)
     except DefinitionError as error:
-        raise RefusedError(str(error)) from None
+        raise SettingsError(error) from None
 
 
 def parse_settings(data: bytes, place: Place, file: str, only: str | None = None) -> Settings:

@@ -19,7 +19,8 @@ ABANDONED = 30.0
 _ITSELF = i.MOVE_SELF | i.DELETE_SELF | i.ATTRIB
 _NAMES = _ITSELF | i.CREATE | i.DELETE | i.MOVED_FROM | i.MOVED_TO
 _CONTENTS = _NAMES | i.MODIFY | i.CLOSE_WRITE
-_LULL = 0.01  # after news of other files only, such as a task's busy database
+# A task's busy database may lie in the folder: past this many idle wake-ups a second, doze.
+_NOISY, _DOZE = 20, 0.01
 
 
 class Watcher:
@@ -30,11 +31,13 @@ class Watcher:
         self.writing: dict[str, float] = {}  # path -> when to give up on its writer
         self.rescan = False  # folders or links have changed
         self.overflowed = False  # so anything may have
+        self.newly_watched: set[str] = set()  # folders, since `begin`
         self.trouble: str | None = None
         self._bell, self._wants = bell, wants
         self._inotify: i.Inotify | None = None
         self._watches: dict[tuple[str, int], int] = {}
         self._earlier: set[int] = set()
+        self._listened: set[int] = set()
         self._folders: dict[int, list[str]] = {}
         self._names: dict[tuple[int, str], set[str | None]] = {}  # None asks for a rescan
         self._news = 0
@@ -42,6 +45,7 @@ class Watcher:
     def begin(self) -> None:
         """Start saying afresh what to watch. What is not named again is dropped at `end`."""
         self._earlier |= set(self._watches.values())
+        self._listened, self.newly_watched = set(self._folders), set()
         self._watches, self._folders, self._names = {}, {}, {}
         self.rescan, self.overflowed, self.trouble = False, False, None
 
@@ -51,11 +55,11 @@ class Watcher:
                 self._inotify.unwatch(watch)
         self._earlier = set()
 
-    def folder(self, path: str) -> bool:
-        """Watch a folder's files. True if nobody was looking until now."""
+    def folder(self, path: str) -> None:
         watch = self._watch(path, _CONTENTS)
         self._folders.setdefault(watch, []).append(path)
-        return watch not in self._earlier
+        if watch not in self._listened:
+            self.newly_watched.add(path)
 
     def way_to(self, path: str, *, is_file: bool = False) -> None:
         """Watch every folder and link that a path depends on."""
@@ -92,15 +96,16 @@ class Watcher:
         poll.register(self._bell, select.POLLIN)
         if self._inotify:
             poll.register(self._inotify.fd, select.POLLIN)
-        news = self._news
+        news, noise, second = self._news, 0, 0
         while self._news == news:
             times = [*self.writing.values(), *([] if until is None else [until])]
             ready = poll.poll(max(0, min(times) - time.monotonic()) * 1000 if times else None)
             self.gather()
             if not ready or any(fd == self._bell for fd, _ in ready):
                 return
-            if self._news == news:
-                time.sleep(_LULL)
+            noise, second = noise + 1 if second == (now := int(time.monotonic())) else 0, now
+            if self._news == news and noise > _NOISY:
+                time.sleep(_DOZE)
 
     def gather(self) -> None:
         for _ in range(100):  # bounded, since a flood may never end
