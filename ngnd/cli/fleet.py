@@ -7,8 +7,7 @@ import sqlite3
 import time
 from typing import Any
 
-from ngnd.cli.table import Cell, print_table
-from ngnd.cli.terminal import print_heading
+from ngnd.cli.table import Cell, print_heading, print_table
 from ngnd.coordinator.console import Console
 from ngnd.coordinator.links import Row
 from ngnd.core import words

@@ -48,9 +48,9 @@ class FleetArbiter:
     def __init__(
         self, url: str, *, host: str, state: str | None, retention: Retention, pace: Pace
     ) -> None:
-        self.on_kill: Callable[[int], None] = lambda run_id: None
-        self.on_pause: Callable[[str, Pause | None], None] = lambda key, pause: None
-        self.on_standing: Callable[[str, int, Instant | None], None] = lambda *standing: None
+        self.on_kill: Callable[[int], object] = lambda run_id: None
+        self.on_pause: Callable[[str, Pause | None], object] = lambda key, pause: None
+        self.on_standing: Callable[[str, int, Instant | None], object] = lambda *standing: None
         self._pace = pace
         self._line = Line(url, pace.patience)
         self._mail = Mail(state, settle=round(pace.settle * 1000))

@@ -17,10 +17,14 @@ LINGER = 70  # seconds that an idle thread stays, which is enough for work that 
 
 
 class Workers:
-    """A pool that grows only while calls wait, so no hung call delays another."""
+    """A pool that grows only while calls wait, so no hung call delays another.
 
-    def __init__(self, name: str) -> None:
+    If it is `alone`, all calls are made in turn by one thread.
+    """
+
+    def __init__(self, name: str, *, alone: bool = False) -> None:
         self._name = name
+        self._alone, self._manned = alone, False
         self._loop = asyncio.get_running_loop()
         self._calls: SimpleQueue[tuple[Callable[[], object], Done] | None] = SimpleQueue()
         self._lock = threading.Lock()
@@ -46,14 +50,14 @@ class Workers:
     def warm(self) -> None:
         """See that a thread is free."""
         with self._lock:
-            if self._idle:
+            if self._idle or self._manned:
                 return
-            self._idle = 1
+            self._idle, self._manned = 1, self._alone
         try:
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
         except RuntimeError:  # the system has no more: calls wait for those that there are
             with self._lock:
-                self._idle -= 1
+                self._idle, self._manned = self._idle - 1, False
 
     def close(self) -> None:
         """Let the threads go, each when its call returns."""
@@ -69,7 +73,7 @@ class Workers:
 
     def _take(self) -> tuple[Callable[[], object], Done] | None:
         try:
-            call = self._calls.get(timeout=0 if self._closed else LINGER)
+            call = self._calls.get(timeout=None if self._alone else LINGER)
             if call is None:
                 self._calls.put(None)  # for the next thread
         except Empty:

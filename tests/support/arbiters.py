@@ -32,11 +32,14 @@ def at(second):
 
 
 def on_a_loop(test):
-    """Run an `async def` test."""
+    """Run an `async def` test. What a callback raises fails it too."""
 
     @functools.wraps(test)
     def run(*args, **fixtures):
+        faults = []
+
         async def whole():
+            asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
             try:
                 await asyncio.wait_for(test(*args, **fixtures), 120)
             finally:
@@ -45,6 +48,7 @@ def on_a_loop(test):
                 await asyncio.sleep(0)
 
         asyncio.run(whole())
+        assert not faults
 
     return run
 

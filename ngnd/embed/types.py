@@ -1,0 +1,143 @@
+"""What an embedding program gives to a schedule, and what it gets back. Times are aware, in UTC."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, Protocol
+
+from ngnd.core.problem import SOURCE_KEY
+from ngnd.core.run import Outcome, Reason, Run
+from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, Target, Task
+from ngnd.core.timing import Instant, label
+
+Duration = str | int | timedelta  # "30s", or a number of milliseconds
+CascadePolicy = Literal["drain", "stop", "keep"]
+TaskFailure = Reason
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+@dataclass(frozen=True, slots=True)
+class TaskDefinition:
+    """What a parser may return in place of a dict. `options` takes any other field of ngn.d(5)."""
+
+    key: str
+    expression: str | None = None
+    target: Mapping[str, Any] | None = field(default=None, repr=False)  # it may hold a password
+    timezone: str | None = None
+    enabled: bool | None = None
+    retry: int | Mapping[str, Any] | None = None
+    timeout: Duration | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class TaskEvent:
+    key: str
+    scheduled_for: datetime
+    started_at: datetime
+    duration_ms: int
+    attempt: int  # 1 for the first try
+    ok: bool
+    reason: TaskFailure | None = None
+    detail: str | None = None
+    raw: Any = None  # what a handler returned or raised, a response's body, or a program's stdout
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStatus:
+    key: str
+    enabled: bool
+    expression: str
+    timezone: str
+    next_at: datetime | None
+    running: bool
+    last_run_at: datetime | None
+    last_ok: bool | None
+    runs: int  # fires that have ended since start(), however many attempts each took
+    failures: int
+    skips: int
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleStatus:
+    running: bool
+    last_sync_at: datetime | None = None
+    last_sync_ok: bool | None = None
+    tasks: list[TaskStatus] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # with the source, entries or coordinator
+
+
+class Source(Protocol):
+    @property
+    def read(self) -> Callable[..., Sequence[Any] | Awaitable[Sequence[Any]]]:
+        """`read()` or `read(context)` gives every entry."""
+
+
+class Parser(Protocol):
+    def parse(self, entry: Any, /) -> object:
+        """A dict or a TaskDefinition, or a list of them."""
+
+
+class Coordinator(Protocol):
+    def claim(self, key: str, scheduled_for: datetime, /) -> bool | Awaitable[bool]:
+        """True for exactly one of the instances that ask."""
+
+    def release(self, key: str, scheduled_for: datetime, event: TaskEvent, /) -> object: ...
+
+
+ErrorHandler = Callable[[TaskEvent, TaskDefinition], object]
+NotFoundHandler = Callable[[str, TaskDefinition], object]
+
+
+def moment(at: Instant) -> datetime:
+    return _EPOCH + timedelta(milliseconds=at)
+
+
+def event_of(run: Run, outcome: Outcome) -> TaskEvent:
+    ended, ok = run.ended_at or 0, run.status == "success"
+    started = run.started_at or ended
+    return TaskEvent(
+        key=run.task,
+        scheduled_for=moment(run.scheduled_for),
+        started_at=moment(started),
+        duration_ms=max(0, ended - started),
+        attempt=run.attempt,
+        ok=ok,
+        reason=None if ok else run.reason or "unknown",
+        detail=run.detail or run.skip_reason,
+        raw=outcome.raw,
+    )
+
+
+def trouble_event(key: str | None, now: Instant, detail: str, raw: object = None) -> TaskEvent:
+    """For a fault that is no run's."""
+    reason: Reason = "throw" if isinstance(raw, BaseException) else "unknown"
+    return TaskEvent(key or SOURCE_KEY, moment(now), moment(now), 0, 1, False, reason, detail, raw)
+
+
+def definition_of(task: Task) -> TaskDefinition:
+    return TaskDefinition(
+        key=task.key,
+        expression=label(task.timing),
+        target=_target(task.target),
+        timezone=task.timezone,
+        enabled=task.enabled,
+        retry=task.retry.attempts - 1,
+        timeout=task.timeout,
+    )
+
+
+def _target(target: Target) -> dict[str, Any]:
+    match target:
+        case HandlerTarget(key):
+            return {"type": "handler", "key": key}
+        case ApiTarget(url, method, headers, body):
+            request = {"url": url, "method": method, "headers": dict(headers), "body": body}
+            return {"type": "api", **request}
+        case FileTarget(argv):
+            return {"type": "file", "path": argv[0], "args": list(argv[1:])}
+        case _:
+            return {"type": "file", "path": target.path, "args": []}
