@@ -32,7 +32,7 @@ UNSENDABLE = "the request cannot be sent: look for a line break or a stray sign 
 class ApiCall:
     def __init__(self, brief: Brief, channel: Channel) -> None:
         self._channel = channel
-        self._secrets = {name: os.environ.get(name, "") for name in brief["secrets"]}
+        self._secrets = channel.secrets
         self._unknown: set[str] = set()
         self._request: urllib.request.Request | None = None
         # No handler for redirects, errors or other schemes is added, so none applies.

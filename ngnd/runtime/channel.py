@@ -24,6 +24,7 @@ class Channel:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._decoder = Decoder()
+        self.secrets: dict[str, str] = {}
         self._pid = os.getpid()
         self._sending = RLock()
         self._shared = False
@@ -45,6 +46,7 @@ class Channel:
     def brief(self) -> Brief:
         while not (messages := self._read()):
             pass
+        self.secrets = {name: os.environ.get(name, "") for name in messages[0]["secrets"]}
         return messages[0]  # type: ignore[return-value]
 
     def send(self, message: Message) -> None:
@@ -64,6 +66,9 @@ class Channel:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
     def log(self, status: str, text: str) -> None:
+        if len(text) > LOG_PIECE:  # the supervisor would not know a secret that is cut in two
+            for secret in filter(None, self.secrets.values()):
+                text = text.replace(secret, "***")
         for start in range(0, len(text) or 1, LOG_PIECE):
             piece = printable(text[start : start + LOG_PIECE])
             self.send({"op": "log", "status": status, "value": piece})

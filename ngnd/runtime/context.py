@@ -102,7 +102,11 @@ class KeyValues:
         self._store(key, None)
 
     def _store(self, key: str, value: str | None) -> None:
-        self._channel.send({"op": "kv_set", "key": _text(key, "a key"), "value": value})
+        _text(key, "a key")
+        for name, secret in self._channel.secrets.items():
+            if secret and (secret in key or secret in (value or "")):
+                raise ValueError(f"ctx.kv is part of the history, so it may not hold {name}")
+        self._channel.send({"op": "kv_set", "key": key, "value": value})
 
 
 class Meta:

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ngnd.runtime.channel import Channel
     from ngnd.runtime.slot import RunInfo
 
+AFTER_TERM = 1000  # ms: a free lock is still handed to code that cleans up
+UNANSWERED = 30_000  # ms past the end of a wait, should the daemon be down
+
 _holders: dict[str, int] = {}  # the thread that holds each name
 
 
@@ -67,18 +70,21 @@ class Lock:
         self.__exit__()
 
     def _ask(self) -> int:
-        wait = self._wait
-        if wait is None and self._run.deadline is not None:
-            wait = max(0, self._run.deadline - now())
-        return self._channel.ask({"op": "lock", "name": self.name, "wait": wait})
+        return self._channel.ask({"op": "lock", "name": self.name, "wait": self._patience()})
+
+    def _patience(self) -> int | None:
+        if self._wait is None and self._run.deadline is not None:
+            return max(0, self._run.deadline - now())
+        return self._wait
 
     def _granted(self, request: int, abandoned: Callable[[], bool] = bool) -> bool:
-        signal = self._run.signal
-        # After TERM a lock is still handed to code that cleans up; only a wait is cut short.
-        late = now() + 1000
+        asked_at, patience = now(), self._patience()
 
         def give_up() -> bool:
-            return abandoned() or (signal.reason == "terminated" and now() > late)
+            waited = now() - asked_at
+            if self._run.signal.reason == "terminated" and waited > AFTER_TERM:
+                return True
+            return abandoned() or (patience is not None and waited > patience + UNANSWERED)
 
         return bool(self._channel.answer(request, give_up))
 

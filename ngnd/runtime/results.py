@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_DEPTH = 100
-MAX_DETAIL = 4000  # characters
+MAX_DETAIL = 200_000  # characters: the supervisor masks secrets first, then keeps far fewer
 INFINITY = float("inf")
 
 
@@ -55,12 +55,9 @@ def _name(key: object) -> str:
 
 def describe(error: BaseException) -> str:
     try:
-        text = str(error)
+        text = str(error)[:MAX_DETAIL]
     except Exception:
         text = ""
-    if len(text) > MAX_DETAIL:
-        # Cut between words: half of a secret would escape masking.
-        text = text[:MAX_DETAIL].rpartition(" ")[0] + " ..."
     return printable(f"{type(error).__name__}: {text}" if text else type(error).__name__)
 
 

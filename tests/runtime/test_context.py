@@ -80,6 +80,18 @@ def test_bad_arguments_raise_in_the_task(run, call, message):
     assert message in run(f"def task(ctx): ctx.{call}")["detail"]
 
 
+def test_a_secret_reaches_neither_keys_nor_a_long_log_line(run, tmp_path):
+    (tmp_path / "token").write_text("swordfish")
+    row = run(f"""
+        ngn = {{"secrets": {{"TOKEN": "{tmp_path}/token"}}}}
+        def task(ctx):
+            ctx.log.info("." * (2**18 - 5) + ctx.env["TOKEN"])
+            ctx.kv.set("login", "me:" + ctx.env["TOKEN"])
+    """)
+    assert (row["reason"], "may not hold TOKEN" in row["detail"]) == ("throw", True)
+    assert "sword" not in row["log"]
+
+
 def test_timings_env_and_meta(shared, key, run):
     row = run("""
         ngn = {"env": {"COLOUR": "red"}, "description": "About"}

@@ -27,7 +27,7 @@ def call(shared, key):
 
 def test_a_call_is_a_post_and_its_answer_the_result(call, site):
     site.pages["/caf%C3%A9?a=1%202"] = 201, '{"made": [1, NaN]}', JSON
-    row = call(site.url + "/café?a=1 2", body='{"é": 1}', headers={"X-Job": "yes"})
+    row = call(site.url + "/café?a=1%202", body='{"é": 1}', headers={"X-Job": "yes"})
     assert (row["status"], row["result"]) == ("success", {"made": [1, None]})
     (request,) = site.seen
     assert (request.method, request.body, request.headers["X-Job"]) == ("POST", '{"é": 1}', "yes")

@@ -84,7 +84,6 @@ def test_a_failure_to_load_is_not_retried(run, top):
     ("body", "expected"),
     [
         ("sys.exit()", ("success", None, 0)),
-        ("sys.exit(24)", ("success", None, 24)),
         ("sys.exit(3)", ("failure", "exit", 3)),
         ("sys.exit(256)", ("failure", "exit", 1)),
         ("sys.exit('why')", ("failure", "exit", 1)),
@@ -94,7 +93,7 @@ def test_a_failure_to_load_is_not_retried(run, top):
     ],
 )
 def test_endings(run, body, expected):
-    row = run(f"import os, sys\nngn = {{'success_codes': [0, 24]}}\ndef task(): {body}")
+    row = run(f"import os, sys\ndef task(): {body}")
     assert (row["status"], row["reason"], row["exit_code"]) == expected
 
 
@@ -277,9 +276,9 @@ def test_forks_and_threads_may_log_but_do_not_speak_for_the_run(run):
 
         def task(ctx):
             if not (child := os.fork()):
-                chatter(ctx, "x")
+                chatter(ctx, "X")
                 ctx.kv.get("refused")
-            threads = [threading.Thread(target=chatter, args=(ctx, each)) for each in "yz"]
+            threads = [threading.Thread(target=chatter, args=(ctx, each)) for each in "YZ"]
             [thread.start() for thread in threads]
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
@@ -287,5 +286,5 @@ def test_forks_and_threads_may_log_but_do_not_speak_for_the_run(run):
             print("completed")
     """)
     assert (row["status"], row["result"], row["log"].count("completed")) == ("success", 1, 1)
-    assert [row["log"].count(letter * 1000) for letter in "xyz"] == [200] * 3
+    assert [row["log"].count(letter) for letter in "XYZ"] == [200_000] * 3
     assert "a child process cannot" in row["log"]

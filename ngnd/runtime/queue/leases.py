@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
     from ngnd.runtime.queue.job import Job
 
+MAX_ERROR = 4000  # characters
+
 _HELD = "status = 'leased' AND lease = :lease AND id IN (SELECT value FROM json_each(:ids))"
 _END = "UPDATE _ngn_jobs SET lease = NULL, updated_at = :now, wake_at = :wake_at"
 
@@ -22,7 +24,9 @@ def fail(db: Connection, job: Job, error: str, now: int, wake_at: int | None) ->
     status = "ready" if job["attempts"] < job["max_attempts"] else "dead"
     wake_at = wake_at if status == "ready" else None
     change = f"{_END}, status = :status, last_error = :error"
-    failed = _update(db, change, [job], now=now, wake_at=wake_at, status=status, error=error)
+    failed = _update(
+        db, change, [job], now=now, wake_at=wake_at, status=status, error=error[:MAX_ERROR]
+    )
     return status if failed else None
 
 
