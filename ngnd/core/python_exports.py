@@ -145,7 +145,7 @@ def _join(exports: Block, file: str) -> Block:
         for name, value in block.items():
             fields.put(name, value, block.lines[name])
         for name, line in (block.repeats or {}).items():
-            fields.put(name, None, line)
+            fields.put(name, fields[name], line)
     return fields
 
 

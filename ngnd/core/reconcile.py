@@ -159,7 +159,7 @@ class Reconciler:
             problems = (problem for entry in rejections for problem in entry.problems)
             found += _first(p if p.key else p._replace(key=hidden) for p in problems)
         found += _first(p for key in sorted(self._contested) for p in self._duplicates(key))
-        return found + _first(self._broken_chains())
+        return [_storable(problem) for problem in found + _first(self._broken_chains())]
 
     def _hidden(self, unit: Unit) -> str | None:
         """The task that a unit's unreadable text must be about, if it held only one."""
@@ -303,6 +303,14 @@ class Reconciler:
         place = where.file if where.line is None else f"{where.file}:{where.line}"
         message = f"{key} is already defined at {place}; give one of them another key"
         return [_about(entry, "key", message) for entry in entries if isinstance(entry, Task)]
+
+
+def _storable(problem: Problem) -> Problem:
+    """A file's name may be bytes that are no text."""
+    file, message = (
+        text.encode(errors="backslashreplace").decode() for text in (problem.file, problem.message)
+    )
+    return problem._replace(file=file, message=message)
 
 
 def _first(problems: Iterable[Problem]) -> list[Problem]:

@@ -11,7 +11,7 @@ HIDDEN = "(hidden)"
 
 Shown = tuple[Any, str]  # a value as written, and where
 
-_USER_PASSWORD = re.compile(r"(://[^\s/:\"]{0,200}:)[^\s/\"]{1,2000}@")
+_USER_PASSWORD = re.compile(r"(://[^\s/:]*:)[^\s/]+@")
 _PASSWORD_OPTION = re.compile(r"([?&]password=)[^\s&\"'\\]+", re.IGNORECASE)
 _encode = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 

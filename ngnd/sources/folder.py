@@ -122,6 +122,8 @@ class FolderParser:
     def parse(self, entry: TaskFile) -> list[Definition]:
         if entry.fault:
             raise file_error(entry.path, None, entry.fault)
+        if not entry.path.isprintable():
+            raise file_error(entry.path, None, "its path is not plain UTF-8 text; rename it")
         if entry.path.lower().endswith(".py"):
             from ngnd.core.python_exports import python_definitions
 

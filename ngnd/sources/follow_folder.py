@@ -109,6 +109,8 @@ class FolderFollower(Follower):
         for path in sorted(paths):
             file = self._folder.file(path)
             self._newcomers.pop(path, None)
+            if not file.data and not file.fault and path in self._known:
+                watcher.suspect(path)
             if file.status or os.path.lexists(path):
                 self._missing.pop(path, None)
                 found[path] = (_mark(file.status), file_entries(self.loader, file))

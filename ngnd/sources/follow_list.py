@@ -88,9 +88,9 @@ class LineFollower(_LocalFollower):
         watcher.way_to(path, is_file=True)
         watcher.end()
         watcher.saved.clear()
-        if is_first:
-            watcher.suspect(path)
         entries = self.read(afresh)
+        if is_first or not entries:
+            watcher.suspect(path)
         watcher.gather()
         if watcher.writing or watcher.saved:
             return not watcher.saved  # it may have been read half-written

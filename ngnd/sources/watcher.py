@@ -82,11 +82,13 @@ class Watcher:
         self._want(path, i.MODIFY, "", None)
 
     def suspect(self, path: str) -> None:
-        """A file that nobody was watching may be half-written."""
+        """A file may be half-written with no event to say so: if nobody was watching, or if it
+        is empty, since a truncation shows before its event is sent."""
         try:
-            left = os.stat(path).st_mtime + ABANDONED - time.time()
+            status = os.stat(path)
         except OSError:
             return
+        left = status.st_mtime + ABANDONED - time.time() if status.st_size else ABANDONED
         if left > 0 and is_open_for_writing(path):
             self.writing[path] = time.monotonic() + min(left, ABANDONED)
 
@@ -162,7 +164,7 @@ class Watcher:
         self._news += 1
         if path is None or mask & i.ISDIR:
             self.rescan = True
-        elif mask & i.MODIFY or (mask & i.CREATE and _is_blank(path)):
+        elif mask & i.MODIFY or (mask & i.CREATE and _is_unfinished(path)):
             self.writing[path] = time.monotonic() + ABANDONED
         else:
             self.saved.add(path)
@@ -172,9 +174,9 @@ class Watcher:
                 self.rescan = True  # it may lead somewhere new
 
 
-def _is_blank(path: str) -> bool:
-    """A new file with nothing in it yet, as opposed to a new link to a finished one."""
+def _is_unfinished(path: str) -> bool:
+    """A new file that is yet to be written, as opposed to a new link to a finished one."""
     try:
-        return os.stat(path).st_size == 0
+        return os.stat(path).st_size == 0 or is_open_for_writing(path)
     except OSError:
         return False

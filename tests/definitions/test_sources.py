@@ -1,0 +1,374 @@
+"""One contract for the five kinds of source, and then what is particular to each."""
+
+import contextlib
+import json
+import os
+import socket
+import sqlite3
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from ngnd.core.definition import DefinitionError
+from ngnd.core.fields import build_task
+from ngnd.core.problem import InvalidError
+from ngnd.core.task import ApiTarget, HandlerTarget, Origin, Retry
+from ngnd.sources import http, sqlite_query
+from ngnd.sources.check import check
+from ngnd.sources.lines import LineParser, lines_of
+from ngnd.sources.postgres import PostgresSource
+from ngnd.sources.rows import RowParser
+from ngnd.sources.sqlite import TABLE, SqliteSource, create_database
+from tests.support import postgres, wait_for
+
+INSERT = "INSERT INTO task_definitions (key, expression, target, enabled) VALUES "
+
+
+def row(key, program="/x", expression="@daily", enabled=True):
+    target = {"type": "file", "path": program}
+    return {"key": key, "expression": expression, "target": target, "enabled": enabled}
+
+
+def values(one):
+    return one["key"], one["expression"], json.dumps(one["target"]), int(one["enabled"])
+
+
+class Folder:
+    def __init__(self, watched):
+        self.watched, self.path = watched, watched.root / "more"
+        self.setting = {"type": "folder", "path": str(self.path)}
+
+    def put(self, *rows):
+        self.watched.write("more/all.yaml", json.dumps(rows))
+
+    def fail(self):
+        self.path.rename(f"{self.path}-away")
+
+    def mend(self):
+        os.rename(f"{self.path}-away", self.path)
+
+    def close(self):
+        pass
+
+
+class Lines(Folder):
+    def __init__(self, watched):
+        super().__init__(watched)
+        self.setting["type"] = "file"
+
+    def put(self, *rows):
+        line = "{expression} file:{target[path]} name={key} enabled={enabled}\n"
+        self.watched.write("more", "".join(line.format(**one) for one in rows))
+
+
+class Sqlite(Folder):
+    mode = "delete"
+
+    def __init__(self, watched):
+        super().__init__(watched)
+        self.setting["type"] = "sqlite"
+        create_database(str(self.path))
+        self.db = sqlite3.connect(self.path, timeout=30)
+        self.db.execute(f"PRAGMA journal_mode = {self.mode}")
+
+    def put(self, *rows):
+        with self.db:
+            self.db.execute("DELETE FROM task_definitions")
+            self.db.executemany(INSERT + "(?, ?, ?, ?)", map(values, rows))
+
+    def fail(self):
+        self.db.execute("ALTER TABLE task_definitions RENAME TO away")
+
+    def mend(self):
+        self.db.execute("ALTER TABLE away RENAME TO task_definitions")
+
+    def close(self):
+        self.db.close()
+
+
+class SqliteWal(Sqlite):
+    mode = "wal"
+
+
+class Postgres(Sqlite):
+    def __init__(self, watched):
+        import psycopg
+
+        url = postgres.shared().database()
+        self.setting = {"type": "postgres", "url": url, "sync": "100ms"}
+        self.db = psycopg.connect(url, autocommit=True)
+        self.db.execute(TABLE.replace("target     TEXT", "target JSONB"))
+
+    def put(self, *rows):
+        with self.db.transaction():
+            self.db.execute("DELETE FROM task_definitions")
+            self.db.cursor().executemany(INSERT + "(%s, %s, %s, %s)", map(values, rows))
+
+
+class Http:
+    def __init__(self, watched=None):
+        self.status, self.body, self.requests = 200, b"[]", []
+        self.closing = threading.Event()
+        self.drip = False
+        source = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                source.requests.append(self.headers)
+                with contextlib.suppress(OSError):
+                    self.wfile.write(f"HTTP/1.0 {source.status} x\r\nLocation: /b".encode())
+                    while source.drip and not source.closing.wait(0.02):
+                        self.wfile.write(b"b")
+                    self.wfile.write(b"\r\n\r\n" + source.body)
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
+        self.url = f"http://app:{postgres.PASSWORD}@127.0.0.1:{self.server.server_port}/a?t=hunter2"
+        self.setting = {"type": "http", "url": self.url, "sync": "100ms"}
+
+    def put(self, *rows):
+        self.body = json.dumps(rows).encode()
+
+    def fail(self):
+        self.status = 503
+
+    def mend(self):
+        self.status = 200
+
+    def close(self):
+        self.closing.set()
+        self.server.shutdown()
+        self.server.server_close()
+
+
+def attach(watched, source, **more):
+    watched.write("ngn.yaml", json.dumps({"sources": [source.setting | more]}))
+
+
+@pytest.fixture(params=[Folder, Lines, Sqlite, SqliteWal, Postgres, Http])
+def source(request, watched):
+    with contextlib.closing(request.param(watched)) as made:
+        made.put(row("a"), row("b"))
+        attach(watched, made)
+        watched.start().wait_program("b", "/x")
+        yield made
+        watched.stop()
+        told = str(watched.ever_reported()) + "".join(t.shown for t in watched.tasks.values())
+        assert postgres.PASSWORD not in told
+        assert "hunter2" not in told
+
+
+@pytest.fixture
+def server():
+    with contextlib.closing(Http()) as made:
+        yield made
+
+
+def test_additions_edits_and_removals_apply_with_no_reload(watched, source):
+    source.put(row("a", "/y"), row("c"))
+    wait_for(lambda: sorted(watched.tasks) == ["a", "c"])
+    assert (watched.program("a"), watched.ever_reported()) == ("/y", [])
+    tasks, problems = check(watched.settings())
+    assert ({task.key: task for task in tasks}, problems) == (watched.tasks, [])
+
+
+def test_a_bad_entry_keeps_its_last_good_version_even_over_a_restart(watched, source):
+    source.put(row("a", "/y", "61 * * * *", enabled=False), row("b", "/y"))
+    watched.wait_program("b", "/y")
+    for _ in range(2):
+        assert watched.wait_problem("61").key == "a"
+        assert (watched.program("a"), watched.tasks["a"].enabled) == ("/x", False)
+        watched.start()
+
+
+def test_a_failing_source_changes_nothing_even_over_a_restart(watched, source):
+    tasks = watched.tasks
+    source.fail()
+    for _ in range(2):
+        wait_for(lambda: [problem.key for problem in watched.problems] == ["@schedule"])
+        assert watched.tasks == tasks
+        watched.start()
+    source.mend()
+    source.put(row("a", "/y"))
+    wait_for(lambda: watched.program("a") == "/y" and not watched.problems)
+
+
+def test_an_emptying_must_be_confirmed(watched, source):
+    source.put()
+    if type(source) is not Folder:
+        watched.wait_problem("--allow-empty")
+        watched.reload()
+        assert sorted(watched.tasks) == ["a", "b"]
+    watched.reload(allow_empty=True)
+    assert (watched.tasks, watched.problems) == ({}, [])
+
+
+def test_a_source_taken_out_of_the_settings_takes_its_tasks(watched, source):
+    watched.write("ngn.yaml", "")
+    watched.define("a.yaml", "moved")
+    watched.reload()
+    assert (list(watched.tasks), watched.program("a"), watched.problems) == (["a"], "moved", [])
+
+
+def test_a_hung_source_delays_nothing(watched, server):
+    server.drip = True
+    attach(watched, server, timeout="10m")
+    watched.start()
+    wait_for(lambda: server.requests)
+    watched.catch_up()
+    assert watched.problems == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"body": b'{"tasks": []}'}, "not answer with a list"),
+        ({"body": b"<html>"}, "not valid JSON"),
+        ({"body": b"[" * 100_000}, "nested too deeply"),
+        ({"body": b" " * (2 << 20)}, "is over"),
+        ({"status": 302}, "redirects are not followed"),
+    ],
+)
+def test_an_http_answer_must_be_a_list_of_bounded_size(server, monkeypatch, change, message):
+    monkeypatch.setattr(http, "MAX_BYTES", 1 << 20)
+    vars(server).update(change)
+    with pytest.raises(InvalidError, match=message):
+        http.HttpSource(server.url, {"X-Token": "t"}).read()
+    assert server.requests[0]["X-Token"] == "t"
+
+
+def test_a_server_that_drips_or_is_silent_is_given_up_on(server):
+    server.drip = True
+    with pytest.raises(InvalidError, match=r"within 0\.3s"):
+        http.HttpSource(server.url, timeout=300).read()
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InvalidError):
+        PostgresSource(f"postgresql://127.0.0.1:{silent.getsockname()[1]}/x", timeout=300).read()
+
+
+def test_a_postgres_query_is_read_only_bounded_and_may_use_native_types():
+    url = postgres.shared().database()
+    for query, message in {
+        "CREATE TABLE t (a int)": "read-only",
+        "SELECT pg_sleep(600)": "timeout|within",
+        "SELECT generate_series(1, 60000)": "is over",
+    }.items():
+        with pytest.raises(InvalidError, match=message):
+            PostgresSource(url, query, timeout=300 if "sleep" in query else 60_000).read()
+    query = """SELECT 'k' AS key, interval '90 min' AS every, ARRAY['a', '%'] AS command,
+        true AS enabled, 1500::numeric AS timeout;"""
+    task = built(RowParser().parse(PostgresSource(url, query).read()[0]))
+    assert (task.timing.interval, task.target.argv, task.timeout) == (5_400_000, ("a", "%"), 1500)
+
+
+def test_any_sqlite_query_will_do_within_limits(tmp_path):
+    path = tmp_path / "app?#%.db"
+    create_database(str(path))
+    assert SqliteSource(path, "SELECT 'k' AS Key, x'ff' AS cwd").read() == [
+        {"key": "k", "cwd": "\udcff"}
+    ]
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n"
+    for query, timeout, message in [
+        ("DELETE FROM task_definitions", 60_000, "readonly"),
+        (endless, 60_000, f"{sqlite_query.MAX_ROWS:,} rows"),
+        (f"{endless} WHERE i = 0", 100, "took over"),
+    ]:
+        with pytest.raises(InvalidError, match=message):
+            SqliteSource(path, query, timeout).read()
+
+
+def test_a_database_that_is_replaced_or_written_briefly_is_noticed(watched):
+    source = SqliteWal(watched)
+    source.put(row("a"))
+    source.close()
+    attach(watched, source)
+    watched.start()
+    with contextlib.closing(SqliteWal(watched)) as brief:
+        brief.put(row("a", "/y"))
+    watched.wait_program("a", "/y")
+    fresh = watched.root / "fresh"
+    create_database(str(fresh))
+    with contextlib.closing(sqlite3.connect(fresh)) as db, db:
+        db.execute(INSERT + "(?, ?, ?, ?)", values(row("a", "/z")))
+    watched.stop()
+    for suffix in ("-wal", "-shm"):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{source.path}{suffix}")
+    source.path.unlink()
+    watched.start().wait_problem("No such file")
+    fresh.rename(source.path)
+    watched.wait_program("a", "/z")
+
+
+def test_a_line_file_is_never_read_half_written(watched):
+    source = Lines(watched)
+    source.put(row("a"), row("b"))
+    attach(watched, source)
+    watched.start()
+    with source.path.open("w") as file:
+        file.write("@daily file:/y name=a\n")
+        file.flush()
+        watched.reload()
+        file.write("@daily file:/y name=b\n")
+    watched.wait_program("b", "/y")
+    assert watched.ever_removed() == []
+
+
+def built(definition):
+    fields, file, line, key, typed, _ = definition
+    return build_task(fields, Origin("", file, line), key=key, typed=typed)
+
+
+def test_a_row_has_json_in_its_columns():
+    columns = row("k") | {"target": '{"type": "handler", "key": "h"}', "timezone": ""}
+    more = {"retry": '{"attempts": 2}', "timeout": 1500, "options": '{"overlap": "allow"}'}
+    task = built(RowParser().parse(columns | more))
+    assert (task.target, task.retry, task.timeout) == (HandlerTarget("h"), Retry(2), 1500)
+    assert task.overlap == "allow"
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"options": "{oops"}, "db#k: options: is not valid JSON"),
+        ({"options": "[]"}, "must be a JSON object"),
+        ({"options": '{"nice": 1, "nice": 2}'}, "nice: is given twice"),
+        ({"timeout": 5, "options": '{"timeout": 6}'}, "timeout: is given twice"),
+        ({"options": '{"killAfter": 5}'}, "did you mean kill_after"),
+        ({"description": "\udcff"}, "Unicode"),
+        ({"key": None}, "key: is missing"),
+    ],
+)
+def test_a_bad_row_says_why(columns, message):
+    with pytest.raises(DefinitionError, match=message):
+        built(RowParser("db").parse(row("k") | columns))
+
+
+def test_lines():
+    text = (
+        "\ufeff# jobs\r\n\r\n"
+        "0 0 3 * * *\thandler:clean  tz=Asia/Tokyo retry=2 timeout=5m enabled=no # nightly\r\n"
+        "*/5 * * * * api:https://u:hunter2@example.com/a?b=c#d\r\n"
+        '@daily file:"/my jobs/x" name="Büro 1"'
+    )
+    clean, api, file = (built(LineParser().parse(line)) for line in lines_of(text.encode(), "f"))
+    assert (clean.key, clean.origin.line, clean.timezone) == ("clean", 3, "Asia/Tokyo")
+    assert (clean.retry, clean.timeout, clean.enabled) == (Retry(3), 300_000, False)
+    assert api.key == "https://example.com/a"
+    assert api.target == ApiTarget("https://u:hunter2@example.com/a?b=c#d")
+    assert (file.key, file.target.argv) == ("Büro 1", ("/my jobs/x",))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("@daily backup", "no target"),
+        ("@daily file:/x nmae=a", "did you mean name"),
+        ("@daily file:/x timeout=30", "has no unit"),
+        ("@daily file:/x tz=UTC tz=UTC", "twice"),
+        ("@daily file:'/x", "not closed"),
+    ],
+)
+def test_a_bad_line_says_why(line, message):
+    with pytest.raises(DefinitionError, match=message):
+        built(LineParser().parse(line))

@@ -1,0 +1,155 @@
+import contextlib
+import json
+import os
+import sqlite3
+import subprocess
+
+import pytest
+
+from ngnd.core.problem import RefusedError
+from ngnd.sources.sqlite import TABLE
+from tests.support import wait_for
+from tests.support.catalog import TASK
+
+NOBODY = 65534
+
+
+@pytest.fixture
+def app(service):
+    """An application's database, in WAL mode and closed, and a way to fill it."""
+    folder = service.root / "app"
+    folder.mkdir()
+    path = folder / "app.db"
+
+    def fill(settings=None, source=None, **rows):
+        with contextlib.closing(sqlite3.connect(path, timeout=30)) as db, db:
+            db.execute("PRAGMA journal_mode = wal")
+            db.execute(TABLE)
+            for key, options in rows.items():
+                db.execute(
+                    "REPLACE INTO task_definitions (key, expression, options) VALUES (?, ?, ?)",
+                    (key, "@manual", json.dumps({"command": ["true"]} | options)),
+                )
+        for owned in (folder, path):
+            os.chown(owned, NOBODY, NOBODY)
+        path.chmod(0o600)
+        setting = {"type": "sqlite", "path": str(path), "name": "app", "users": ["nobody"]}
+        service.write(
+            "ngn.yaml", json.dumps({"sources": [setting | (source or {})]} | (settings or {}))
+        )
+        return path
+
+    return fill
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    ["chmod o+w sub/job.yaml", "chown nobody sub/job.yaml", "chmod 1777 sub", "chmod 777 ."],
+)
+def test_what_others_can_change_is_refused_until_mended(service, spoil):
+    path = service.define("sub/job.yaml", "old")
+    service.start()
+    subprocess.run(spoil, shell=True, cwd=service.folder, check=True)
+    path.write_text(TASK.format("new"))
+    service.wait_problem("run: ch")
+    assert service.program("sub/job") == service.start().program("sub/job") == "old"
+    subprocess.run("chown -R root .; chmod -R 755 .", shell=True, cwd=service.folder, check=True)
+    wait_for(lambda: service.program("sub/job") == "new" and not service.problems)
+
+
+def test_a_link_is_no_way_round(service):
+    target = service.define("../theirs/job.yaml")
+    os.chown(target.parent, NOBODY, NOBODY)
+    (service.folder / "file.yaml").symlink_to(target)
+    (service.folder / "folder").symlink_to(target.parent)
+    service.start()
+    assert (service.tasks, len(service.problems)) == ({}, 2)
+
+
+def test_settings_that_others_can_change_are_refused(service):
+    service.write("ngn.yaml", "").chmod(0o666)
+    with pytest.raises(RefusedError, match="chmod go-w"):
+        service.settings()
+
+
+def test_a_service_task_runs_as_ngn_and_takes_full_paths_only(service):
+    service.write("ngn.yaml", "")
+    service.define("plain.yaml")
+    service.write("tasks/relative.yaml", TASK.format("x") + "env_file: .env")
+    plain = service.start().tasks["plain"]
+    assert (plain.user, plain.cwd, plain.origin.trusted) == ("ngn", None, True)
+    assert "full path" in service.problems[0].message
+
+
+def test_a_row_gets_nothing_that_its_user_lacks(service, app):
+    private = service.write("private/token", "hunter2")
+    private.parent.chmod(0o700)
+    refused = {
+        "user": {"user": "root"},
+        "group": {"group": "root"},
+        "nice": {"nice": -1},
+        "allow_setuid": {"allow_setuid": True},
+        "env_file": {"env_file": str(private)},
+        "secrets.T": {"secrets": {"T": f"{private}-that-does-not-exist"}},
+        "target": {"command": [str(private)]},
+        "cwd": {"cwd": str(private.parent)},
+        "limits.io_weight": {"limits": {"io_weight": 5000}},
+        "limits.open_files": {"limits": {"open_files": 1 << 20}},
+        "ping": {"ping": "http://127.0.0.1:1/"},
+        "notify.to": {"notify": {"to": "mailto:root"}},
+    }
+    settings = {"defaults": {"user": "root", "nice": -5, "allow_setuid": True, "timeout": "1m"}}
+    app(settings, fine={"env_file": "/etc/passwd", "exclusive": "db"}, **refused)
+    service.start().reload()
+    assert {problem.key: problem.field for problem in service.problems} == {k: k for k in refused}
+    (fine,) = service.tasks.values()
+    assert (fine.user, fine.nice, fine.allow_setuid, fine.timeout) == (
+        "nobody",
+        None,
+        False,
+        60_000,
+    )
+    assert (fine.exclusive, fine.origin.trusted) == (("db@app",), False)
+
+
+def test_a_source_can_be_granted_channels_locks_and_pings(service, app):
+    grants = {"channels": "ops", "locks": "db", "ping": True}
+    wants = {"notify": {"to": "ops"}, "exclusive": "db", "ping": "http://127.0.0.1:1/"}
+    app({"channels": {"ops": {"command": "cat"}}}, grants, job=wants)
+    service.start().reload()
+    assert (service.problems, service.tasks["job"].exclusive) == ([], ("db",))
+
+
+@pytest.mark.parametrize("apply", ["reload", "start"])
+def test_a_last_good_version_does_not_outlive_its_rights(service, app, apply):
+    app(source={"users": ["nobody", "daemon"]}, job={"user": "daemon"}, other={})
+    service.start().reload()
+    assert service.tasks["job"].user == "daemon"
+    app()
+    getattr(service, apply)()
+    assert list(service.tasks) == ["other"]
+
+
+def test_reading_leaves_nothing_of_root_s_beside_the_database(service, app):
+    path = app(job={})
+    service.start().wait_program("job", "true")
+    assert {file.stat().st_uid for file in path.parent.iterdir()} == {NOBODY}
+
+
+def test_an_application_cannot_point_the_service_at_root_s_database(service, app):
+    path = app(job={})
+    secret = path.rename(service.root / "secret.db")
+    os.chown(secret, 0, 0)
+    path.symlink_to(secret)
+    os.lchown(path, NOBODY, NOBODY)
+    service.start().wait_problem("one user's link to another's file")
+    assert service.tasks == {}
+
+
+@pytest.mark.parametrize("suffix", ["", "-journal", "-wal"])
+def test_a_fifo_does_not_hang_the_service(service, app, suffix):
+    path = app(job={})
+    fifo = path.with_name(path.name + suffix)
+    fifo.unlink(missing_ok=True)
+    os.mkfifo(fifo)
+    service.start().wait_problem("not an ordinary file")
