@@ -176,6 +176,10 @@ class TaskContext:
             lease=lease,
         )
 
+    def _finish(self) -> None:
+        for path in self._sqlite._abandon_all() if self._sqlite else ():
+            self.log.error(f"a transaction on {path} was never committed, so it was rolled back")
+
     def _flush(self) -> None:
         if self._sqlite is not None:
             self._sqlite._flush_all()

@@ -64,7 +64,7 @@ class Database:
     def _connect(self) -> sqlite3.Connection:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         client = sqlite3.connect(
-            self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         # A commit writes whole pages, and tasks mostly commit a small row at a time.
         client.execute("PRAGMA page_size = 1024")
@@ -144,6 +144,10 @@ class TaskDatabase(Database):
                 'give a name such as "cache.db"'
             )
         return path
+
+    def _abandon_all(self) -> list[str]:
+        """Roll back this thread's open transactions, and return their files."""
+        return [path for path, each in list(self._opened.items()) if each._abandon_transaction()]
 
     def _flush_all(self) -> None:
         for database in list(self._opened.values()):

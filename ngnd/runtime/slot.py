@@ -84,6 +84,7 @@ class RunInfo:
         self.next_at: int | None = brief["next_at"]
         self.signal: Signal = Signal(brief["slot_end"])
         self._budget = brief["budget"]
+        self._unawaited: set[object] = set()  # `work` calls made in async code, and not yet begun
 
     @property
     def deadline(self) -> int | None:

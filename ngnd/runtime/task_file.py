@@ -72,7 +72,10 @@ class TaskFile(Attempt):
         # A guard that raises fails the run: it has not said that the work may go ahead.
         if hasattr(self._module, "should_skip") and self._call("should_skip"):
             return self
-        return self._call("task")
+        result = self._call("task")
+        if self._ctx.run._unawaited:
+            raise RuntimeError("a queue was not worked: in async code, write `await queue.work()`")
+        return result
 
     def _follow_up(self, failure: BaseException | None) -> None:
         if failure is None:
@@ -83,6 +86,7 @@ class TaskFile(Attempt):
         would_retry = failure is not None and now() < (self.brief["retry_until"] or 0)
         if would_retry and not self._hook("should_retry", failure):
             self.report(retry=False)
+        self._ctx._finish()
         self._flush()
 
     def _hook(self, name: str, *arguments: object) -> bool:

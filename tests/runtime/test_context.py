@@ -92,6 +92,18 @@ def test_a_secret_reaches_neither_keys_nor_a_long_log_line(run, tmp_path):
     assert "sword" not in row["log"]
 
 
+@pytest.mark.parametrize(
+    ("how", "status"), [("await", "success"), ("return", "success"), ("", "failure")]
+)
+def test_work_that_async_code_never_awaits_fails_the_run(run, how, status):
+    row = run(f"async def task(ctx): {how} ctx.queue('q').work(print)")
+    assert (row["status"], "await queue.work" in row["log"]) == (status, status == "failure")
+
+
+def test_a_transaction_left_open_is_reported(run):
+    assert "never committed" in run("def task(ctx): ctx.sqlite.execute('BEGIN')")["log"]
+
+
 def test_timings_env_and_meta(shared, key, run):
     row = run("""
         ngn = {"env": {"COLOUR": "red"}, "description": "About"}
@@ -139,6 +151,21 @@ def test_the_deadline_of_a_scheduled_run(project):
     assert json.loads(row["result"]) == [at, at + 1000, at + 900]
     at, next_at, deadline = trigger(project, "monthly")["result"]
     assert next_at - 5000 == deadline > at + 27 * 86_400_000
+
+
+def test_run_once_has_no_next_tick_and_shares_the_schedulers_locks(shared, holder, key):
+    code = f"""
+        def task(ctx):
+            print(ctx.run.next_at, ctx.run.deadline)
+            with ctx.lock({key!r}, wait=False):
+                pass
+    """
+    write_task(shared, code, key, "@yearly")
+    shared.ask("reload")
+    assert shared.ngn("run:once", key).returncode == 1
+    (row,) = shared.runs(key)
+    assert row["detail"].startswith("LockBusyError")
+    assert "None None" in shared.logs(row["id"])
 
 
 @pytest.mark.parametrize("options", ["wait=False", "wait='50ms'", "wait=True"])

@@ -2,10 +2,14 @@
 
 import base64
 import json
+import shutil
 import socket
+import ssl
+import subprocess
 
 import pytest
 
+from tests.support import need
 from tests.support.tasks import trigger
 
 JSON = {"Content-Type": "application/json"}
@@ -57,6 +61,20 @@ def test_a_refused_connection_is_a_throw_that_names_no_password(call):
         row = call(f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}/")
     assert (row["reason"], "refused" in row["detail"]) == ("throw", True)
     assert "hunter2" not in str(row)
+
+
+def test_https_checks_the_certificate(call, site, tmp_path):
+    need(shutil.which("openssl"), "openssl is not installed")
+    certificate, private = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    options = "-x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    files = ["-out", certificate, "-keyout", private]
+    subprocess.run(["openssl", "req", *options.split(), *files], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, private)
+    site.get_request = lambda: (context.wrap_socket(site.socket.accept()[0], True), None)
+    url = site.url.replace("http", "https")
+    assert "CERTIFICATE_VERIFY_FAILED" in call(url)["detail"]
+    assert call(url, {"env": {"SSL_CERT_FILE": certificate}})["result"] == "hello"
 
 
 def test_secrets_and_logins_are_sent_and_not_kept(call, site, tmp_path):

@@ -38,7 +38,7 @@ class Summary(dict[str, "Any"]):
     stopped_groups: list[str]
     stopped_by: str
 
-    _pending: Coroutine[Any, Any, dict[str, Any]] | None = None
+    _pending: Callable[[], Coroutine[Any, Any, dict[str, Any]]] | None = None
 
     @property
     def settled(self) -> bool:
@@ -47,7 +47,7 @@ class Summary(dict[str, "Any"]):
     def __await__(self) -> Generator[Any, None, Summary]:
         pending, self._pending = self._pending, None
         if pending is not None:
-            self.update((yield from pending.__await__()))
+            self.update((yield from pending().__await__()))
         return self
 
     def __missing__(self, name: str) -> Any:
@@ -83,7 +83,8 @@ def work(
     shift.hands = [Hand(Handle(index, queue._run.signal)) for index in range(concurrency)]
     summary = Summary()
     if running_loop():
-        summary._pending = crew.run_on_loop(shift)
+        queue._run._unawaited.add(shift)
+        summary._pending = lambda: crew.run_on_loop(shift)
     elif crew.is_async:
         with contextlib.closing(Caller()) as caller:
             summary.update(caller.call(crew.run_on_loop, shift))
@@ -119,6 +120,7 @@ class Crew:
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
 
+        shift.queue._run._unawaited.discard(shift)
         loop = asyncio.get_running_loop()
 
         def call_from_thread(function: Callable[..., object], *arguments: object) -> Any:
