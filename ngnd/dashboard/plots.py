@@ -30,6 +30,7 @@ class Plot(NamedTuple):
     limit: str | None
     limit_height: float | None  # None if it is off the scale
     peak: str
+    runs: Sequence[Row]
 
 
 def bars(
@@ -64,4 +65,5 @@ def bars(
         label(limit) if limit else None,
         near and round(100 * near / top, 1),
         label(peak),
+        runs,
     )
