@@ -63,10 +63,10 @@ class Engine:
         for key in _upstream(task):
             self._followers.setdefault(key, set()).add(slot)
         self.world.tell("defined", task)
-        if was_enabled and not task.enabled:
-            self._call_off([fire for fire in slot.fires if not fire.by_hand], "it was disabled")
         if self._going:
             self._plan(slot)
+        if was_enabled and not task.enabled:
+            self._call_off([fire for fire in slot.fires if not fire.by_hand], "it was disabled")
 
     def _remove(self, slot: Slot) -> None:
         self._unplan(slot)
@@ -214,15 +214,15 @@ class Engine:
     def _await_end(self, key: str, pause: Pause) -> None:
         def expire() -> None:
             if self.world.pauses.get(key) is pause:
-                self.resume([key])
+                self.resume([key], pause.until)
 
         if pause.until is not None:
             self.world.agenda.add(pause.until, expire)
 
-    def resume(self, keys: Sequence[str]) -> None:
+    def resume(self, keys: Sequence[str], since: Instant | None = None) -> None:
         slots = [slot for key, slot in self.slots.items() if key in keys or ALL_TASKS in keys]
         for slot in slots:
-            self._ticker.settle_up(slot)
+            self._ticker.settle_up(slot, since)
         for key in keys:
             self.world.pauses.pop(key, None)
             self.world.books.pause(key, None)

@@ -90,7 +90,15 @@ class Gates:
 
     def pass_locks(self, attempt: Attempt) -> None:
         """The gates from `exclusive` on. A retry joins here, still holding its fire's locks."""
-        task, run, limit = attempt.task, attempt.run, self._world.max_running
+        slot, run, limit = attempt.slot, attempt.run, self._world.max_running
+        if slot.defined and attempt.handle is None:  # it may have waited through an edit
+            overlap, attempt.task, run.version = attempt.task.overlap, slot.task, slot.version
+            if overlap != slot.task.overlap and run.attempt == 1:
+                self.enter(attempt)
+                return
+        task = attempt.task
+        if run.holds and run.holds != task.exclusive:
+            self.leave(attempt)
         wanted = () if run.holds else task.exclusive
         if wanted and (name := self._locks.busy(wanted)) is not None:
             holder = self._locks.holder(name)

@@ -122,8 +122,6 @@ class Runner:
             self._start(attempt)
             return
         if attempt.handle is None:
-            if attempt.slot.defined:  # it may have waited through an edit
-                attempt.task, attempt.run.version = attempt.slot.task, attempt.slot.version
             self.prepare(attempt)
         self._write(attempt)
 
@@ -140,11 +138,14 @@ class Runner:
 
     def _start(self, attempt: Attempt) -> None:
         now, run = self._world.now(), attempt.run
-        if now < run.due_at and run.attempt == 1 and run.trigger == "schedule":
-            # The clock was set back while it waited.
-            attempt.timer = self._world.agenda.add(run.due_at, lambda: self._start(attempt))
-            if run.due_at - now <= policy.WRONG_CLOCK:
-                return
+        if 0 < run.scheduled_for - now <= policy.WRONG_CLOCK and (
+            run.attempt == 1 and run.trigger in ("schedule", "catch_up")
+        ):
+            self.hold(attempt, Phase.WAITING, "waiting: the clock was set back")
+            self.gates.leave(attempt)
+            agenda = self._world.agenda
+            attempt.timer = agenda.add(run.scheduled_for, lambda: self.gates.enter(attempt))
+            return
         assert attempt.handle
         attempt.handle.start(now)
         attempt.cancel_timers()
@@ -371,7 +372,8 @@ class Runner:
 
     def recover(self, slot: Slot, run: Run, adopter: Adopter) -> None:
         attempt = Attempt(slot, slot.task, run, Phase.OVER, written=True, adopted=True)
-        attempt.last_try = not slot.defined and run.trigger != "live"
+        wanted = slot.defined and (slot.task.enabled or attempt.by_hand)
+        attempt.last_try = not wanted and run.trigger != "live"
         if run.address:
             self._handled[run.id] = attempt
             attempt.handle = adopter.adopt(run, self)
@@ -450,7 +452,7 @@ class Runner:
     def _rejoin(self, attempt: Attempt) -> None:
         attempt.adopted = False
         if attempt.last_try:
-            self.skip(attempt, CALLED_OFF, "its definition is gone")
+            self.skip(attempt, CALLED_OFF, "its definition is gone or disabled")
         elif attempt.run.attempt > 1:
             self._await_retry(attempt)
         else:

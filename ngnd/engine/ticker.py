@@ -111,6 +111,8 @@ class Ticker:
         task, standing, fire = slot.task, slot.standing, slot.next_fire
         assert fire is not None
         if not prompt and isinstance(task.timing, Calendar):
+            if (pause := self._world.pause_of(task.key)) and pause.until:
+                now = min(now, max(pause.until, fire + slot.jitter))  # later fires are not paused
             backlog = policy.backlog(task, task.timing, fire - 1, now - slot.jitter)
             if backlog.late != (fire,) or not policy.within_grace(task, fire + slot.jitter, now):
                 return self._catch_up(slot, fire, backlog, now)
@@ -150,9 +152,9 @@ class Ticker:
                     self._world.tell("overran", attempt.task, attempt.run)
                 attempt.overran = True
 
-    def settle_up(self, slot: Slot) -> None:
+    def settle_up(self, slot: Slot, until: Instant | None = None) -> None:
         """Strike a tick that has come but whose timer has not, before a change to its task."""
         due = slot.next_due
-        if due in self._ticks and due is not None and due <= self._world.now():
+        if due in self._ticks and due is not None and due <= (until or self._world.now()):
             self._ticks[due].timer.cancel()
             self._strike(due)

@@ -1,0 +1,206 @@
+"""Promises 1, 2 and 5, through random edits, restarts, clock steps and run lengths."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from ngnd.core.cron import parse_cron
+from ngnd.core.run import Pause
+from ngnd.core.task import Breaker, FileTarget, Retry, Task
+from ngnd.core.timing import After, Every, FromEnd, Manual
+from tests.support import SOAK
+from tests.support.simulation import START, Simulation
+
+TIMINGS = [Every(1000), Every(2000), Every(3000), parse_cron("*/2 * * * * *")]
+STEADY = ["steady-1", "steady-2", "steady-3"]  # never rescheduled, so every fire can be counted
+FICKLE = ["fickle-1", "fickle-2", "fickle-3"]
+BYSTANDER = Task(key="bystander", timing=Every(1000), target=FileTarget(("true",)), overlap="allow")
+
+
+class Ordeal(Simulation):
+    def __init__(self, seed):
+        super().__init__(seed, max_running=None if seed % 3 else 3)
+        self.prepare_times, self.write_times = [1, 10, 10, 50, 450], [0, 2, 40]
+        self.behave, self.on_start = self.random_job, self.check_start
+        self.power_cuts = seed % 2
+        self.seen, self.paused = set(), set()
+        self.edited_at = Counter()
+        self.between = Counter()  # what landed between a scope's making and its tick
+        self.bystander_rows = 0
+        self.define(BYSTANDER)
+        for key, timing in zip(STEADY, TIMINGS[1:], strict=True):
+            self.define(self.random_task(key, timing, jitter=self.random.choice([0, 700])))
+        self.start()
+        self.advance(100)
+
+    def random_task(self, key, timing, **fixed):
+        pick = self.random.choice
+        return Task(
+            key=key,
+            timing=timing,
+            target=FileTarget(("true",)),
+            description=f"version {next(self.serial)}",
+            overlap=pick(["skip", "allow", "queue", "replace"]),
+            catch_up=pick(["none", "last", "all"]),
+            grace=pick([0, 5000, 60_000]),
+            exclusive=pick([(), (), ("a",), ("a", "b"), ("b",)]),
+            lock_wait=pick([0, 1500]),
+            retry=pick([Retry(), Retry(3, 200), Retry(2), Retry(1, None, Breaker(2, 4))]),
+            cascade=pick(["drain", "stop"]),
+            **fixed,
+        )
+
+    def random_job(self, start):
+        if start.task.key == BYSTANDER.key:
+            return 20, True
+        return self.random.choice([1, 50, 300, 999, 1000, 2500]), self.random.random() < 0.7
+
+    def check_start(self, start):
+        key = start.task.key
+        if start.trigger in ("schedule", "catch_up"):
+            assert (key, start.fire, start.attempt) not in self.seen, "a fire ran twice"
+            self.seen.add((key, start.fire, start.attempt))
+            assert start.attempt > 1 or start.at >= start.fire, "a fire started early"
+        if start.trigger == "schedule" and self.edited_at[key] < start.fire <= self.now():
+            assert start.task == self.tasks.get(key), "an edit before the tick did not win"
+            assert start.task.enabled and key not in self.paused
+        going = [other for other in self.starts[-200:] if other.ended is None]
+        assert self.max_running is None or len(going) < self.max_running
+        for other in going:
+            assert not set(other.task.exclusive) & set(start.task.exclusive), "a lock held twice"
+            if (
+                other.task.key == key
+                and other.task == start.task
+                and start.attempt == other.attempt == 1
+            ):
+                assert start.task.overlap == "allow", "runs overlapped"
+
+    def act(self):
+        pick = self.random.choice
+        actions = [self.edit, self.edit, self.reschedule, self.take_away, self.toggle_pause]
+        actions += [self.restart, self.jump, self.by_hand, self.lose_supervisor]
+        if pick([True, False]):  # aim for the moment just before a tick
+            self.advance((-self.now() - pick([1, 5, 150, 280])) % 1000)
+        else:
+            self.advance(pick([0, 1, 30, 400, 3000]))
+        action, key = pick(actions), pick(STEADY + FICKLE)
+        if action in (self.reschedule, self.take_away):
+            key = pick(FICKLE)
+        slot = self.engine.slots.get(key)
+        if slot and slot.ahead and slot.ahead.claimed:
+            self.between[action.__name__] += 1
+        action(key)
+
+    def note_edit(self, key):
+        self.edited_at[key] = max(self.edited_at[key], self.now())
+
+    def edit(self, key):
+        if old := self.tasks.get(key):
+            self.note_edit(key)
+            self.define(self.random_task(key, old.timing, jitter=old.jitter, enabled=old.enabled))
+
+    def reschedule(self, key):
+        timing = self.random.choice([*TIMINGS, FromEnd(700), Manual(), After(("steady-1",))])
+        self.note_edit(key)
+        self.define(self.random_task(key, timing, enabled=self.random.random() < 0.8))
+
+    def take_away(self, key):
+        self.note_edit(key)
+        self.remove(key)
+
+    def toggle_pause(self, key):
+        self.note_edit(key)
+        if key in self.paused:
+            self.engine.resume([key])
+        else:
+            self.engine.pause(key, Pause(self.now()))
+        self.paused ^= {key}
+        self.books.flush()  # the command returns only once this is done
+
+    def restart(self, key):
+        cut = self.power_cuts and self.random.random() < 0.2
+        self.cut_power() if cut else self.crash()
+        self.advance(self.random.choice([0, 3, 200, 1500, 70_000]))
+        self.start()
+
+    def jump(self, key):
+        for each in (*STEADY, *FICKLE):  # a tick that has passed does not come again
+            self.note_edit(each)
+        self.step_clock(self.random.choice([-20_000, -1500, -200, 300, 1500, 20_000, 3_600_000]))
+
+    def by_hand(self, key):
+        if key in self.tasks:
+            self.engine.trigger(key)
+        if self.random.random() < 0.5:
+            self.engine.kill(key=key, detail="by hand")
+
+    def lose_supervisor(self, key):
+        for job in list(self.jobs.values()):
+            if job.task.key == key:
+                job.die()
+
+    def check_accounts(self):
+        """Every fire of a steady task, up to the cursor on disk, is in exactly one row."""
+        for key in (*STEADY, BYSTANDER.key):
+            rows = [
+                row
+                for row in self.disk.history.values()
+                if row.task == key and row.attempt == 1 and row.trigger != "manual"
+            ]
+            cursor = self.disk.standings[key].cursor
+            assert sum(row.fires for row in rows) == self.tasks[key].timing.count(START, cursor)
+            assert len({row.scheduled_for for row in rows}) == len(rows)
+
+    def check_bystander(self):
+        """Nothing done to its neighbours costs it a fire."""
+        reasons = {row.skip_reason for row in self.rows(BYSTANDER.key) if row.status == "skipped"}
+        assert reasons <= {"missed", *["too many fires are waiting"] * bool(self.max_running)}
+
+    def finish(self):
+        ahead = max(each.cursor for each in self.disk.standings.values()) - self.now()
+        self.advance(max(ahead, 0) + 30_000)
+        self.engine.halt(call_off=True)
+        self.advance(10_000)
+        assert not self.engine.open and not self.disk.ledger
+        rows = self.disk.history
+        assert all(row.over for row in rows.values())
+        assert self.disk.standings[BYSTANDER.key].cursor > self.now() - 12_000
+        started = {start.run_id: start for start in self.starts}
+        assert len(started) == len(self.starts)
+        for run_id, start in started.items():
+            row = rows[run_id]
+            assert (row.task, row.scheduled_for) == (start.task.key, start.fire)
+            assert row.status != "skipped"
+        for row in rows.values():
+            assert self.power_cuts or row.reason != "lost"
+            assert row.id in started or row.status == "skipped" or row.reason in ("lost", "spawn")
+
+
+@pytest.mark.parametrize("seed", range(600 if SOAK else 18))
+def test_promises_hold_after_every_upset(seed):
+    ordeal = Ordeal(seed)
+    for _ in range(250):
+        ordeal.act()
+        ordeal.check_accounts()
+    ordeal.check_bystander()
+    ordeal.finish()
+    assert len(ordeal.starts) > 100
+
+
+def test_the_upsets_land_between_a_scope_and_its_tick():
+    landed = Counter()
+    for seed in range(8):
+        ordeal = Ordeal(seed)
+        for _ in range(300):
+            ordeal.act()
+        landed += ordeal.between
+    assert landed.keys() >= {"edit", "toggle_pause", "take_away", "jump", "restart"}
+
+
+def test_an_unchanged_reload_loses_and_doubles_nothing():
+    sim = Simulation().start()
+    for _ in range(100):
+        sim.define(replace(BYSTANDER))
+        sim.advance(100)
+    assert sim.started("bystander") == list(range(1000, 10_001, 1000))

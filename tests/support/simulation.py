@@ -1,0 +1,274 @@
+"""The real engine in a made-up world: a clock that obeys, jobs that only take time, and crashes.
+
+Jobs, like supervisors, outlive the scheduler. The books lose whatever a crash catches unwritten.
+"""
+
+import copy
+import heapq
+import itertools
+import random
+from dataclasses import dataclass, field
+
+from ngnd.core.run import Outcome
+from ngnd.engine.engine import Engine
+from ngnd.engine.state import World
+
+START = 1_800_000_000_000
+
+
+@dataclass
+class Start:
+    """A job's own record of being started."""
+
+    task: object
+    fire: int
+    attempt: int
+    trigger: str
+    run_id: int
+    at: int
+    elapsed: int
+    ended: int | None = None
+
+
+class Job:
+    def __init__(self, sim, launch, events):
+        self.sim, self.events, self.task, self.run = sim, events, launch.task, launch.run
+        self.address = f"job-{next(sim.serial)}"
+        self.record = self.outcome = None
+        self.gone = False
+
+    def become_ready(self):
+        if not self.gone:
+            self.run.address = self.address
+            self.events.ready(self.run.id)
+
+    def start(self, now):
+        sim, run = self.sim, self.run
+        assert self.record is None
+        if self.gone:
+            return
+        assert sim.disk.ledger.get(run.id), "started without a claim on disk"
+        self.record = Start(
+            self.task, run.scheduled_for, run.attempt, run.trigger, run.id, now, sim.elapsed
+        )
+        sim.on_start(self.record)
+        sim.starts.append(self.record)
+        length, ok = sim.behave(self.record)
+        outcome = Outcome(status="success") if ok else Outcome(status="failure", reason="exit")
+        sim.later(length, lambda: self.end(outcome), outlives=True)
+
+    def end(self, outcome):
+        if self.outcome is None:
+            self.outcome, self.record.ended = outcome, self.sim.elapsed
+            self.report()
+
+    def report(self):
+        if self.events and self.outcome:
+            self.events.ended(self.run.id, self.outcome)
+
+    def die(self):
+        """Its supervisor is killed before the start."""
+        if self.record is None and not self.gone and self.events:
+            self.gone = True
+            self.sim.later(1, lambda: self.events.broke(self.run.id))
+
+    def discard(self):
+        assert self.record is None, "discarded after its start"
+        self.gone = True
+        self.sim.jobs.pop(self.address, None)
+
+    def kill(self, detail):
+        if self.record:
+            killed = Outcome(status="failure", reason="killed", detail=detail)
+            self.sim.later(5, lambda: self.end(killed), outlives=True)
+
+    def stored(self, seq):
+        self.sim.jobs.pop(self.address, None)
+
+    def answer(self, request, value):
+        self.sim.answers.append((self.run.id, request, value))
+
+
+@dataclass
+class Disk:
+    ledger: dict = field(default_factory=dict)
+    history: dict = field(default_factory=dict)
+    standings: dict = field(default_factory=dict)
+    pauses: dict = field(default_factory=dict)
+    last_id: int = 0
+
+
+class Books:
+    def __init__(self, sim):
+        self.sim, self.disk = sim, sim.disk
+        self.runs, self.standings, self.pauses, self.done = {}, {}, {}, []
+        self.due = False
+
+    def soon(self):
+        if not self.due:
+            self.due = True
+            self.sim.later(self.sim.random.choice(self.sim.write_times), self.flush)
+
+    def flush(self):
+        disk, done = self.disk, self.done
+        for run_id, (run, has_row) in self.runs.items():
+            disk.last_id = max(disk.last_id, run_id)
+            disk.ledger[run_id] = copy.copy(run)
+            if run is None or (run.over and has_row):
+                del disk.ledger[run_id]
+            if has_row:
+                old = disk.history.get(run_id)
+                assert not (old and old.over) or run.fires > old.fires, "an outcome was replaced"
+                disk.history[run_id] = copy.copy(run)
+        disk.standings |= copy.deepcopy(self.standings)
+        disk.pauses = {key: pause for key, pause in (disk.pauses | self.pauses).items() if pause}
+        self.runs, self.standings, self.pauses, self.done, self.due = {}, {}, {}, [], False
+        for callback in done:
+            self.sim.later(0, callback)
+
+    def claim(self, run, done):
+        self.runs[run.id] = (run, self.runs.get(run.id, (run, False))[1])
+        self.done.append(lambda: done(self.sim.claim_error))
+        self.soon()
+
+    def withdraw(self, run, done):
+        self.runs[run.id] = (None, False)
+        self.done.append(done)
+        self.soon()
+
+    def save(self, run, done=None):
+        self.runs[run.id] = (run, True)
+        self.done += [done] if done else []
+        self.soon()
+
+    def stand(self, key, standing, next_at):
+        self.standings[key] = standing
+        self.soon()
+
+    def pause(self, key, pause):
+        self.pauses[key] = pause
+        self.soon()
+
+    def define(self, task, now):
+        return task.description
+
+    def undefine(self, key):
+        pass
+
+    def lock(self, name, holder, now):
+        pass
+
+
+class Simulation:
+    def __init__(self, seed=0, *, max_running=None):
+        self.random = random.Random(seed)
+        self.max_running = max_running
+        self.elapsed, self.offset, self.boot = 0, START, "boot-1"
+        self.tasks, self.jobs, self.starts, self.answers = {}, {}, [], []
+        self.disk, self.engine, self.claim_error = Disk(), None, None
+        self.prepare_times, self.write_times = [10], [2]
+        self.behave = lambda start: (100, True)
+        self.on_start = lambda start: None
+        self.serial = itertools.count()
+        self._events = []
+
+    def now(self):
+        return self.offset + self.elapsed
+
+    def later(self, delay, action, *, outlives=False):
+        heapq.heappush(self._events, (self.elapsed + delay, next(self.serial), outlives, action))
+
+    def advance(self, span):
+        end = self.elapsed + span
+        while True:
+            timer = self.engine and self.engine.world.agenda.first()
+            ring = max(timer.at - self.offset, self.elapsed) if timer else end + 1
+            event = self._events[0][0] if self._events else end + 1
+            if min(ring, event) > end:
+                break
+            self.elapsed = min(ring, event)
+            if event <= ring:
+                heapq.heappop(self._events)[3]()
+            else:
+                self.engine.world.agenda.run(self.now())
+        self.elapsed = end
+
+    def lead(self, task, crowd):
+        return 300
+
+    def prepare(self, launch, events):
+        job = Job(self, launch, events)
+        self.jobs[job.address] = job
+        self.later(self.random.choice(self.prepare_times), job.become_ready)
+        return job
+
+    def adopt(self, run, events):
+        job = self.jobs.get(run.address)
+        if job is None:
+            lost = Outcome(status="failure", reason="lost")
+            self.later(0, lambda: events.ended(run.id, lost))
+            return Job(self, type("Launch", (), {"task": None, "run": run}), None)
+        job.run, job.events = run, events
+        if job.record is None:
+            self.later(0, lambda: events.broke(run.id))
+        else:
+            self.later(0, lambda: (events.resumed(run.id, job.record.at), job.report()))
+        return job
+
+    def start(self, listeners=(), *, new_boot=False):
+        disk = copy.deepcopy(Disk(self.disk.ledger, {}, self.disk.standings, self.disk.pauses))
+        self.books = Books(self)
+        world = World(
+            now=self.now,
+            executor=self,
+            books=self.books,
+            host="host",
+            boot=self.boot,
+            listeners=listeners,
+            max_running=self.max_running,
+            last_id=self.disk.last_id,
+            standings=disk.standings,
+            pauses=disk.pauses,
+        )
+        engine = Engine(world)
+        engine.update(self.tasks.values())
+        engine.recover([disk.ledger[run_id] for run_id in sorted(disk.ledger)], self)
+        self.advance(0)
+        self.engine = engine
+        engine.begin(new_boot=new_boot)
+        return self
+
+    def crash(self):
+        self.engine = None
+        self._events = sorted(event for event in self._events if event[2])
+        for job in self.jobs.values():
+            job.events, job.gone = None, job.gone or job.record is None
+
+    def cut_power(self):
+        self.crash()
+        for job in self.jobs.values():
+            if job.record and job.record.ended is None:
+                job.record.ended = self.elapsed
+        self.jobs, self._events, self.boot = {}, [], f"boot-{next(self.serial) + 2}"
+
+    def step_clock(self, step):
+        self.offset += step
+        if self.engine:
+            self.engine.clock_stepped(step)
+
+    def define(self, *tasks):
+        if self.engine:
+            self.engine.update(tasks)
+        self.tasks |= {task.key: task for task in tasks}
+
+    def remove(self, key):
+        if self.engine:
+            self.engine.update([], [key])
+        self.tasks.pop(key, None)
+
+    def rows(self, key=None):
+        return [run for _, run in sorted(self.disk.history.items()) if key in (None, run.task)]
+
+    def started(self, key):
+        """When the task's jobs started, in ms from the beginning."""
+        return [start.at - START for start in self.starts if start.task.key == key]
