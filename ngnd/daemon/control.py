@@ -34,16 +34,23 @@ class Control(Listener):
         self.clients = 0
         self._daemon, self._engine = daemon, daemon.engine
         self._watchers: set[Callable[[Run], None]] = set()
+        self._listener = socket.socket(socket.AF_UNIX)
         self._server: asyncio.Server | None = None
 
-    async def open(self) -> None:
-        listener = socket.socket(socket.AF_UNIX)
+    def bind(self) -> None:
+        """From here on clients can connect, and they wait for `open`."""
+        listener = self._listener
         os.fchmod(listener.fileno(), 0o600)  # the mode that binding gives the file
         with short_path(self._daemon.settings.place.socket) as path:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             listener.bind(path)
-        self._server = await asyncio.start_server(self._attend, sock=listener, limit=MAX_MESSAGE)
+        listener.listen()
+
+    async def open(self) -> None:
+        self._server = await asyncio.start_server(
+            self._attend, sock=self._listener, limit=MAX_MESSAGE
+        )
 
     def close(self) -> None:
         if self._server:

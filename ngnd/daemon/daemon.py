@@ -105,15 +105,17 @@ class Daemon:
             stack.push_async_callback(self.books.close)
             live_url = self._open_doors(stack)
             await self._take_over(stack)
-            await self._control.open()
-            stack.callback(self._control.close)
             await self.books.settled()
+            self._control.bind()
+            stack.callback(self._control.close)
             self._status.ready()  # before the first scope: systemd orders those after us
             stack.callback(Loop(self.engine).close)
             memory, world = self.books.memory, self.engine.world
             self.engine.begin(new_boot=memory.boot not in ("", world.boot))
             memory.runs.clear()
             self._status.send()
+            await self.books.settled()
+            await self._control.open()
             if self._role.on_ready:
                 self._role.on_ready(self.status() | {"live_url": live_url})
             self.idle()

@@ -12,13 +12,7 @@ import sys
 
 import ngnd
 
-# Isolated and without `site`, for size; it finds its libraries where we found ours.
-START = """
-import json, sys
-sys.path += json.loads(sys.argv[1])
-from ngnd.supervisor.zygote import main
-main(int(sys.argv[2]))
-"""
+START = os.path.join(os.path.dirname(ngnd.__file__), "supervisor", "start.py")
 SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
 
 
@@ -32,9 +26,10 @@ class Nursery:
         self.close()
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         path = [*filter(os.path.isabs, sys.path), os.path.dirname(os.path.dirname(ngnd.__file__))]
+        ours.send(json.dumps([path, self._open_files]).encode())
         with theirs:
             self._zygote = subprocess.Popen(
-                [sys.executable, "-IS", "-c", START, json.dumps(path), str(self._open_files)],
+                [sys.executable, "-IS", START],  # isolated and without `site`, for size
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={k: v for k, v in os.environ.items() if not k.startswith(SYSTEMD_VARIABLES)},

@@ -44,6 +44,10 @@ SAVE_TASK = """
         defined = 1, enabled = ?2, description = ?3, schedule = ?4, timezone = ?5, source = ?6,
         file = ?7, line = ?8, version_id = excluded.version_id
 """
+# A less trusted source that takes over a key must not read what its last owner stored.
+DISINHERIT = """
+    DELETE FROM kvs WHERE task = ?1 AND EXISTS (SELECT 1 FROM tasks WHERE key = ?1 AND source != ?2)
+"""
 SAVE_STANDING = """
     UPDATE tasks SET next_at = ?2, failures_in_row = ?3, last_success_at = ?4 WHERE key = ?1
 """
@@ -130,6 +134,8 @@ class Entries:
     def _write_tasks(self, db: sqlite3.Connection) -> None:
         for task in (*self.versions, *self.tasks.values()):
             key, origin, version = task.key, task.origin, digest(task)
+            if not origin.trusted:
+                db.execute(DISINHERIT, (key, origin.source))
             db.execute(SAVE_VERSION, (key, version, _storable(task.shown), _code(task), self.now))
             shown = (task.enabled, task.description, label(task.timing), task.timezone)
             where = (origin.source, _storable(origin.file), origin.line)

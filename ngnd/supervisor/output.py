@@ -66,7 +66,10 @@ class Output:
         if self._head_left > 0:
             cut = len(data)
             if cut > self._head_left:
-                cut = data.rfind(b"\n", 0, self._head_left) + 1 or _boundary(data, self._head_left)
+                cut = data.rfind(b"\n", 0, self._head_left) + 1
+                if not cut and data.find(b"\n", 0, LONGEST_ROW) < 0:  # only a long line is split
+                    cut = _boundary(data, self._head_left)
+                self._tail_room += self._head_left - cut
             self._head_left -= max(len(data), ROW_COST)
             self._keep(stream, status, now, data[:cut])
             data = data[cut:]

@@ -1,0 +1,12 @@
+"""The zygote's first lines, run by path. It finds its libraries where the daemon found its own."""
+
+import json
+import os
+import sys
+
+if __name__ == "__main__":
+    path, open_files = json.loads(os.read(0, 1 << 17))
+    sys.path += path
+    from ngnd.supervisor.zygote import main
+
+    main(open_files)
