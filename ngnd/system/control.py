@@ -4,7 +4,8 @@ A request is one JSON line. Each reply is a line too, and one with `error` is a 
 
     status                          {pid, host, executor, started_at, version, troubles: [text]}
     reload   allow_empty            {tasks: count, problems: [[file, line, field, message, key]]}
-    trigger  task, wait, trigger    {run: id}; with wait, {run: id} again for each retry, then
+    trigger  task, wait, trigger, env
+                                    {run: id}; with wait, {run: id} again for each retry, then
                                     {done: id, status}. The history has a row before it is named.
     kill     task or run            {killed: [id]}, once they have ended
     pause    task (or *), duration (ms or null), reason     {}

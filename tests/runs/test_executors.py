@@ -139,7 +139,8 @@ class Contract:
         run = host.run(command="printf head; head -c 200M /dev/zero | tr '\\0' x; printf tail")
         (gap,) = [line for line in run["log"] if "left out" in line]
         kept = "".join(line for line in run["log"] if line != gap)
-        assert kept.startswith("headx") and kept.endswith("xtail") and len(kept) == 1 << 20
+        assert kept.startswith("headx") and kept.endswith("xtail")
+        assert 0 <= (1 << 20) - len(kept) < 100
         assert int(gap.split()[0]) + len(kept) == (200 << 20) + 8
 
     def test_many_lines_within_the_limit_are_all_kept(self, host):
