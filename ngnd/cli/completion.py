@@ -163,7 +163,7 @@ def _values(action: argparse.Action, root: str | None) -> Choices | str:
 def _tasks(root: str | None) -> Choices:
     """From the history, as reading the sources could leave the shell waiting on a server."""
     try:
-        sql = "SELECT key, description FROM tasks WHERE defined ORDER BY key"
-        return {row["key"]: row["description"] for row in queries.select(Reader(root).db, sql)}
+        tasks = queries.tasks(Reader(root).db, "key, description")
+        return {task["key"]: task["description"] for task in tasks}
     except (RefusedError, sqlite3.Error):
         return {}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
+from ngnd.cli import scheduler
 from ngnd.cli.history import Reader
 from ngnd.cli.terminal import remark
 from ngnd.core.place import SERVICE_DEFINITIONS_DB, Place
@@ -27,8 +28,7 @@ class Defined:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        daemon = queries.daemon(reader.db) if reader.has_history else None
-        self.live = bool(daemon and daemon["alive"])
+        self.live = reader.scheduler_is_alive() and not scheduler.is_on_demand(reader)
         self.pauses = queries.pauses(reader.db, reader.now) if reader.has_history else []
         self._read: dict[str, Row] = {}
         if self.live:
@@ -36,9 +36,10 @@ class Defined:
         else:
             self._read, self.problems = _read(reader)
 
-    def all(self) -> list[Row]:
+    def all(self, columns: str = "*") -> list[Row]:
+        """Every task, with at least these columns."""
         if self.live:
-            return queries.tasks(self._reader.db)
+            return queries.tasks(self._reader.db, columns)
         return [self._read[key] for key in sorted(self._read)]
 
     def get(self, key: str) -> Row:
@@ -50,7 +51,7 @@ class Defined:
         if task:
             runs = self._reader.command("runs", key)
             raise RefusedError(f"{key} is no longer defined; for its history, see: {runs}")
-        raise self._reader.unknown_task(key, [task["key"] for task in self.all()])
+        raise self._reader.unknown_task(key, [task["key"] for task in self.all("key")])
 
     def pause_of(self, key: str) -> Row | None:
         """The pause that holds this task back the longest."""

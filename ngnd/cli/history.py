@@ -60,6 +60,10 @@ class Reader:
         except NoHistoryError:
             return False
 
+    def scheduler_is_alive(self) -> bool:
+        daemon = queries.daemon(self.db) if self.has_history else None
+        return bool(daemon and daemon["alive"])
+
     def require_project(self) -> str:
         if self.place.root is None:
             raise RefusedError(
@@ -74,7 +78,7 @@ class Reader:
 
         *first, last = map(str, arguments)
         root = ["--root", self._root] if self._root else []
-        dashes = ["--"] if len(first) == 1 and last.startswith("-") and last != "--all" else []
+        dashes = ["--"] if last.startswith("-") and not last.startswith("--") else []
         return join(["ngn", *root, *first, *dashes, last])
 
     @property

@@ -11,6 +11,7 @@ from ngnd.cli.terminal import add_json_flag, clean, print_json
 from ngnd.core.problem import RefusedError
 from ngnd.sources.settings_file import load_settings
 from ngnd.store import queries
+from ngnd.system import control
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +26,7 @@ def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
     number = run_id(args.which)
     if number is None:
-        killed = scheduler.ask(reader, "kill", task=args.which)["killed"]
-        elsewhere = _kill_elsewhere(reader, args.which)
+        killed, elsewhere = _kill_task(reader, args.which)
     else:
         killed, elsewhere = scheduler.ask(reader, "kill", run=number)["killed"], []
     if args.json:
@@ -38,7 +38,6 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if number is not None:
         raise RefusedError(f"run {number} is already over: {reader.run(number)['status']}")
-    reader.require_task(args.which)
     raise RefusedError(f"{args.which} is not running")
 
 
@@ -49,9 +48,17 @@ def _told(reader: Reader, number: int) -> str:
     return f"ended run {number}"
 
 
-def _kill_elsewhere(reader: Reader, task: str) -> list[str]:
-    if not (settings := load_settings(reader.place)).coordinator:
-        return []
+def _kill_task(reader: Reader, task: str) -> tuple[list[int], list[str]]:
+    """The runs that were ended here, and a sentence for each on another host."""
+    try:
+        settings = load_settings(reader.place, only="coordinator")
+    except RefusedError:  # a bad edit to the settings must not stand in the way of a kill
+        settings = None
+    if not (settings and settings.coordinator):
+        return scheduler.ask(reader, "kill", task=task)["killed"], []
     from ngnd.cli import fleet
 
-    return fleet.kill(settings, task)
+    killed = []
+    with contextlib.suppress(control.DaemonDownError):
+        killed = control.ask(reader.place.socket, {"op": "kill", "task": task})["killed"]
+    return killed, fleet.kill(settings, task)

@@ -13,6 +13,8 @@ from ngnd.core import words
 from ngnd.store import queries
 from ngnd.store.queries import Row
 
+TABLE_COLUMNS = "key, enabled, schedule, timezone, next_at, last_status, last_ended_at"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
@@ -21,13 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
     defined = Defined(reader)
-    tasks = defined.all()
+    tasks = defined.all("*" if args.json else TABLE_COLUMNS)
     paused = {row["task"] for row in defined.pauses}
     open_runs = queries.open_runs(reader.db, reader.now) if defined.live else []
     running = {run["task"] for run in open_runs if run["status"] == "running"}
     for task in tasks:
         task.pop("shown", None)
-        del task["defined"]
         task["enabled"] = bool(task["enabled"])
         task["paused"] = task["key"] in paused or "*" in paused
         task["running"] = task["key"] in running

@@ -80,7 +80,7 @@ def _follow(reader: Reader, args: argparse.Namespace, first: Row | None, task: s
         tail = [] if args.lines is None else queries.log_tail(db, first["id"], args.lines or 1)
         emit(tail if args.lines else [])
         follower.watch(first["id"], tail[-1]["seq"] if tail else -1)
-    if not ((daemon := queries.daemon(db)) and daemon["alive"]):
+    if not reader.scheduler_is_alive():
         remark("the scheduler is not running, so nothing new will show until it is")
     while True:
         for ended in follower.poll():

@@ -91,8 +91,10 @@ def _remark_on(task: Row, pause: Row | None, now: int) -> None:
         remark("it is disabled, so it does not fire")
     elif pause:
         remark(f"it is paused {times.pause(pause, now)}")
-    elif not from_label(task["schedule"], task["timezone"]):
+    elif not (calendar := from_label(task["schedule"], task["timezone"])):
         remark("its fires have no fixed times")
+    elif (due := task["next_at"]) and due > now and calendar.last_until(due) != due:
+        remark(f"with its jitter, the next run starts at {times.moment(due, now)}")
 
 
 def _fires(task: Row, at: int) -> Iterator[Fire]:

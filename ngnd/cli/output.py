@@ -49,7 +49,9 @@ def read_all(db: sqlite3.Connection, run_id: int, after: int = -1) -> Iterator[R
 class Follower:
     """Hands on each log row of the runs that it watches, once."""
 
-    def __init__(self, db: sqlite3.Connection, emit: Callable[[Iterable[Row]], None]) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, emit: Callable[[Iterable[Row]], None] | None
+    ) -> None:
         self._db = db
         self._emit = emit
         self.watched: dict[int, int] = {}  # run id: the last seq handed on
@@ -63,9 +65,10 @@ class Follower:
         for run_id, after in list(self.watched.items()):
             # Read first: a run's last lines are written no later than its outcome.
             run = queries.run(self._db, run_id)
-            for row in read_all(self._db, run_id, after):
-                self._emit([row])
-                self.watched[run_id] = row["seq"]
+            if self._emit:
+                for row in read_all(self._db, run_id, after):
+                    self._emit([row])
+                    self.watched[run_id] = row["seq"]
             if run is None or run["status"] not in queries.OPEN:
                 del self.watched[run_id]
                 ended += [run] if run else []

@@ -25,12 +25,11 @@ def run(args: argparse.Namespace) -> int:
     else:
         for key in resumed:
             print(clean(f"resumed {'all tasks' if key == '*' else key}"))
-    if not args.all and reader.has_history:
-        if not resumed:
-            reader.require_task(args.task)
-        if any(row["task"] == "*" for row in queries.pauses(reader.db, reader.now)):
-            everything = reader.command("resume", "--all")
-            raise RefusedError(f"{args.task} stays paused, as all tasks are; see: {everything}")
     if not resumed:
         remark("nothing was paused" if args.all else f"{args.task} was not paused")
+    elif reader.has_history and "*" in [
+        row["task"] for row in queries.pauses(reader.db, reader.now)
+    ]:
+        everything = reader.command("resume", "--all")
+        raise RefusedError(f"{args.task} stays paused, as all tasks are; see: {everything}")
     return 0

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 from ngnd.cli import scheduler
 from ngnd.cli.defined import concerns
 from ngnd.cli.history import Reader
 from ngnd.cli.terminal import add_json_flag, print_json, remark
-from ngnd.cli.watch import Watch
+from ngnd.cli.watch import Watch, failed
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.store import queries
 from ngnd.store.queries import Row
 from ngnd.system import control
 
 START_PATIENCE = 120  # seconds; a project may have many tasks to read
-RIVAL_PATIENCE = 5  # seconds for another scheduler that got there first to answer
 RETRY_EVERY = 0.01
 
 
@@ -45,28 +46,31 @@ def run(args: argparse.Namespace) -> int:
             remark(str(problem))
         if problems:
             raise RefusedError(f"no valid task matches {args.pattern}")
-        raise reader.unknown_task(args.pattern, queries.task_keys(reader.db))
+        raise reader.unknown_task(args.pattern, _ask(reader, "match", pattern="**")["tasks"])
     _refuse_stale(reader, keys, problems)
     ends = [_run_to_end(reader, key, quiet=args.json) for key in keys]
     if args.json:
         print_json(ends)
-    return 1 if any(end["status"] == "failure" for end in ends) else 0
+    return 1 if any(map(failed, ends)) else 0
 
 
 def _refuse_stale(reader: Reader, keys: list[str], problems: list[Problem]) -> None:
     """Someone who is trying out an edit must not be shown the last good version's success."""
     for key in keys if problems else ():
-        task = queries.task(reader.db, key)
-        if own := [str(problem) for problem in problems if task and concerns(problem, task)]:
+        task = (reader.has_history and queries.task(reader.db, key)) or {"key": key, "file": None}
+        if own := [str(problem) for problem in problems if concerns(problem, task)]:
             remark("\n".join(own))
             raise RefusedError(f"the latest edit to {key} is rejected, so nothing was run")
 
 
 def _run_to_end(reader: Reader, key: str, *, quiet: bool) -> Row:
-    watch = Watch(reader, quiet=quiet)
+    ensure = partial(_ask, reader, "status")  # one that was started on demand may have left
+    watch = Watch(reader, quiet=quiet, revive=ensure if reader.place.root else None)
+    ensure()
+    # A project passes on its caller's variables, but never to another user's jobs.
+    mine = reader.place.root and os.stat(reader.place.socket).st_uid == os.getuid()
     try:
-        _ask(reader, "status")  # one that was started on demand may have left since
-        return watch.trigger(key, "once")
+        return watch.trigger(key, trigger="once", env=dict(os.environ) if mine else None)
     except (KeyboardInterrupt, BrokenPipeError):
         if watch.run_id:
             with contextlib.suppress(RefusedError):
@@ -99,11 +103,11 @@ def _ask(reader: Reader, op: str, **fields: object) -> Row:
             start_new_session=True,
         )
         deadline = time.monotonic() + START_PATIENCE
-        while time.monotonic() < deadline:
+        gone = False
+        while not gone and time.monotonic() < deadline:
+            gone = child.poll() is not None  # one more try: it may have made way for another
             with contextlib.suppress(control.DaemonDownError):
                 return control.ask(reader.place.socket, request)
-            if child.poll() is not None:
-                deadline = min(deadline, time.monotonic() + RIVAL_PATIENCE)
             time.sleep(RETRY_EVERY)
         said.seek(0)
         why = said.read().decode(errors="replace").strip().removeprefix("ngnd: ")

@@ -19,6 +19,7 @@ class State(NamedTuple):
     info: Row | None  # pid, host, executor, started_at, version; None unless it is up
     fault: str | None  # why nothing is being scheduled
     troubles: list[str]
+    hung: bool = False
 
 
 def state(reader: Reader) -> State:
@@ -32,29 +33,30 @@ def state(reader: Reader) -> State:
         if not row.pop("alive"):
             return State(None, f"the scheduler is not running: pid {row['pid']} has died", [])
         if isinstance(error, control.DaemonDownError):
-            return State(None, f"the scheduler (pid {row['pid']}) does not answer", [])
+            return State(None, f"the scheduler (pid {row['pid']}) does not answer", [], hung=True)
         del row["identity"]
         return State(row, None, [])
     idle = "the scheduler is up for run:once alone, and schedules nothing"
-    return State(info, idle if info.get("schedule") is False else None, info.pop("troubles"))
+    return State(info, idle if info["schedule"] is False else None, info.pop("troubles"))
+
+
+def is_on_demand(reader: Reader) -> bool:
+    """Whether the scheduler is one that run:once started, which plans no fires."""
+    if reader.place.root:
+        with contextlib.suppress(RefusedError):
+            return control.ask(reader.place.socket, {"op": "status"}, 1)["schedule"] is False
+    return False
 
 
 @contextlib.contextmanager
-def helpful(reader: Reader, task: str | None = None) -> Iterator[None]:
-    """Add the likely fix to a refusal from the scheduler."""
+def helpful(reader: Reader) -> Iterator[None]:
+    """Say how to start a scheduler that turns out to be down."""
     try:
         yield
     except control.DaemonDownError as error:
         raise RefusedError(f"{error}; start it with: {reader.start_command}") from None
-    except control.NotAllowedError:
-        raise
-    except RefusedError:
-        if task and task != "*" and reader.has_history:
-            reader.require_task(task)
-        raise
 
 
 def ask(reader: Reader, op: str, **fields: object) -> Row:
-    task = fields.get("task")
-    with helpful(reader, task if isinstance(task, str) else None):
+    with helpful(reader):
         return control.ask(reader.place.socket, {"op": op, **fields})

@@ -197,7 +197,9 @@ def _print_failing(reader: Reader, task: Row) -> None:
 def _advice(reader: Reader, report: Row, state: scheduler.State) -> Iterator[tuple[str, str]]:
     """What to type next."""
     service = not reader.place.root
-    if state.fault:
+    if state.hung and service:
+        yield "To restart it", "sudo systemctl restart ngnd"
+    elif state.fault and not state.hung:
         yield "To start it", reader.start_command
     if service and (state.fault or report["troubles"]):
         yield "Its own log", "journalctl -u ngnd -n 50"
@@ -206,7 +208,9 @@ def _advice(reader: Reader, report: Row, state: scheduler.State) -> Iterator[tup
     for run in [run for run in report["running"] if run["overdue"]][:1]:
         yield "To watch it", reader.command("logs", "-f", run["id"])
         yield "To end it", reader.command("kill", run["id"])
-    if report["problems"]:
+    if any(row["file"] == reader.place.settings for row in report["problems"]):
+        yield "To apply a fix", reader.command("reload")
+    elif report["problems"]:
         yield "To check a fix", reader.command("check")
     for row in report["pauses"][:1]:
         yield "To resume", reader.command("resume", "--all" if row["task"] == "*" else row["task"])

@@ -73,9 +73,11 @@ class _Column:
 
     def render(self, right: bool, colour: bool) -> list[str]:
         drawn = {}
-        for cell, whole in self.texts.items():
-            text = cut(whole, self.width)
-            padding = " " * (self.width - width(text))
+        for cell, text in self.texts.items():
+            if (spare := self.width - width(text)) < 0:
+                text = cut(text, self.width)
+                spare = self.width - width(text)
+            padding = " " * spare
             if colour and not isinstance(cell, str):
                 text = styled(text, cell[1])
             drawn[cell] = padding + text if right else text + padding

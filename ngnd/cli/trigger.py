@@ -7,7 +7,7 @@ import argparse
 from ngnd.cli import output, scheduler
 from ngnd.cli.history import Reader
 from ngnd.cli.terminal import add_json_flag, clean, print_json, remark
-from ngnd.cli.watch import Watch
+from ngnd.cli.watch import Watch, failed
 from ngnd.store import queries
 
 
@@ -24,25 +24,26 @@ def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
     if args.wait:
         return _wait(reader, args)
-    started = reader.run(scheduler.ask(reader, "trigger", task=args.task)["run"])
+    number = scheduler.ask(reader, "trigger", task=args.task)["run"]
+    started = reader.run(number) if reader.has_history else None
     if args.json:
-        print_json(started)
+        print_json(started or {"id": number, "task": args.task})
         return 0
-    print(clean(output.summary(started)))
-    if started["status"] in queries.OPEN:
-        remark(f"To watch it: {reader.command('logs', '-f', started['id'])}")
+    print(clean(output.summary(started) if started else f"triggered {args.task}"))
+    if started and started["status"] in queries.OPEN:
+        remark(f"To watch it: {reader.command('logs', '-f', number)}")
     return 0
 
 
 def _wait(reader: Reader, args: argparse.Namespace) -> int:
     watch = Watch(reader, quiet=args.json)
     try:
-        with scheduler.helpful(reader, args.task):
-            last = watch.trigger(args.task, "manual")
+        with scheduler.helpful(reader):
+            last = watch.trigger(args.task)
     except KeyboardInterrupt:
         if watch.run_id:
             remark(f"\nit goes on; to end it: {reader.command('kill', watch.run_id)}")
         raise
     if args.json:
         print_json(last)
-    return 1 if last["status"] == "failure" else 0
+    return 1 if failed(last) else 0

@@ -9,6 +9,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from ngnd.system.identity import boot_id, process_identity
@@ -26,7 +27,7 @@ def select(
 ) -> list[Row]:
     cursor = db.execute(sql, args)
     names = [column[0] for column in cursor.description]
-    return [dict(zip(names, row, strict=True)) for row in cursor]
+    return list(map(dict, map(zip, repeat(names), cursor)))
 
 
 def select_one(db: sqlite3.Connection, sql: str, args: Sequence[object] = ()) -> Row | None:
@@ -148,9 +149,9 @@ def task(db: sqlite3.Connection, key: str) -> Row | None:
     return select_one(db, "SELECT * FROM tasks WHERE key = ?", [key])
 
 
-def tasks(db: sqlite3.Connection) -> list[Row]:
+def tasks(db: sqlite3.Connection, columns: str = "*") -> list[Row]:
     """The tasks that are defined, by key."""
-    return select(db, "SELECT * FROM tasks WHERE defined ORDER BY key")
+    return select(db, f"SELECT {columns} FROM tasks WHERE defined ORDER BY key")
 
 
 def task_keys(db: sqlite3.Connection) -> list[str]:
