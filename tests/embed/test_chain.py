@@ -77,7 +77,7 @@ async def test_each_step_gives_a_new_class_and_leaves_its_base_alone():
 
 @pytest.mark.parametrize(
     ("chain", "missing"),
-    [(Schedule().task(dict), "source"), (Schedule().source(lambda: []), "task")],
+    [(Schedule().task(dict), "source"), (Schedule().source(App().read), "task")],
 )
 @on_a_loop
 async def test_start_needs_a_source_and_a_parser(chain, missing):
@@ -111,7 +111,7 @@ def test_a_bad_step_is_refused_where_it_is_written(step, value):
 
 @on_a_loop
 async def test_a_token_that_cannot_be_built_fails_start():
-    schedule = Schedule({"db": lambda: 1 / 0}).source(lambda: []).task(dict)()
+    schedule = Schedule({"db": lambda: 1 / 0}).source(App().read).task(dict)()
     with pytest.raises(ZeroDivisionError):
         await schedule.start()
     assert not schedule.status().running

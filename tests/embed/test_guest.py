@@ -19,7 +19,8 @@ from ngnd import Registry, Schedule
 
 def chain(*rows, **handlers):
     registry = Registry.empty().add(*(Registry(*each) for each in handlers.items()))
-    rows += tuple({"key": k, "every": "100ms", "target": {"type": "handler", "key": k}} for k in handlers)
+    for key in handlers:
+        rows += ({"key": key, "every": "100ms", "target": {"type": "handler", "key": key}},)
     return Schedule().source(lambda: rows).task(dict).registry(registry).executor("process")
 """
 

@@ -199,7 +199,8 @@ async def test_a_definition_takes_any_field_and_timedeltas():
 def shipped(request, tmp_path):
     """A source that holds one task, and its parser."""
     entry = row(expression="* * * * * *")
-    query = f"SELECT 'job' AS key, '* * * * * *' AS expression, '{json.dumps(entry['target'])}' AS target"
+    target = json.dumps(entry["target"])
+    query = f"SELECT 'job' AS key, '* * * * * *' AS expression, '{target}' AS target"
     if request.param == "file":
         (tmp_path / "crons").write_text("# ours\n* * * * * * handler:job\n")
         yield ngnd.FileSource(tmp_path / "crons"), ngnd.LineParser
