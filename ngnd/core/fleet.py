@@ -14,6 +14,7 @@ class Bid(NamedTuple):
     scheduled_for: Instant
     run_id: int  # of the first attempt, on the bidding host
     trigger: Trigger = "schedule"
+    needs: tuple[str, ...] = ()  # the shared tasks that it comes `after`
 
 
 class Verdict(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ngnd.core.run import Outcome, Run
@@ -18,6 +18,7 @@ class Launch(NamedTuple):
     run: Run  # the executor fills in `executor`, `unit` and `address`
     next_at: Instant | None
     retry_until: Instant | None  # a failure before this time would be retried
+    env: Mapping[str, str] | None = None  # of whoever asked for this run, to pass on
 
 
 class Handle(Protocol):

@@ -52,6 +52,7 @@ class Spec(TypedDict):
     data_root: str | None  # holds a folder for each user; else `data_folder` is absolute
     data_folder: str
     inherit_env: bool
+    callers_env: dict[str, str] | None  # to inherit, in place of the scheduler's own
     env_files: list[tuple[str, bool]]  # path, and whether it must exist
     env: dict[str, str]
     secrets: dict[str, str]

@@ -135,9 +135,9 @@ class Control(Listener):
         engine, books, live = self._engine, self._daemon.books, request["op"] == "live"
         task = await self._draft(request["code"]) if live else None
         key = task.key if task else await self._known(request["task"])
-        trigger = request.get("trigger")
+        once, env = request.get("trigger") == "once", request.get("env")
         with self._endings() as ended:
-            run = engine.try_out(task) if task else engine.trigger(key, once=trigger == "once")
+            run = engine.try_out(task) if task else engine.trigger(key, once=once, env=env)
             first = run.id
             await books.settled()
             yield {"run": first}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ngnd.core import policy
 from ngnd.core.problem import RefusedError
@@ -154,14 +154,14 @@ class Engine:
 
     # What an operator asks for
 
-    def trigger(self, key: str, *, once: bool = False) -> Run:
+    def trigger(self, key: str, *, once: bool = False, env: Mapping[str, str] | None = None) -> Run:
         """Fire a task now. With `once`, the run takes no notice of the task's next fire."""
-        return self._by_hand(self.slots[key], "once" if once else "manual")
+        return self._by_hand(self.slots[key], "once" if once else "manual", env)
 
-    def _by_hand(self, slot: Slot, trigger: Trigger) -> Run:
+    def _by_hand(self, slot: Slot, trigger: Trigger, env: Mapping[str, str] | None = None) -> Run:
         if not self._going:
             raise RefusedError("the scheduler is stopping")
-        return self._fire_now(slot, trigger).run
+        return self._fire_now(slot, trigger, env=env).run
 
     def try_out(self, task: Task) -> Run:
         """Fire a task that no source holds."""
@@ -170,8 +170,15 @@ class Engine:
         self.world.books.undefine(task.key)
         return self._by_hand(slot, "live")
 
-    def _fire_now(self, slot: Slot, trigger: Trigger) -> Attempt:
-        attempt = Attempt(slot, slot.task, self._run_now(slot, trigger))
+    def _fire_now(
+        self,
+        slot: Slot,
+        trigger: Trigger,
+        *,
+        env: Mapping[str, str] | None = None,
+        needs: tuple[str, ...] = (),
+    ) -> Attempt:
+        attempt = Attempt(slot, slot.task, self._run_now(slot, trigger), env=env, needs=needs)
         if isinstance(slot.task.timing, FromEnd):
             self._ticker.unplan(slot)
         self._runner.fire(attempt)
@@ -269,15 +276,21 @@ class Engine:
             self._follow(slot)
 
     def _follow(self, slot: Slot) -> None:
-        keys = _upstream(slot.task)
-        # In a fleet the others may have succeeded elsewhere, which only the arbiter knows.
-        tasks = [slot.task, *(self.slots[key].task for key in keys if key in self.slots)]
-        enough = any if all(map(self.world.arbiter_of, tasks)) else all
-        ready = keys and enough(key in slot.standing.satisfied for key in keys)
-        if ready and self._going and slot.defined and self._schedules(slot.task):
+        keys, satisfied = _upstream(slot.task), slot.standing.satisfied
+        if not (keys and self._going and slot.defined and self._schedules(slot.task)):
+            return
+        # In a fleet, shared tasks may have succeeded elsewhere: one here is reason enough to ask.
+        shares = self.world.arbiter_of
+        shared = tuple(
+            key
+            for key in keys
+            if shares(slot.task) and key in self.slots and shares(self.slots[key].task)
+        )
+        local = all(key in satisfied for key in keys if key not in shared)
+        if local and (not shared or any(key in satisfied for key in shared)):
             slot.standing.satisfied = ()
             self.world.stand(slot)
-            self._fire_now(slot, "after")
+            self._fire_now(slot, "after", needs=shared)
 
 
 def _upstream(task: Task) -> tuple[str, ...]:

@@ -142,7 +142,7 @@ class Gates:
 
     def _send_bids(self) -> None:
         bidders, self._bids = self._bids, []
-        bids = [Bid(b.task, b.run.scheduled_for, b.run.id, b.run.trigger) for b in bidders]
+        bids = [Bid(b.task, b.run.scheduled_for, b.run.id, b.run.trigger, b.needs) for b in bidders]
 
         def decided(verdicts: Sequence[Verdict]) -> None:
             for bidder, verdict in zip(bidders, verdicts, strict=True):

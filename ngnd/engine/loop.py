@@ -13,8 +13,8 @@ STEP = 100  # ms: a smaller change of the clock changes no plan
 
 
 class Loop:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, early: int = EARLY) -> None:
+        self._engine, self._early = engine, early
         self._agenda = engine.world.agenda
         self._loop = asyncio.get_running_loop()
         self._alarm = clock.Alarm()
@@ -37,7 +37,7 @@ class Loop:
     def _arm(self) -> None:
         self._arming = None
         timer = self._agenda.first()
-        self._alarm.set(timer.at * 1_000_000 - EARLY * timer.sharp if timer else None)
+        self._alarm.set(timer.at * 1_000_000 - self._early * timer.sharp if timer else None)
         self._notice_step()
 
     def _notice_step(self) -> None:
@@ -53,6 +53,6 @@ class Loop:
         self._notice_step()
         if timer := self._agenda.first():
             tick = timer.at * 1_000_000
-            while 0 < tick - time.time_ns() <= EARLY:
+            while 0 < tick - time.time_ns() <= self._early:
                 pass
             self._agenda.run(clock.now())

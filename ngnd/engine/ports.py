@@ -24,7 +24,10 @@ class Executor(Protocol):
         """How long before its tick to prepare a run, if `crowd` runs share that tick."""
 
     def prepare(self, launch: Launch, events: RunEvents) -> Handle:
-        """Get a run ready, but do not start it. `events.ready` follows, after this returns."""
+        """Get a run ready, but do not start it. `events.ready` follows, after this returns.
+
+        A handle with `instant = True` is ready as soon as it is made, and does not say so.
+        """
 
 
 class Adopter(Protocol):

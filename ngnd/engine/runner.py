@@ -38,9 +38,12 @@ class Runner:
     def prepare(self, attempt: Attempt) -> None:
         task, run = attempt.task, attempt.run
         next_at = self._next_due(attempt)
-        launch = Launch(task, run, next_at, policy.retry_until(task.retry, run.attempt, next_at))
+        retry_until = policy.retry_until(task.retry, run.attempt, next_at)
+        launch = Launch(task, run, next_at, retry_until, attempt.env)
         self._handled[run.id] = attempt
         attempt.handle = self._world.executor.prepare(launch, self)
+        if getattr(attempt.handle, "instant", False):
+            self.ready(run.id)
 
     def _next_due(self, attempt: Attempt) -> Instant | None:
         slot, timing, run = attempt.slot, attempt.slot.task.timing, attempt.run
@@ -123,7 +126,8 @@ class Runner:
             return
         if attempt.handle is None:
             self.prepare(attempt)
-        self._write(attempt)
+        if attempt.phase is Phase.ADMITTED:
+            self._write(attempt)
 
     def hold(self, attempt: Attempt, phase: Phase, why: str) -> None:
         self._let_go(attempt)
@@ -267,7 +271,7 @@ class Runner:
         slot, last = failed.slot, failed.run
         run = self._world.new_run(slot, last.scheduled_for, due, last.trigger)
         run.attempt, run.retry_of, run.holds = last.attempt + 1, failed.fire_id, last.holds
-        attempt = Attempt(slot, failed.task, run, won=failed.won)
+        attempt = Attempt(slot, failed.task, run, won=failed.won, env=failed.env)
         slot.fires = tuple(attempt if fire is failed else fire for fire in slot.fires)
         self.open.discard(failed)
         self.open.add(attempt)

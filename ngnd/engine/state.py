@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,8 @@ class Attempt:
     claimed: bool = False
     written: bool = False  # it has a row
     adopted: bool = False
+    env: Mapping[str, str] | None = None
+    needs: tuple[str, ...] = ()  # the keys that only the arbiter can say have succeeded
     lingering: Outcome | None = None  # it has ended so, but its work goes on
     won: bool = False  # from the arbiter
     overran: bool = False

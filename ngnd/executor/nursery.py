@@ -11,9 +11,9 @@ import subprocess
 import sys
 
 import ngnd
+from ngnd.executor.specs import inheritable
 
 START = os.path.join(os.path.dirname(ngnd.__file__), "supervisor", "start.py")
-SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
 
 
 class Nursery:
@@ -32,7 +32,7 @@ class Nursery:
                 [sys.executable, "-IS", START],  # isolated and without `site`, for size
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env={k: v for k, v in os.environ.items() if not k.startswith(SYSTEMD_VARIABLES)},
+                env=inheritable(os.environ),
                 start_new_session=True,
             )
         ours.setblocking(False)

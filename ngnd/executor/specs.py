@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from ngnd.system.scope import Property
 
 BOOT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
 TAIL = 2000
+SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
 # A scope's limits are its job's, with this much room for the supervisor.
 MEMORY_ROOM, TASKS_ROOM, CPU_ROOM = 96 << 20, 2, 10
 BACKSTOP = 300_000  # ms past the timeout at which systemd ends a scope whose supervisor has not
@@ -68,6 +70,7 @@ def spec(launch: Launch, around: Surroundings) -> Spec:
         data_root=around.data_root,
         data_folder=_data_folder(task, around),
         inherit_env=around.inherit_env,
+        callers_env=None if launch.env is None else inheritable(launch.env),
         env_files=[(path, needed) for path, needed in env_files if path],
         env=dict(task.env) | own_env,
         secrets=dict(task.secrets),
@@ -97,6 +100,10 @@ def spec(launch: Launch, around: Surroundings) -> Spec:
         allow_setuid=task.allow_setuid,
         tail=2 * limits.output if task.notify and task.notify.output else around.tail,
     )
+
+
+def inheritable(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(SYSTEMD_VARIABLES)}
 
 
 def _data_folder(task: Task, around: Surroundings) -> str:
@@ -138,7 +145,6 @@ def _brief(launch: Launch, around: Surroundings) -> dict[str, Any]:
             run.scheduled_for if run.trigger == "schedule" else run.due_at, launch.next_at
         ),
         "budget": task.budget,
-        "success_codes": task.success_codes,
         "retry_until": launch.retry_until,
         "secrets": [name for name, _ in task.secrets],
         "database": f"{name}.db",

@@ -72,12 +72,13 @@ class Setting:
         spec, account = self._spec, self.account
         env = {"PATH": PATH, "LANG": os.environ.get("LANG", "C.UTF-8")}
         own = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
-        if not spec["inherit_env"]:
+        callers = (spec["callers_env"] or dict(os.environ)) if spec["inherit_env"] else None
+        if callers is None:
             env |= own
         elif account.uid == os.getuid():
-            env |= own | os.environ
+            env |= own | callers
         else:
-            env |= os.environ | own
+            env |= callers | own
         for path, needed in spec["env_files"]:
             if needed or os.path.lexists(path):
                 env |= self._variables(path)

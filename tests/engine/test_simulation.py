@@ -69,11 +69,7 @@ class Ordeal(Simulation):
         assert self.max_running is None or len(going) < self.max_running
         for other in going:
             assert not set(other.task.exclusive) & set(start.task.exclusive), "a lock held twice"
-            if (
-                other.task.key == key
-                and other.task == start.task
-                and start.attempt == other.attempt == 1
-            ):
+            if other.task == start.task and start.attempt == other.attempt == 1:
                 assert start.task.overlap == "allow", "runs overlapped"
 
     def act(self):
