@@ -65,8 +65,8 @@ def as_row(bid: Bid, *, again: bool) -> Row:
         row["rest"] = timing.interval
     if isinstance(timing, After):
         row["follows"] = 1
-        if bid.trigger == "after":
-            row["needs"] = json.dumps(timing.keys, ensure_ascii=False)
+    if bid.needs:
+        row["needs"] = json.dumps(bid.needs)
     return row
 
 

@@ -102,7 +102,7 @@ class Assembly:
         state = self._open_history(world, plan.history) if plan.history else None
         self._engine = Engine(world)
         self._open_coordinator(world, state)
-        self._exits.callback(Loop(self._engine).close)
+        self._exits.callback(Loop(self._engine, early=0).close)  # a guest does not spin
         self.going = True
         await asyncio.wait([self._read_soon(allow_empty=False)], timeout=FIRST_READ)
         await self._resume(world)

@@ -43,7 +43,6 @@ class InlineExecutor:
         self.loop = asyncio.get_running_loop()
         self.workers = Workers("ngnd-handler")
         self.lingering: dict[str, int] = {}
-        self._fresh: list[_Call] = []
 
     def lead(self, task: Task, crowd: int) -> Millis:
         # Preparing takes microseconds, so only a crowd is worth a wake-up before its tick.
@@ -51,11 +50,7 @@ class InlineExecutor:
 
     def prepare(self, launch: Launch, events: RunEvents) -> _Call:
         launch.run.executor = launch.run.address = INLINE
-        call = _Call(self, launch.task, launch.run.id, events)
-        if not self._fresh:
-            self.loop.call_soon(self._announce)
-        self._fresh.append(call)
-        return call
+        return _Call(self, launch.task, launch.run.id, events)
 
     def adopt(self, run: Run, events: RunEvents) -> _Call:
         detail = "the program ended without stop(), so its outcome is unknown"
@@ -67,20 +62,17 @@ class InlineExecutor:
         call.over = True
         return call
 
-    def _announce(self) -> None:
-        fresh, self._fresh = self._fresh, []
-        for call in fresh:
-            call.events.ready(call.run_id)
-
     def close(self) -> None:
         self.workers.close()
 
 
 class _Call:
+    instant = True  # it is ready as soon as it is made
+
     def __init__(
         self, executor: InlineExecutor, task: Task, run_id: int, events: RunEvents
     ) -> None:
-        self.events, self.run_id = events, run_id
+        self._events, self._run_id = events, run_id
         self._executor, self._task = executor, task
         self._future: asyncio.Task[None] | None = None
         self._timer: asyncio.Handle | None = None
@@ -138,9 +130,9 @@ class _Call:
             self._timer.cancel()
         if self._lingers:
             self._executor.lingering[self._task.key] -= 1
-            self.events.gone(self.run_id)
+            self._events.gone(self._run_id)
         else:
-            self.events.ended(self.run_id, self._cut_short or self._executor.judge(result, error))
+            self._events.ended(self._run_id, self._cut_short or self._executor.judge(result, error))
 
     def _time_out(self) -> None:
         self._stop("timeout", f"timed out after {format_duration(self._task.timeout or 0)}")
@@ -164,7 +156,7 @@ class _Call:
         assert self._cut_short
         counts, key, self._lingers = self._executor.lingering, self._task.key, True
         counts[key] = counts.get(key, 0) + 1
-        self.events.ended(self.run_id, self._cut_short, lingers=True)
+        self._events.ended(self._run_id, self._cut_short, lingers=True)
 
     def discard(self) -> None:
         """Nothing was set up."""

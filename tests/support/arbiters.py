@@ -103,6 +103,8 @@ class Host:
     async def bid_all(self, pairs, trigger="schedule"):
         answer = asyncio.get_running_loop().create_future()
         bids = [Bid(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
+        if trigger == "after":
+            bids = [bid._replace(needs=bid.task.timing.keys) for bid in bids]
         self.arbiter.claim(bids, answer.set_result)
         assert not answer.done()
         return await answer

@@ -1,0 +1,101 @@
+"""Claims per second on one coordinator, beside a bare INSERT and UPDATE for each fire.
+
+    python -m tests.bench.claims [--seconds N] [--history ROWS]
+
+Each host is a process that bids for every fire, as in a fleet, and releases those that it wins.
+A fire counts once, when won. The server is a throw-away PostgreSQL on loopback that syncs its disk.
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import tempfile
+import time
+
+from ngnd.coordinator.pace import Pace
+from tests.support import postgres
+from tests.support.arbiters import Host, at, task
+
+OLD_ROWS = """
+INSERT INTO ngn_fires (key, scheduled_for, last_for, trigger, status, host, run_id, reported)
+SELECT 'job' || n %% 1000, t, t, 'schedule', 'success', 'old', n, 1
+FROM generate_series(1, %s) n, LATERAL (SELECT %s - 1000 * (1 + n / 1000)::bigint AS t) times"""
+
+
+def ours(url, name, crowd, first, seconds, gate):
+    async def bid():
+        host = Host(url, name, **Pace()._asdict())
+        tasks = [
+            task(f"job{n}", overlap="allow" if gate.parties > 1 else "skip") for n in range(crowd)
+        ]
+        await host.flush()
+        gate.wait()
+        won, tick, began = 0, first, time.monotonic()
+        while time.monotonic() < began + seconds:
+            tick += 1
+            for each, verdict in zip(
+                tasks, await host.bid_all([(t, tick) for t in tasks]), strict=True
+            ):
+                if verdict.kind == "won":
+                    won += 1
+                    host.release(each, tick)
+            host.ids.clear()
+        await host.flush()
+        host.die()
+        return won / (time.monotonic() - began)
+
+    return asyncio.run(bid())
+
+
+def bare(url, name, crowd, first, seconds, gate):
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as link:
+        gate.wait()
+        won, fire, began = 0, first, time.monotonic()
+        while time.monotonic() < began + seconds:
+            fire += 1
+            if link.execute(
+                "INSERT INTO runs VALUES ('job', %s) ON CONFLICT DO NOTHING", [fire]
+            ).rowcount:
+                link.execute("UPDATE runs SET ok = true WHERE key = 'job' AND at = %s", [fire])
+                won += 1
+        return won / (time.monotonic() - began)
+
+
+def rate(how, url, hosts, crowd, seconds):
+    first = time.time_ns() // 10**6 - 1_800_000 if how is ours else time.time_ns()
+    with multiprocessing.Manager() as manager, multiprocessing.Pool(hosts) as pool:
+        gate = manager.Barrier(hosts)
+        cases = [(url, f"host{n}", crowd, first, seconds, gate) for n in range(hosts)]
+        return sum(pool.starmap(how, cases, chunksize=1))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--history", type=int, default=1_000_000, help="rows already there")
+    args = parser.parse_args()
+
+    def show(label, how, url, hosts, crowd):
+        fires = rate(how, url, hosts, crowd, args.seconds)
+        print(f"{label:22}{hosts:6}{crowd:12}{fires:10,.0f}{fires * hosts:10,.0f}", flush=True)
+
+    print(f"{'':22}{'hosts':>6}{'fires/tick':>12}{'fires/s':>10}{'bids/s':>10}")
+    with postgres.Postgres(durable=True) as server, tempfile.TemporaryDirectory() as folder:
+        url = server.database()
+        rate(ours, url, 1, 1, 0)
+        postgres.query(url, OLD_ROWS, [args.history, at(0)])
+        postgres.query(
+            url, "CREATE TABLE runs (key text, at bigint, ok bool, PRIMARY KEY (key, at))"
+        )
+        postgres.query(url, "CHECKPOINT")
+        for hosts in (1, 3):
+            show("INSERT and UPDATE", bare, url, hosts, 1)
+            for crowd in (1, 1000):
+                show("ngnd on PostgreSQL", ours, url, hosts, crowd)
+                show("ngnd on SQLite", ours, f"sqlite:{folder}/fleet.sqlite", hosts, crowd)
+
+
+if __name__ == "__main__":
+    main()
