@@ -46,9 +46,6 @@ class RunEvents(Protocol):
     def ready(self, run_id: int) -> None:
         """It can be started. A run that could not be set up is ready too, and fails on starting."""
 
-    def resumed(self, run_id: int, started_at: Instant) -> None:
-        """A run that was being adopted had started."""
-
     def recorded(self, run_id: int, records: Sequence[Message]) -> None:
         """Logs, timings and stored keys, each with its `seq`."""
 
@@ -62,3 +59,8 @@ class RunEvents(Protocol):
 
     def broke(self, run_id: int) -> None:
         """A prepared run was lost before it started, and may be prepared again."""
+
+
+class AdoptionEvents(RunEvents, Protocol):
+    def resumed(self, run_id: int, started_at: Instant) -> None:
+        """A run that is being adopted had started."""

@@ -9,8 +9,8 @@ from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS, PAUSED, Pause, Run, Standing, Trigger
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import After, FromEnd, Instant, Manual, Millis, Reboot, label
+from ngnd.engine.adoption import AdoptingRunner
 from ngnd.engine.ports import Adopter
-from ngnd.engine.runner import Runner
 from ngnd.engine.state import Attempt, Phase, Slot, World
 from ngnd.engine.ticker import Ticker
 
@@ -23,7 +23,7 @@ class Engine:
         self.slots: dict[str, Slot] = {}
         self.on_idle: Callable[[], None] = lambda: None  # the last open fire is over
         self._schedules = schedules
-        self._runner = Runner(world, self._settled)
+        self._runner = AdoptingRunner(world, self._settled)
         self._ticker = Ticker(world, self._runner)
         self._followers: dict[str, set[Slot]] = {}  # by the key that they come after
         self._going = False

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ngnd.core.fleet import Bid, Verdict
-from ngnd.core.launch import Handle, Launch, RunEvents
+from ngnd.core.launch import AdoptionEvents, Handle, Launch, RunEvents
 from ngnd.core.run import Outcome, Pause, Run, Standing
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
@@ -31,7 +31,7 @@ class Executor(Protocol):
 
 
 class Adopter(Protocol):
-    def adopt(self, run: Run, events: RunEvents) -> Handle:
+    def adopt(self, run: Run, events: AdoptionEvents) -> Handle:
         """Find a run that an earlier scheduler claimed: `resumed`, `ended` or `broke` follows."""
 
 

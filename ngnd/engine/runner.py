@@ -12,7 +12,6 @@ from ngnd.core.run import CALLED_OFF, MISSED, PAUSED, UNCLAIMED, Outcome, Run
 from ngnd.core.timing import Calendar, Instant
 from ngnd.engine.gates import Gates
 from ngnd.engine.locks import JobLocks, Locks
-from ngnd.engine.ports import Adopter
 from ngnd.engine.state import Attempt, Phase, Slot, World
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ class Runner:
         self._handled: dict[int, Attempt] = {}  # by run id: those that an executor has
         self.open: set[Attempt] = set()  # those past their tick
         self._just_started: list[Attempt] | None = None
-        self._early: list[tuple[int, Message]] | None = []  # requests during adoption
 
     # Before the tick
 
@@ -161,7 +159,6 @@ class Runner:
 
     def _announce(self, attempt: Attempt) -> None:
         attempt.slot.skipping = False
-        self._pass_cursor(attempt)
         self._write(attempt)
         self._world.tell("started", attempt.task, attempt.run)
 
@@ -221,9 +218,6 @@ class Runner:
         self._job_locks.forget(run_id)
         if not lingers:
             del self._handled[run_id]
-        if attempt.phase is Phase.OVER:  # known before the restart; only its records were wanted
-            self._retell(attempt, outcome)
-            return
         self._finish(attempt, outcome)
         wanted = (
             outcome.status == "failure"
@@ -254,7 +248,6 @@ class Runner:
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
         run = attempt.run
         attempt.phase, attempt.written = Phase.OVER, True
-        self._pass_cursor(attempt)
         run.status, run.reason, run.detail = outcome.status, outcome.reason, outcome.detail
         run.skip_reason, run.result = outcome.skip_reason, outcome.result
         run.exit_code, run.signal = outcome.exit_code, outcome.signal
@@ -329,15 +322,8 @@ class Runner:
     def broke(self, run_id: int) -> None:
         if (attempt := self._handled.get(run_id)) is None:
             return
-        if attempt.phase is Phase.OVER:
-            del self._handled[run_id]
-            self._save_last(attempt)
-            return
         if attempt.phase is Phase.AHEAD:
             self.withdraw(attempt.slot)
-            return
-        if attempt.adopted:
-            self._never_started(attempt)
             return
         attempt.breaks += 1
         if attempt.breaks > MAX_BREAKS:
@@ -362,102 +348,10 @@ class Runner:
         if attempt is None or (handle := attempt.handle) is None:
             return
         number = request["id"]
-        if self._early is not None and not request.get("held"):
-            self._early.append((run_id, request))
-        elif request["op"] == "lock":
+        if request["op"] == "lock":
             self._job_locks.lock(attempt, request)
         elif request["op"] == "unlock":
             self._job_locks.unlock(run_id, number)
         else:
             books = self._world.books
             books.recall(attempt.run.task, request["key"], lambda got: handle.answer(number, got))
-
-    # What the last scheduler left
-
-    def recover(self, slot: Slot, run: Run, adopter: Adopter) -> None:
-        attempt = Attempt(slot, slot.task, run, Phase.OVER, written=True, adopted=True)
-        wanted = slot.defined and (slot.task.enabled or attempt.by_hand)
-        attempt.last_try = not wanted and run.trigger != "live"
-        if run.address:
-            self._handled[run.id] = attempt
-            attempt.handle = adopter.adopt(run, self)
-        if run.over:
-            if not run.address:
-                self._retell(attempt, Outcome(status=run.status))
-            return
-        attempt.phase = Phase.RUNNING if run.address else Phase.WAITING
-        attempt.won = bool(run.address) or run.attempt > 1
-        if run.address:
-            self.gates.count_in(attempt)
-        run.holds = tuple(name for name in run.holds if not self._locks.busy([name]))
-        slot.fires += (attempt,)
-        self.open.add(attempt)
-        if run.status == "running" or run.attempt > 1:
-            self._locks.take(run.holds, run)
-        else:
-            run.holds = ()
-
-    def _retell(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Say again how it ended, since the last scheduler may have died before it did."""
-        world, run = self._world, attempt.run
-        run.result = run.result or outcome.result  # the ledger keeps no large ones
-        self._save_last(attempt)
-        outcome = replace(outcome, status=run.status, reason=run.reason, detail=run.detail)
-        if run.started_at and not run.retried and (to := world.arbiter_of(attempt.task)):
-            to.release(attempt.task, run, outcome)
-        world.tell("ended", attempt.task, run, outcome, attempt.slot.standing)
-
-    def resumed(self, run_id: int, started_at: Instant) -> None:
-        attempt = self._handled.get(run_id)
-        if attempt and attempt.run.status == "pending":
-            run = attempt.run
-            run.status, run.started_at, run.detail = "running", started_at, None
-            if not run.holds and not self._locks.busy(attempt.task.exclusive):
-                run.holds = attempt.task.exclusive
-                self._locks.take(run.holds, run)
-            self._announce(attempt)
-
-    def _pass_cursor(self, attempt: Attempt) -> None:
-        """A claim is written before its tick, so the cursor on disk may still be behind it."""
-        standing, run = attempt.slot.standing, attempt.run
-        if attempt.adopted and run.trigger == "schedule" and run.scheduled_for > standing.cursor:
-            standing.cursor = run.scheduled_for
-            self._world.stand(attempt.slot)
-
-    def _never_started(self, attempt: Attempt) -> None:
-        run = attempt.run
-        run.status, run.started_at = "pending", None
-        if run.trigger == "schedule" and run.scheduled_for > attempt.slot.standing.cursor:
-            attempt.written = attempt.won = False  # its tick was not reached: it is still to come
-            self._let_go(attempt)
-            self._close(attempt)
-            return
-        self._let_go(attempt)
-        attempt.phase = Phase.WAITING
-        if run.attempt == 1 and not policy.within_grace(
-            attempt.task, run.due_at, self._world.now()
-        ):
-            self.skip(attempt, MISSED, "the scheduler stopped before it could start")
-            return
-        self.gates.leave(attempt, keep_locks=run.attempt > 1)
-        if self._early is None:
-            self._rejoin(attempt)
-
-    def begin(self) -> None:
-        """Adoption is over: whatever was waiting goes back to its gate."""
-        early, self._early = self._early or [], None
-        for run_id, request in early:
-            self.asked(run_id, request)
-        for attempt in sorted(self.open, key=lambda attempt: attempt.run.id):
-            self._pass_cursor(attempt)
-            if attempt.adopted and attempt.phase is Phase.WAITING:
-                self._rejoin(attempt)
-
-    def _rejoin(self, attempt: Attempt) -> None:
-        attempt.adopted = False
-        if attempt.last_try:
-            self.skip(attempt, CALLED_OFF, "its definition is gone or disabled")
-        elif attempt.run.attempt > 1:
-            self._await_retry(attempt)
-        else:
-            self.gates.enter(attempt)

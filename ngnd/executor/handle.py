@@ -27,6 +27,7 @@ class Supervised:
         self.pid: int | None = None
         self.discarded = False
         self.on_born: Callable[[], None] | None = None  # also called if it never is
+        self.on_hello: Callable[[int, int], None] = lambda run_id, started_at: None
         self.heard = asyncio.Event() if run.address else None  # for one that is being adopted
         self._owner, self._events = owner, events
         self._loop = owner.loop
@@ -134,7 +135,7 @@ class Supervised:
             self.run.address = self.address  # only now can a later daemon ask it what happened
             events.ready(run_id)
         elif op == "hello":
-            events.resumed(run_id, message["started_at"])
+            self.on_hello(run_id, message["started_at"])
         elif op == "records":
             events.recorded(run_id, message["items"])
         elif op == "unstarted":

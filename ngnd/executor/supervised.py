@@ -11,7 +11,7 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ngnd.core.launch import Launch, RunEvents
+from ngnd.core.launch import AdoptionEvents, Launch, RunEvents
 from ngnd.core.run import Run
 from ngnd.core.task import FileTarget, Task
 from ngnd.executor import specs
@@ -151,8 +151,9 @@ class SupervisedExecutor:
 
     # Runs whose daemon or supervisor has died
 
-    def adopt(self, run: Run, events: RunEvents) -> Supervised:
+    def adopt(self, run: Run, events: AdoptionEvents) -> Supervised:
         handle = Supervised(self, run, events)
+        handle.on_hello = events.resumed
         self._handles.add(handle)
         link = socket.socket(socket.AF_UNIX)
         link.settimeout(1)
