@@ -103,7 +103,7 @@ class Reconciler:
             advice = "if that is meant, confirm it with `ngn reload --allow-empty`"
             return self.fail(source, f"the source is empty, so its tasks are kept; {advice}")
         self._failures.pop(source, None)
-        return self.update({(source, ""): entries})
+        return self.update({**dict.fromkeys(self.units(source), ()), (source, ""): entries})
 
     def fail(self, source: str, message: str | None, file: str | None = None) -> Change:
         """A source cannot be read, which changes no task; with None, it can again."""
@@ -138,7 +138,9 @@ class Reconciler:
 
     def lacks(self, key: str, unit: Unit) -> bool:
         """Whether a remembered key's last good version could matter."""
-        return key not in self.tasks or self._owners[key] != unit or key in self._contested
+        if key not in self.tasks or self._owners[key] != unit or key in self._contested:
+            return True
+        return bool(self._refused) and key in self._chained  # it may be the edit to blame
 
     def units(self, source: str) -> list[Unit]:
         return [unit for unit in self._units.keys() | self._held.keys() if unit[0] == source]
@@ -178,7 +180,9 @@ class Reconciler:
 
     def _record(self, unit: Unit, entries: tuple[Entry, ...]) -> list[str]:
         """Note a unit's claims, and return the keys that need another look."""
-        old = [entry.key for entry in self._units.pop(unit, ()) if entry.key]
+        earlier = self._units.pop(unit, ())
+        changed = _changed_keys(earlier, entries).union(self._held.get(unit, ()))
+        old = [entry.key for entry in earlier if entry.key and entry.key in changed]
         old += self._held.get(unit, ())
         for key in old:
             others = tuple(claim for claim in self._claims.pop(key, ()) if claim[0] != unit)
@@ -186,7 +190,7 @@ class Reconciler:
                 self._claims[key] = others
         new = []
         for entry in entries:
-            if entry.key:
+            if entry.key and entry.key in changed:
                 new.append(entry.key)
                 claims = self._claims.get(entry.key, ())
                 if sum(claim[0] == unit for claim in claims) < _MAX_REPEATS:
@@ -303,6 +307,16 @@ class Reconciler:
         place = where.file if where.line is None else f"{where.file}:{where.line}"
         message = f"{key} is already defined at {place}; give one of them another key"
         return [_about(entry, "key", message) for entry in entries if isinstance(entry, Task)]
+
+
+def _changed_keys(earlier: Sequence[Entry], later: Sequence[Entry]) -> set[str | None]:
+    """A reader that hands over the same objects for unchanged rows pays only for the others."""
+    if not earlier:
+        return {entry.key for entry in (*earlier, *later)}
+    moved = {
+        mark for mark, _ in Counter(map(id, earlier)).items() ^ Counter(map(id, later)).items()
+    }
+    return {entry.key for entry in (*earlier, *later) if id(entry) in moved}
 
 
 def _storable(problem: Problem) -> Problem:

@@ -20,6 +20,8 @@ MAX_LONG_TEXT = 1 << 20
 MAX_ITEMS = 1000
 MAX_DURATION = 100 * 365 * 86_400_000
 
+NO_BREAK_SPACE = "the line has a no-break space, as pasted text can; type a plain one"
+
 Schema = dict[str, Any]
 
 
@@ -201,6 +203,8 @@ def _if_a_name(name: object) -> tuple[str, ...]:
 
 def unknown(raw: object, name: object, known: Collection[str], hint: str = "") -> PartError:
     at = raw.lines.get(str(name)) if isinstance(raw, Block) else None
+    if "\xa0" in str(name):
+        return PartError((), NO_BREAK_SPACE, at)
     if not _if_a_name(name):
         return PartError((), "this is not a known name; write `name: value`, with a space", at)
     hint = hint or did_you_mean(str(name), known) or f"; there are {', '.join(known)}"
@@ -208,7 +212,7 @@ def unknown(raw: object, name: object, known: Collection[str], hint: str = "") -
 
 
 def read_field(name: str, kind: Kind, raw: object, typed: bool) -> Any:
-    if is_blank(raw) and (raw != "~" or name != "cwd"):
+    if is_blank(raw) and (name, raw) not in (("cwd", "~"), ("description", "")):
         raise PartError((name,), "has no value; give it one, or leave it out")
     return read_part(name, kind, raw, typed)
 

@@ -13,6 +13,7 @@ import yaml
 
 from ngnd.core.definition import Blank, Block, Definition, DefinitionError, file_error
 from ngnd.core.problem import Problem
+from ngnd.core.values import NO_BREAK_SPACE
 
 MAX_DEPTH = 16
 MAX_VALUES = 500_000  # in a file, counting an alias as all that it stands for
@@ -22,6 +23,7 @@ _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _BLANKS = frozenset(("", "~", "null", "Null", "NULL"))
 _FIELD_LINE = re.compile(r"\s*(?:- )?([a-z_]+):[ \t]+(\S.*)")
 _ENABLED = re.compile(rb"^enabled:[ \t]+(\w+)[ \t]*(?:#.*)?\r?$", re.MULTILINE)
+_TOO_DEEP = f"this is nested more than {MAX_DEPTH} deep"
 _QUOTE = "put the value in quotes"
 
 
@@ -83,7 +85,7 @@ class _Reader:
             if value in _BLANKS and not event.style:
                 value = Blank(value)
         elif depth >= MAX_DEPTH:
-            raise self._fault(event, f"this is nested more than {MAX_DEPTH} deep")
+            raise self._fault(event, _TOO_DEEP)
         elif kind is yaml.MappingStartEvent:
             value = self._block(event, depth + 1)
         else:
@@ -104,8 +106,8 @@ class _Reader:
             if name != "<<":
                 block.put(name, value, event.start_mark.line + 1)
                 continue
-            merged += value if isinstance(value, list) else [value]
-            if not all(isinstance(other, Block) for other in merged):
+            merged += (others := value if isinstance(value, list) else [value])
+            if not all(isinstance(other, Block) for other in others):
                 raise self._fault(event, "<< needs a mapping, or a list of them")
         for other in merged:
             block.repeats = block.repeats or other.repeats
@@ -147,7 +149,14 @@ def _explain(error: yaml.YAMLError, data: bytes, file: str) -> Problem:
     field = _FIELD_LINE.match(lines[at])
     name, value = field.groups() if field else (None, "")
     fault = f"not valid YAML ({error.problem})"
-    if re.match(r" *(- *|\w+:)?\t", lines[at]):
+    pasted = next((n for n in (at, at - 1) if n >= 0 and "\xa0" in lines[n]), None)
+    if pasted is not None:
+        return Problem(file, pasted + 1, None, f"{fault}; {NO_BREAK_SPACE}")
+    if "nesting depth" in fault:  # a newer libyaml's own limit, met as it looks ahead
+        message = _TOO_DEEP
+    elif lines[at].startswith("```"):
+        message = "this is a Markdown fence; take out the lines of ```"
+    elif re.match(r" *(- *|\w+:)?\t", lines[at]):
         message = f"{fault}; indent with spaces, not tabs"
     elif name in ("schedule", "expression", "timing") and value[0] in "*@":
         expression = value.partition(" #")[0].strip()[:100]

@@ -21,9 +21,9 @@ from ngnd.system.threads import Workers
 
 __all__ = ["Catalog", "Change"]
 
-# Seconds to wait for a source at the start, or on top of its timeout at a reload.
-PATIENCE = {"folder": 30.0, "file": 5.0, "sqlite": 3.0, "postgres": 2.0, "http": 2.0}
-_REMOTE = ("postgres", "http")
+# Seconds that a start waits for each kind of source. After that, last good versions stand in.
+_HEAD_START = {"folder": 30.0, "file": 2.0, "sqlite": 2.0}
+_OVERDUE = 20.0  # seconds past its timeout at which a reading counts as hung
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ class Catalog:
         self._followers: dict[str, Follower] = {}
         self._early: list[tuple[str, Step]] | None = []  # steps that came before the start's end
         self._moving = False  # to other sources, so that keys are defined twice for a moment
+        self._first_readings: dict[str, asyncio.Task[None]] = {}
         self._reloading = asyncio.Lock()
 
     async def start(self) -> None:
@@ -47,9 +48,15 @@ class Catalog:
         units: dict[str, set[str]] = {name: set() for name in loaders}
         for one in kept.values():
             units.get(one.source, set()).add(one.unit)
-        asked = {name: self._ask(loader, False, units[name]) for name, loader in loaders.items()}
-        local = [loader.source for loader in loaders.values() if loader.source.type not in _REMOTE]
-        await asyncio.gather(*(self._await(asked[s.name], s.name, PATIENCE[s.type]) for s in local))
+        for name, loader in loaders.items():
+            self._first_readings[name] = asyncio.create_task(self._read(loader, False, units[name]))
+        await asyncio.gather(
+            *(
+                asyncio.wait([self._first_readings[source.name]], timeout=_HEAD_START[source.type])
+                for source in self._settings.sources
+                if source.type in _HEAD_START
+            )
+        )
         order = list(loaders)  # of two new definitions of a key, the earlier source's stays
         early = sorted(self._early or [], key=lambda pair: order.index(pair[0]))
         self._early = []
@@ -70,13 +77,14 @@ class Catalog:
             before, loaders = dict(self._reconciler.tasks), self._loaders()
             for source in earlier.sources:
                 if source not in settings.sources:
+                    if first := self._first_readings.pop(source.name, None):
+                        first.cancel()
                     self._followers.pop(source.name).stop()
             dropped = [source.name for source in earlier.sources if source.name not in loaders]
             self._moving, waits = bool(dropped), []
             for name, loader in loaders.items():
                 known = [unit for _, unit in self._reconciler.units(name)]
-                seconds = PATIENCE[loader.source.type] + loader.source.timeout / 1000
-                waits.append(self._await(self._ask(loader, allow_empty, known), name, seconds))
+                waits.append(self._read(loader, allow_empty, known))
             await asyncio.gather(*waits)
             for name in dropped:
                 self._apply(self._reconciler.drop(name))
@@ -86,6 +94,8 @@ class Catalog:
             self._apply(self._reconciler.flush(), always=True)
 
     def close(self) -> None:
+        for reading in self._first_readings.values():
+            reading.cancel()
         while self._followers:
             self._followers.popitem()[1].stop()
         self._last_good.close()
@@ -109,7 +119,8 @@ class Catalog:
         }
         self._apply(self._reconciler.revise(changes))
 
-    def _ask(self, loader: Loader, allow_empty: bool, known: Iterable[str]) -> asyncio.Event:
+    async def _read(self, loader: Loader, allow_empty: bool, known: Iterable[str]) -> None:
+        """Have a source read afresh, and followed from then on."""
         name, done, soon = loader.source.name, asyncio.Event(), _caller()
         if name not in self._followers:
 
@@ -127,9 +138,7 @@ class Catalog:
                 else kinds.get(loader.source.type, ListFollower)(loader, post)
             )
         self._followers[name].ask(Request(loader, allow_empty, lambda: soon(done.set)))
-        return done
-
-    async def _await(self, done: asyncio.Event, name: str, seconds: float) -> None:
+        seconds = loader.source.timeout / 1000 + _OVERDUE
         try:
             await asyncio.wait_for(done.wait(), seconds)
         except TimeoutError:

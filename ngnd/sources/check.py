@@ -134,7 +134,7 @@ def _entries(path: str, data: bytes, loader: Loader) -> list[Entry]:
         case "lines":
             parsers = [partial(_one_line, line) for line in lines_of(data, path)]
             return [entry for parse in parsers for entry in loader.entries(path, parse)]
-        case "python":
+        case "python" if data:
             return loader.entries(path, lambda: python_definitions(data, path, _key(full, loader)))
         case _:
             return file_entries(loader, TaskFile(path, _key(full, loader), data))

@@ -124,11 +124,11 @@ class FolderParser:
             raise file_error(entry.path, None, entry.fault)
         if not entry.path.isprintable():
             raise file_error(entry.path, None, "its path is not plain UTF-8 text; rename it")
+        if not entry.data:
+            # What a save leaves on a full disk, so it is no request to remove anything.
+            raise file_error(entry.path, None, "is empty; write a task in it, or delete it")
         if entry.path.lower().endswith(".py"):
             from ngnd.core.python_exports import python_definitions
 
             return python_definitions(entry.data, entry.path, entry.key)
-        if not entry.data:
-            # What a save leaves on a full disk, so it is no request to remove anything.
-            raise file_error(entry.path, None, "is empty; write a task in it, or delete it")
         return yaml_definitions(entry.data, entry.path, entry.key)

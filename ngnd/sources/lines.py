@@ -12,6 +12,7 @@ from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.suggest import did_you_mean
 from ngnd.sources.files import read_file
 from ngnd.sources.source_settings import public_name
+from ngnd.sources.sqlite_query import MAX_ROWS
 
 OPTIONS = {"name": "key", "tz": "timezone"} | {
     name: name for name in ("retry", "timeout", "enabled")
@@ -39,6 +40,8 @@ def lines_of(data: bytes, file: str) -> list[Line]:
         if (line := Line(raw.strip())) and not line.startswith("#"):
             line.file, line.number = file, number
             lines.append(line)
+            if len(lines) > MAX_ROWS:
+                raise InvalidError(f"has over {MAX_ROWS:,} tasks; split it")
     return lines
 
 

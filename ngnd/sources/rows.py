@@ -101,6 +101,4 @@ def _put(fields: Block, name: str, value: Any) -> None:
     else:
         raise InvalidError('must be a JSON object of fields, such as {"overlap": "allow"}')
     for name, item in more.items():
-        if name in fields:
-            fields.repeats = {name: 0} | (fields.repeats or {})
-        fields.setdefault(name, item)
+        fields.put(name, item, 0)

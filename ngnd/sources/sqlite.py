@@ -52,7 +52,7 @@ class SqliteSource:
         try:
             return sqlite_query.fetch(self.path, self._query, self._seconds)
         except sqlite3.Error as error:
-            raise self._failure(str(error)) from None
+            raise self._failure(sqlite_query.explain(error)) from None
 
     def read_as_owner(self, stand_in: str) -> list[dict[str, Any]]:
         """Root's way to read an application's file: in a process with the owner's rights only,

@@ -44,6 +44,12 @@ def fetch(path: str, query: str, seconds: float) -> list[dict[str, object]]:
         return rows
 
 
+def explain(error: Exception) -> str:
+    if getattr(error, "sqlite_errorname", "") == "SQLITE_READONLY_DIRECTORY":
+        return "it is in WAL mode, so its reader must be able to write to its folder"
+    return getattr(error, "strerror", None) or str(error) or TOO_LARGE
+
+
 def _text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
@@ -59,5 +65,5 @@ def main() -> None:
     try:
         answer: object = fetch(path, query, seconds)
     except (sqlite3.Error, OSError, MemoryError) as error:
-        answer = getattr(error, "strerror", None) or str(error) or TOO_LARGE
+        answer = explain(error)
     sys.stdout.write(json.dumps(answer))

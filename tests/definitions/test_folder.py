@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import shutil
@@ -188,6 +189,17 @@ def test_a_restart_remembers_deletions_and_who_had_a_key(watched):
     assert list(watched.start().tasks) == ["k"]
 
 
+@pytest.mark.parametrize(("first", "second"), ["ab", "ba"])
+def test_a_cycle_closed_while_down_blames_the_edit(watched, first, second):
+    watched.define(f"{first}.yaml")
+    watched.write(f"tasks/{second}.yaml", f"after: {first}\ncommand: x")
+    before = watched.start().tasks
+    watched.stop()
+    watched.write(f"tasks/{first}.yaml", f"after: {second}\ncommand: x")
+    assert watched.start().tasks == before
+    assert [problem.key for problem in watched.problems] == [first]
+
+
 def test_a_last_good_version_takes_on_new_settings(watched):
     watched.write("ngn.yaml", "channels: {ops: {command: cat}}")
     watched.write("tasks/job.yaml", TASK.format("x") + "notify: {to: ops}")
@@ -233,3 +245,20 @@ def test_an_idle_folder_wakes_nothing(watched):
     wait_for(lambda: call.read_text().split()[3:4] in (["0xffffffff"], ["0x" + "f" * 16], ["0x0"]))
     watched.stop()
     wait_for(lambda: not thread.is_alive())
+
+
+def test_a_scheduler_loses_no_fire_while_its_file_is_saved_and_broken(project):
+    text = "every: 200ms\ncommand: ['true']\noverlap: allow\ngrace: 10m\ncatch_up: all\n"
+    path = project.write("tasks/job.yaml", text)
+    project.start()
+    saves = itertools.cycle([text, f"{text}timout: 5s\n", f"{text}nice: 1\n", "every: [\n"])
+
+    def save_again():
+        project.write("tasks/job.yaml", next(saves))
+        path.write_text(next(saves))
+        project.write("tasks/job.yaml", next(saves))
+        return len(project.runs("job", "success")) >= 8
+
+    wait_for(save_again, "eight runs")
+    fires = sorted(run["scheduled_for"] for run in project.runs("job"))[:8]
+    assert {later - earlier for earlier, later in itertools.pairwise(fires)} == {200}

@@ -31,7 +31,12 @@ def test_exports_are_read_without_running_the_file(task, tmp_path):
 
 @pytest.mark.parametrize(
     "code",
-    ["", "retry = make()\n", "from celery import task\n", "class A:\n  def task(self): pass\n"],
+    [
+        "# nothing yet\n",
+        "retry = make()\n",
+        "from celery import task\n",
+        "class A:\n  def task(self): pass\n",
+    ],
 )
 def test_a_helper_is_passed_over(load, code):
     assert load(code, "helper.py") == ([], [])
@@ -55,6 +60,7 @@ def test_other_ways_to_write_a_task(task, code):
 @pytest.mark.parametrize(
     ("code", "line", "message"),
     [
+        ("", None, "is empty"),
         (TASK, 1, "timing: is missing"),
         ('timing = "@daily"\n', 1, "task: is missing"),
         (f"{TASK}timing = get()\n", 2, "timing: is not a literal"),

@@ -127,7 +127,8 @@ def test_random_edits_keep_the_invariants():
         it, mirror, units = Reconciler(), {}, {}
         for _ in range(40):
             file = dice.choice("pqr")
-            units[file] = [entry(file) for _ in range(dice.randrange(4))]
+            same = dice.choices(units[file], k=dice.randrange(3)) if units.get(file) else []
+            units[file] = same + [entry(file) for _ in range(dice.randrange(3))]
             change = it.update({("app" if file == "r" else "s", file): units[file]})
             mirror |= {task.key: task for task in change.updated}
             for key in change.removed:
@@ -138,6 +139,7 @@ def test_random_edits_keep_the_invariants():
                 left = {key: needs for key, needs in left.items() if key not in free}
             assert not left, "a cycle was loaded"
             if not change.problems:
-                assert mirror == {one.key: one for entries in units.values() for one in entries}
+                said = [one for entries in units.values() for one in entries]
+                assert (mirror, len(mirror)) == ({one.key: one for one in said}, len(said))
         clean = it.update({("s", "p"): [good("a")], ("s", "q"): [], ("app", "r"): []})
         assert (it.tasks, clean.problems) == ({"a": good("a")}, [])

@@ -14,7 +14,7 @@ from ngnd.core.definition import DefinitionError
 from ngnd.core.fields import build_task
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, HandlerTarget, Origin, Retry
-from ngnd.sources import http, sqlite_query
+from ngnd.sources import catalog, http, sqlite_query
 from ngnd.sources.check import check
 from ngnd.sources.lines import LineParser, lines_of
 from ngnd.sources.postgres import PostgresSource
@@ -298,6 +298,20 @@ def test_a_database_that_is_replaced_or_written_briefly_is_noticed(watched):
     watched.start().wait_problem("No such file")
     fresh.rename(source.path)
     watched.wait_program("a", "/z")
+
+
+def test_a_locked_database_does_not_hold_up_a_start(watched, monkeypatch):
+    monkeypatch.setitem(catalog._HEAD_START, "sqlite", 0.05)
+    with contextlib.closing(Sqlite(watched)) as source:
+        source.put(row("a"))
+        attach(watched, source, timeout="10m")
+        watched.start().wait_program("a", "/x")
+        watched.stop()
+        source.put(row("a", "/y"))
+        source.db.execute("BEGIN EXCLUSIVE")
+        assert watched.start().program("a") == "/x"
+        source.db.rollback()
+        watched.wait_program("a", "/y")
 
 
 def test_a_line_file_is_never_read_half_written(watched):

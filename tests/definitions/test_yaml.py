@@ -39,6 +39,9 @@ def test_a_file_as_people_save_it_is_the_clean_one(task, data):
         ("every: 1m\ntimeout: 1m\ncommand: x\ntimeout: 2m\n", 4, "on lines 2 and 4"),
         ("every: 1m\ncommand: x\nenv:\n  A: a\n  A: b\n", 5, "on lines 4 and 5"),
         ("every: 1m\ncommand: !!python/object/apply:os.system [x]\n", 2, "as a tag"),
+        ("```yaml\nevery: 1m\n```\n", 1, "Markdown fence"),
+        ("every:\xa01m\ncommand: x\n", 1, "no-break space"),
+        ("every: 1m\ncommand: x\n\xa0nice: 1\n", 3, "no-break space"),
         ("0 1 * * * backup\n", 1, "not a task"),
         ("every: 1m\ncommand: Büro\n".encode("latin-1"), 2, "save the file as UTF-8"),
         (b"", None, "is empty"),
@@ -58,6 +61,12 @@ def test_a_fault_in_the_yaml_names_its_cause(problem, text, line, message):
 def test_aliases_cannot_blow_a_file_up(problem, seed):
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
     assert "aliases" in problem("\n".join([f"a0: &a0 {seed}", *levels])).message
+
+
+@pytest.mark.parametrize("line", ["a{0}: 1\na{0}: 1", "<<: *a"])
+def test_floods_of_repeats_and_merges_are_refused(load, line):
+    tasks, problems = load("\n".join(["x: &a {}", *map(line.format, range(50_000))]))
+    assert (tasks, len(problems) in (1, 2)) == ([], True)
 
 
 def test_a_file_may_hold_a_list_or_several_documents(load):
