@@ -90,18 +90,18 @@ class Reader:
         project = "" if self.place.root else " (for a project, go to its folder or give --root)"
         return f"start the scheduler with: {self.start_command}{project}"
 
-    def unknown_task(self, key: str, known: Sequence[str]) -> RefusedError:
+    def unknown_task(self, key: str, known: Sequence[str], where: str = "") -> RefusedError:
         # People leave out a key's folder, or add its file's folder and extension.
         stem = os.path.splitext(os.path.basename(key))[0]
         alike = [name for name in known if name.rpartition("/")[2] == stem]
         hint = f"; did you mean {alike[0]}?" if alike else did_you_mean(key, known)
         hint = hint or f"; see: {self.command('list')}"
-        return RefusedError(f"there is no task {key}{hint}")
+        return RefusedError(f"there is no task {key}{where}{hint}")
 
     def require_task(self, key: str) -> None:
         """Refuse a key that the history has never seen."""
         if not (queries.task(self.db, key) or queries.runs(self.db, task=key, limit=1)):
-            raise self.unknown_task(key, queries.task_keys(self.db))
+            raise self.unknown_task(key, queries.task_keys(self.db), " in the history")
 
     def run(self, run_id: int) -> Row:
         if run := queries.run(self.db, run_id):
@@ -110,11 +110,13 @@ class Reader:
             f"there is no run {run_id}, or retention has removed it; see: {self.command('runs')}"
         )
 
-    def latest_run(self, key: str) -> Row | None:
-        """The task's latest run that started, or failing that its latest row."""
-        self.require_task(key)
-        rows = queries.runs(self.db, task=key, limit=1)
-        return queries.latest_started(self.db, key) or next(iter(rows), None)
+    def find_run(self, which: str) -> Row | None:
+        """A run by its id; or a task's latest that started, and failing that its latest row."""
+        if (number := run_id(which)) is not None:
+            return self.run(number)
+        self.require_task(which)
+        rows = queries.runs(self.db, task=which, limit=1)
+        return queries.latest_started(self.db, which) or next(iter(rows), None)
 
 
 def run_id(word: str) -> int | None:

@@ -14,7 +14,7 @@ from ngnd.core.place import Place, project
 from ngnd.core.problem import RefusedError
 from ngnd.sources.settings_file import load_settings
 
-HEAD = "# This file makes its folder an ngn project. Every setting is optional: man ngn.yaml\n"
+HEAD = "# This folder is an ngn project. Every setting is optional: man ngn.yaml\n"
 # Setting: (what it is for, its default)
 SETTINGS = {
     "db_path": ("The history of runs.", "ngn.sqlite"),

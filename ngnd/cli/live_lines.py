@@ -17,6 +17,7 @@ from ngnd.cli.terminal import STATUS_STYLES, columns, cut, one_line, paint
 from ngnd.core import words
 from ngnd.core.run import Outcome, Run, Standing
 from ngnd.core.task import Task
+from ngnd.core.timing import label
 from ngnd.engine.ports import Listener
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class LiveLines(Listener):
     """The engine only queues; a thread prints, so that Ctrl-S or a full pipe delays no fire."""
 
     def __init__(self, *, all_output: bool = False) -> None:
+        self.tasks: dict[str, Task] = {}
         self._all_output = all_output
         self._queue: SimpleQueue[str | None] = SimpleQueue()
         self._unannounced: dict[int, tuple[float, str]] = {}  # by run id: when to say it, and what
@@ -47,8 +49,19 @@ class LiveLines(Listener):
             self._queue.put(None)
             self._thread.join(5)
 
+    def defined(self, task: Task) -> None:
+        news = "changed" if task.key in self.tasks else "added"
+        self.tasks[task.key] = task
+        if self._thread.is_alive():
+            when = words.schedule(label(task.timing), task.timezone) if task.enabled else "disabled"
+            self._say(_line("•", task.key, one_line(f"{news}: {when}")))
+
+    def undefined(self, key: str) -> None:
+        if self.tasks.pop(key, None):
+            self._say(_line("•", key, "removed"))
+
     def started(self, task: Task, run: Run) -> None:
-        line = _line(run, paint("▸", "cyan"), "started")
+        line = _run_line(run, paint("▸", "cyan"), "started")
         if self._all_output:
             self._say(line)
         else:
@@ -71,7 +84,7 @@ class LiveLines(Listener):
         else:
             result = f" → {run.result[:500]}" if run.result else ""
             text = f"done in {words.took(row, times.now())}{result}"
-        line = _line(run, paint(MARKS[run.status], STATUS_STYLES[run.status]), text)
+        line = _run_line(run, paint(MARKS[run.status], STATUS_STYLES[run.status]), text)
         if run.status == "failure" and not self._all_output:
             for said in output.plain(outcome.tail).rstrip().splitlines()[-TAIL:]:
                 line += f"{' ' * 11}{paint(said, 'dim')}\n"
@@ -108,11 +121,15 @@ class LiveLines(Listener):
             return ""
 
 
-def _line(run: Run, mark: str, text: str) -> str:
+def _run_line(run: Run, mark: str, text: str) -> str:
     attempt = f", try {run.attempt}" if run.attempt > 1 else ""
     key, number = one_line(run.task), f"(run {run.id}{attempt})"
     text = one_line(text)
     if run.status == "success" and (room := columns()):  # a result may be cut; a cause may not
         text = cut(text, max(30, room - len(key) - len(number) - 13))
+    return _line(mark, key, f"{paint(number, 'dim')} {text}")
+
+
+def _line(mark: str, key: str, safe_text: str) -> str:
     clock = paint(times.local(times.now(), "%T"), "dim")
-    return f"{clock} {mark} {paint(key, 'bold')} {paint(number, 'dim')} {text}\n"
+    return f"{clock} {mark} {paint(one_line(key), 'bold')} {safe_text}\n"

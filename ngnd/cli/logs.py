@@ -31,14 +31,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
-    number = run_id(args.which)
-    found = reader.latest_run(args.which) if number is None else reader.run(number)
+    found = reader.find_run(args.which)
+    task = args.which if run_id(args.which) is None else None
     if found is None:
         remark(f"{args.which} has not run yet")
-    elif number is None:
+    elif task:
         remark(f"run {found['id']}, {times.moment(_when(found), reader.now)}")
     if args.follow:
-        _follow(reader, args, found, args.which if number is None else None)
+        _follow(reader, args, found, task)
         return 0
     rows = _so_far(reader, found, args.lines) if found else []
     if args.json:

@@ -128,30 +128,40 @@ def dispatch(argv: Sequence[str]) -> int:
 def report(argv: Sequence[str]) -> int:
     """Run a command, and turn its refusal into a message."""
     try:
-        return dispatch(argv)
+        try:
+            return dispatch(argv)
+        finally:
+            sys.stdout.flush()
     except BrokenPipeError:
         raise
+    except UnicodeEncodeError:
+        remark("ngn: an argument is not valid UTF-8")
     except (RefusedError, InvalidError) as error:
         remark(f"ngn: {error}")
     except sqlite3.Error as error:
         remark(f"ngn: cannot read the database: {error}")
     except OSError as error:
+        _drop_output()
         where = f"{error.filename}: " if error.filename else ""
         remark(f"ngn: {where}{error.strerror or error}")
     return 1
+
+
+def _drop_output() -> None:
+    """If stdout is what failed, the interpreter must not try it again as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        try:
-            return report(sys.argv[1:] if argv is None else argv)
-        finally:
-            sys.stdout.flush()
+        return report(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # Or the interpreter, as it exits, would complain that it cannot flush.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return PIPE_CLOSED

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from ngnd.cli.history import Reader
+from ngnd.cli.live_lines import LiveLines
 from ngnd.cli.terminal import remark
-
-if TYPE_CHECKING:
-    from ngnd.core.settings import Settings
-    from ngnd.core.task import Task
-    from ngnd.store.queries import Row
+from ngnd.core import words
+from ngnd.core.settings import Settings
+from ngnd.core.task import Task
+from ngnd.sources.settings_file import load_settings
+from ngnd.store.queries import Row
 
 EXECUTORS = {
     "scope": "each run gets a systemd scope",
-    "process": "runs are plain processes, with no systemd scope",
+    "process": "no systemd scopes; see ngn doctor",
 }
 STOPPING = "Ctrl-C waits for runs to end, and a second one kills them."
 
@@ -29,37 +29,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ngnd.sources.settings_file import load_settings
-
     reader = Reader(args.root)
     root = reader.require_project()
-    which = f"the tasks that match {args.match}" if args.match else "the tasks"
-    return foreground(
-        load_settings(reader.place),
-        f"Scheduling {which} in {root}",
-        schedule=args.match or True,
-        ui=reader.command("ui", "--live"),
-    )
+
+    def headline(tasks: list[Task]) -> str:
+        from ngnd.daemon.control import chooser
+
+        chosen = filter(chooser(args.match, root), tasks) if args.match else tasks
+        number = sum(task.enabled for task in chosen)
+        text = f"Scheduling {words.count(number, 'task')} in {root}"
+        if args.match:
+            return f"{text}, matching {args.match}"
+        return text if tasks else f"{text}; add one with: {reader.command('add', 'hello')}"
+
+    ui = reader.command("ui", "--live")
+    return foreground(load_settings(reader.place), headline, schedule=args.match or True, ui=ui)
 
 
 def foreground(
     settings: Settings,
-    headline: str,
+    headline: Callable[[list[Task]], str],
     *,
     schedule: str | bool = True,
     extra: Sequence[Task] = (),
     ui: str | None = None,
 ) -> int:
     """Be the scheduler until stopped. An `extra` task is not recorded, so its output is shown."""
-    from ngnd.cli.live_lines import LiveLines
-    from ngnd.daemon.serve import serve
+    from ngnd.daemon.serve import serve  # not for --help or a completion
 
     lines = LiveLines(all_output=bool(extra))
 
     def greet(info: Row) -> None:
-        remark(headline)
+        remark(headline(list(lines.tasks.values())))
         remark(f"Executor: {info['executor']} ({EXECUTORS[info['executor']]})")
-        if ui and info.get("live_url"):
+        if ui and info["live_url"]:
             remark(f"Dashboard: {ui} {info['live_url']}")
         remark(f"{STOPPING}\n")
         lines.begin()

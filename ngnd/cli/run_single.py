@@ -37,4 +37,5 @@ def run(args: argparse.Namespace) -> int:
     if not task.enabled:
         raise RefusedError(f"{args.file} says enabled: false, so it would never run")
     when = words.schedule(label(task.timing), task.timezone)
-    return foreground(settings, f"Scheduling {args.file} {when}; nothing is recorded", extra=[task])
+    headline = f"Scheduling {args.file} {when}; nothing is recorded"
+    return foreground(settings, lambda _: headline, extra=[task])

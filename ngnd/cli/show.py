@@ -6,10 +6,10 @@ import argparse
 from collections.abc import Iterator
 
 from ngnd.cli import output, times
-from ngnd.cli.history import Reader, run_id
+from ngnd.cli.history import Reader
 from ngnd.cli.runs import print_runs
 from ngnd.cli.table import print_facts, print_heading, print_table
-from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, paint, print_json, remark
+from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, cut, one_line, paint, print_json, remark
 from ngnd.core import words
 from ngnd.core.problem import RefusedError
 from ngnd.core.units import format_size
@@ -18,7 +18,7 @@ from ngnd.store.queries import Row
 
 TAIL = 15  # lines of output
 MOST_TIMINGS = 10
-MOST_RESULT = 1000  # characters
+LONGEST = 1000  # characters of a result, or of a line
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
-    number = run_id(args.which)
-    found = reader.latest_run(args.which) if number is None else reader.run(number)
+    found = reader.find_run(args.which)
     if found is None:
         raise RefusedError(f"{args.which} has not run yet")
     db = reader.db
@@ -39,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(found | {"attempts": attempts, "timings": timings, "logs": tail})
         return 0
     verdict = paint(words.verdict(found), STATUS_STYLES.get(found["status"]))
-    print(paint(f"Run {found['id']} of {found['task']}:", "bold"), verdict)
+    print(paint(one_line(f"Run {found['id']} of {found['task']}:"), "bold"), verdict)
     print_facts([*_course(found, reader.now), *_context(reader, found)], indent="  ")
     if len(attempts) > 1:
         print_heading("Attempts")
@@ -47,13 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if timings:
         _print_timings(timings)
     if tail:
-        whole = len(queries.log_tail(db, found["id"], TAIL + 1)) == len(tail) and (
-            queries.logs(db, found["id"], limit=1) == tail[:1]
-        )
-        print_heading("Output" if whole else "End of the output")
-        output.print_rows(tail, indent="  ")
-        if not whole:
-            remark(f"\nAll of it: {reader.command('logs', found['id'])}")
+        _print_tail(reader, found, tail)
     return 0
 
 
@@ -82,8 +75,8 @@ def _course(run: Row, now: int) -> Iterator[tuple[str, str]]:
         used.append(f"{format_size(run['memory_peak'])} of memory at its peak")
     yield "Used", ", ".join(used)
     result = run["result"] or ""
-    more = "… (--json has it all)" if len(result) > MOST_RESULT else ""
-    yield "Result", result[:MOST_RESULT] + more
+    more = "… (--json has it all)" if len(result) > LONGEST else ""
+    yield "Result", result[:LONGEST] + more
     executor = run["executor"] and f"{run['executor']} executor"
     yield "Where", ", ".join(filter(None, [run["host"], run["unit"] or executor]))
 
@@ -118,3 +111,14 @@ def _print_timings(timings: list[Row]) -> None:
         for label, spans in slowest
     ]
     print_table([], rows, right=(1,), squeeze=(0,), indent="  ")
+
+
+def _print_tail(reader: Reader, run: Row, tail: list[Row]) -> None:
+    def shortened(text: str) -> str:
+        return "\n".join(cut(line, LONGEST) for line in output.plain(text).split("\n"))
+
+    whole = queries.logs(reader.db, run["id"], limit=1) == tail[:1]
+    print_heading("Output" if whole else "End of the output")
+    output.print_rows((row | {"value": shortened(row["value"])} for row in tail), indent="  ")
+    if not whole:
+        remark(f"\nAll of it: {reader.command('logs', run['id'])}")

@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
         db.text_factory = lambda raw: raw.decode(errors="backslashreplace")
         try:
             remark(_execute(db, args))
-        except (sqlite3.Error, UnicodeEncodeError) as error:
+        except sqlite3.Error as error:
             raise RefusedError(_explain(db, error, writing=args.write)) from None
     return 0
 
@@ -118,8 +118,8 @@ def _execute(db: sqlite3.Connection, args: argparse.Namespace) -> str:
     return words.count(number, "row")
 
 
-def _explain(db: sqlite3.Connection, error: Exception, *, writing: bool) -> str:
-    if isinstance(error, sqlite3.Error) and console.tried_to_write(error) and not writing:
+def _explain(db: sqlite3.Connection, error: sqlite3.Error, *, writing: bool) -> str:
+    if console.tried_to_write(error) and not writing:
         return "the query would change something, and sql is read-only without --write"
     fault, _, name = str(error).partition(": ")
     if fault == "no such table":

@@ -205,14 +205,15 @@ def _advice(reader: Reader, report: Row, state: scheduler.State) -> Iterator[tup
         yield "Its own log", "journalctl -u ngnd -n 50"
     for task in report["failing"][:1]:
         yield "To see why", reader.command("show", task["last_run_id"] or task["key"])
-    for run in [run for run in report["running"] if run["overdue"]][:1]:
+    overdue = [run for run in report["running"] if run["overdue"]]
+    for run in overdue[:1] if state.info else ():
         yield "To watch it", reader.command("logs", "-f", run["id"])
         yield "To end it", reader.command("kill", run["id"])
     if any(row["file"] == reader.place.settings for row in report["problems"]):
         yield "To apply a fix", reader.command("reload")
     elif report["problems"]:
         yield "To check a fix", reader.command("check")
-    for row in report["pauses"][:1]:
+    for row in report["pauses"][:1] if state.info else ():
         yield "To resume", reader.command("resume", "--all" if row["task"] == "*" else row["task"])
     if not (report["tasks"] or report["problems"] or state.fault):
         put = f"put a YAML file in {reader.place.definitions}; see man ngn.d"

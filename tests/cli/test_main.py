@@ -70,6 +70,14 @@ def test_a_closed_pipe_is_quiet(project, add_run):
         assert (done.returncode, done.stderr) == (main.PIPE_CLOSED, "")
 
 
+def test_a_full_disk_or_bytes_that_are_not_text_get_one_line(project, add_run):
+    add_run()
+    with open("/dev/full", "w") as full:
+        done = project.ngn("runs", capture_output=False, stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (1, "ngn: No space left on device\n")
+    assert project.ngn("runs", "\udcff").stderr == "ngn: an argument is not valid UTF-8\n"
+
+
 def test_ctrl_c_is_quiet(launch, add_run):
     add_run(output=["so far"])
     following = launch("logs", "job", "-f")

@@ -116,8 +116,11 @@ def test_run_tells_of_itself_and_of_each_run(project, launch):
     running.expect('{"pages"')
     running.expect("no such table\n")
     second = project.ngn("run")
+    project.write("tasks/new.yaml", "every: 90m\ncommand: 'true'")
+    running.expect("new added: every 1h30m\n")
     running.type(CTRL_C)
     assert running.finish() == 0
+    assert "Scheduling 2 tasks" in running.text
     assert "Executor: process" in running.text
     assert re.search(r"ngn --root \S+ ui --live http://127.0.0.1:\d+\n", running.text)
     assert re.search(r"✓ good \(run \d+\) done in", running.text)
