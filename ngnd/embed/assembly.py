@@ -174,7 +174,7 @@ class Assembly:
     async def _keep_reading(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds)
-            await self._read(allow_empty=False)
+            await self.sync(allow_empty=False)
 
     async def _read(self, allow_empty: bool) -> None:
         name, reconciler, thrown = self._reader.name, self._reconciler, None

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, Self
 
+from ngnd.core.problem import RefusedError
 from ngnd.embed.types import Duration, ScheduleStatus
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class BackgroundSchedule:
     def __init__(self, schedule: ScheduleRunner) -> None:
         self._schedule = schedule
         self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
         self._home: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
         self._stopped = threading.Event()
 
@@ -29,7 +31,10 @@ class BackgroundSchedule:
             if self._home:
                 return
             home: concurrent.futures.Future[Any] = concurrent.futures.Future()
-            threading.Thread(target=self._host, args=[home], name="ngnd", daemon=True).start()
+            self._thread = threading.Thread(
+                target=self._host, args=[home], name="ngnd", daemon=True
+            )
+            self._thread.start()
             self._home = home.result()
             self._stopped.clear()
             try:
@@ -63,12 +68,20 @@ class BackgroundSchedule:
         self._stopped.set()
 
     def stop(self, timeout: Duration | None = None) -> None:
+        self._not_from_within()
         with self._lock:
-            if self._home:
-                self._wait(self._schedule.stop(timeout))
+            try:
+                if self._home:
+                    self._wait(self._schedule.stop(timeout))
+            finally:
                 self._leave()
 
+    def _not_from_within(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise RefusedError("this would block the schedule's own loop; use asyncio.to_thread")
+
     def sync(self, *, allow_empty: bool = False) -> None:
+        self._not_from_within()
         self._wait(self._schedule.sync(allow_empty=allow_empty))
 
     def status(self) -> ScheduleStatus:

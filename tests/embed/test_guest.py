@@ -143,3 +143,13 @@ def test_without_asyncio_and_from_many_threads():
     assert not runner.is_alive() and not schedule.status().running
     with pytest.raises(ngnd.RefusedError, match="not running"):
         schedule.sync()
+
+
+def test_a_blocking_call_from_the_schedules_own_loop_is_refused():
+    async def job():
+        schedule.stop()
+
+    app = App(job=job)
+    schedule = app.chain.background()
+    with schedule:
+        assert "own loop" in wait_for(lambda: app.events)[0].detail

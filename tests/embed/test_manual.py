@@ -23,7 +23,8 @@ def shop(tmp_path):
         (tmp_path / name).write_text(code)
     database = sqlite3.connect(tmp_path / "shop.db")
     database.executescript(
-        "CREATE TABLE crons (name, cron); INSERT INTO crons VALUES ('session.cleanup', '* * * * * *');"
+        "CREATE TABLE crons (name, cron);"
+        "INSERT INTO crons VALUES ('session.cleanup', '* * * * * *');"
         "CREATE TABLE sessions (expires); INSERT INTO sessions VALUES (1), (1e12)"
     )
     yield database
