@@ -27,8 +27,10 @@ BENCH = CHECKOUT / "tests/bench"
 SCRIPTS = {path.stem: path for path in sorted(BENCH.glob("*.py"))}
 PACKAGES = {"postgres": ("postgresql", "python3-psycopg")}
 
-# The rows run on a copy of Python: sharing its pages with ngnd would lower ngnd's PSS.
 PREPARE = f"""
+# Nothing reads the console, and PID 1 would block once it had filled it.
+[ "$(stat -Lc %t:%T /dev/console)" = 1:3 ] || mount --bind /dev/null /dev/console
+# The rows run on a copy of Python: sharing its pages with ngnd would lower ngnd's PSS.
 cp --remove-destination "$(realpath /usr/bin/python3)" {HOME}/python
 systemctl stop '*.timer' 'cron*' 'postgresql*'
 """

@@ -12,7 +12,7 @@ PANELS = {
     "python": ("A Python task's first line", "median", median),
 }
 NAMES = {"ngnd": "ngnd", "timers": "systemd timers", "APScheduler": "APScheduler"}
-WIDTH, LEFT, RIGHT, STEP = 720, 130, 590, 24
+WIDTH, LEFT, RIGHT, STEP = 730, 130, 585, 24
 MOST_DOTS = 100
 INK, OURS = "#777d86", "#2f81f7"
 
@@ -31,7 +31,7 @@ def stroke(x, top, bottom, colour, style):
 def strip(y, who, delays, place, word, summary):
     colour, dots = OURS if who == "ngnd" else INK, min(len(delays), MOST_DOTS)
     yield text(LEFT - 12, y + 4, NAMES[who], "end", colour, who == "ngnd")
-    yield f'<g fill="{colour}" opacity=".55">'
+    yield f'<g fill="{colour}" opacity=".7">'
     for n in range(dots):
         x = place(percentile(delays, (n + 0.5) / dots))
         yield f'<circle cx="{x:.1f}" cy="{y + n * 7 % 11 - 5}" r="2"/>'
