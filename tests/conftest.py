@@ -71,25 +71,21 @@ def shared_vm(boot, deb):
 @pytest.fixture
 def box(shared_box):
     """A newly reset service in a container, once for each release of Debian."""
-    service = Service(shared_box)
-    service.reset()
-    yield service
-    _finish(service)
+    yield from _in_use(Service(shared_box))
 
 
 @pytest.fixture
 def vm(shared_vm):
-    """The service in a slow machine with a kernel of its own. Its history is kept between tests."""
-    service = Service(shared_vm, patience=300)
-    service.wait_until("systemctl is-active ngnd")
+    """A newly reset service in a slow machine with a kernel and a clock of its own."""
+    yield from _in_use(Service(shared_vm, patience=300))
+
+
+def _in_use(service):
+    service.reset()
     yield service
-    _finish(service)
-
-
-def _finish(service):
     log = service.sh(
-        """rm -rf /etc/ngn.d/*; systemctl stop ngn.slice
-        journalctl -q --no-hostname -o short-precise -u ngnd --cursor-file=/var/tmp/cursor"""
+        """systemctl stop ngnd.service ngn.slice; journalctl --sync
+        journalctl -q --no-hostname -o short-precise -u ngnd"""
     )
     print(*log.splitlines()[-60:], sep="\n")  # shown if the test has failed
     assert "Traceback" not in log, log

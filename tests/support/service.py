@@ -103,6 +103,29 @@ class Service:
     def daemon_pid(self):
         return int(self.sh("systemctl show --value -p MainPID ngnd"))
 
+    def define_pulse(self, every="1s", **fields):
+        """A task that keeps its own record of its fires, in /srv/test/pulse."""
+        command = "echo $NGN_SCHEDULED_FOR >> /srv/test/pulse"
+        self.define("pulse", every=every, command=command, **fields)
+
+    def hold(self, key):
+        """Start a run that prints its pid, and goes on until it is released."""
+        wait = "until test -e /srv/test/release; do sleep 0.2; done"
+        self.define(key, command=f"echo $$; {wait}; echo after; exit 7")
+        run = self.start(key)
+        self.wait(lambda: self.logs(run), "the job's first line")
+        return run
+
+    def assert_ends_as_released(self, held):
+        self.sh("touch /srv/test/release")
+        run = self.ended(held)
+        assert (run["status"], run["reason"], run["exit_code"]) == ("failure", "exit", 7), run
+        assert self.logs(run)[1:] == ["after"]
+        assert self.runs(run["task"]) == [run]
+
+    def now(self):
+        return int(self.sh("date +%s%3N"))
+
     def _triggered(self, key, where):
         before = self.rows("SELECT coalesce(max(id), 0) AS id FROM task_runs")[0]["id"]
         self.sh(f"ngn reload; ngn trigger {shlex.quote(key)}")
