@@ -1,12 +1,13 @@
 """What the daemon and a supervisor say to each other. A later release must still understand it.
 
-The daemon sends a Spec, and the supervisor answers `ready`. The daemon starts the job by writing
-GO to its gate, a pipe: the job takes the first byte, so the second shows afterwards that it did.
+The daemon sends a Spec, along with the reading end of a pipe, and the supervisor answers `ready`.
+The daemon starts the job by writing GO to that pipe, its gate: the job takes the first byte, so the
+second shows afterwards that it did.
 
     daemon      started (at) | drop | kill (detail) | answer (id, value) | stored (seq or null)
     supervisor  ready | unstarted | hello (started_at), to a daemon that adopts it |
                 records (items, each with a seq) | lock, unlock, kv_get (as from the job) |
-                end (the fields of an Outcome)
+                end (the fields of an Outcome) | idle, once it can take another run
 """
 
 from __future__ import annotations

@@ -43,13 +43,22 @@ class Supervised:
     def connected(self) -> bool:
         return self._link is not None
 
-    def connect(self, link: socket.socket, gate: int | None = None) -> None:
-        self._link, self._gate = link, gate
+    def connect(self, link: socket.socket) -> None:
+        self._link = link
         self._loop.add_reader(link.fileno(), self._read)
 
-    def fail(self, why: str) -> None:
+    def brief(self, spec: Message) -> None:
+        if self._link:
+            waiting, self._gate = os.pipe()
+            data = encode(spec)
+            with contextlib.suppress(ConnectionError):  # reading will find it gone
+                self._post(data[socket.send_fds(self._link, [data], [waiting]) :])
+            os.close(waiting)
+
+    def fail(self, error: OSError) -> None:
         """There is no supervisor to say so; the run fails when its time comes."""
-        self._failure = why
+        self.close()
+        self._failure = f"no supervisor could be started: {error.strerror}"
         self._events.ready(self.run.id)
 
     # The engine's grip
@@ -90,9 +99,12 @@ class Supervised:
 
     def send(self, message: Message) -> None:
         self.tell_started()
-        if self._link:
+        self._post(encode(message))
+
+    def _post(self, data: bytes) -> None:
+        if self._link and data:
             backed_up = bool(self._unsent)
-            self._unsent += encode(message)
+            self._unsent += data
             if not backed_up and not self._write():
                 self._loop.add_writer(self._link.fileno(), self._write_more)
 
@@ -129,6 +141,11 @@ class Supervised:
         if (op := message.pop("op")) == "born":
             self.pid = message["pid"]
             self._announce_birth()
+        elif op == "idle" and self._link and self.pid:
+            self._loop.remove_reader(self._link.fileno())
+            self._owner.nursery.rest(self._link, self.pid)
+            self._link = self.address = None
+            self.tidy()
         elif self._over:
             return
         elif op == "ready":

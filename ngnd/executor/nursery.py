@@ -1,25 +1,29 @@
-"""The daemon's hold on its zygote, which it starts again if it dies."""
+"""The daemon's supply of supervisors: idle ones, and a zygote that forks new ones."""
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import json
 import os
 import resource
 import socket
 import subprocess
 import sys
+from collections import deque
 
 import ngnd
 from ngnd.executor.specs import inheritable
 
 START = os.path.join(os.path.dirname(ngnd.__file__), "supervisor", "start.py")
+REST = 12  # seconds for which an idle supervisor is kept
 
 
 class Nursery:
     def __init__(self) -> None:
         self._zygote: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
+        self._idle: deque[tuple[float, socket.socket, int]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
     def start(self) -> socket.socket:
@@ -39,26 +43,48 @@ class Nursery:
         self._requests = ours
         return ours
 
-    def bear(self) -> tuple[socket.socket, int]:
-        """Ask for a supervisor. Returns the link to it, and the writing end of its job's gate."""
-        with contextlib.ExitStack() as on_error, contextlib.ExitStack() as always:
-            link, theirs = socket.socketpair()
-            on_error.enter_context(link)
-            always.enter_context(theirs)
-            waiting, gate = os.pipe()
-            on_error.callback(os.close, gate)
-            always.callback(os.close, waiting)
+    def bear(self) -> socket.socket:
+        """Ask for a new supervisor, which will say `born` on the link that is returned."""
+        link, theirs = socket.socketpair()
+        with theirs:
             try:
-                socket.send_fds(self._requests or self.start(), [b"."], [theirs.fileno(), waiting])
+                socket.send_fds(self._requests or self.start(), [b"."], [theirs.fileno()])
             except ConnectionError:
-                socket.send_fds(self.start(), [b"."], [theirs.fileno(), waiting])
-            on_error.pop_all()
+                socket.send_fds(self.start(), [b"."], [theirs.fileno()])
         link.setblocking(False)
-        return link, gate
+        return link
+
+    def rest(self, link: socket.socket, pid: int) -> None:
+        """Keep an idle supervisor for a while, in case another run comes."""
+        loop = asyncio.get_running_loop()
+        self._idle.append((loop.time() + REST, link, pid))
+        self._timer = self._timer or loop.call_later(REST, self._dismiss)
+
+    def veteran(self) -> tuple[socket.socket, int] | None:
+        while self._idle:
+            _, link, pid = self._idle.pop()  # the latest, so that a surplus grows old and goes
+            try:
+                link.recv(1)
+            except BlockingIOError:  # it is silent, so it lives
+                return link, pid
+            except OSError:
+                pass
+            link.close()
+        return None
+
+    def _dismiss(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._idle and self._idle[0][0] < loop.time() + 1:
+            self._idle.popleft()[1].close()
+        self._timer = loop.call_at(self._idle[0][0], self._dismiss) if self._idle else None
 
     def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        while self._idle:
+            self._idle.pop()[1].close()
         if self._requests and self._zygote:
             self._requests.close()
             self._zygote.kill()
             self._zygote.wait()
-        self._requests = self._zygote = None
+        self._requests = self._zygote = self._timer = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import heapq
 import itertools
 import os
@@ -41,7 +42,7 @@ class SupervisedExecutor:
     def __init__(self, host: Host, around: Surroundings, nursery: Nursery | None = None) -> None:
         self.around = around
         self.loop = asyncio.get_running_loop()
-        self._host, self._nursery = host, nursery or Nursery()
+        self._host, self.nursery = host, nursery or Nursery()
         self._boot = boot_id()[:8]
         self._handles: set[Supervised] = set()
         self._line: list[tuple[int, int, Supervised, Launch]] = []  # the soonest due first
@@ -65,19 +66,28 @@ class SupervisedExecutor:
         return handle
 
     def _advance(self) -> None:
-        while self._line and len(self._placing) < AT_ONCE:
+        for _ in range(min(len(self._line), AT_ONCE - len(self._placing))):
             *_, handle, launch = heapq.heappop(self._line)
             if not handle.discarded:
                 self._bear(handle, launch)
+        if self._line and len(self._placing) < AT_ONCE:
+            self.loop.call_soon(self._advance)
 
     def _bear(self, handle: Supervised, launch: Launch) -> None:
+        # A process can never lose no-new-privileges, which a veteran may have.
+        veteran = None if launch.task.allow_setuid else self.nursery.veteran()
         try:
-            handle.connect(*self._nursery.bear())
+            link, handle.pid = veteran or (self.nursery.bear(), None)
         except OSError as error:
-            handle.fail(f"no supervisor could be started: {error.strerror}")
+            handle.fail(error)
             return
+        handle.connect(link)
         self._placing.add(handle)
-        handle.on_born = lambda: self._place(handle, launch, self.loop.time() + RETRY_FOR)
+        place = functools.partial(self._place, handle, launch, self.loop.time() + RETRY_FOR)
+        if veteran:
+            place()
+        else:
+            handle.on_born = place
 
     def _place(self, handle: Supervised, launch: Launch, until: float) -> None:
         manager, run, pid = self._host.manager, launch.run, handle.pid
@@ -112,14 +122,18 @@ class SupervisedExecutor:
 
     def _brief(self, handle: Supervised, launch: Launch, refusal: Message | None) -> None:
         self._placing.discard(handle)
-        self.loop.call_soon(self._advance)
+        if self._line and len(self._placing) == AT_ONCE - 1:
+            self.loop.call_soon(self._advance)
         if handle.discarded:
             self.discarded(handle)
             return
         if self.around.spools:
             handle.address = f"ngn-{self._boot}-{handle.pid}-{os.urandom(8).hex()}"
         own = {"address": handle.address, "spool": self.spool_of(handle), "refusal": refusal}
-        handle.send({**specs.spec(launch, self.around), **own})
+        try:
+            handle.brief({**specs.spec(launch, self.around), **own})
+        except OSError as error:
+            handle.fail(error)
 
     def started(self, handle: Supervised) -> None:
         if not self._hushed:
@@ -199,7 +213,7 @@ class SupervisedExecutor:
             handle.tell_started()
             handle.close()
         self._line.clear()
-        self._nursery.close()
+        self.nursery.close()
         if self._host.manager:
             self._host.manager.close()
 

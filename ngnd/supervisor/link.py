@@ -15,10 +15,8 @@ if TYPE_CHECKING:
 
 
 class Link:
-    def __init__(self, descriptor: int) -> None:
-        self.daemon: socket.socket | None = socket.socket(
-            socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor
-        )
+    def __init__(self, daemon: socket.socket) -> None:
+        self.daemon: socket.socket | None = daemon
         self.door: socket.socket | None = None
         self.unsent = bytearray()
         self.fresh: list[Message] = []  # records not yet sent
@@ -34,6 +32,10 @@ class Link:
         self.door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self.door.bind(f"\0{address}")
         self.door.listen()
+
+    def close_door(self) -> None:
+        if self.door:
+            self.door.close()
 
     def accept(self) -> None:
         assert self.door

@@ -10,7 +10,7 @@ import signal
 import sys
 import termios
 import time
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from ngnd.core.spec import GO, Spec
 from ngnd.supervisor.link import Link
@@ -30,28 +30,13 @@ PATIENCE = 2  # seconds for the daemon to store the outcome, before it is spoole
 TERM_LAG = 0.05  # systemd may signal the job a moment before us
 
 
-def supervise(descriptor: int, gate: int) -> None:
-    os.setsid()
-    credentials.prctl(credentials.PR_SET_NAME, b"ngn-supervisor")
-    credentials.prctl(credentials.PR_SET_CHILD_SUBREAPER, 1)
-    signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    link = Link(descriptor)
-    while link.daemon:
-        if received := link.read():
-            if "op" not in received[0] and len(received) == 1:  # else it is dropped already
-                Supervisor(cast(Spec, received[0]), link, gate, signals).run()
-            return
-
-
 class Supervisor:
     def __init__(self, spec: Spec, link: Link, gate: int, signals: int) -> None:
         self._spec, self._link, self._gate, self._signals = spec, link, gate, signals
         tags = spec["journal"] and journal.run_fields(spec["key"], spec["run_id"], spec["unit"])
         self._output = Output(spec["limits"]["output"], link.record, tags or None)
         self._watch = Watch(spec, link, self._output, signals)
+        self._flawed = False
         self._exited: float | None = None  # when the job ended, if that was before we looked
 
     def run(self) -> None:
@@ -68,6 +53,7 @@ class Supervisor:
         began = time.monotonic() - (late if 0 < late < 60 else 0)
         outcome = refusal or self._see_through(began)
         ended = link.started_at + round(((self._exited or time.monotonic()) - began) * 1000)
+        self._flawed = outcome.get("reason") == "spawn"  # it may have left descriptors open
         if refusal is None:
             tree = watch.tree
             cpu_ms = tree.cpu_ms()
@@ -76,6 +62,17 @@ class Supervisor:
         times = {"started_at": link.started_at, "ended_at": max(ended, link.started_at)}
         link.end({**outcome, **times, "tail": self._output.close(spec["tail"])})
         self._hand_over()
+
+    def clear_away(self) -> bool:
+        """Close all that the run had open, and say whether this process is fit for another."""
+        watch = self._watch
+        if not watch.all_stored or watch.verdict or watch.has_children or self._flawed:
+            return False
+        os.close(self._gate)
+        os.chdir("/")
+        watch.tree.close()
+        self._link.close_door()
+        return True
 
     def _prepare(self) -> Message | None:
         """All that can be done before the tick. Returns the outcome, if the job cannot start."""
@@ -170,6 +167,8 @@ class Supervisor:
         if refusal := self._spawn(gate, condition=False):
             return refusal
         os.write(release, GO)
+        os.close(gate)
+        os.close(release)
         watch.run(began)
         return self._judge()
 

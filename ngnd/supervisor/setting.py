@@ -8,7 +8,7 @@ import os
 import stat
 
 from ngnd.core.spec import Spec
-from ngnd.system.credentials import Account
+from ngnd.system import credentials
 from ngnd.system.trust import only_root_can_change
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -24,7 +24,7 @@ class Setting:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         try:
-            self.account = Account(spec["user"], spec["group"])
+            self.account = credentials.account(spec["user"], spec["group"])
         except LookupError as error:
             raise SetupError(str(error)) from None
         self.data_folder = self._make_data_folder()

@@ -45,6 +45,10 @@ class ProcessTree:
     def hit_task_limit(self) -> bool:
         return False
 
+    def close(self) -> None:
+        if self.events is not None:
+            os.close(self.events)
+
 
 class CgroupTree(ProcessTree):
     """A child cgroup of the scope. The supervisor stays outside it, and so outlives its limits."""

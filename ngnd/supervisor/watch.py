@@ -45,12 +45,12 @@ class Watch:
         self.peak = 0
         self._spec, self._link, self._output, self._signals = spec, link, output, signals
         self._pid = 0
-        self._has_children = self._flooded = False
+        self.has_children = self._flooded = False
         self._pipes: dict[int, Stream] = {}
         self._timers: dict[Callable[[], None], float] = {}
 
     def attach(self, child: Child) -> None:
-        self._pid, self.status, self._has_children = child.pid, None, True
+        self._pid, self.status, self.has_children = child.pid, None, True
         self.stderr = Stream("stderr", "warning", self._output)
         self._pipes = {
             child.stdout: Stream("stdout", "info", self._output),
@@ -60,7 +60,7 @@ class Watch:
 
     @property
     def populated(self) -> bool:
-        return self.tree.populated(self._has_children)
+        return self.tree.populated(self.has_children)
 
     @property
     def reports_success(self) -> bool:
@@ -97,7 +97,8 @@ class Watch:
                     if descriptor in self._pipes:
                         self._read(descriptor)
             stream.close()
-        self._pipes = {}
+        while self._pipes:
+            os.close(self._pipes.popitem()[0])
         while self.channel and self.channel.open and self._hear_job():
             pass
 
@@ -202,16 +203,17 @@ class Watch:
                 if pid == self._pid:
                     self.status = os.waitstatus_to_exitcode(status)
         except ChildProcessError:
-            self._has_children = False
+            self.has_children = False
 
     def stop(self, reason: str, detail: str, *, tell: bool = True) -> None:
         """TERM to every process now, and KILL if that is not enough."""
-        if self.verdict is not None or not self._pid:
+        if self.verdict is not None:
             return
         self.verdict, self.work_was_done = (reason, detail), self.reports_success
         self._timers.pop(self._kill_leftovers, None)
-        self._after(self._spec["kill_after"] / 1000, self.kill)
-        if tell:
+        if self._pid:
+            self._after(self._spec["kill_after"] / 1000, self.kill)
+        if tell and self._pid:
             # The main process may have been moved to a login session, as `su` does.
             pids = {*self.tree.pids(), *([self._pid] if self.status is None else [])}
             if self._spec["sandbox"]:
@@ -233,6 +235,8 @@ class Watch:
 
     def retire(self) -> None:
         """The job is over: its pid may be another's by the time that a late `kill` comes."""
+        if self.channel:
+            self.channel.socket.close()
         self._pid, self.channel = 0, None
         self._timers.clear()
 

@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 
-from ngnd.supervisor.run import supervise
+from ngnd.supervisor.career import work
 from ngnd.system import credentials
 
 FREE_DESCRIPTORS_FROM = 10  # those below are kept clear for laying out a job's
@@ -30,24 +30,23 @@ def main(open_files: int) -> None:
     os.chdir("/")
     gc.freeze()  # or a collection in a supervisor would copy every page that it shares
     while True:
-        request, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+        request, descriptors, _, _ = socket.recv_fds(requests, 1, 1)
         if not request:
             return
-        with contextlib.suppress(OSError):  # the daemon hears of it when the link closes
-            if pid := os.fork():
-                os.write(descriptors[0], b'{"op": "born", "pid": %d}\n' % pid)
-            else:
-                _become_supervisor(requests, null, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        for link in descriptors:
+            with contextlib.suppress(OSError):  # the daemon hears of it when the link closes
+                if pid := os.fork():
+                    os.write(link, b'{"op": "born", "pid": %d}\n' % pid)
+                else:
+                    _become_supervisor(requests, null, link)
+            os.close(link)
 
 
-def _become_supervisor(requests: socket.socket, null: int, link: int, gate: int) -> None:
+def _become_supervisor(requests: socket.socket, null: int, link: int) -> None:
     try:
         os.dup2(null, requests.fileno(), inheritable=False)
         os.set_inheritable(link, False)
-        os.set_inheritable(gate, False)
-        supervise(link, gate)
+        work(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, link))
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

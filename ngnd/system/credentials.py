@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import grp
 import os
 import pwd
 import socket
 import struct
+import time
 from collections.abc import Iterator
 
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
+ACCOUNT_FILES = ("/etc/passwd", "/etc/group")
 
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong)
@@ -25,6 +28,17 @@ def prctl(option: int, value: int | bytes) -> None:
 def peer_uid(link: socket.socket) -> int:
     uid: int = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
     return uid
+
+
+def account(user: str | None, group: str | None) -> Account:
+    """Remembered until the local files change, or for a minute: a look-up may ask a server."""
+    files = [os.stat(path).st_ctime_ns for path in ACCOUNT_FILES if os.path.exists(path)]
+    return _account(user, group, (*files, time.monotonic() // 60))
+
+
+@functools.lru_cache(16)
+def _account(user: str | None, group: str | None, era: object) -> Account:
+    return Account(user, group)
 
 
 class Account:
@@ -62,7 +76,7 @@ class Account:
         if self._groups is None:
             yield
             return
-        gids = os.getresgid()
+        gids, groups = os.getresgid(), os.getgroups()
         os.setgroups(self._groups)
         os.setresgid(self.gid if wholly else -1, self.gid, -1)
         os.setresuid(self.uid if wholly else -1, self.uid, 0)  # exec overwrites the saved id
@@ -71,3 +85,4 @@ class Account:
         finally:
             os.setresuid(0, 0, 0)
             os.setresgid(*gids)
+            os.setgroups(groups)

@@ -83,7 +83,7 @@ def test_what_is_kept_and_left_out_adds_up(seed):
 )
 def test_nothing_malformed_from_a_job_reaches_the_daemon(sent):
     (ours, job), (supervisor, daemon) = socket.socketpair(), socket.socketpair()
-    link = Link(supervisor.detach())
+    link = Link(supervisor)
     channel = Channel(ours, link, Output(100, link.record, None))
     with ours, job, daemon, link.daemon:
         with pytest.raises(ValueError):

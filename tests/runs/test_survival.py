@@ -133,3 +133,32 @@ def test_kills_at_random_moments_double_no_fire(project):
     rows = project.rows("SELECT * FROM task_runs WHERE status != 'skipped'")
     assert {row["status"] for row in rows} == {"success"}
     assert recorded == Counter({f"{row['task']} {row['scheduled_for']}": 1 for row in rows})
+
+
+def test_a_supervisor_that_is_used_again_carries_nothing_over(project):
+    probe = "echo $PPID; umask; pwd; echo ${KEY:-unset} hunter2; grep NoNewPrivs /proc/$$/status"
+    manual = f"schedule: '@manual'\ncommand: {probe}\n"
+    project.write("key", "hunter2")
+    project.write("tasks/first.yaml", manual + "umask: 077\ncwd: /usr\nsecrets: {KEY: key}")
+    project.write("tasks/python.py", "timing = '@manual'\ndef task(ctx): pass")
+    project.write("tasks/second.yaml", manual + "condition: 'true'")
+    project.write("tasks/setuid.yaml", manual + "allow_setuid: true")
+    project.start()
+
+    def by_a_veteran(key):
+        seen = set()
+
+        def again():
+            supervisor, *rest = project.logs(project.trigger(key)["id"])
+            return (supervisor, rest) if supervisor in seen else seen.add(supervisor)
+
+        return wait_for(again, "a supervisor to be used again")
+
+    assert by_a_veteran("first")[1] == ["0077", "/usr", "*** ***", "NoNewPrivs:\t1"]
+    project.trigger("python")
+    supervisor, said = by_a_veteran("second")
+    assert said == ["0022", str(project.root), "unset hunter2", "NoNewPrivs:\t1"]
+    assert project.logs(project.trigger("setuid")["id"])[-1] == "NoNewPrivs:\t0"
+    veteran = psutil.Process(int(supervisor))
+    wait_for(lambda: veteran.num_fds() <= 14, "its descriptors to be closed", seconds=10)
+    wait_for(lambda: not family(project, "ngn-supervisor"), "idle supervisors to go")
