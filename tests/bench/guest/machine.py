@@ -72,9 +72,7 @@ def name_of(pid):
 
 
 def megabytes(pids, kind="Pss"):
-    """`RssAnon` is much cheaper to read than `Pss` or `Rss`."""
-    file = "status" if kind == "RssAnon" else "smaps_rollup"
-    return sum(_field(f"/proc/{pid}/{file}", kind) for pid in pids) / 1024
+    return sum(_field(f"/proc/{pid}/smaps_rollup", kind) for pid in pids) / 1024
 
 
 def switches(pids):

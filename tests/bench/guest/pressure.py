@@ -12,6 +12,7 @@ from .ticks import coming, outcomes, stamps, starts
 
 NEIGHBOUR = Job("neighbour", stamp("neighbour"), 1)
 ON_TIME = Goal(most=100)  # ms
+FLAT = Goal(most=20)  # MB: a few supervisors, and a tenth of what is printed
 NONE = Goal(most=0)
 TOO_MANY = 800  # jobs a second
 
@@ -76,7 +77,7 @@ def _flood(scheduler, job):
                 rows = "task_runs WHERE task = 'flood' AND status = 'success'"
                 wait_for(lambda: count(rows) > done, "the flood's row", pause=0.02)
 
-        with sampling(lambda: megabytes(scheduler.processes(), "RssAnon"), 0.1) as held:
+        with sampling(lambda: megabytes(scheduler.processes(), "Pss_Anon"), 0.1) as held:
             seen = _disturbed(print_it)
     took = [(end - begin) * 1000 for begin, end in zip(marks("began"), marks("ended"), strict=True)]
     return took, [each - held[0] for each in held], seen
@@ -94,7 +95,7 @@ def flood():
         text.unlink()
     took, held, seen = ({who: parts[n] for who, parts in results.items()} for n in range(3))
     yield compare("200 MB: time", "ms", took, median, must=Goal(times=1), aim=Goal(times=2))
-    yield compare("200 MB: most memory added", "MB", held, max, must=Goal(most=30))
+    yield compare("200 MB: most memory added", "MB", held, max, must=FLAT)
     yield from _neighbour("200 MB", seen, must=ON_TIME)
 
 
