@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -47,23 +48,28 @@ def bars(
     near = limit if limit and limit <= NEAR * peak else None
     highest = max(peak, near or 0)
     top = next((step for step in steps if step >= highest), math.ceil(highest))
-    slots = max(FEWEST_BARS, len(runs))
-    address, width = escape(visit().link("runs/")), f"{76 / slots:.2f}"
+    places = _places(max(FEWEST_BARS, len(runs)))[-len(runs) :]
+    address = str(escape(visit().link("runs/")))
+    drawn = []
     # A template is far slower over these. Only numbers and our own words go in.
-    drawn = "".join(
-        f'<a href="{address}{run["id"]:d}" tabindex="-1" class="{_TONES[run["status"]]}">'
-        f"<title>run {run['id']:d}: {label(value)}</title>"
-        f'<rect x="{100 * slot / slots:.2f}%" y="{100 - height:.1f}%" width="{width}%"'
-        f' height="{height:.1f}%"/></a>'
-        for slot, (run, value) in enumerate(zip(runs, values, strict=True), slots - len(runs))
-        if value is not None
-        for height in [max(1, 100 * value / top)]
-    )
+    for place, run, value in zip(places, runs, values, strict=True):
+        if value is not None:
+            run_id, height = run["id"], max(1, round(100 * value / top))
+            drawn.append(
+                f'<a href="{address}{run_id}" tabindex="-1" class="{_TONES[run["status"]]}">'
+                f"<title>run {run_id}: {label(value)}</title>"
+                f'<rect {place} y="{100 - height}%" height="{height}%"/></a>'
+            )
     return Plot(
-        Markup(drawn),
+        Markup("".join(drawn)),
         [(0, "0"), (50, label(top / 2)), (100, label(top))],
         label(limit) if limit else None,
         near and round(100 * near / top, 1),
         label(peak),
         runs,
     )
+
+
+@functools.cache
+def _places(slots: int) -> list[str]:
+    return [f'x="{100 * slot / slots:.2f}%" width="{76 / slots:.2f}%"' for slot in range(slots)]

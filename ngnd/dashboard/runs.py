@@ -94,11 +94,20 @@ def _known_run(run_id: int) -> Row:
 
 
 def _output(run_id: int) -> Output:
-    """A stretch of the log: beyond `after`, or else up to `before` or the end."""
-    db, back = visit().db, "after" not in request.args
+    """The stretch of the log beyond `after`, or up to `before`, or with row `at`, or at the end."""
+    if "after" in request.args:
+        return _stretch(run_id, number("after"), back=False)
+    output, at = _stretch(run_id, number("before"), back=True), number("at")
+    if output.rows and at < output.rows[0]["seq"]:
+        return _stretch(run_id, at - 1, back=False)
+    return output
+
+
+def _stretch(run_id: int, seq: int, *, back: bool) -> Output:
+    db = visit().db
     rows: list[Row] = []
     size = 0
-    found = insights.log_rows(db, run_id, number("before" if back else "after"), back=back)
+    found = insights.log_rows(db, run_id, seq, back=back)
     for row in itertools.islice(found, OUTPUT_ROWS):
         rows.append(row)
         if (size := size + len(row["value"])) > OUTPUT_SIZE:

@@ -86,6 +86,9 @@ def test_marks_lead_to_runs_and_searches_go_on(tab, open_ui, busy_history):
         sqlite3.connect(busy_history).execute(sql).fetchone()[0]
     )
 
+    tab.locator('[data-rows] a[href*="#row"]').first.click()
+    expect(tab.locator("#output :target")).to_contain_text("starting: Renew")
+
     follow(tab, "SQL", "body > header")
     for example in ("Latest failures", "Slowest of the last day", "Why fires were skipped"):
         follow(tab, example)
@@ -224,7 +227,7 @@ def test_markup_is_text_and_any_key_has_its_pages(tab, open_ui, project):
 
 
 def test_the_editor_runs_code_as_a_limited_run(tab, open_ui, project):
-    project.configure("port: 0")
+    project.configure("port: 0\ndefaults: {kill_after: 100ms}")
     project.start()
     url = json.loads(Path(pass_file(project.place)).read_text())["url"]
 

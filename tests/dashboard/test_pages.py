@@ -41,7 +41,7 @@ def add_logs(db, run, values, status="info", stream="stdout"):
 
 
 def listed_runs(pages):
-    return [int(run) for page in pages for run in re.findall(r'/runs/(\d+)">\1<', page)]
+    return [int(run) for page in pages for run in re.findall(r'/runs/(\d+)[^"]*">\1<', page)]
 
 
 def test_before_there_is_a_history_pages_are_empty_and_no_file_is_made(tmp_path):
@@ -166,6 +166,7 @@ def test_huge_output_is_shown_in_stretches_and_can_be_had_whole(db, visitor):
     tail = visitor.page(f"runs/{run}")
     assert len(tail) < 200_000
     assert "row-149-" in tail
+    assert "row-70-" in visitor.page(f"runs/{run}", at=70)
     seen, after = [], -1
     while rows := re.findall(r"row-(\d+)-", visitor.page(f"runs/{run}/output", after=after)):
         seen += map(int, rows)

@@ -53,7 +53,7 @@ async function keepFresh() {
 async function follow() {
   const output = $("#output");
   if (!output) return;
-  if (!new URLSearchParams(location.search).has("after")) output.scrollTop = output.scrollHeight;
+  if (!/[?&](after|at)=/.test(location.search)) output.scrollTop = output.scrollHeight;
   while (output.isConnected && output.dataset.next) {
     await sleep(FOLLOW_MS);
     const loaded = !document.hidden && await load(output.dataset.next);
