@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ngnd.core.launch import Handle, Launch, RunEvents
+from ngnd.core.launch import AdoptionEvents, Handle, Launch, RunEvents
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Outcome, Run
 from ngnd.core.task import FileTarget, HandlerTarget, Task
@@ -74,7 +74,7 @@ class Targets:
         tap: Any = _Tap(launch.task, events)
         return self.supervised.prepare(launch, tap)
 
-    def adopt(self, run: Run, events: RunEvents) -> Handle:
+    def adopt(self, run: Run, events: AdoptionEvents) -> Handle:
         return (self._inline if run.address == INLINE else self.supervised).adopt(run, events)
 
     def _judge(self, result: object, error: BaseException | None) -> Outcome:
