@@ -37,7 +37,7 @@ mount --make-rprivate /
 umount -l /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup
 mount -t tmpfs none /run
 mount -t overlay none -o lowerdir="$1",upperdir="$2/upper",workdir="$2/scratch" "$2/root"
-exec systemd-nspawn -q --register=no --keep-unit --private-network --console=passive \
+exec systemd-nspawn -q --register=no --keep-unit --private-network --console=read-only \
     --link-journal=no --timezone=off -D "$2/root" --boot
 """
 
