@@ -68,7 +68,8 @@ class RowParser:
             key = KEY.read(entry.get("key"), False)
         except InvalidError:
             key = None
-        file = f"{self._place}#{key}" if key else self._place
+        # A task's data folder is found from this, so a key must not add steps to the path.
+        file = f"{self._place}#{key.replace('/', '%2F')}" if key else self._place
         fields, problems = Block(None), []
         fields.repeats = entry.repeats if isinstance(entry, Block) else None
         for name, value in entry.items():

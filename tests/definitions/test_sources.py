@@ -333,6 +333,11 @@ def built(definition):
     return build_task(fields, Origin("", file, line), key=key, typed=typed)
 
 
+def test_a_row_s_key_cannot_move_its_origin_to_another_folder():
+    origin = built(RowParser("/etc/ngn.d/app.db").parse(row("x/../../../root/y"))).origin
+    assert os.path.dirname(origin.file) == "/etc/ngn.d"
+
+
 def test_a_row_has_json_in_its_columns():
     columns = row("k") | {"target": '{"type": "handler", "key": "h"}', "timezone": ""}
     more = {"retry": '{"attempts": 2}', "timeout": 1500, "options": '{"overlap": "allow"}'}
