@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import grp
 import os
 import pwd
 import re
@@ -13,11 +14,13 @@ from typing import BinaryIO, NamedTuple
 
 from ngnd.core.cron import check_zone
 from ngnd.core.crontab import Job, Remark, read_crontab
+from ngnd.core.crontab_tasks import Account
 from ngnd.core.problem import InvalidError, RefusedError
 
 SYSTEM, DROP_INS, SPOOL = "/etc/crontab", "/etc/cron.d", "/var/spool/cron/crontabs"
 DAEMONS = ("/usr/sbin/cron", "/usr/sbin/crond")
 PAM_FILES = ("/etc/environment", "/etc/default/locale")
+PAM_SESSION, LOGIN_DEFS = "/etc/pam.d/common-session-noninteractive", "/etc/login.defs"
 MAX_SIZE = 4 << 20
 
 
@@ -118,10 +121,31 @@ def pam_variables() -> dict[str, str]:
     return {name: value for file in files for name, value in file.items() if value is not None}
 
 
-def homes(users: Iterable[str]) -> dict[str, str | None]:
+def accounts(users: Iterable[str]) -> dict[str, Account]:
+    umask, for_own_groups = _pam_umask()
     found = {}
-    for user in set(users):
+    for name in set(users):
         with contextlib.suppress(KeyError):
-            home = pwd.getpwnam(user).pw_dir
-            found[user] = home if os.path.isdir(home) else None
+            user = pwd.getpwnam(name)
+            found[name] = Account(user.pw_dir if os.path.isdir(user.pw_dir) else None, umask)
+            if for_own_groups and user.pw_uid and grp.getgrgid(user.pw_gid).gr_name == name:
+                found[name] = found[name]._replace(umask=umask & 0o707 | umask >> 3 & 0o070)
     return found
+
+
+def _pam_umask() -> tuple[int, bool]:
+    """The mask, and whether a group of the user's own gets the user's rights, as on Debian 13."""
+    options = _configured(PAM_SESSION, r"session\s.*pam_umask\.so(.*)")
+    if options is None:
+        return 0o022, False
+    given = re.search(r"umask=([0-7]+)", options)
+    mask = given[1] if given else _configured(LOGIN_DEFS, r"UMASK\s+([0-7]+)")
+    groups = "usergroups" in options or _configured(LOGIN_DEFS, r"USERGROUPS_ENAB\s+(yes)")
+    return int(mask or "22", 8), bool(groups) and "nousergroups" not in options
+
+
+def _configured(path: str, pattern: str) -> str | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if found := re.search(f"(?m)^{pattern}", _text(file.read())):
+            return found[1]
+    return None

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from ngnd.cli import crontabs
 from ngnd.cli.table import wrap
 from ngnd.cli.terminal import add_json_flag, paint, print_json
-from ngnd.core.channels import MAILTO, Mail
+from ngnd.core.channels import MAILTO, Mail, Webhook
 from ngnd.core.crontab import Job
 from ngnd.core.crontab_tasks import doubles
 from ngnd.core.settings import Settings
@@ -48,10 +48,9 @@ def run(args: argparse.Namespace) -> int:
     tasks, _ = check(settings)
     twice = _also_in_cron(tasks)
     findings = [
-        *_scopes(settings, host),
-        *_limits(host),
+        *_enforcement(settings, host, tasks),
         _sandbox(host, needed=any(task.sandbox for task in tasks)),
-        *_tasks(host, tasks),
+        *_privacy(settings),
         *_mail(settings, tasks),
         *_clock(),
         *_cron(twice),
@@ -73,13 +72,16 @@ def run(args: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
+def _enforcement(settings: Settings, host: Host, tasks: Sequence[Task]) -> list[Finding]:
+    if settings.place.root is None and os.geteuid() != 0:
+        detail = "the service runs as root, so only root can try out its scopes and limits"
+        return [Finding("scopes", "limited", detail, "sudo ngn doctor")]
+    return [*_scopes(settings, host), *_limits(host), *_tasks(host, tasks)]
+
+
 def _scopes(settings: Settings, host: Host) -> Iterator[Finding]:
-    on_behalf = settings.place.root is None and os.geteuid() != 0
-    if on_behalf:
-        detail = "the service runs as root, and these findings are for your own account"
-        yield Finding("account", "limited", detail, "sudo ngn doctor")
     if host.manager is None:
-        needed = settings.executor == "scope" and not on_behalf
+        needed = settings.executor == "scope"
         result = "the scheduler cannot start" if needed else "runs are tracked as process trees"
         fix = "in a container, use a project folder (ngn init)" if needed else None
         if "D-Bus" in (host.why_no_scopes or ""):
@@ -98,7 +100,8 @@ def _scopes(settings: Settings, host: Host) -> Iterator[Finding]:
 def _limits(host: Host) -> Iterator[Finding]:
     for limit, controller in _LIMITS.items():
         if controller in host.controllers:
-            yield Finding(limit, "ok", "enforced by the kernel")
+            where = ", on disks with the bfq scheduler or io.cost" if controller == "io" else ""
+            yield Finding(limit, "ok", f"enforced by the kernel{where}")
             continue
         if host.manager is None:
             fix = None  # it follows from the finding on scopes
@@ -129,6 +132,17 @@ def _tasks(host: Host, tasks: Sequence[Task]) -> Iterator[Finding]:
         if why := host.veto(task):
             why = why.removesuffix("; see `ngn doctor`")
             yield Finding("refused", "fault", f"{task.key}: {why}")
+
+
+def _privacy(settings: Settings) -> Iterator[Finding]:
+    path = settings.place.settings
+    secret = any(
+        isinstance(one, Webhook) or (isinstance(one, Mail) and one.smtp and one.smtp.password)
+        for one in settings.channels.values()
+    )
+    if secret and os.stat(path).st_mode & 0o004:
+        detail = "anyone can read the URLs and passwords of the channels"
+        yield Finding("settings", "limited", detail, f"chmod o-r {path}")
 
 
 def _mail(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:

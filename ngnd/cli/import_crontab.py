@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     host = crontab_tasks.Host(
         timezone=check_zone(args.timezone) if args.timezone else crontabs.timezone(),
         variables=crontabs.pam_variables(),
-        homes=crontabs.homes(job.user for job in jobs),
+        accounts=crontabs.accounts(job.user for job in jobs),
         mailer=os.path.exists("/usr/sbin/sendmail"),
         anacron=os.path.exists("/usr/sbin/anacron"),
     )

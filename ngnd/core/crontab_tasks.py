@@ -28,12 +28,17 @@ _RUNS_NEXT = re.compile(
 _GUARD = r"(^|[;&{]\s*)(test|\[\[?|command -v|which) [^;|]*&&"
 
 
+class Account(NamedTuple):
+    home: str | None = None  # if it exists
+    umask: int = 0o022
+
+
 class Host(NamedTuple):
     """What cron took from the machine."""
 
     timezone: str
     variables: Mapping[str, str]  # that PAM gives to every job
-    homes: Mapping[str, str | None]  # of the users that exist; None if the folder does not
+    accounts: Mapping[str, Account]  # of the users that exist
     mailer: bool
     anacron: bool
 
@@ -77,7 +82,7 @@ def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
         if name not in ("HOME", "LOGNAME", "PATH", "SHELL")
     }
     env = {"SHELL": _SHELL, "PATH": _PATH, "LANG": "C", **inherited, **job.variables}
-    to = _recipients(job, host)
+    to, account = _recipients(job, host), host.accounts.get(job.user, Account())
     fields = {
         "key": key,
         "schedule": job.schedule,
@@ -86,7 +91,8 @@ def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
         "command": job.command,
         "stdin": job.stdin,
         "shell": env["SHELL"],
-        "cwd": env.get("HOME") or host.homes.get(job.user),
+        "cwd": env.get("HOME") or account.home,
+        "umask": account.umask != Account().umask and f"{account.umask:03o}",
         "env": env,
         "overlap": "allow",
         "timeout": "none",
@@ -113,7 +119,7 @@ def _recipients(job: Job, host: Host) -> list[str]:
 def remarks(job: Job, host: Host) -> Iterator[str]:
     """What cron did badly here, and what will look different from now on."""
     command = job.command
-    if job.user not in host.homes:
+    if job.user not in host.accounts:
         yield f"there is no user {job.user} on this host"
     if job.cut and _unfinished(command):
         yield "a % cuts the command short, so it is broken under cron too; cron wanted \\%"

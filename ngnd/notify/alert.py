@@ -114,5 +114,5 @@ def account(run: Run) -> str:
     notes = [f"attempt {run.attempt}"] * (run.attempt > 1)
     if run.started_at and run.ended_at:
         notes.append(f"after {words.span(run.ended_at - run.started_at)}")
-    why = words.why(asdict(run)) or run.status
+    why = words.why(asdict(run)) or f"it ended in {run.status}"
     return f"{why} ({', '.join(notes)})" if notes else why

@@ -59,3 +59,10 @@ def test_commands_that_cron_also_runs(doctor, project):
         {"key": "date", "file": str(project.root / "spool/app"), "line": 2},
     ]
     assert "crontab -e -u app" in doctor()[1]
+
+
+def test_settings_with_secrets_that_anyone_can_read(doctor, project):
+    project.configure("channels: {chat: {webhook: 'https://chat.example/secret'}}")
+    for mode, warned in ((0o644, True), (0o600, False)):
+        (project.root / "ngn.yaml").chmod(mode)
+        assert ("chmod o-r" in doctor()[1]) == warned

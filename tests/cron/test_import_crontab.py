@@ -16,6 +16,8 @@ from tests.support.project import BIN
 @pytest.fixture
 def convert(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(crontabs, "PAM_FILES", [tmp_path / "locale"])
+    monkeypatch.setattr(crontabs, "PAM_SESSION", tmp_path / "session")
+    monkeypatch.setattr(crontabs, "LOGIN_DEFS", tmp_path / "login.defs")
 
     def run(text, *flags, status=0):
         (tmp_path / "tab").write_bytes(text if isinstance(text, bytes) else text.encode() + b"\n")
@@ -82,6 +84,13 @@ def test_variables_apply_to_the_lines_below(convert, tmp_path):
     assert (two["shell"], two["cwd"]) == ("/bin/bash", "/srv")
     assert (one["env"]["LANG"], one["env"]["PATH"]) == ("de_DE.UTF-8", "/usr/bin:/bin")
     assert "tab:3: $ and ~ are not expanded" in convert.remarks
+
+
+def test_the_umask_that_pam_gave(convert, tmp_path):
+    (tmp_path / "session").write_text("session optional\tpam_umask.so\n")
+    (tmp_path / "login.defs").write_text("#UMASK 022\nUMASK\t027\nUSERGROUPS_ENAB yes\n")
+    tasks = convert("@daily root x\n@daily daemon x\n@daily nobody x", "--system")
+    assert [task["umask"] for task in tasks] == ["027", "007", "027"]
 
 
 def test_mailto(convert):
