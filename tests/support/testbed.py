@@ -1,7 +1,7 @@
-"""Throw-away Debian hosts with a real systemd as PID 1. Run: python3 -m tests.support.testbed
+"""Throw-away Debian hosts with a real systemd as PID 1. Run: python -m tests.support.testbed
 
     up NAME [--vm] [--suite trixie] [--fresh] [--with PKG|FILE.deb ...]
-    sh NAME 'systemctl status ngnd'
+    sh NAME 'systemctl status ngnd' [--online]
     put NAME LOCAL_PATH REMOTE_FOLDER
     apt NAME PKG|FILE.deb ...       (box only)
     push NAME                       (the work tree's code and units, over an installed ngnd)
@@ -265,7 +265,7 @@ def main():
     parser.add_argument("--online", action="store_true", help="for sh, in a box")
     parser.add_argument("--suite", default="bookworm")
     parser.add_argument("--with", dest="extra", nargs="+", default=[])
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if why := obstacle():
         return why
     host = Vm(args.name) if args.vm else find(args.name)
