@@ -26,11 +26,18 @@ class Cron(Calendar):
     expression: str
     timezone: str
     fields: Fields = field(compare=False, repr=False)
+    # The last question and its answer, as tasks that share a schedule all ask the same.
+    _gap: list[range] = field(default_factory=lambda: [range(0)], compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.expression
 
     def first_after(self, instant: Instant) -> Instant:
+        if not (gap := self._gap[0]).start <= instant < gap.stop:
+            gap = self._gap[0] = range(instant // 1000 * 1000, self._find_after(instant))
+        return gap.stop
+
+    def _find_after(self, instant: Instant) -> Instant:
         start = instant // 1000 + 1
         for begin, offset, low, high in self._stretches(start, start + _HORIZON):
             if (wall := cron_wall.first(self.fields, low, high)) is not None:

@@ -51,6 +51,9 @@ class Notifier:
             row = copy(run)
             self._tell(lambda clerk: clerk.started(task, row))
 
+    def logged(self, task: Task, run: Run, records: Sequence[object]) -> None:
+        """Output reaches an alert with the outcome, not as it is written."""
+
     def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
         if task.notify or task.ping:
             row, failures = copy(run), standing.failures

@@ -21,6 +21,7 @@ from ngnd.core.run import Outcome, Run, Standing
 from ngnd.core.settings import Settings
 from ngnd.core.task import FileTarget, Notify, Origin, Task
 from ngnd.core.timing import Manual
+from ngnd.engine.ports import Listener
 from ngnd.notify import outbox, post
 from ngnd.notify.notifier import Notifier
 from tests.support import wait_for
@@ -84,6 +85,10 @@ def scheduler(tmp_path, web, caplog):
     made.notifier.close()
     said = [record.getMessage() for record in caplog.get_records("call")]
     assert not [line for line in said if "hunter2" in line or "could not be made" in line]
+
+
+def test_it_has_every_method_of_a_listener():
+    assert {name for name in vars(Listener) if not name.startswith("_")} <= set(vars(Notifier))
 
 
 def test_it_costs_nothing_until_it_is_used(tmp_path):
