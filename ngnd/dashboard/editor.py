@@ -18,6 +18,7 @@ from ngnd.dashboard.site import Site, number, visit
 
 pages = Blueprint("editor", __name__)
 
+PATIENCE = 60  # seconds
 STARTER = """\
 def task(ctx):
     with ctx.timing.start("sum"):
@@ -55,7 +56,7 @@ def _send(site: Site, code: bytes) -> int:
         raise RefusedError(f"the code is over {MAX_CODE} bytes")
     port, token = _credentials(site)
     try:
-        with closing(http.client.HTTPConnection(ADDRESS, port, timeout=60)) as link:
+        with closing(http.client.HTTPConnection(ADDRESS, port, timeout=PATIENCE)) as link:
             link.request("POST", "/run", code, {"Authorization": f"Bearer {token}"})
             answer = json.load(link.getresponse())
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -69,8 +70,7 @@ def _credentials(site: Site) -> tuple[int | None, str]:
     """Read for each run, since the token is new whenever `ngn run` starts."""
     assert site.place and site.live
     # After a crash the file stays, and the port may by now be someone else's.
-    if barred := visit().scheduler.barred:
-        raise RefusedError(barred)
+    visit().order({"op": "status"}, PATIENCE)
     try:
         with open(pass_file(site.place)) as file:
             kept = json.load(file)

@@ -31,7 +31,6 @@ class Plot(NamedTuple):
     limit: str | None
     limit_height: float | None  # None if it is off the scale
     peak: str
-    runs: Sequence[Row]
 
 
 def bars(
@@ -66,7 +65,6 @@ def bars(
         label(limit) if limit else None,
         near and round(100 * near / top, 1),
         label(peak),
-        runs,
     )
 
 

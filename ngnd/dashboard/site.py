@@ -67,7 +67,7 @@ class Visit:
     @cached_property
     def scheduler(self) -> Scheduler:
         try:
-            return Scheduler(True, self.order({"op": "status"}, 1), None)
+            return Scheduler(True, self.order({"op": "status"}, 3), None)
         except RefusedError as error:
             row = queries.daemon(self.db) or {}
             return Scheduler(bool(row.get("alive")), row, str(error))

@@ -17,8 +17,7 @@ from ngnd.store.queries import Row
 
 pages = Blueprint("tasks", __name__)
 
-MEASURED_RUNS = 100
-PLOTTED_RUNS = 50
+MEASURED_RUNS = 50
 RECENT_RUNS = 10
 MEASURED_TIMINGS = 2000
 SHOWN_VALUE = 500  # characters
@@ -52,7 +51,7 @@ def summary() -> str:
         **heading(task),
         failure=task["failures_in_row"] and insights.last_failure(db, key),
         health=health,
-        plots=_plots(health.runs[-PLOTTED_RUNS:], version),
+        plots=_plots(health.runs, version),
         recent=queries.runs(db, task=key, limit=RECENT_RUNS, columns=BRIEF),
         timings=insights.timing_summary(db, run_ids, MEASURED_TIMINGS),
         fields=queries.definition(version["definition"]) if version else [],

@@ -62,11 +62,11 @@ def test_the_overview_says_why_a_task_is_failing(busy_history):
 def test_rates_and_percentiles_are_of_the_latest_finished_runs(db, visitor):
     add_task(db)
     add_run(db, took=99 * HOUR)
-    for second in range(1, 101):
+    for second in range(1, 51):
         add_run(db, status="failure" if second % 25 == 0 else "success", took=second * 1000)
         add_run(db, status="skipped", took=0)
     said = text_of(visitor.page("task", key="job"))
-    assert "Success rate 96% last 100 runs Median 50s duration p95 1m35s" in said
+    assert "Success rate 96% last 50 runs Median 25s duration p95 48s" in said
 
 
 @pytest.mark.parametrize("timeout", ["20s", 20_000, "20000"])
