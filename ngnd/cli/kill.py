@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 
 from ngnd.cli import scheduler
 from ngnd.cli.history import Reader, run_id
 from ngnd.cli.terminal import add_json_flag, clean, print_json
 from ngnd.core.problem import RefusedError
-from ngnd.sources.settings_file import load_settings
 from ngnd.store import queries
 from ngnd.system import control
 
@@ -50,10 +50,12 @@ def _told(reader: Reader, number: int) -> str:
 
 def _kill_task(reader: Reader, task: str) -> tuple[list[int], list[str]]:
     """The runs that were ended here, and a sentence for each on another host."""
-    try:
-        settings = load_settings(reader.place, only="coordinator")
-    except RefusedError:  # a bad edit to the settings must not stand in the way of a kill
-        settings = None
+    settings = None
+    if os.path.exists(reader.place.settings):
+        from ngnd.sources.settings_file import load_settings
+
+        with contextlib.suppress(RefusedError):  # a bad edit must not stand in the way of a kill
+            settings = load_settings(reader.place, only="coordinator")
     if not (settings and settings.coordinator):
         return scheduler.ask(reader, "kill", task=task)["killed"], []
     from ngnd.cli import fleet

@@ -76,12 +76,18 @@ def _gather(reader: Reader, state: scheduler.State) -> Row:
     return report
 
 
+def _failed_here(task: Row) -> bool:
+    """Under a coordinator the streak is the whole fleet's, but the last run is this host's."""
+    return bool(task["last_status"] == "failure")
+
+
 def _causes(report: Row) -> Iterator[str]:
     for problem in report["problems"]:
         what = "a source fails" if problem["key"] == SOURCE_KEY else "a definition is rejected"
         yield f"{what}: {Problem(**problem)}"
     for task in report["failing"]:
-        yield f"the latest fire of {task['key']} failed (run {task['last_run_id']})"
+        where = f"run {task['last_run_id']}" if _failed_here(task) else "on another host"
+        yield f"the latest fire of {task['key']} failed ({where})"
     for run in report["running"]:
         if run["overdue"]:
             yield f"run {run['id']} of {run['task']} has outlasted its next fire"
@@ -178,12 +184,15 @@ def _running_row(run: Row, now: int) -> list[Cell]:
 
 def _print_failing(reader: Reader, task: Row) -> None:
     now, streak = reader.now, task["failures_in_row"]
+    if not _failed_here(task):
+        print(f"  {paint(one_line(task['key']), 'bold')}  on another host")
+        return
     facts = [f"run {task['last_run_id']}", words.relative(task["last_ended_at"], now)]
     facts += [f"{streak:,} in a row"] * (streak > 1)
     success = task["last_success_at"]
     facts.append(f"last success {words.relative(success, now)}" if success else "never succeeded")
     print(f"  {paint(one_line(task['key']), 'bold')}  {', '.join(facts)}")
-    if not (run := queries.run(reader.db, task["last_run_id"] or 0)):
+    if not (run := queries.run(reader.db, task["last_run_id"])):
         return
     room = (columns() or 200) - 4
     why = words.why(run).partition("\n")[0]
@@ -204,7 +213,10 @@ def _advice(reader: Reader, report: Row, state: scheduler.State) -> Iterator[tup
     if service and (state.fault or report["troubles"]):
         yield "Its own log", "journalctl -u ngnd -n 50"
     for task in report["failing"][:1]:
-        yield "To see why", reader.command("show", task["last_run_id"] or task["key"])
+        if _failed_here(task):
+            yield "To see why", reader.command("show", task["last_run_id"])
+        else:
+            yield "To see why", reader.command("runs", "--fleet", task["key"])
     overdue = [run for run in report["running"] if run["overdue"]]
     for run in overdue[:1] if state.info else ():
         yield "To watch it", reader.command("logs", "-f", run["id"])

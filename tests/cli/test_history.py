@@ -98,6 +98,14 @@ def test_show_has_what_it_takes_to_find_the_cause(project, report):
     assert report("show", "backup").items() >= failed.items()
 
 
+def test_status_does_not_blame_a_good_run_for_another_hosts_failure(project, db, add_run):
+    add_run("shared")
+    db.execute("UPDATE tasks SET failures_in_row = 1")
+    done = project.ngn("status")
+    assert "shared  on another host" in done.stdout
+    assert "runs --fleet shared" in done.stderr
+
+
 def test_show_lists_attempts_and_timings(project, db, add_run):
     first = add_run("a", "failure", reason="timeout", signal=15, retried=1)
     second = add_run("a", attempt=2, retry_of=first, output=map(str, range(100)))
