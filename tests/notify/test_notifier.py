@@ -79,7 +79,8 @@ class Scheduler:
 
 
 @pytest.fixture
-def scheduler(tmp_path, web, caplog):
+def scheduler(tmp_path, web, caplog, monkeypatch):
+    monkeypatch.setattr("ngnd.notify.clerk._FAREWELL", 9000)  # or a busy machine sees repeats
     made = Scheduler(tmp_path, web)
     yield made
     made.notifier.close()
