@@ -16,9 +16,14 @@ SETTINGS = Path("/etc/ngn.yaml")
 HISTORY = "/var/lib/ngn/ngn.sqlite"
 UNITS = Path("/run/systemd/system")
 
-CLEAR = f"""
-systemctl stop ngnd.service 'bench-*.timer' bench.target 2>/dev/null
-systemctl stop ngn.slice 'bench-*.service'
+# One request stops all the timers: a busy PID 1 would take minutes over one for each.
+STOP_PEERS = f"""
+! test -e {UNITS}/bench-off.target || systemctl start bench-off.target
+systemctl list-units --state=active,activating --plain --no-legend 'bench-*' | cut -d' ' -f1 |
+    xargs -r systemctl stop
+"""
+CLEAR = f"""{STOP_PEERS}
+systemctl stop ngnd.service && systemctl stop ngn.slice
 systemctl reset-failed
 find {UNITS} -maxdepth 1 -name 'bench*' -exec rm -r {{}} +
 rm -rf {SETTINGS} {DEFINITIONS} /var/lib/ngn /var/lib/ngn-data /etc/cron.d/bench
@@ -99,7 +104,7 @@ class Scheduler:
                 path.write_text(text)
 
     def stop(self):
-        sh("systemctl stop 'bench-*.timer' 'bench-*.service'")
+        sh(STOP_PEERS)
 
 
 class Ngnd(Scheduler):
@@ -147,6 +152,9 @@ class Timers(Scheduler):
     def configure(self, jobs, settings):
         wants = "".join(f"Wants=bench-{job.name}.timer\n" for job in jobs)
         (UNITS / "bench.target").write_text(f"[Unit]\n{wants}")
+        units = ("bench.target", *(f"bench-{job.name}.timer" for job in jobs))
+        conflicts = "".join(f"Conflicts={unit}\nAfter={unit}\n" for unit in units)
+        (UNITS / "bench-off.target").write_text(f"[Unit]\n{conflicts}")
 
     def files(self, job):
         when = ":".join(reversed(job.clock))
