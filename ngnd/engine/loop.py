@@ -21,6 +21,7 @@ class Loop:
         self._offset = clock.offset()
         self._agenda.changed = self._arm_soon
         self._arming: asyncio.Handle | None = None
+        self._ringing = False
         self._loop.add_reader(self._alarm.fd, self._ring)
         self._arm()
 
@@ -32,7 +33,8 @@ class Loop:
         self._alarm.close()
 
     def _arm_soon(self) -> None:
-        self._arming = self._arming or self._loop.call_soon(self._arm)
+        if not (self._arming or self._ringing):
+            self._arming = self._loop.call_soon(self._arm)
 
     def _arm(self) -> None:
         self._arming = None
@@ -49,7 +51,15 @@ class Loop:
 
     def _ring(self) -> None:
         self._alarm.clear()
-        self._arm_soon()
+        self._ringing = True
+        try:
+            self._run()
+        finally:
+            self._ringing = False
+            if not self._arming:
+                self._arm()
+
+    def _run(self) -> None:
         self._notice_step()
         if timer := self._agenda.first():
             tick = timer.at * 1_000_000

@@ -49,7 +49,7 @@ class Runner:
             return None
         if run.trigger == "catch_up" or attempt.by_hand:
             return timing.first_after(max(run.due_at, slot.standing.cursor)) + slot.jitter
-        return timing.first_after(run.scheduled_for) + slot.jitter
+        return self._world.almanac.first_after(timing, run.scheduled_for) + slot.jitter
 
     def ready(self, run_id: int) -> None:
         if (attempt := self._handled.get(run_id)) is None:

@@ -13,6 +13,7 @@ from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing, Trigger
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.engine.agenda import Agenda, Timer
+from ngnd.engine.almanac import Almanac
 from ngnd.engine.ports import Arbiter, Books, Executor, Listener
 
 log = logging.getLogger("ngnd")
@@ -99,6 +100,7 @@ class World:
     standings: dict[str, Standing] = field(default_factory=dict)
     pauses: dict[str, Pause] = field(default_factory=dict)
     agenda: Agenda = field(default_factory=Agenda)
+    almanac: Almanac = field(default_factory=Almanac)
 
     def new_id(self) -> int:
         self.last_id += 1

@@ -52,7 +52,7 @@ class Ticker:
         elif standing.cursor < standing.peak <= now:  # the correction was the mistake
             standing.peak, standing.cursor = 0, standing.peak
         if isinstance(timing, Calendar):
-            slot.next_fire = timing.first_after(standing.cursor)
+            slot.next_fire = self._world.almanac.first_after(timing, standing.cursor)
         elif isinstance(timing, FromEnd) and not slot.fires:
             slot.next_fire = standing.cursor + timing.interval
         self._world.stand(slot)

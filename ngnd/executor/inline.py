@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ngnd.core.launch import Launch, RunEvents
@@ -43,6 +43,8 @@ class InlineExecutor:
         self.loop = asyncio.get_running_loop()
         self.workers = Workers("ngnd-handler")
         self.lingering: dict[str, int] = {}
+        self.deadlines: dict[_Call, float] = {}
+        self._watch: asyncio.TimerHandle | None = None
 
     def lead(self, task: Task, crowd: int) -> Millis:
         # Preparing takes microseconds, so only a crowd is worth a wake-up before its tick.
@@ -62,7 +64,24 @@ class InlineExecutor:
         call.over = True
         return call
 
+    def watch(self, deadline: float) -> None:
+        """One timer serves all timeouts, since hardly any is ever reached."""
+        if self._watch is None or deadline < self._watch.when():
+            if self._watch:
+                self._watch.cancel()
+            self._watch = self.loop.call_at(deadline, self._time_out)
+
+    def _time_out(self) -> None:
+        self._watch, now = None, self.loop.time()
+        for call in [call for call, deadline in self.deadlines.items() if deadline <= now]:
+            del self.deadlines[call]
+            call.time_out()
+        if self.deadlines:
+            self.watch(min(self.deadlines.values()))
+
     def close(self) -> None:
+        if self._watch:
+            self._watch.cancel()
         self.workers.close()
 
 
@@ -88,7 +107,8 @@ class _Call:
         if executor.lingering.get(task.key, 0) >= MAX_LINGERING:
             return self._refuse("spawn", f"{MAX_LINGERING} earlier runs have still not returned")
         if task.timeout is not None:
-            self._timer = executor.loop.call_later(task.timeout / 1000, self._time_out)
+            executor.deadlines[self] = deadline = executor.loop.time() + task.timeout / 1000
+            executor.watch(deadline)
         if work.on_loop:
             return self._follow(work.call)
         return executor.workers.submit(work.call, self._returned)
@@ -113,7 +133,7 @@ class _Call:
     async def _await(self, call: Callable[[], object]) -> None:
         try:
             result = call()
-            if isinstance(result, Awaitable):
+            if inspect.isawaitable(result):
                 result = await result
         except BaseException as error:  # a handler's sys.exit() must not end the program's loop
             self._end(None, error)
@@ -126,6 +146,7 @@ class _Call:
         if self.over:
             return
         self.over, self._future = True, None
+        self._executor.deadlines.pop(self, None)
         if self._timer:
             self._timer.cancel()
         if self._lingers:
@@ -134,7 +155,7 @@ class _Call:
         else:
             self._events.ended(self._run_id, self._cut_short or self._executor.judge(result, error))
 
-    def _time_out(self) -> None:
+    def time_out(self) -> None:
         self._stop("timeout", f"timed out after {format_duration(self._task.timeout or 0)}")
 
     def kill(self, detail: str) -> None:
@@ -144,8 +165,6 @@ class _Call:
         if self._cut_short or self.over:
             return
         self._cut_short = Outcome(status="failure", reason=reason, detail=detail)
-        if self._timer:
-            self._timer.cancel()
         self._timer = self._executor.loop.call_later(UNWIND if self._future else 0, self._linger)
         if self._future:
             self._future.cancel()

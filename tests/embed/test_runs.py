@@ -298,3 +298,14 @@ async def test_a_history_is_written_when_asked_for_and_by_one_schedule(tmp_path)
         "SELECT status, result, executor FROM task_runs WHERE status != 'skipped'"
     )
     assert rows.fetchall() == [("success", '{"pages": 3}', "inline")] * len(app.events)
+
+
+@on_a_loop
+async def test_each_handler_times_out_by_its_own_limit():
+    hang = {"target": {"type": "handler", "key": "hang"}}
+    rows = [row(key, timeout=key, **hang) for key in ("10m", "300ms", "50ms")]
+    app = App(*rows, hang=lambda: asyncio.sleep(600))
+    async with app.chain() as schedule:
+        assert (await app.told("300ms")).duration_ms >= 299
+        assert (await app.told("50ms", 2)).reason == "timeout" and not app.of("10m")
+        await schedule.stop(0)
