@@ -1,6 +1,7 @@
 """Fixtures for all areas: a project folder, and the installed package on real systemd."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -15,6 +16,11 @@ from tests.support.service import Service
 SUITES = [
     pytest.param(suite, marks=pytest.mark.xdist_group(suite)) for suite in ("bookworm", "trixie")
 ]
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would each command that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -77,7 +83,7 @@ def box(shared_box):
 @pytest.fixture
 def vm(shared_vm):
     """A newly reset service in a slow machine with a kernel and a clock of its own."""
-    yield from _in_use(Service(shared_vm, patience=300))
+    yield from _in_use(Service(shared_vm, patience=400, pause=1.5))
 
 
 def _in_use(service):

@@ -3,6 +3,7 @@
 import json
 import shlex
 import textwrap
+import time
 
 from tests.support import wait_for
 
@@ -23,9 +24,9 @@ systemctl start ngnd
 class Service:
     """Jobs of any user may write in /srv/test."""
 
-    def __init__(self, host, patience=60):
+    def __init__(self, host, patience=60, pause=0.05):
         self.host = host
-        self.patience = patience
+        self.patience, self.pause = patience, pause
         self.run = host.run
         self.sh = host.sh
 
@@ -60,7 +61,10 @@ class Service:
         return self.rows(f"SELECT * FROM task_runs WHERE task = '{key}' AND ({where}) ORDER BY id")
 
     def wait(self, condition, what):
-        return wait_for(condition, what, self.patience)
+        def look():
+            return condition() or time.sleep(self.pause)  # or the looking would starve the host
+
+        return wait_for(look, what, self.patience)
 
     def wait_runs(self, key, where="status IN ('success', 'failure')", count=1):
         """The task's rows that match, once there are `count` of them."""
@@ -110,7 +114,8 @@ class Service:
 
     def hold(self, key):
         """Start a run that prints its pid, and goes on until it is released."""
-        wait = "until test -e /srv/test/release; do sleep 0.2; done"
+        # `read -t` sleeps without a fork, which is dear in the VM.
+        wait = "exec 3<> <(:); until test -e /srv/test/release; do read -t 0.2 -u 3 || :; done"
         self.define(key, command=f"echo $$; {wait}; echo after; exit 7")
         run = self.start(key)
         self.wait(lambda: self.logs(run), "the job's first line")
