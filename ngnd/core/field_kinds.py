@@ -140,7 +140,7 @@ LIMIT_PARTS = {
     "tasks": v.or_none(v.integer(1, 4_000_000)),
     "io_weight": v.or_none(v.integer(1, 10_000)),
     "open_files": v.or_none(v.integer(8, 1 << 30)),
-    "output": v.size(0, 256 << 20),
+    "output": v.size(0, 32 << 20),
 }
 
 _PATHS = v.some(v.LINE.then(_absolute))

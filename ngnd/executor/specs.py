@@ -166,7 +166,9 @@ def scope_properties(launch: Launch, pid: int) -> dict[str, Property]:
     if task.timeout is not None:
         properties["RuntimeMaxUSec"] = (task.timeout + task.kill_after + BACKSTOP) * 1000
     if limits.memory:
-        properties["MemoryMax"] = limits.memory + MEMORY_ROOM + 8 * limits.output
+        properties["MemoryMax"] = (
+            limits.memory + MEMORY_ROOM + 24 * limits.output
+        )  # as JSON, and a copy
     if limits.tasks:
         properties["TasksMax"] = limits.tasks + TASKS_ROOM
     if limits.cpu:

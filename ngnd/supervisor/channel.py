@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import time
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ngnd.core import messages
@@ -31,6 +32,7 @@ class Channel:
         self.rest_until = 0.0
         self._link, self._output = link, output
         self._decoder = messages.Decoder(messages.MAX_MESSAGE)
+        self._reads: deque[Message] = deque()
         self._timings, self._keys = 0, set[int]()
         self._window, self._passed = 0.0, 0
 
@@ -73,6 +75,9 @@ class Channel:
         else:
             del self._link.requests[number]
         self.send({"id": number, "value": value})
+        if request["op"] == "kv_get":
+            self._reads.popleft()
+            self._read_next()
 
     def _take(self, message: Message) -> None:
         op, masker = message.get("op"), self._output.masker
@@ -103,16 +108,27 @@ class Channel:
         elif op == "kv_set":
             self._store(message)
         elif op == "kv_get":
-            self._ask({"op": op, "id": _number(message, "id"), "key": _text(message, "key")})
+            read = {"op": op, "id": _number(message, "id"), "key": _text(message, "key")}
+            self._reads.append(read)
+            if len(self._reads) > MAX_REQUESTS:
+                raise ValueError(f"over {MAX_REQUESTS} reads at once")
+            if len(self._reads) == 1:
+                self._read_next()
         elif op == "lock":
             name = masker.text(_text(message, "name")).replace("\0", "")
             wait = None if message.get("wait") is None else int(_number(message, "wait"))
             self._ask({"op": op, "id": _number(message, "id"), "name": name, "wait": wait})
         elif op == "unlock":
-            if link.requests.pop(number := _number(message, "id"), None):
+            if link.requests.get(number := _number(message, "id"), {}).get("op") == "lock":
+                del link.requests[number]
                 link.send({"op": op, "id": number})
         else:
             raise ValueError("a message of an unknown kind")
+
+    def _read_next(self) -> None:
+        """One at a time, as each answer may be large and the daemon must hold it."""
+        while self._reads and not self._ask(self._reads[0]):
+            self._reads.popleft()
 
     def _timing(self, message: Message) -> None:
         self._timings += 1
@@ -134,14 +150,15 @@ class Channel:
             raise ValueError(f"more than {messages.MAX_KEYS} kv keys in one run; use ctx.sqlite")
         self._link.record({"op": "kv_set", "key": key, "value": value})
 
-    def _ask(self, request: Message) -> None:
+    def _ask(self, request: Message) -> bool:
         if request["id"] in self._link.requests or len(self._link.requests) >= MAX_REQUESTS:
             self.send(
                 {"id": request["id"], "error": f"over {MAX_REQUESTS} locks and reads at once"}
             )
-        else:
-            self._link.requests[request["id"]] = request
-            self._link.send(request)
+            return False
+        self._link.requests[request["id"]] = request
+        self._link.send(request)
+        return True
 
     def _checked(self, message: Message) -> Message:
         masker, status = self._output.masker, message.get("status")

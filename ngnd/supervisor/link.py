@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ngnd.core.messages import Decoder, encode
@@ -12,6 +13,8 @@ from ngnd.system.credentials import peer_uid
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
+
+MESSAGE_SIZE = 64 << 10
 
 
 class Link:
@@ -86,13 +89,24 @@ class Link:
 
     def flush(self, then: bytes = b"") -> None:
         data = b""
-        if self.fresh:
-            data, self.fresh = encode({"op": "records", "items": self.fresh}), []
-            self._kept.append((self._seq, data))
-            self.kept_size += len(data)
+        if self.fresh and self.started_at is not None:  # until then, the run may never have a row
+            data = b"".join(self._pack())
         if self.daemon:
             self.unsent += data + then
             self.write()
+
+    def _pack(self) -> Iterator[bytes]:
+        """The fresh records, in messages small enough for the daemon to read between two ticks."""
+        fresh, self.fresh = self.fresh, []
+        start = size = 0
+        for stop, item in enumerate(fresh, 1):
+            size += len(item.get("value") or "") + 200
+            if size > MESSAGE_SIZE or stop == len(fresh):
+                data = encode({"op": "records", "items": fresh[start:stop]})
+                self._kept.append((item["seq"], data))
+                self.kept_size += len(data)
+                start, size = stop, 0
+                yield data
 
     def write(self) -> None:
         try:

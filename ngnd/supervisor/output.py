@@ -17,6 +17,7 @@ LONGEST_ROW = 16 << 10
 SINGLE_ROWS = 2000  # after this many, lines that come together share a row
 ROW_COST = 16  # the least that a row counts for, which bounds their number
 MAX_REMARKS = 100
+LONGEST_TAIL = 1100 << 10  # all that the default limit keeps
 # Per half minute. journald's own limit is higher, and drops entries without a word.
 JOURNAL_LINES, JOURNAL_BYTES, JOURNAL_WINDOW = 5000, 2 << 20, 30
 PRIORITIES = {"info": journal.INFO, "warning": journal.WARNING, "error": journal.ERROR}
@@ -55,7 +56,8 @@ class Output:
         self._head_left, self._tail_room = limit // 2, limit - limit // 2
         self._tail: deque[tuple[str, str, int, bytes]] = deque()
         self._tail_size = self._left_out = self._rows = self._remarks = 0
-        self._kept: list[str] = []
+        self._kept: deque[str] = deque()  # the last rows, for alerts
+        self._kept_size = 0
         self._window_end, self._lines_left, self._bytes_left = 0.0, 0, 0
 
     def add(self, stream: str, status: str, data: bytes) -> None:
@@ -125,6 +127,9 @@ class Output:
             stop = stop or _boundary(data, end)
             line = data[start:stop].removesuffix(b"\n").decode(errors="replace")
             self._kept.append(line := line.replace("\0", "\ufffd"))
+            self._kept_size += len(line) + 1
+            while self._kept_size - len(self._kept[0]) > LONGEST_TAIL:
+                self._kept_size -= len(self._kept.popleft()) + 1
             self._record({"op": "log", "status": status, "stream": stream, "value": line, "at": at})
             self._rows += 1
             start = stop

@@ -1,4 +1,4 @@
-"""The bubblewrap command line for a sandbox."""
+"""The bubblewrap options for a sandbox."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ PRIVATE = ("/home", "/root", "/run")
 RESOLVER = "/etc/resolv.conf"
 
 
-def wrap(sandbox: SandboxSpec, setting: Setting, code: Iterable[str]) -> list[str]:
-    """What goes in front of the job's own arguments. `code` is what it cannot run without."""
+def options(sandbox: SandboxSpec, setting: Setting, code: Iterable[str]) -> list[str]:
+    """`code` is what the job cannot run without."""
     temporary = [path for path in TEMPORARY if os.path.isdir(path)]
     own = [path for path in sandbox["hidden"] if os.path.isdir(path)]
     if sandbox["strict"]:
@@ -45,9 +45,11 @@ def wrap(sandbox: SandboxSpec, setting: Setting, code: Iterable[str]) -> list[st
         words += mount
     opened = {os.path.normpath(path) for path in (*writable, *sandbox["readable"])}
     for path in (*hidden, *own):
-        if not any(path == other for other in opened):
+        if path not in opened:
             words += ["--remount-ro", path]
-    return ["bwrap", *words, "--chdir", setting.cwd, "--"]
+    for name, value in setting.env.items():
+        words += ["--setenv", name, value]
+    return [*words, "--chdir", setting.cwd]
 
 
 def _binds(option: str, paths: Iterable[str]) -> list[str]:

@@ -18,8 +18,9 @@ from ngnd.supervisor.setting import PATH, Setting, SetupError
 from ngnd.supervisor.tree import ProcessTree
 
 WAITER = "ngn-gate"  # its name, with which it begins a complaint
-WAITER_FD = 5
-WAIT = f'read -r ngn_gate <&{WAITER_FD} && unset PWD && exec "$@" {WAITER_FD}<&-'
+WAITER_FD, SANDBOX_FD = 5, 6
+WAITED = "ngn__go"
+TOUCHY = ("LD_", "GCONV_PATH", "BASH_ENV", "SHELLOPTS", "IFS", "OPTIND", "PPID", "PWD")
 PACKAGE = os.path.dirname(ngnd.__file__)
 IGNORED_BY_US = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 
@@ -33,16 +34,18 @@ class Child:
         argv = spec["condition"] if condition else spec["argv"]
         assert argv
         runtime = spec["brief"] is not None and not condition
+        theirs: dict[int, int] = {}
         if spec["sandbox"]:
-            words = sandbox.wrap(spec["sandbox"], setting, _code(spec, argv[0]))
-            argv = [_find_bubblewrap(), *words[1:], *argv]
+            # The job's variables must not reach bubblewrap's loader, nor be seen in its arguments.
+            words = sandbox.options(spec["sandbox"], setting, _code(spec, argv[0]))
+            theirs[SANDBOX_FD] = _in_memory(b"".join(os.fsencode(word) + b"\0" for word in words))
+            argv = [_find_bubblewrap(), "--args", str(SANDBOX_FD), "--", *argv]
         # Made as the user, so that the job may open /dev/stdout.
         with setting.account.acting():
             (self.stdout, out), (self.stderr, err) = os.pipe(), os.pipe()
-            theirs = {1: out, 2: err}
+            theirs |= {1: out, 2: err}
             if spec["stdin"] is not None and not condition:
-                theirs[0] = os.memfd_create("stdin")
-                os.pwrite(theirs[0], spec["stdin"].encode(), 0)
+                theirs[0] = _in_memory(spec["stdin"].encode())
         self.channel: socket.socket | None = None
         if runtime:  # it passes the waiter now, and waits at the gate itself
             self.channel, other_end = socket.socketpair()
@@ -64,24 +67,40 @@ class Child:
             os.close(release)
 
 
+def _waiter(env: dict[str, str], open_files: int | None) -> tuple[str, dict[str, str]]:
+    """The waiter's script and variables. Those that it would obey or change go under an alias."""
+    own, steps = dict(env), ["unset PWD"]
+    for name in env:
+        if name.startswith(TOUCHY) and name.isascii() and name.isidentifier():
+            own[alias := f"ngn_{name}"] = own.pop(name)
+            steps.append(f'export {name}="${alias}" && unset {alias}')
+    steps += [f"read -r {WAITED} <&{WAITER_FD}", f"exec {WAITER_FD}<&-"]
+    # Last, since a shell's redirections need descriptors above 9.
+    steps += [f"ulimit -n {open_files}"] if open_files else []
+    return " && ".join((*steps, 'exec "$@"')), own
+
+
 def _spawn(spec: Spec, setting: Setting, argv: list[str], layout: dict[int, int]) -> int:
-    script = WAIT
-    if files := spec["limits"]["open_files"]:
-        # After the redirections, which need descriptors above 9.
-        script = WAIT.replace('exec "$@" 5<&-', f'exec 5<&- && ulimit -n {files} && exec "$@"')
+    script, env = _waiter({} if spec["sandbox"] else setting.env, spec["limits"]["open_files"])
     before = os.umask(spec["umask"])
     try:
         with setting.account.acting(wholly=True):
             return os.posix_spawn(
                 "/bin/sh",
                 [WAITER, "-c", script, WAITER, *argv],
-                setting.env,
+                env,
                 file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in layout.items()],
                 setpgroup=0,
                 setsigdef=IGNORED_BY_US,
             )
     finally:
         os.umask(before)
+
+
+def _in_memory(data: bytes) -> int:
+    descriptor = os.memfd_create("ngn")
+    os.pwrite(descriptor, data, 0)
+    return descriptor
 
 
 def complaint(stderr: bytes, exit_code: int, *, sandboxed: bool) -> str | None:

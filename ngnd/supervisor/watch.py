@@ -178,7 +178,9 @@ class Watch:
             case "drop":
                 self.dropped = True
             case "kill":
-                self.stop("killed", message["detail"])
+                self._reap()
+                if self.status is None or self.populated or self._spec["condition"]:
+                    self.stop("killed", message["detail"])
             case "answer" if self.channel:
                 self.channel.answer(message["id"], message["value"])
             case "stored" if message["seq"] is None:

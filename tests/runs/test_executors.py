@@ -89,6 +89,13 @@ class Contract:
         assert set(run["log"][6].split()) <= {"0", "1", "2", "3", "4"}  # bash's pipe is 3 and 4
         assert run["log"][7] == "NoNewPrivs:\t1"
 
+    @pytest.mark.parametrize("sandbox", [{}, {"sandbox": "system"}], ids=["plain", "sandboxed"])
+    def test_variables_reach_the_job_alone(self, host, sandbox):
+        odd = {"IFS": "x", "PPID": "y", "LD_PRELOAD": "/no/such.so", "A": "$(false) 'b'"}
+        log = host.run(command=["printenv", *odd], env=odd, **sandbox)["log"]
+        complaints = [line for line in log if "ld.so" in line]
+        assert len(complaints) == 1 and [x for x in log if x not in complaints] == [*odd.values()]
+
     def test_a_bad_env_file_names_its_line_but_not_its_value(self, host):
         files = {"job.env": "A=1\n\nB hunter2\n"}
         run = host.run(files=files, command="true", env_file=f"{host.folder}/job.env")
