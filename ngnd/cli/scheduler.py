@@ -35,6 +35,8 @@ def state(reader: Reader) -> State:
         if isinstance(error, control.DaemonDownError):
             return State(None, f"the scheduler (pid {row['pid']}) does not answer", [], hung=True)
         del row["identity"]
+        with contextlib.suppress(OSError), open(reader.place.troubles) as file:
+            return State(row, None, file.read().splitlines())
         return State(row, None, [])
     idle = "the scheduler is up for run:once alone, and schedules nothing"
     return State(info, idle if info["schedule"] is False else None, info.pop("troubles"))

@@ -18,6 +18,11 @@ class Place(NamedTuple):
     def socket(self) -> str:
         return join(self.runtime, "control.sock")
 
+    @property
+    def troubles(self) -> str:
+        """Why the history cannot be written, for readers who may not use the socket."""
+        return join(self.runtime, "troubles")
+
 
 SERVICE = Place(
     root=None,

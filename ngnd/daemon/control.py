@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ngnd.core import globs
 from ngnd.core.messages import MAX_MESSAGE, encode
+from ngnd.core.policy import NEVER
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing
 from ngnd.core.suggest import did_you_mean
@@ -183,8 +184,9 @@ class Control(Listener):
         key, now, duration = request["task"], clock.now(), request.get("duration")
         if key != ALL_TASKS:
             await self._known(key)
-        until = None if duration is None else now + int(duration)
-        pause = Pause(now, until, str(request.get("reason") or "")[:500])
+        until = None if duration is None else min(now + int(duration), NEVER)
+        reason = str(request.get("reason") or "")[:500].encode(errors="replace").decode()
+        pause = Pause(now, until, reason)
         await self._daemon.set_pauses([key], pause)
         return {}
 

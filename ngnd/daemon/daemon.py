@@ -74,6 +74,7 @@ class Daemon:
             settings.retention,
             boot,
         )
+        premises.post_trouble(settings, None)
         self.books.on_trouble = self._storage_trouble
         self._executor = SupervisedExecutor(host, premises.surroundings(settings), nursery)
         memory, pattern = self.books.memory, role.schedule
@@ -210,7 +211,8 @@ class Daemon:
 
     def _storage_trouble(self) -> None:
         text = "; ".join(self.books.troubles.values()) or None
-        log.error("%s", text) if text else log.info("the history can be written again")
+        log.log(logging.ERROR if text else logging.INFO, text or "the history can be written again")
+        premises.post_trouble(self.settings, text)
         self._notifier.trouble(text)
         self._status.send()
 

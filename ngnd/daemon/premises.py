@@ -54,6 +54,12 @@ def occupy(settings: Settings, *, on_demand: bool) -> int:
         time.sleep(0.05)
 
 
+def post_trouble(settings: Settings, text: str | None) -> None:
+    if settings.place.root is None:  # a project's history has no other readers
+        with contextlib.suppress(OSError), open(settings.place.troubles, "w") as file:
+            file.write(text or "")
+
+
 def _spools(settings: Settings) -> str:
     return os.path.join(settings.place.state, "spool")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from ngnd.core.messages import Message
     from ngnd.executor.supervised import SupervisedExecutor
 
+GET_READY = 80  # seconds; longer than a supervisor itself waits for an interpreter
+
 
 class Supervised:
     def __init__(self, owner: SupervisedExecutor, run: Run, events: RunEvents) -> None:
@@ -26,6 +29,7 @@ class Supervised:
         self.address = run.address
         self.pid: int | None = None
         self.discarded = False
+        self.made_at = owner.loop.time()
         self.on_born: Callable[[], None] | None = None  # also called if it never is
         self.on_hello: Callable[[int, int], None] = lambda run_id, started_at: None
         self.heard = asyncio.Event() if run.address else None  # for one that is being adopted
@@ -37,6 +41,7 @@ class Supervised:
         self._started = run.address is not None
         self._untold: int | None = None  # the start that the supervisor has yet to hear of
         self._over = self._stored = False
+        self._patience: asyncio.TimerHandle | None = None
         self._failure: str | None = None
 
     @property
@@ -54,11 +59,19 @@ class Supervised:
             with contextlib.suppress(ConnectionError):  # reading will find it gone
                 self._post(data[socket.send_fds(self._link, [data], [waiting]) :])
             os.close(waiting)
+            self._patience = self._loop.call_later(GET_READY, self._give_up)
 
-    def fail(self, error: OSError) -> None:
+    def _give_up(self) -> None:
+        if self._link and self.pid and not self._over:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            self.fail(f"it was not ready after {GET_READY}s; does a path or a user look-up hang?")
+            self._owner.mop_up(self, lambda _: None)
+
+    def fail(self, why: str) -> None:
         """There is no supervisor to say so; the run fails when its time comes."""
         self.close()
-        self._failure = f"no supervisor could be started: {error.strerror}"
+        self._failure = why
         self._events.ready(self.run.id)
 
     # The engine's grip
@@ -149,6 +162,8 @@ class Supervised:
         elif self._over:
             return
         elif op == "ready":
+            if self._patience:
+                self._patience.cancel()
             self.run.address = self.address  # only now can a later daemon ask it what happened
             events.ready(run_id)
         elif op == "hello":
@@ -202,6 +217,8 @@ class Supervised:
             self._gate = None
 
     def close(self) -> None:
+        if self._patience:
+            self._patience.cancel()
         if self._link:
             self._loop.remove_reader(self._link.fileno())
             if self._unsent:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import functools
 import heapq
 import itertools
@@ -79,11 +80,11 @@ class SupervisedExecutor:
         try:
             link, handle.pid = veteran or (self.nursery.bear(), None)
         except OSError as error:
-            handle.fail(error)
+            handle.fail(f"no supervisor could be started: {error.strerror}")
             return
         handle.connect(link)
         self._placing.add(handle)
-        place = functools.partial(self._place, handle, launch, self.loop.time() + RETRY_FOR)
+        place = functools.partial(self._place, handle, launch, handle.made_at + RETRY_FOR)
         if veteran:
             place()
         else:
@@ -133,7 +134,7 @@ class SupervisedExecutor:
         try:
             handle.brief({**specs.spec(launch, self.around), **own})
         except OSError as error:
-            handle.fail(error)
+            handle.fail(f"no supervisor could be started: {error.strerror}")
 
     def started(self, handle: Supervised) -> None:
         if not self._hushed:
@@ -169,16 +170,21 @@ class SupervisedExecutor:
         handle = Supervised(self, run, events)
         handle.on_hello = events.resumed
         self._handles.add(handle)
-        link = socket.socket(socket.AF_UNIX)
-        link.settimeout(1)
-        # Once a supervisor is gone, anyone may listen at its address.
-        if link.connect_ex(f"\0{run.address}") == 0 and peer_uid(link) == os.getuid():
-            link.setblocking(False)
-            handle.connect(link)
-        else:
-            link.close()
-            self.loop.call_soon(handle.vanished)
+        self._knock(handle)
         return handle
+
+    def _knock(self, handle: Supervised) -> None:
+        link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        error = link.connect_ex(f"\0{handle.address}")
+        # Once a supervisor is gone, anyone may listen at its address.
+        if not error and peer_uid(link) == os.getuid():
+            handle.connect(link)
+            return
+        link.close()
+        if error == errno.EAGAIN:  # a crowded door is no sign of death
+            self.loop.call_later(RETRY_AFTER, self._knock, handle)
+        else:
+            self.loop.call_soon(handle.vanished)
 
     async def adopted(self, seconds: float) -> None:
         """Wait until each adopted run has been heard of, but no longer than this."""
@@ -202,10 +208,21 @@ class SupervisedExecutor:
         if boot != self._boot:
             then("the host went down, so its outcome is unknown")
         elif manager and run.unit:
-            manager.kill(run.unit, self._on_loop(lambda _: then(detail)))
+            self._empty(manager, run.unit, lambda: then(detail))
         else:
             killing = self.loop.run_in_executor(None, _kill_session, int(pid), run.id)
             killing.add_done_callback(lambda _: then(detail))
+
+    def _empty(self, manager: scope.Manager, unit: str, then: Callable[[], None]) -> None:
+        """Kill until systemd says that there is nothing left to kill."""
+
+        def answered(refusal: scope.Refusal | None) -> None:
+            if refusal is None or refusal.name in PASSING:
+                self.loop.call_later(RETRY_AFTER, self._empty, manager, unit, then)
+            else:
+                then()
+
+        manager.kill(unit, self._on_loop(answered))
 
     def close(self) -> None:
         """Let go of all supervisors. Started runs go on."""

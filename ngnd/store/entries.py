@@ -111,7 +111,7 @@ class Entries:
 
     def write(self, db: sqlite3.Connection, host: str) -> None:
         self._write_tasks(db)
-        db.executemany(SAVE_RUN, (run | {"host": host} for run in self.runs.values()))
+        db.executemany(SAVE_RUN, (_storable_run(run, host) for run in self.runs.values()))
         for run_id, task, items in self.records:
             about = {"run": run_id, "task": task, "now": self.now}
             for item in items:
@@ -145,6 +145,11 @@ class Entries:
         db.executemany(SAVE_STANDING, ((key, *rest) for key, rest in self.standings.items()))
 
 
+def _storable_run(run: Snapshot, host: str) -> Snapshot:
+    texts = {name: _storable(run[name]) for name in ("detail", "skip_reason", "result")}
+    return run | texts | {"host": host}
+
+
 def _storable(value: Any) -> Any:
-    """A file's name may be any bytes, and SQLite takes only Unicode."""
+    """A file's name, and so a message, may be any bytes; SQLite takes only Unicode."""
     return value.encode(errors="replace").decode() if isinstance(value, str) else value

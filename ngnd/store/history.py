@@ -60,8 +60,8 @@ class History:
         self._jobs = queue.SimpleQueue[Job]()
         self._waiting: deque[Entries] = deque()
         self._waiting_size = 0
-        self._present = Entries()  # all that describes the present, for a file that is new to us
-        self._introduced = False
+        self._present = Entries()  # all that describes the present, for a file that is behind
+        self._introduced = self._behind = False
         self._allowance = 0  # bytes beyond which to prune without waiting
         self._failing_since: float | None = None
         self._complaint: str | None = None
@@ -127,7 +127,7 @@ class History:
         return self._db
 
     def _disconnect(self) -> None:
-        self._pruning = None
+        self._pruning, self._behind = None, True
         if self._db:
             self._db.close()
         self._db = None
@@ -151,8 +151,11 @@ class History:
         self._leave()
 
     def _queue(self, entries: Entries) -> None:
-        if self._waiting_size > MAX_WAITING and self._failing_since:
-            entries.drop_output()
+        self._present.absorb(entries)
+        if self._failing_since:  # only their latest state matters, and the present has that
+            entries.locks, entries.standings, self._behind = {}, {}, True
+            if self._waiting_size > MAX_WAITING:
+                entries.drop_output()
         self._waiting_size += entries.size
         self._waiting.append(entries)
 
@@ -161,7 +164,7 @@ class History:
             if self._waiting:
                 self._write()
             self._prune()
-        except (sqlite3.Error, OSError, RefusedError) as error:
+        except Exception as error:  # whatever it is, the operator must hear of it
             self._pruning = None
             if self._waiting:
                 self._fail(error)
@@ -175,10 +178,12 @@ class History:
                 self._introduce(db)
             for entries in batches:
                 entries.write(db, host)
-        self._introduced = True
+            if caught_up := self._behind and len(batches) == len(self._waiting):
+                db.execute("DELETE FROM locks")
+                self._present.write(db, host)
+        self._introduced, self._behind = True, self._behind and not caught_up
         for entries in batches:
             self._waiting_size -= self._waiting.popleft().size
-            self._present.absorb(entries)
         self._failing_since = None
         self._complain(None)
         self._written(batches)
@@ -195,7 +200,8 @@ class History:
         for (run_id,) in db.execute(unfinished, (self._last_id,)).fetchall():
             if run_id not in self._open_ids:
                 db.execute(ORPHANS, (now, run_id))
-        self._present.write(db, file.host)
+        if self._behind:
+            self._present.write(db, file.host)
 
     def _fail(self, error: Exception) -> None:
         now = time.monotonic()

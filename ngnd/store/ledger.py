@@ -77,9 +77,10 @@ class Ledger:
             self._keeper.execute("SELECT 1 FROM facts").fetchall()
             self.memory = self._read()
         except (sqlite3.Error, ValueError) as error:
-            raise RefusedError(
-                f"{path}: {error}; if it is damaged, move it away (pauses will be forgotten)"
-            ) from None
+            fix = "if it is damaged, move it away (pauses will be forgotten)"
+            if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                fix = f"it needs {2 * RESERVE >> 20} MB on its disk"
+            raise RefusedError(f"{path}: {error}; {fix}") from None
 
     def _read(self) -> Memory:
         def table(name: str) -> list[tuple[Any, str]]:

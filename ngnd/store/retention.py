@@ -14,6 +14,7 @@ OLDEST = """
     SELECT scheduled_for, id, task, status FROM task_runs
     WHERE (scheduled_for, id) > (?, ?) AND scheduled_for < ? ORDER BY scheduled_for, id LIMIT ?
 """
+STORED_KEYS = "SELECT total(length(CAST(value AS BLOB)) + 2 * length(task || key) + 50) FROM kvs"
 OLDEST_KEPT = "SELECT id FROM task_runs WHERE task = ? ORDER BY id DESC LIMIT 1 OFFSET ?"
 DROP_VERSIONS = """
     DELETE FROM task_versions WHERE task = ?1
@@ -35,7 +36,10 @@ def prune(db: sqlite3.Connection, policy: Retention, now: Instant) -> Iterator[N
     """One pass, oldest first. It yields between transactions, to let other writing through."""
     place = (-(1 << 62), 0)
     # Well under the cap once it is reached, or each new run would start another pass.
-    goal = policy.size * 9 // 10 if used(db) > policy.size else policy.size
+    goal = policy.size
+    if used(db) > goal:
+        goal += db.execute(STORED_KEYS).fetchone()[0]  # no run is dropped to make room for those
+        goal -= policy.size // 10 * (used(db) > goal)
     while True:
         over = used(db) > goal
         before, count = (1 << 62, AT_ONCE // 10) if over else (now - policy.age, AT_ONCE)

@@ -141,3 +141,20 @@ def test_a_run_that_the_ledger_has_forgotten_does_not_stay_running(project):
     with contextlib.closing(sqlite3.connect(project.place.history)) as db, db:
         histories.insert(db, "task_runs", id=9, task="old", status="running", scheduled_for=1)
     assert project.start().runs("old")[0]["reason"] == "lost"
+
+
+def test_text_that_is_not_unicode_stops_no_writing(project):
+    project.write("tasks/pulse.yaml", PULSE)
+    project.start().ask("pause", task="pulse", reason="caf\udce9")
+    assert project.rows("SELECT reason FROM pauses") == [{"reason": "caf?"}]
+    assert project.trigger("pulse")["status"] == "success"
+
+
+def test_stored_keys_push_out_no_runs(tmp_path):
+    path = str(tmp_path / "ngn.sqlite")
+    histories.build(path, runs=100, tasks=2, now=1_800_000_000_000)
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        runs = db.execute("SELECT id FROM task_runs").fetchall()
+        db.execute("INSERT INTO kvs VALUES ('greedy', 'k', hex(zeroblob(3000000)), 0)")
+        list(retention.prune(db, Retention(size=2 << 20, keep=1), 0))
+        assert db.execute("SELECT id FROM task_runs").fetchall() == runs
