@@ -123,6 +123,7 @@ class Daemon:
             await self._finished.wait()
             service.notify(STOPPING=1)
             self.engine.halt(call_off=False)
+            self._executor.stop_listening()
             await self.books.settled()
 
     def _open_doors(self, stack: contextlib.AsyncExitStack) -> str | None:

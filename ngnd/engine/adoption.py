@@ -110,11 +110,6 @@ class AdoptingRunner(Runner):
             return
         self._let_go(attempt)
         attempt.phase = Phase.WAITING
-        if run.attempt == 1 and not policy.within_grace(
-            attempt.task, run.due_at, self._world.now()
-        ):
-            self.skip(attempt, MISSED, "the scheduler stopped before it could start")
-            return
         self.gates.leave(attempt, keep_locks=run.attempt > 1)
         if self._early is None:
             self._rejoin(attempt)
@@ -130,10 +125,15 @@ class AdoptingRunner(Runner):
                 self._rejoin(attempt)
 
     def _rejoin(self, attempt: Attempt) -> None:
-        attempt.adopted = False
+        attempt.adopted, task, run = False, attempt.task, attempt.run
+        in_time = task.catch_up != "none" or policy.within_grace(
+            task, run.due_at, self._world.now()
+        )
         if attempt.last_try:
             self.skip(attempt, CALLED_OFF, "its definition is gone or disabled")
-        elif attempt.run.attempt > 1:
+        elif run.attempt > 1:
             self._await_retry(attempt)
-        else:
+        elif in_time or run.detail:  # one with a detail was waiting at a gate, as it may
             self.gates.enter(attempt)
+        else:
+            self.skip(attempt, MISSED, "the scheduler stopped before it could start")

@@ -27,6 +27,7 @@ class Engine:
         self._ticker = Ticker(world, self._runner)
         self._followers: dict[str, set[Slot]] = {}  # by the key that they come after
         self._going = False
+        self._sweep_at = policy.NEVER
 
     @property
     def open(self) -> set[Attempt]:
@@ -43,6 +44,8 @@ class Engine:
         for key in removed:
             if (slot := self.slots.get(key)) and slot.defined and slot.task.cascade != "keep":
                 self._remove(slot)
+        if len(self.world.standings) > self._sweep_at:
+            self._sweep()
         for task in tasks:
             slot = self._slot(task)
             if not slot.defined or slot.task != task:
@@ -80,11 +83,24 @@ class Engine:
         self.world.books.undefine(key)
         self.world.tell("undefined", key)
 
+    def _sweep(self) -> None:
+        """Drop what is left of removed tasks, once no clock step can bring their fires back."""
+        standings, long_ago = self.world.standings, self.world.now() - policy.WRONG_CLOCK
+        for key, standing in list(standings.items()):
+            if not ((slot := self.slots.get(key)) and (slot.defined or slot.fires)):
+                self.slots.pop(key, None)
+                if standing.cursor < long_ago:
+                    del standings[key]
+                    self.world.books.stand(key, None, None)
+        self._sweep_at = len(standings) * 5 // 4 + 100
+
     def _unplan(self, slot: Slot) -> None:
         self._ticker.settle_up(slot)
         self._ticker.unplan(slot)
         for key in _upstream(slot.task):
             self._followers.get(key, set()).discard(slot)
+            if not self._followers.get(key):
+                self._followers.pop(key, None)
 
     def _plan(self, slot: Slot, *, new_boot: bool = False) -> None:
         task, standing, now = slot.task, slot.standing, self.world.now()
@@ -129,6 +145,7 @@ class Engine:
                 self._plan(slot, new_boot=new_boot)
         for slot in self.slots.values():
             self._follow(slot)
+        self._sweep()
 
     def halt(self, *, call_off: bool) -> None:
         """Fire no more. Fires that wait are called off, or else left for the next scheduler."""

@@ -47,7 +47,8 @@ class Books(Protocol):
     def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
         """Write the run's row. `done` is called once the history has it."""
 
-    def stand(self, key: str, standing: Standing, next_at: Instant | None) -> None: ...
+    def stand(self, key: str, standing: Standing | None, next_at: Instant | None) -> None:
+        """Note a task's standing, or with None forget it."""
 
     def define(self, task: Task, now: Instant) -> str | None:
         """Note a new or changed task, and return the digest of its version."""

@@ -85,7 +85,8 @@ class Runner:
         attempt.run = replace(prepared, address=None, unit=None, executor=None)
         # Its supervisor stays until the claim is gone: after a crash, it can say it never started.
         if attempt.written or attempt.won:
-            self._world.books.save(attempt.run, handle.discard)
+            self._world.books.save(attempt.run)
+            self._world.books.claim(attempt.run, lambda _: handle.discard())
         else:
             attempt.run.id = self._world.new_id()  # the old one names a scope that may linger
             self._world.books.withdraw(prepared, handle.discard)
@@ -163,13 +164,11 @@ class Runner:
         self._world.tell("started", attempt.task, attempt.run)
 
     def kill(self, attempt: Attempt, detail: str) -> None:
-        attempt.last_try = True
-        if attempt.phase is Phase.BIDDING:
-            attempt.called_off = detail
-        elif attempt.phase is Phase.RUNNING:
+        attempt.last_try, attempt.called_off = True, detail
+        if attempt.phase is Phase.RUNNING:
             assert attempt.handle
             attempt.handle.kill(detail)
-        elif attempt.phase is not Phase.OVER:
+        elif attempt.phase not in (Phase.OVER, Phase.BIDDING):  # a bid's verdict may be a win
             self.skip(attempt, CALLED_OFF, detail)
 
     def skip(self, attempt: Attempt, reason: str, detail: str | None = None) -> None:
@@ -331,8 +330,11 @@ class Runner:
             self.ended(run_id, Outcome(status="failure", reason="spawn", detail=detail))
             return
         attempt.run.status, attempt.run.started_at = "pending", None
-        self._let_go(attempt)
-        self.admit(attempt)
+        if attempt.called_off:
+            self.skip(attempt, CALLED_OFF, attempt.called_off)
+        else:
+            self._let_go(attempt)
+            self.admit(attempt)
 
     # What a running job asks for
 

@@ -65,7 +65,7 @@ class Attempt:
     won: bool = False  # from the arbiter
     overran: bool = False
     last_try: bool = False
-    called_off: str | None = None  # why, while its bid is out
+    called_off: str | None = None  # why it was killed, in case it turns out not to have started
     breaks: int = 0
     timer: Timer | None = None
     patience: Timer | None = None  # gives up on a lock or a bid

@@ -216,11 +216,15 @@ class Supervised:
             os.close(self._gate)
             self._gate = None
 
+    def stop_listening(self) -> None:
+        if self._link:
+            self._loop.remove_reader(self._link.fileno())
+
     def close(self) -> None:
         if self._patience:
             self._patience.cancel()
+        self.stop_listening()
         if self._link:
-            self._loop.remove_reader(self._link.fileno())
             if self._unsent:
                 self._loop.remove_writer(self._link.fileno())
             self._link.close()

@@ -20,6 +20,7 @@ TAIL = 2000
 SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
 # A scope's limits are its job's, with this much room for the supervisor.
 MEMORY_ROOM, TASKS_ROOM, CPU_ROOM = 96 << 20, 2, 10
+COPIES = 24  # what a byte of output can take as JSON, while it is being sent
 BACKSTOP = 300_000  # ms past the timeout at which systemd ends a scope whose supervisor has not
 
 
@@ -166,9 +167,7 @@ def scope_properties(launch: Launch, pid: int) -> dict[str, Property]:
     if task.timeout is not None:
         properties["RuntimeMaxUSec"] = (task.timeout + task.kill_after + BACKSTOP) * 1000
     if limits.memory:
-        properties["MemoryMax"] = (
-            limits.memory + MEMORY_ROOM + 24 * limits.output
-        )  # as JSON, and a copy
+        properties["MemoryMax"] = limits.memory + MEMORY_ROOM + COPIES * limits.output
     if limits.tasks:
         properties["TasksMax"] = limits.tasks + TASKS_ROOM
     if limits.cpu:

@@ -104,8 +104,8 @@ class SupervisedExecutor:
                     run.unit = scope.unit_name(run.task, run.id, next(self._order))
                 self.loop.call_later(RETRY_AFTER, self._place, handle, launch, until)
             elif refusal.name in SHUTDOWN:
-                skip = {"status": "skipped", "skip_reason": "the host is shutting down"}
-                self._brief(handle, launch, skip)
+                # Left unclaimed, the fire can still run after the boot.
+                self.loop.call_later(1, self._place, handle, launch, self.loop.time() + RETRY_FOR)
             else:
                 detail = f"systemd gave it no scope: {refusal.message}"
                 self._brief(
@@ -223,6 +223,11 @@ class SupervisedExecutor:
                 then()
 
         manager.kill(unit, self._on_loop(answered))
+
+    def stop_listening(self) -> None:
+        """Leave whatever ends from now on to the next scheduler."""
+        for handle in self._handles:
+            handle.stop_listening()
 
     def close(self) -> None:
         """Let go of all supervisors. Started runs go on."""

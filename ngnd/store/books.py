@@ -55,7 +55,7 @@ class Books:
         self._batch = Batch({("facts", "boot"): boot})
         self._batch.history.pauses = {key: snapshot(each) for key, each in memory.pauses.items()}
         self._runs: dict[int, tuple[Run, bool]] = {}  # and whether it has a row
-        self._standings: dict[str, tuple[Standing, Instant | None]] = {}
+        self._standings: dict[str, tuple[Standing | None, Instant | None]] = {}
         self._keys: dict[tuple[str, str], Message] = {}  # stored keys on their way to the history
         self._unwritten: dict[int, int] = {}  # by run: the saves on their way to the history
         self._timer: asyncio.TimerHandle | None = None
@@ -80,7 +80,7 @@ class Books:
         self._batch.history.done += [done] if done else []
         self._soon(durable=run.status != "running")
 
-    def stand(self, key: str, standing: Standing, next_at: Instant | None) -> None:
+    def stand(self, key: str, standing: Standing | None, next_at: Instant | None) -> None:
         self._standings[key] = (standing, next_at)
         self._soon()
 
@@ -158,8 +158,9 @@ class Books:
                 entries.runs[run.id] = taken
                 self._unwritten[run.id] = self._unwritten.get(run.id, 0) + 1
         for key, (standing, next_at) in self._standings.items():
-            ledger["standings", key] = snapshot(standing)
-            entries.standings[key] = (next_at, standing.failures, standing.last_success_at)
+            ledger["standings", key] = None if standing is None else snapshot(standing)
+            if standing:
+                entries.standings[key] = (next_at, standing.failures, standing.last_success_at)
         self._runs, self._standings = {}, {}
         self._batches.put(batch)
 

@@ -182,7 +182,7 @@ class History:
                 db.execute("DELETE FROM locks")
                 self._present.write(db, host)
         self._introduced, self._behind = True, self._behind and not caught_up
-        for entries in batches:
+        for _ in batches:
             self._waiting_size -= self._waiting.popleft().size
         self._failing_since = None
         self._complain(None)

@@ -292,3 +292,24 @@ def test_a_fire_that_cannot_be_claimed_does_not_start():
     sim.advance(1500)
     assert sim.starts == []
     assert skips(sim) == [("could not be claimed", 1)]
+
+
+@pytest.mark.parametrize(("catch_up", "ran"), [("none", 0), ("last", 1)])
+def test_a_fire_that_a_shutdown_kept_from_starting_is_late_like_any_other(catch_up, ran):
+    sim = running(task(timing=Every(HOUR), catch_up=catch_up))
+    sim.prepare_times = [MINUTE]
+    sim.advance(HOUR + SECOND)
+    sim.cut_power()
+    sim.prepare_times = [10]
+    sim.advance(5 * MINUTE)
+    sim.start().advance(SECOND)
+    assert (len(sim.starts), skips(sim)) == (ran, [("missed", 1)] * (1 - ran))
+
+
+def test_tasks_that_come_and_go_leave_nothing_behind():
+    sim = running()
+    for number in range(2000):
+        sim.define(task(f"job-{number}", Every(DAY)))
+        sim.remove(f"job-{number}")
+        sim.advance(5 * MINUTE)
+    assert len(sim.engine.slots) < 200 and len(sim.disk.standings) < 200

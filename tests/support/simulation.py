@@ -121,6 +121,7 @@ class Books:
                 assert not (old and old.over) or run.fires > old.fires, "an outcome was replaced"
                 disk.history[run_id] = copy.copy(run)
         disk.standings |= copy.deepcopy(self.standings)
+        disk.standings = {key: each for key, each in disk.standings.items() if each}
         disk.pauses = {key: pause for key, pause in (disk.pauses | self.pauses).items() if pause}
         self.runs, self.standings, self.pauses, self.done, self.due = {}, {}, {}, [], False
         for callback in done:
