@@ -29,14 +29,10 @@ def write(url, sql):
 
 
 def fall_silent(url, host):
-    """As if it had last been heard an hour ago."""
+    """As if host `a` had last been heard an hour ago, with nothing still on its way."""
     host.die()
-
-    async def settled():
-        await asyncio.sleep(0.05)
-        write(url, "UPDATE ngn_hosts SET seen_at = seen_at - 3600000")
-
-    return settled()
+    changes = "seen_at = seen_at - 3600000, serial = serial + 100"
+    write(url, f"UPDATE ngn_hosts SET {changes} WHERE host = 'a'")
 
 
 @on_a_loop
@@ -175,7 +171,7 @@ async def test_work_spreads_over_the_hosts_that_are_up(url):
 async def test_a_silent_host_keeps_its_hold_until_its_timeout_has_passed(url):
     a, b = Host(url, "a"), Host(url, "b")
     assert await a.bid(JOB, at(0)) == "won"
-    await fall_silent(url, a)
+    fall_silent(url, a)
     assert await b.bid(JOB, at(1)) == "skip"
     write(url, f"UPDATE ngn_fires SET hold_until = hold_until - {longest_hold(JOB)}")
     assert await b.bid(JOB, at(2)) == "won"
@@ -200,7 +196,7 @@ def test_a_hold_covers_every_attempt():
 async def test_kill_gives_up_a_silent_hosts_run_and_its_word_corrects_that(url, tmp_path):
     job, a, b = task(timeout=None), Host(url, "a", state=tmp_path), Host(url, "b")
     assert await a.bid(job, at(0)) == "won"
-    await fall_silent(url, a)
+    fall_silent(url, a)
     with contextlib.closing(Console(url, QUICK)) as console:
         assert [run["silent"] for run in console.status()["open"]] == [True]
         console.kill("job")
@@ -219,7 +215,6 @@ async def test_a_restart_keeps_what_is_in_hand_and_gives_up_the_rest(url, tmp_pa
     await a.bid_all([(each, at(0)) for each in (kept, forgotten, ended, unstarted)])
     a.release(ended, at(0))
     a.die()
-    await asyncio.sleep(0.01)
     a = Host(url, "a", state=tmp_path, holding=[1, 4], first_id=4)
     assert await a.bid(unstarted, at(0)) == "won"
     assert await a.bid(kept, at(0)) == "taken"
@@ -383,7 +378,7 @@ async def test_a_pause_holds_on_every_host_and_any_can_lift_it(url, key):
 async def test_tables_from_a_newer_release_are_left_alone(url):
     await Host(url, "a").flush()
     write(url, "INSERT INTO ngn_schema VALUES (99)")
-    verdict = await Host(url, "b").verdict(JOB, at(0))
+    verdict = await Host(url, "b", grace=0).verdict(JOB, at(0))
     assert verdict.kind == "skip" and "upgrade" in verdict.detail
 
 

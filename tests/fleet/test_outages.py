@@ -1,6 +1,7 @@
 """PostgreSQL behind a network that fails."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -24,19 +25,23 @@ def proxy():
 
 
 async def connected(url, name, **options):
-    host = Host(url, name, **{"patience": 1.5, **options})
-
-    async def answers():
-        await host.flush()
-        return host.arbiter._members and not host.arbiter.troubles()
-
-    await until(answers)
+    host = Host(url, name, **{"grace": 0.3, **options})
+    await host.flush()
     return host
+
+
+@contextlib.asynccontextmanager
+async def impatient(host):
+    """Only while it cannot succeed, so that a loaded machine is not taken for an outage."""
+    await host.flush()
+    host.arbiter._line._seconds = 1
+    yield
+    host.arbiter._line._seconds = 30
 
 
 @on_a_loop
 async def test_a_ticks_claims_take_one_round_trip(url, proxy):
-    a = await connected(proxy.reroute(url), "a", beat=60, busy_beat=60, patience=30)
+    a = await connected(proxy.reroute(url), "a", beat=60, busy_beat=60)
     before = proxy.requests
     verdicts = await a.bid_all([(task(f"j{n}", exclusive=(f"l{n}",)), at(0)) for n in range(1000)])
     assert {verdict.kind for verdict in verdicts} == {"won"}
@@ -46,8 +51,9 @@ async def test_a_ticks_claims_take_one_round_trip(url, proxy):
 @on_a_loop
 async def test_a_host_that_is_cut_off_skips_says_so_and_later_accounts_for_it(url, proxy, caplog):
     a = await connected(proxy.reroute(url), "a")
-    proxy.cut()
-    verdict = await a.verdict(JOB, at(0))
+    async with impatient(a):
+        proxy.cut()
+        verdict = await a.verdict(JOB, at(0))
     assert verdict[:2] == ("skip", UNCLAIMED) and "cannot be reached" in verdict.detail
     for second in range(50):
         bid = asyncio.ensure_future(a.bid(JOB, at(second)))
@@ -68,9 +74,10 @@ async def test_a_host_that_is_cut_off_skips_says_so_and_later_accounts_for_it(ur
 @on_a_loop
 async def test_a_claim_of_unknown_fate_is_not_started_and_leaves_no_hold(url, proxy, late):
     a, b = await connected(proxy.reroute(url), "a", beat=60), Host(url, "b")
-    proxy.cut(requests=late)
-    assert await a.bid(JOB, at(0)) == "skip"
-    assert fires(url) == ([] if late else [("running", "a")])
+    async with impatient(a):
+        proxy.cut(requests=late)
+        assert await a.bid(JOB, at(0)) == "skip"
+    await until(lambda: fires(url) == ([] if late else [("running", "a")]))
     assert await b.bid(task("other"), at(0)) == "won"  # nothing stays locked meanwhile
     proxy.mend()
     await until(lambda: fires(url))
@@ -88,7 +95,6 @@ async def test_an_outcome_outlasts_an_outage_and_a_restart(url, proxy, tmp_path)
     a = await connected(proxy.reroute(url), "a", state=tmp_path)
     assert await a.bid(JOB, at(0)) == "won"
     proxy.cut()
-    await until(a.arbiter.troubles)
     a.release(JOB, at(0), "failure", exit_code=7)
     saved = (tmp_path / "fleet.outbox").read_bytes()
     a.die()
@@ -101,7 +107,7 @@ async def test_an_outcome_outlasts_an_outage_and_a_restart(url, proxy, tmp_path)
 async def test_a_restart_of_the_database_between_ticks_costs_no_fire():
     with postgres.Postgres() as server:
         url = server.database()
-        a = await connected(url, "a", beat=60, busy_beat=60, patience=30, grace=30)
+        a = await connected(url, "a", beat=60, busy_beat=60, grace=30)
         assert await a.bid(JOB, at(0)) == "won"
         server.restart(crash=True)
         a.release(JOB, at(0))
@@ -111,7 +117,9 @@ async def test_a_restart_of_the_database_between_ticks_costs_no_fire():
 
 @on_a_loop
 async def test_a_wrong_password_is_named_but_not_shown(url):
-    verdict = await Host(url.replace(postgres.PASSWORD, "hunter2"), "a").verdict(JOB, at(0))
+    verdict = await Host(url.replace(postgres.PASSWORD, "hunter2"), "a", grace=0).verdict(
+        JOB, at(0)
+    )
     assert "password authentication failed" in verdict.detail and "hunter2" not in verdict.detail
 
 
@@ -120,9 +128,10 @@ async def test_a_table_locked_by_someone_else_is_not_waited_for(url):
     import psycopg
 
     a = await connected(url, "a")
-    with psycopg.connect(url) as other:
-        other.execute("LOCK TABLE ngn_fleet")
-        assert await a.bid(JOB, at(0)) == "skip"
+    async with impatient(a):
+        with psycopg.connect(url) as other:
+            other.execute("LOCK TABLE ngn_fleet")
+            assert await a.bid(JOB, at(0)) == "skip"
     await until(lambda: not a.arbiter.troubles())
     assert await a.bid(JOB, at(1)) == "won"
 
@@ -130,8 +139,9 @@ async def test_a_table_locked_by_someone_else_is_not_waited_for(url):
 @on_a_loop
 async def test_a_message_that_is_overtaken_does_not_free_a_later_claim(url, proxy):
     a = await connected(proxy.reroute(url), "a", beat=0.01)
-    proxy.cut()
-    await until(a.arbiter.troubles)
+    async with impatient(a):
+        proxy.cut()
+        await until(a.arbiter.troubles)
     deliver = proxy.bypass()
     await until(lambda: not a.arbiter.troubles())
     assert await a.bid(JOB, at(0)) == "won"

@@ -19,7 +19,7 @@ from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import Every
 from ngnd.system import clock
 
-QUICK = Pace(beat=0.1, busy_beat=0.05, silence=60, patience=30, grace=0.3, settle=0)
+QUICK = Pace(beat=0.1, busy_beat=0.05, silence=60, patience=30, grace=20, settle=0)
 T0 = (clock.now() - 3_600_000) // 1000 * 1000  # an hour ago, on the second
 
 
