@@ -63,7 +63,8 @@ def obstacle():
         mount -t overlay none -o lowerdir=a,upperdir=b,workdir=c /mnt/root"""
     done = subprocess.run(["unshare", "-mnpCf", "sh", "-c", trial, HOME], capture_output=True)
     if done.returncode:
-        return f"booting test hosts takes namespaces and overlayfs: {done.stderr.decode().strip()}"
+        said = done.stderr.decode().partition("\n")[0].rstrip(".")
+        return f"booting test hosts takes namespaces and overlayfs ({said})"
     return None
 
 
