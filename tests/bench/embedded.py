@@ -67,8 +67,8 @@ async def measure(who, kind, tasks, ticks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ticks", type=int, default=10)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--ticks", type=int, default=33)  # ngnd reads that many fires ahead
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--tasks", type=int, nargs="+", default=[1, 1000])
     parser.add_argument("--case", help=argparse.SUPPRESS)
     args = parser.parse_args()
