@@ -31,7 +31,8 @@ printf 'UsePAM no\nKexAlgorithms curve25519-sha256\n' > /etc/ssh/sshd_config.d/q
 systemctl -q enable systemd-networkd
 # A step of the clock would set these off, and they are slow under emulation.
 systemctl -q mask systemd-networkd-wait-online.service apt-daily.timer apt-daily-upgrade.timer \
-    cron.service dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap.service fstrim.timer man-db.timer
+    cron.service dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap.service \
+    fstrim.timer man-db.timer
 """
 
 
