@@ -71,4 +71,4 @@ class JournalEntries(Listener):
             self._loop.call_later(wait, self._flush, min(2 * wait, 5))
 
     def close(self) -> None:
-        self._journal.drain(2)
+        self._journal.close(2)

@@ -113,7 +113,7 @@ class Output:
         for piece in self._tail:
             self._keep(*piece)
         if self.journal:
-            self.journal.drain(2)
+            self.journal.close(2)
         return "\n".join(self._kept)[-characters:]
 
     def _keep(self, stream: str, status: str, at: int, data: bytes) -> None:

@@ -52,10 +52,12 @@ class Journal:
         except OSError:
             self.waiting.popleft()
 
-    def drain(self, seconds: float) -> None:
-        """Wait for the journal to take everything, but not for longer than this."""
+    def close(self, seconds: float) -> None:
+        """First wait for the journal to take everything, but not for longer than this."""
         deadline = time.monotonic() + seconds
         self.flush()
         while self.waiting and time.monotonic() < deadline:
             time.sleep(0.002)
             self.flush()
+        self.waiting.clear()
+        self._socket.close()
