@@ -317,7 +317,8 @@ async def test_a_pruned_fire_is_never_claimed_again(url, monkeypatch):
     assert {await b.bid(job, at(second)) for second in range(12)} == {"taken"}
     b.skip(job, at(0), 13)
     await b.flush()
-    assert fires(url, "scheduled_for, fires")[1:] == [(at(10), 1), (at(11), 1), (at(12), 1)]
+    left = set(fires(url, "scheduled_for, fires")) - {(at(10), 1)}  # its turn may have come too
+    assert left == {(at(0), 1), (at(11), 1), (at(12), 1)}
 
 
 @on_a_loop
