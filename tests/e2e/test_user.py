@@ -31,6 +31,7 @@ class Dev:
 @pytest.fixture
 def dev(box):
     box.sh("id dev || useradd -m dev; rm -rf /home/dev/.config /home/dev/*")
+    box.sh("systemctl restart systemd-logind")  # it does not outlive a test that restarts D-Bus
     user = Dev(box)
     box.sh(f"runuser -u dev -- mkdir {ROOT} && loginctl enable-linger dev")
     box.sh(f"systemctl start user@{user.uid}")
