@@ -23,8 +23,17 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_asyncio_without_tls() -> None:
+    """The daemon's loop speaks no TLS, and OpenSSL would be a tenth of its memory."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        __import__("asyncio")
+        del sys.modules["ssl"]
+
+
 def main() -> int:
     args = make_parser().parse_args()
+    _import_asyncio_without_tls()
     from ngnd.daemon.serve import serve
     from ngnd.sources.settings_file import load_settings
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -32,7 +33,7 @@ from ngnd.notify.notifier import Notifier
 from ngnd.sources.catalog import Catalog
 from ngnd.sources.settings_file import load_settings
 from ngnd.store.books import Books
-from ngnd.system import clock, service
+from ngnd.system import clock, memory, service
 from ngnd.system.identity import boot_id
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Daemon:
         premises.post_trouble(settings, None)
         self.books.on_trouble = self._storage_trouble
         self._executor = SupervisedExecutor(host, premises.surroundings(settings), nursery)
-        memory, pattern = self.books.memory, role.schedule
+        left, pattern = self.books.memory, role.schedule
         world = World(
             now=clock.now,
             executor=self._executor,
@@ -85,9 +86,9 @@ class Daemon:
             host=self._name,
             max_running=settings.max_running or MAX_RUNNING,
             boot=boot,
-            last_id=memory.last_id,
-            standings=memory.standings,
-            pauses=memory.pauses,
+            last_id=left.last_id,
+            standings=left.standings,
+            pauses=left.pauses,
         )
         chosen = chooser(pattern, settings.place.root) if isinstance(pattern, str) else None
         self.engine = Engine(world, chosen or (lambda task: bool(pattern)))
@@ -111,15 +112,17 @@ class Daemon:
             stack.callback(self._control.close)
             self._status.ready()  # before the first scope: systemd orders those after us
             stack.callback(Loop(self.engine).close)
-            memory, world = self.books.memory, self.engine.world
-            self.engine.begin(new_boot=memory.boot not in ("", world.boot))
-            memory.runs.clear()
+            left, world = self.books.memory, self.engine.world
+            self.engine.begin(new_boot=left.boot not in ("", world.boot))
+            left.runs.clear()
             self._status.send()
             await self.books.settled()
             await self._control.open()
             if self._role.on_ready:
                 self._role.on_ready(self.status() | {"live_url": live_url})
             self.idle()
+            gc.freeze()  # what is loaded by now stays, and no collection need stop to look at it
+            memory.give_back()
             await self._finished.wait()
             service.notify(STOPPING=1)
             self.engine.halt(call_off=False)
@@ -131,6 +134,7 @@ class Daemon:
         if self._executor.around.journal:
             entries = JournalEntries()
             world.listeners = [entries, *world.listeners]
+            self._executor.on_wake = entries.flush  # so that a start comes before its output
             stack.callback(entries.close)
         if self.settings.coordinator:
             self._join_fleet(self.settings.coordinator, stack)

@@ -23,11 +23,11 @@ class JournalEntries(Listener):
     def __init__(self) -> None:
         self._journal = journal.Journal()
         self._loop = asyncio.get_running_loop()
-        self._flushing = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def started(self, task: Task, run: Run) -> None:
         attempt = f", attempt {run.attempt}" if run.attempt > 1 else ""
-        self._send(run, STARTED, journal.INFO, f"started{attempt}")
+        self._send(run, STARTED, journal.INFO, f"started{attempt}", within=1)
 
     def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
         if run.status == "skipped":
@@ -46,7 +46,7 @@ class JournalEntries(Listener):
                 run, ENDED, journal.ERROR, f"failed{took}: {run.reason}: {run.detail}{again}"
             )
 
-    def _send(self, run: Run, kind: str, priority: int, text: str) -> None:
+    def _send(self, run: Run, kind: str, priority: int, text: str, within: float = 0) -> None:
         entry = journal.fields(
             MESSAGE=f"Run {run.id} {text}",
             MESSAGE_ID=kind,
@@ -58,17 +58,24 @@ class JournalEntries(Listener):
             NGN_SCHEDULED_FOR=run.scheduled_for,
         )
         self._journal.waiting.append(journal.run_fields(run.task, run.id, run.unit) + entry)
-        if not self._flushing:
-            self._flushing = True
-            self._loop.call_later(0.001, self._flush, 0.01)
+        if self._timer is None or self._loop.time() + within < self._timer.when():
+            self._flush_in(within, 0.01)
 
-    def _flush(self, patience: float) -> None:
-        before = len(self._journal.waiting)
+    def _flush_in(self, wait: float, patience: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(wait, self.flush, patience)
+
+    def flush(self, patience: float = 0.01) -> None:
+        """Starts wait for this call, which comes once their tick's jobs are all under way."""
+        waiting, before = self._journal.waiting, len(self._journal.waiting)
         self._journal.flush()
-        self._flushing = bool(self._journal.waiting)
-        if self._flushing:
-            wait = patience if len(self._journal.waiting) == before else 0.01
-            self._loop.call_later(wait, self._flush, min(2 * wait, 5))
+        if waiting:
+            wait = patience if len(waiting) == before else 0.01
+            self._flush_in(wait, min(2 * wait, 5))
+        elif self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     def close(self) -> None:
         self._journal.close(2)

@@ -10,7 +10,6 @@ import os
 import resource
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -22,7 +21,7 @@ from ngnd.daemon.daemon import Daemon, Role
 from ngnd.engine.ports import Listener
 from ngnd.executor.host import Host, survey
 from ngnd.executor.nursery import Nursery
-from ngnd.system import journal
+from ngnd.system import journal, memory
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -40,8 +39,11 @@ def serve(
 ) -> int:
     """Block until stopped. Raises RefusedError if it cannot start."""
     _log_to_stderr()
+    memory.share_one_heap()
     with contextlib.ExitStack() as stack:
         if extra:
+            import tempfile
+
             state = stack.enter_context(tempfile.TemporaryDirectory(prefix="ngn-"))
             settings = replace(settings, place=settings.place._replace(state=state, runtime=state))
         stack.callback(os.close, premises.occupy(settings, on_demand=schedule is False))

@@ -13,7 +13,7 @@ from ngnd.engine.engine import Engine
 from ngnd.engine.ports import Listener
 from ngnd.system import service
 
-SOON, REST = 0.2, 2.0  # seconds before a new line, and between two
+SOON, REST = 0.2, 5.0  # seconds before a new line, and between two
 
 
 class StatusLine(Listener):

@@ -8,7 +8,7 @@ import time
 from ngnd.engine.engine import Engine
 from ngnd.system import clock
 
-EARLY = 400_000  # ns: waking takes about this long, so wake before a tick and watch it come
+EARLY = 300_000  # ns: waking takes about this long, so wake before a tick and watch it come
 STEP = 100  # ms: a smaller change of the clock changes no plan
 
 

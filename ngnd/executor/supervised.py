@@ -42,6 +42,7 @@ SHUTDOWN = ("TransactionIsDestructive", "ShuttingDown", "canceled")
 class SupervisedExecutor:
     def __init__(self, host: Host, around: Surroundings, nursery: Nursery | None = None) -> None:
         self.around = around
+        self.on_wake: Callable[[], None] = lambda: None  # a tick's supervisors are about to
         self.loop = asyncio.get_running_loop()
         self._host, self.nursery = host, nursery or Nursery()
         self._boot = boot_id()[:8]
@@ -145,6 +146,7 @@ class SupervisedExecutor:
         crowd, self._hushed = self._hushed, []
 
         def wake() -> None:
+            self.on_wake()
             for handle in crowd:
                 handle.tell_started()
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 GATHER = 0.04  # seconds: a short job's start and end then cost one transaction
+AFTER_TICK = 0.1  # seconds, for what a tick writes: its jobs start first
 CLAIM_BY = 0.15  # seconds before its tick that a claim is written, with all others so far
 LONGEST_GATHER = 2
 
@@ -78,11 +79,11 @@ class Books:
     def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
         self._runs[run.id] = (run, True)
         self._batch.history.done += [done] if done else []
-        self._soon(durable=run.status != "running")
+        self._soon(GATHER if run.over else AFTER_TICK, durable=run.status != "running")
 
     def stand(self, key: str, standing: Standing | None, next_at: Instant | None) -> None:
         self._standings[key] = (standing, next_at)
-        self._soon()
+        self._soon(AFTER_TICK)
 
     def define(self, task: Task, now: Instant) -> str:
         entries = self._batch.history

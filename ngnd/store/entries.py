@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import sqlite3
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -63,7 +63,8 @@ SAVE_RECORD = {
 
 def digest(task: Task) -> str:
     """Of what the history may show, so that it cannot be used to guess what it may not."""
-    return hashlib.sha256(f"{task.shown}\0{_code(task)}".encode(errors="replace")).hexdigest()[:16]
+    text = f"{task.shown}\0{_code(task)}".encode(errors="replace")
+    return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"  # hashlib would load all of OpenSSL
 
 
 def _code(task: Task) -> str | None:
@@ -86,8 +87,10 @@ class Entries:
 
     @property
     def size(self) -> int:
-        """Roughly, the bytes that its records hold in memory."""
-        return sum(len(r.get("value") or "") + 400 for *_, items in self.records for r in items)
+        """Roughly, the bytes that its runs and records take."""
+        texts = [run["result"] for run in self.runs.values()]
+        texts += [record.get("value") for *_, records in self.records for record in records]
+        return sum(len(text or "") + 400 for text in texts)
 
     def drop_output(self) -> None:
         note = {"stream": "ngn", "status": "warning"}

@@ -17,13 +17,14 @@ from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Retention
 from ngnd.store import retention, schema
 from ngnd.store.entries import Entries
-from ngnd.system import clock
+from ngnd.system import clock, memory
 from ngnd.system.identity import process_identity
 from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
 
 BUSY, RETRY = 0.25, 0.5  # seconds
 TROUBLE_AFTER = 2  # seconds for which a lock is nobody's business
 MAX_WAITING = 64 << 20  # bytes of output
+LARGE = 1 << 20  # bytes written, after which there is memory to give back
 AT_ONCE = 200  # batches
 DAY, YEAR = 86_400_000, 365 * 86_400_000
 ORPHANS = """
@@ -59,7 +60,7 @@ class History:
         self._inode = 0
         self._jobs = queue.SimpleQueue[Job]()
         self._waiting: deque[Entries] = deque()
-        self._waiting_size = 0
+        self._waiting_size = self._written_size = self._untrimmed = 0
         self._present = Entries()  # all that describes the present, for a file that is behind
         self._introduced = self._behind = False
         self._allowance = 0  # bytes beyond which to prune without waiting
@@ -183,10 +184,16 @@ class History:
                 self._present.write(db, host)
         self._introduced, self._behind = True, self._behind and not caught_up
         for _ in batches:
-            self._waiting_size -= self._waiting.popleft().size
+            size = self._waiting.popleft().size
+            self._waiting_size -= size
+            self._written_size += size
+            self._untrimmed += size
         self._failing_since = None
         self._complain(None)
         self._written(batches)
+        if not self._waiting and self._untrimmed > LARGE:
+            self._untrimmed = 0
+            memory.give_back()
 
     def _introduce(self, db: sqlite3.Connection) -> None:
         """Replace what an earlier scheduler said of the present."""
@@ -232,13 +239,19 @@ class History:
         if self._pruning is None:
             rested = time.monotonic() - self._pruned_at
             due = rested > min(600, self.policy.age / 10_000)
-            if not (due or (rested > 1 and retention.used(db) > self._allowance)):
+            if not (
+                due or (self._written_size > self.policy.size // 50 and self._has_outgrown(db))
+            ):
                 return
             self._pruning = retention.prune(db, self.policy, self._trusted_now(db))
         if next(self._pruning, False) is False:
             self._pruning, self._pruned_at = None, time.monotonic()
             # If the latest runs alone are over the cap, trying again at once would be in vain.
             self._allowance = max(self.policy.size, retention.used(db) * 21 // 20)
+
+    def _has_outgrown(self, db: sqlite3.Connection) -> bool:
+        self._written_size = 0
+        return retention.used(db) > self._allowance
 
     def _trusted_now(self, db: sqlite3.Connection) -> int:
         """The time for ageing runs. A clock that leaps ahead must not empty the history."""

@@ -68,6 +68,8 @@ class Supervisor:
         watch = self._watch
         if not watch.all_stored or watch.verdict or watch.has_children or self._flawed:
             return False
+        if watch.flooded:  # it has grown
+            return False
         os.close(self._gate)
         os.chdir("/")
         watch.tree.close()

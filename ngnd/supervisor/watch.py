@@ -45,7 +45,7 @@ class Watch:
         self.peak = 0
         self._spec, self._link, self._output, self._signals = spec, link, output, signals
         self._pid = 0
-        self.has_children = self._flooded = False
+        self.has_children = self.flooded = False
         self._pipes: dict[int, Stream] = {}
         self._timers: dict[Callable[[], None], float] = {}
 
@@ -155,8 +155,8 @@ class Watch:
     def _read(self, descriptor: int) -> None:
         if data := os.read(descriptor, READ_SIZE):
             self._pipes[descriptor].feed(data)
-            if len(data) == READ_SIZE and not self._flooded:
-                self._flooded = True
+            if len(data) == READ_SIZE and not self.flooded:
+                self.flooded = True
                 with contextlib.suppress(OSError):  # so that the job waits for us less often
                     fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIPE_SIZE)
         else:

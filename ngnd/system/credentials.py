@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
-ACCOUNT_FILES = ("/etc/passwd", "/etc/group")
+ACCOUNT_FILES = [path for path in ("/etc/passwd", "/etc/group") if os.path.exists(path)]
 
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong)
@@ -32,7 +32,7 @@ def peer_uid(link: socket.socket) -> int:
 
 def account(user: str | None, group: str | None) -> Account:
     """Remembered until the local files change, or for a minute: a look-up may ask a server."""
-    files = [os.stat(path).st_ctime_ns for path in ACCOUNT_FILES if os.path.exists(path)]
+    files = [os.stat(path).st_ctime_ns for path in ACCOUNT_FILES]
     return _account(user, group, (*files, time.monotonic() // 60))
 
 

@@ -15,6 +15,7 @@ SYSTEMD = "org.freedesktop.systemd1"
 MANAGER = ("/org/freedesktop/systemd1", f"{SYSTEMD}.Manager")
 AT_ONCE = 64  # calls; the bus allows 128 pending replies
 PATIENCE = 20  # seconds for a reply, and again for the job
+PATROL = 3000  # ms
 LONGEST_NAME = 200
 
 
@@ -57,7 +58,8 @@ class Manager:
         self._jobs: dict[str, tuple[float, Done]] = {}
         self._calls = 0
         self._patrol: Any = None
-        self._closed = False
+        self._subscription: int | None = None
+        self._busy = self._closed = False
         self._context.push_thread_default()
         try:
             question = GLib.Variant("(ss)", (MANAGER[1], "ControlGroup"))
@@ -92,20 +94,26 @@ class Manager:
         if self._bus is None or self._bus.con.is_closed():
             # Not the shared SystemBus(), which ends the process when the bus restarts.
             self._bus = self._pydbus.connect(_address())
-            self._bus.con.signal_subscribe(
+            self._subscription = None
+        return self._bus.con
+
+    def _listen(self) -> None:
+        """Only while scopes are being made, or every job on the host would wake us."""
+        self._busy, connection = True, self._connection()
+        if self._subscription is None:
+            self._subscription = connection.signal_subscribe(
                 SYSTEMD, MANAGER[1], "JobRemoved", MANAGER[0], None, 0, self._job_removed
             )
-        return self._bus.con
+        if self._patrol is None:
+            self._patrol = self._glib.timeout_source_new(PATROL)
+            self._patrol.set_callback(self._give_up)
+            self._patrol.attach(self._context)
 
     def _serve(self) -> None:
         self._context.push_thread_default()
         while not self._closed:
             while self._queue and self._calls < AT_ONCE:
                 self._call(*self._queue.popleft())
-            if self._jobs and self._patrol is None:
-                self._patrol = self._glib.timeout_source_new(1000)
-                self._patrol.set_callback(self._give_up)
-                self._patrol.attach(self._context)
             self._context.iteration(True)
         if not self._bus.con.is_closed():
             self._bus.con.close()
@@ -124,6 +132,7 @@ class Manager:
 
         try:
             parsed = self._glib.Variant.parse(None, arguments, None, None)
+            self._listen()
             self._connection().call(
                 SYSTEMD, *MANAGER, method, parsed, None, 0, PATIENCE * 1000, None, replied
             )
@@ -149,9 +158,12 @@ class Manager:
         now, cut_off = time.monotonic(), self._bus.con.is_closed()
         for unit in [unit for unit, (until, _) in self._jobs.items() if cut_off or until < now]:
             self._jobs.pop(unit)[1](Refusal("", "systemd did not report back"))
-        if not self._jobs:
-            self._patrol = None
-        return bool(self._jobs)
+        busy, self._busy = self._busy or bool(self._jobs), False
+        if not busy:
+            if self._subscription is not None:
+                self._bus.con.signal_unsubscribe(self._subscription)
+            self._patrol = self._subscription = None
+        return busy
 
 
 def _address() -> str:

@@ -76,10 +76,10 @@ def megabytes(pids, kind="Pss"):
 
 
 def switches(pids):
-    """How often all their threads have left a CPU."""
+    """How often each of their threads has left a CPU."""
     threads = [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/status")]
     kinds = ("voluntary_ctxt_switches", "nonvoluntary_ctxt_switches")
-    return sum(_field(thread, kind) for thread in threads for kind in kinds)
+    return {thread: sum(_field(thread, kind) for kind in kinds) for thread in threads}
 
 
 def cpu_ms(pids=()):

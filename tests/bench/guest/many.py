@@ -124,7 +124,7 @@ def idle():
         pids = NGND.processes()
         before = switches(pids)
         time.sleep(seconds)
-        woken = switches(pids) - before
+        woken = sum(now - before.get(thread, 0) for thread, now in switches(pids).items())
     # The watchdog is fed every 30 s. Its message wakes PID 1, which may take the CPU once.
     allowed = 2 * math.ceil(seconds / 30)
     yield Figure(f"idle: context switches in {seconds} s", "", woken, must=Goal(most=allowed))

@@ -62,7 +62,12 @@ def one():
 def crowd():
     """200 jobs on one tick: start delay and CPU"""
     goals = {"must": Goal(times=3), "aim": Goal(times=6)}
-    return measure("200 jobs", stampers(200, 5), 2, among=ALL, delay=goals, cpu=CPU_GOALS)
+    return measure("200 jobs", stampers(200, 5), 4, among=ALL, delay=goals, cpu=CPU_GOALS)
+
+
+def cold():
+    """the same, too seldom for any supervisor to be used again"""
+    return measure("200 jobs, cold", stampers(200, 20), 1)
 
 
 def python():

@@ -1,0 +1,20 @@
+"""Keeping a long-lived process small. These calls are glibc's; other C libraries need none."""
+
+from __future__ import annotations
+
+import ctypes
+
+M_ARENA_MAX = -8
+
+_libc = ctypes.CDLL(None)
+
+
+def share_one_heap() -> None:
+    """Or each thread gets its own, and keeps the most that it ever used."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(M_ARENA_MAX, 1)
+
+
+def give_back() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
