@@ -61,7 +61,7 @@ class History:
         self._jobs = queue.SimpleQueue[Job]()
         self._waiting: deque[Entries] = deque()
         self._waiting_size = self._written_size = self._untrimmed = 0
-        self._present = Entries()  # all that describes the present, for a file that is behind
+        self._present = Entries()  # for a file that is new or behind
         self._introduced = self._behind = False
         self._allowance = 0  # bytes beyond which to prune without waiting
         self._failing_since: float | None = None
@@ -77,8 +77,13 @@ class History:
         """Start writing. Returns the highest run id in use, here or in the ledger."""
         self._open_ids = open_ids
         try:
-            highest = self._connect().execute("SELECT max(id) FROM task_runs").fetchone()[0]
-            last_id = max(last_id, highest or 0)
+            db = self._connect()
+            last_id = max(last_id, db.execute("SELECT max(id) FROM task_runs").fetchone()[0] or 0)
+            for pid, identity in db.execute("SELECT pid, identity FROM daemon").fetchall():
+                if pid != os.getpid() and process_identity(pid) == identity:
+                    raise RefusedError(
+                        f"pid {pid} is writing to {self._file.path}; give each its own db_path"
+                    )
         except (sqlite3.Error, OSError) as error:
             if not last_id:  # there is no telling which ids are free
                 raise RefusedError(self._explain(error)) from None
@@ -238,10 +243,7 @@ class History:
             return
         if self._pruning is None:
             rested = time.monotonic() - self._pruned_at
-            due = rested > min(600, self.policy.age / 10_000)
-            if not (
-                due or (self._written_size > self.policy.size // 50 and self._has_outgrown(db))
-            ):
+            if rested < min(600, self.policy.age / 10_000) and not self._has_outgrown(db):
                 return
             self._pruning = retention.prune(db, self.policy, self._trusted_now(db))
         if next(self._pruning, False) is False:
@@ -250,6 +252,8 @@ class History:
             self._allowance = max(self.policy.size, retention.used(db) * 21 // 20)
 
     def _has_outgrown(self, db: sqlite3.Connection) -> bool:
+        if self._written_size < self.policy.size // 50:
+            return False
         self._written_size = 0
         return retention.used(db) > self._allowance
 

@@ -9,7 +9,7 @@ import pytest
 from ngnd.core.settings import Retention
 from ngnd.store import retention, schema
 from tests.support import histories, wait_for
-from tests.support.project import BIN
+from tests.support.project import BIN, Project
 
 PULSE = "every: 500ms\noverlap: allow\ncommand: echo $NGN_RUN_ID | tee -a ran"
 
@@ -71,6 +71,11 @@ def test_a_history_from_a_newer_release_is_refused(project):
     with contextlib.closing(sqlite3.connect(project.place.history)) as db:
         db.execute(f"PRAGMA user_version = {schema.VERSION + 1}")
     assert "newer release" in refusal(project)
+
+
+def test_two_schedulers_cannot_share_a_history(project, tmp_path):
+    other = Project(tmp_path / "other", f"db_path: {project.start().place.history}")
+    assert "its own db_path" in refusal(other)
 
 
 def test_somebody_elses_database_is_refused(project):
