@@ -134,6 +134,6 @@ class AdoptingRunner(Runner):
         elif run.attempt > 1:
             self._await_retry(attempt)
         elif in_time or run.detail:  # one with a detail was waiting at a gate, as it may
-            self.gates.enter(attempt)
+            self._enter_when_due(attempt)
         else:
             self.skip(attempt, MISSED, "the scheduler stopped before it could start")

@@ -134,6 +134,9 @@ class Engine:
 
     def begin(self, *, new_boot: bool = False) -> None:
         self._going = True
+        for attempt in self.open:
+            if attempt.run.trigger == "after":
+                attempt.needs = self._shared_upstream(attempt.slot)
         self._runner.begin()
         for key, standing in self.world.standings.items():
             if standing.timing and not (key in self.slots and self.slots[key].defined):
@@ -198,6 +201,8 @@ class Engine:
         attempt = Attempt(slot, slot.task, self._run_now(slot, trigger), env=env, needs=needs)
         if isinstance(slot.task.timing, FromEnd):
             self._ticker.unplan(slot)
+        if not attempt.by_hand:
+            attempt.run.due_at += slot.jitter
         self._runner.fire(attempt)
         return attempt
 
@@ -297,17 +302,20 @@ class Engine:
         if not (keys and self._going and slot.defined and self._schedules(slot.task)):
             return
         # In a fleet, shared tasks may have succeeded elsewhere: one here is reason enough to ask.
-        shares = self.world.arbiter_of
-        shared = tuple(
-            key
-            for key in keys
-            if shares(slot.task) and key in self.slots and shares(self.slots[key].task)
-        )
+        shared = self._shared_upstream(slot)
         local = all(key in satisfied for key in keys if key not in shared)
         if local and (not shared or any(key in satisfied for key in shared)):
             slot.standing.satisfied = ()
             self.world.stand(slot)
             self._fire_now(slot, "after", needs=shared)
+
+    def _shared_upstream(self, slot: Slot) -> tuple[str, ...]:
+        shares = self.world.arbiter_of
+        return tuple(
+            key
+            for key in _upstream(slot.task)
+            if shares(slot.task) and key in self.slots and shares(self.slots[key].task)
+        )
 
 
 def _upstream(task: Task) -> tuple[str, ...]:

@@ -104,6 +104,18 @@ class Runner:
                 world.now() + delay, lambda: self.gates.enter(attempt), relative=True
             )
         else:
+            self._enter_when_due(attempt)
+
+    def _enter_when_due(self, attempt: Attempt) -> None:
+        """A fire with no tick waits out its jitter in a row, so that a restart keeps it."""
+        run, now = attempt.run, self._world.now()
+        left = min(run.due_at - now, attempt.slot.jitter)
+        if left > 0 and run.trigger in ("after", "reboot"):
+            self.hold(attempt, Phase.WAITING, "waiting out its jitter")
+            attempt.timer = self._world.agenda.add(
+                now + left, lambda: self.gates.enter(attempt), relative=True
+            )
+        else:
             self.gates.enter(attempt)
 
     def fire_together(self, attempts: Sequence[Attempt]) -> None:

@@ -172,6 +172,21 @@ def test_jitter_is_fixed_and_survives_reloads_and_restarts():
     assert [(start.fire, start.at) for start in sim.starts] == [(START + HOUR, due[0])]
 
 
+@pytest.mark.parametrize("timing", [Reboot(), After(("first",))], ids=["reboot", "after"])
+def test_jitter_delays_a_fire_that_has_no_tick_and_outlasts_a_restart(timing):
+    sim = running(task("first", Manual()), task(timing=timing, jitter=HOUR))
+    delay = sim.engine.slots["job"].jitter
+    assert delay > 10 * SECOND
+    sim.advance(500)
+    sim.cut_power()
+    sim.start(new_boot=True).engine.trigger("first")
+    sim.advance(5 * SECOND)
+    sim.crash()
+    sim.start().advance(HOUR)
+    [start] = [start for start in sim.starts if start.task.key == "job"]
+    assert delay <= start.at - start.fire < delay + SECOND
+
+
 def test_jitter_spreads_alike_keys():
     delays = {policy.jitter_of(task(f"job-{n}", jitter=10_000), "h") // 1000 for n in range(100)}
     assert delays == set(range(10))
