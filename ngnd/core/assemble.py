@@ -18,14 +18,14 @@ from ngnd.core.task import (
     PythonTarget,
     Target,
 )
-from ngnd.core.timing import After, Every, FromEnd, Manual, Reboot, Timing
+from ngnd.core.timing import Every, FromEnd, Manual, Reboot, Timing
 
 _WHEN = ("schedule", "every", "after")
 _WHAT = ("command", "target")
 RIVALS = {name: group for group in (_WHEN, _WHAT) for name in group}  # one of each group
 
 _BASH = ("bash", "-e", "-o", "pipefail", "-c")
-_NO_FIXED_TIMES = (After, FromEnd, Reboot)
+_DAY = 86_400_000
 _CALL_TIMEOUT = 30_000
 _REBOOT = Reboot()
 _WORDS: dict[str, Timing] = {"@manual": Manual(), "@reboot": _REBOOT}
@@ -119,21 +119,23 @@ def _idle(name: str, values: Values, timing: Timing, target: Target) -> str | No
             return "is only for a .py target; name the interpreter in the command instead"
         case "budget" if not is_code:
             return "is only for Python task files and handlers; use timeout"
-        case "success_codes" if not isinstance(target, FileTarget):
-            return "is only for a command or a file target"
+        case "success_codes" if not isinstance(target, FileTarget | PythonTarget):
+            return "is only for a command, a file target or a task file"
         case "stdin" if isinstance(target, ApiTarget):
             return "is not sent by an api target; use the target's body"
         case "lock_wait" if value and not values.get("exclusive"):
             return "has no lock to wait for; name one in exclusive"
-        case "timezone" if value != "UTC" and isinstance(timing, Every | FromEnd):
-            return "has no effect on every, which counts real time; use schedule for local times"
-        case "catch_up" | "grace" if value != "none" and isinstance(timing, _NO_FIXED_TIMES):
-            return "is about missing a fixed time; use it with a cron schedule or a plain every"
-        case "jitter" if value and isinstance(timing, After | Reboot):
-            return "delays only a cron schedule or every; start the command with a sleep instead"
+        case "timezone" if value != "UTC" and _at_midnight(timing):
+            return "has no effect on every, whose days start in UTC; use schedule for local times"
+        case "grace" if isinstance(timing, FromEnd):
+            return "is about missing a fixed time; counted from the end, a late fire always runs"
         case "each_host" if not value and timing is _REBOOT:
             return "is always true for @reboot; leave it out"
     return None
+
+
+def _at_midnight(timing: Timing) -> bool:
+    return isinstance(timing, Every) and timing.interval % _DAY == 0
 
 
 def is_python_file(target: Target) -> bool:

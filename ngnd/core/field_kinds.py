@@ -62,14 +62,8 @@ def _variables(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
-def _absolute(path: str) -> str:
-    if not path.startswith("/"):
-        raise InvalidError("must be a full path, starting with /")
-    return path
-
-
 def _retry(parts: dict[str, Any]) -> Retry:
-    if "delay" in parts and parts.get("attempts", 1) == 1:
+    if "delay" in parts and "attempts" not in parts:
         raise PartError(("delay",), "has nothing to delay; set `attempts` to 2 or more")
     return Retry(**parts)
 
@@ -143,7 +137,7 @@ LIMIT_PARTS = {
     "output": v.size(0, 32 << 20),
 }
 
-_PATHS = v.some(v.LINE.then(_absolute))
+_PATHS = v.some(v.LINE)
 SANDBOX_PARTS = {"writable": _PATHS, "readable": _PATHS, "network": v.FLAG}
 SANDBOX = v.either(
     Kind(_plain_sandbox, {"enum": ["system", "strict", "none"]}),

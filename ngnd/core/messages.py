@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         next_at: int | None
         slot_end: int | None  # the next fire, less the margin for winding down
         budget: int | None
+        success_codes: list[int]
         retry_until: int | None  # a failure before this time would be retried
         secrets: list[str]  # the variables that an api target may use as ${NAME}
         data_folder: str  # where the task's databases go; it exists

@@ -146,6 +146,7 @@ def _brief(launch: Launch, around: Surroundings) -> dict[str, Any]:
             run.scheduled_for if run.trigger == "schedule" else run.due_at, launch.next_at
         ),
         "budget": task.budget,
+        "success_codes": list(task.success_codes),
         "retry_until": launch.retry_until,
         "secrets": [name for name, _ in task.secrets],
         "database": f"{name}.db",

@@ -35,7 +35,7 @@ class Attempt:
         except SystemExit as stop:
             self.leave_if_forked(stop)
             self.exit_code = _exit_code(stop)
-            if self.exit_code:
+            if self.exit_code not in self.brief.get("success_codes", (0,)):
                 said = not isinstance(stop.code, (int, type(None)))
                 detail = describe(stop) if said else f"exit code {self.exit_code}"
                 self.report(status="failure", reason="exit", detail=detail)

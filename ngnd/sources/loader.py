@@ -6,6 +6,7 @@ import functools
 import os
 import resource
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ngnd.core.assemble import is_python_file
@@ -106,6 +107,12 @@ class Loader:
             task["secrets"] = tuple(
                 (name, self._path(task, "secrets", path)) for name, path in task["secrets"]
             )
+        if sandbox := task.get("sandbox"):
+            task["sandbox"] = replace(
+                sandbox,
+                writable=tuple(self._path(task, "sandbox.writable", p) for p in sandbox.writable),
+                readable=tuple(self._path(task, "sandbox.readable", p) for p in sandbox.readable),
+            )
         target = task["target"]
         if is_python_file(target) and "python" not in task:
             script = os.path.join(task["cwd"] or "/", target.argv[0])
@@ -120,7 +127,7 @@ class Loader:
         if path.startswith("/"):
             return path
         if self._root is None:
-            raise PartError((field,), "must be a full path, starting with / or ~/")
+            raise PartError(field.split("."), "must be a full path, starting with / or ~/")
         return os.path.normpath(os.path.join(self._root, path))
 
     def _references(self, task: Arguments) -> None:

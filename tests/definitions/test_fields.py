@@ -48,6 +48,11 @@ GOOD = [
     ("timezone: Europe/Berlin", "timezone", "Europe/Berlin"),
     ("jitter: 1h30m", "jitter", 5_400_000),
     ("grace: 0s", "grace", 0),
+    ("timezone: Asia/Tokyo\nevery: 90m", "timezone", "Asia/Tokyo"),
+    ("jitter: 1m\nschedule: '@reboot'", "jitter", 60_000),
+    ("grace: 1h\nschedule: '@reboot'", "grace", 3_600_000),
+    ("catch_up: last\nevery: {interval: 1m, from: end}", "catch_up", "last"),
+    ("retry: {attempts: 1, delay: 1s, breaker: {after: 2}}", "retry", Retry(1, 1000, Breaker(2))),
     ("catch_up: last", "catch_up", "last"),
     ("command: a | b", "target", FileTarget(("bash", "-e", "-o", "pipefail", "-c", "a | b"))),
     ("command: a\nshell: /bin/sh", "target", FileTarget(("/bin/sh", "-c", "a"))),
@@ -120,8 +125,7 @@ BAD = [
     ('timing: "61 * * * *"', "timing", "61"),
     ("timezone: Europe/Berln", "timezone", "Berl"),
     ("timezone: Asia/Tokyo\nevery: 1d", "timezone", "no effect"),
-    ("jitter: 1m\nafter: x", "jitter", "only a cron schedule"),
-    ("catch_up: all\nevery: {interval: 1m, from: end}", "catch_up", "fixed time"),
+    ("grace: 1h\nevery: {interval: 1m, from: end}", "grace", "fixed time"),
     ("shell: /bin/sh", "shell", "a list needs no shell"),
     ("python: /v/py", "python", "only for a .py target"),
     ("budget: 1m", "budget", "use timeout"),
@@ -129,8 +133,8 @@ BAD = [
     (f"stdin: x\n{API}", "stdin", "body"),
     (f"sandbox: strict\n{API}", "sandbox", "network: true"),
     ("allow_setuid: true\nsandbox: system", "allow_setuid", "sandbox"),
-    ("sandbox: {writable: [data]}", "sandbox.writable", "full path"),
     ("lock_wait: 1m", "lock_wait", "exclusive"),
+    ("after: []", "after", "empty list"),
     ("notify: {to: opps}", "notify.to", "not a channel"),
     ("notify: {failures: 2}", "notify", "needs `to`"),
     ("target: {type: api}", "target", "needs `url`"),
@@ -199,6 +203,8 @@ def test_relative_paths_count_from_the_project(task, tmp_path):
     loaded = task(with_base("cwd: data\nenv_file: e\nsecrets: {T: s/t}"))
     assert (loaded.cwd, loaded.env_file) == (f"{tmp_path}/data", f"{tmp_path}/e")
     assert loaded.secrets == (("T", f"{tmp_path}/s/t"),)
+    boxed = task(with_base("sandbox: {writable: out, readable: [~/in, /srv]}")).sandbox
+    assert boxed == Sandbox(True, (f"{tmp_path}/out",), (os.path.expanduser("~/in"), "/srv"))
 
 
 def test_a_python_script_that_is_not_executable_gets_an_interpreter(task, tmp_path):

@@ -97,6 +97,12 @@ def test_endings(run, body, expected):
     assert (row["status"], row["reason"], row["exit_code"]) == expected
 
 
+@pytest.mark.parametrize(("code", "status"), [(24, "success"), (3, "failure")])
+def test_success_codes_judge_an_exit(run, code, status):
+    row = run(f'import sys\nngn = {{"success_codes": [0, 24]}}\ndef task(): sys.exit({code})')
+    assert (row["status"], row["exit_code"]) == (status, code)
+
+
 def test_a_result_is_made_fit_for_json(run):
     row = run("""
         import dataclasses, datetime, decimal
