@@ -60,7 +60,11 @@ class RowParser:
     def __init__(self, place: str = "row") -> None:
         self._place = place
 
-    def parse(self, entry: Mapping[str, Any]) -> Definition:
+    def parse(self, entry: Any) -> Definition:
+        if hasattr(entry, "_asdict"):  # a named tuple, or SQLAlchemy's row
+            entry = entry._asdict()
+        elif hasattr(entry, "keys") and not isinstance(entry, Mapping):  # sqlite3's, or asyncpg's
+            entry = dict(entry)
         if not isinstance(entry, Mapping):
             problem = Problem(self._place, None, None, "an entry is not an object of fields")
             raise DefinitionError([problem])

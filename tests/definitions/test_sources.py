@@ -1,5 +1,6 @@
 """One contract for the five kinds of source, and then what is particular to each."""
 
+import collections
 import contextlib
 import json
 import os
@@ -336,6 +337,16 @@ def built(definition):
 def test_a_row_s_key_cannot_move_its_origin_to_another_folder():
     origin = built(RowParser("/etc/ngn.d/app.db").parse(row("x/../../../root/y"))).origin
     assert os.path.dirname(origin.file) == "/etc/ngn.d"
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["sqlite3.Row", "namedtuple"])
+def test_a_driver_s_own_row_will_do(named):
+    with contextlib.closing(sqlite3.connect(":memory:")) as link:
+        link.row_factory = sqlite3.Row
+        found = link.execute("SELECT 'k' AS key, 1000 AS every, 'x' AS command").fetchone()
+    entry = collections.namedtuple("Row", found.keys())(*found) if named else found
+    task = built(RowParser().parse(entry))
+    assert (task.key, task.timing.interval) == ("k", 1000)
 
 
 def test_a_row_has_json_in_its_columns():
