@@ -80,7 +80,8 @@ class Setting:
         else:
             env |= callers | own
         for path, needed in spec["env_files"]:
-            if needed or os.path.lexists(path):
+            # A folder called .env is a virtualenv.
+            if needed or (os.path.lexists(path) and not os.path.isdir(path)):
                 env |= self._variables(path)
         return env | spec["env"] | self.secrets
 

@@ -169,6 +169,11 @@ class TestProcess(Contract):
         run = host.run(command="for n in {1..8}; do sleep 600 & done; wait", limits={"tasks": 5})
         assert run["detail"] == "went over 5 tasks"
 
+    def test_a_virtualenv_called_dot_env_is_no_env_file(self, project):
+        project.write(".env/pyvenv.cfg", "home = /usr/bin")
+        project.write("tasks/job.yaml", "{schedule: '@manual', command: 'true'}")
+        assert project.start().trigger("job")["status"] == "success"
+
     def test_a_limit_that_needs_a_controller_is_refused(self, project):
         project.write("tasks/busy.yaml", "every: 1s\ncommand: 'true'\nlimits: {cpu: 50%}")
         project.start()
