@@ -2,8 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
+
+from ngnd.core.problem import InvalidError
+
+MAX_CHOICES = 1000
+
+_CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
+
+
+def spelled_out(pattern: str) -> list[str]:
+    """`*.{py,yaml}` as `*.py` and `*.yaml`."""
+    patterns = [""]
+    for index, part in enumerate(_CHOICE.split(pattern)):
+        choices = part.split(",") if index % 2 else [part]
+        if len(patterns) * len(choices) > MAX_CHOICES:
+            raise InvalidError(f"its braces make over {MAX_CHOICES:,} patterns; use * instead")
+        patterns = [start + choice for start in patterns for choice in choices]
+    return patterns
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:

@@ -18,7 +18,7 @@ from ngnd.core.settings import Retention, Settings
 from ngnd.core.values import Kind
 from ngnd.core.yaml_text import documents
 from ngnd.sources.files import read_file, why_unreadable
-from ngnd.sources.source_settings import all_sources, full_path, source_list
+from ngnd.sources.source_settings import MATCH, all_sources, full_path, source_list
 from ngnd.system.sqlite import MEMORY
 from ngnd.system.trust import only_root_can_change
 
@@ -88,7 +88,7 @@ def options(place: Place) -> Mapping[str, Kind]:
 
     return {
         "db_path": v.LINE.then(lambda text: _db_path(text, place)),
-        "match": v.some(v.LINE).then(v.not_empty),
+        "match": MATCH,
         "env_file": v.or_none(v.LINE.then(lambda path: full_path(path, place))),
         "executor": v.choice("auto", "scope", "process").then(in_a_project),
         "sources": source_list(place),

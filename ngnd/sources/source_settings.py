@@ -10,6 +10,7 @@ from typing import Any
 
 from ngnd.core import values as v
 from ngnd.core.definition import PartError
+from ngnd.core.globs import spelled_out
 from ngnd.core.place import SERVICE_DEFINITIONS_DB, SERVICE_USER, Place
 from ngnd.core.problem import InvalidError
 from ngnd.core.settings import SourceSettings
@@ -74,6 +75,13 @@ def _source(parts: dict[str, Any], place: Place) -> SourceSettings:
     return SourceSettings(location=location, **parts)
 
 
+MATCH = (
+    v.some(v.LINE.then(lambda pattern: tuple(spelled_out(pattern))))
+    .then(v.not_empty)
+    .then(lambda groups: sum(groups, ()))
+)
+
+
 def all_sources(
     place: Place, match: Sequence[str], more: Sequence[SourceSettings]
 ) -> tuple[SourceSettings, ...]:
@@ -102,15 +110,15 @@ def _folders(place: Place, match: Sequence[str]) -> dict[str, list[str]]:
     """The folders that patterns reach into. Keys count from `tasks`, whatever the pattern."""
     base = place.root or place.definitions
     folders: dict[str, list[str]] = {} if match else {place.definitions: []}
-    for index, pattern in enumerate(match):
+    for pattern in match:
         relative = os.path.normpath(pattern).removeprefix(f"{base}/")
         if relative.startswith(("/", "..", "!")):
-            raise PartError(("match", index), f"must name files below {base}")
+            raise PartError(("match",), f"must name files below {base}")
         top, slash, _ = relative.partition("/")
         is_fixed = place.root is not None and slash and top == escape(top)
         folder = os.path.join(base, top) if is_fixed else base
         if place.root is not None and not is_fixed:
             message = "must start with a folder of the project, as in tasks/**/*.py"
-            raise PartError(("match", index), message)
+            raise PartError(("match",), message)
         folders.setdefault(folder, []).append(f"{escape(base)}/{relative}")
     return folders

@@ -174,3 +174,13 @@ def test_a_single_file_may_be_given_a_schedule(name, code):
 )
 def test_patterns(pattern, path, matches):
     assert matcher([pattern])(path) is matches
+
+
+def test_braces_in_match_are_choices():
+    sources = parsed('match: "{tasks,jobs}/*.{py,yaml}"').sources
+    assert [source.match for source in sources] == [
+        ("/p/tasks/*.py", "/p/tasks/*.yaml"),
+        ("/p/jobs/*.py", "/p/jobs/*.yaml"),
+    ]
+    with pytest.raises(DefinitionError, match="over 1,000 patterns"):
+        parsed(f'match: "tasks/{"{a,b}" * 40}"')
