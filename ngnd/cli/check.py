@@ -5,16 +5,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
+from ngnd.cli import scheduler
 from ngnd.cli.defined import as_row, read_definitions
 from ngnd.cli.history import Reader
 from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, remark
 from ngnd.core import words
-from ngnd.core.problem import RefusedError
-from ngnd.core.task import Task
+from ngnd.core.problem import Problem, RefusedError
+from ngnd.core.task import FileTarget, Task
+from ngnd.sources.folder import is_passed_over
 from ngnd.sources.settings_file import load_settings
 
 
@@ -29,8 +31,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
     found, problems = read_definitions(reader.place, args.paths)
+    refused = _refused_here(reader, found)
+    if not (args.paths or reader.place.root):
+        # These are the host's own. Any others may be meant for another host, and get a warning.
+        problems += refused.values()
+        found, refused = [task for task in found if task.key not in refused], {}
+    warnings = [
+        *(f"this host would refuse {key}: {at.field}: {at.message}" for key, at in refused.items()),
+        *_missing_paths(found),
+        *(() if args.paths else _unread_files(reader.place.definitions)),
+    ]
+    for warning in warnings:
+        remark(f"warning: {warning}")
     tasks = [as_row(task, reader.now) for task in found]
-    _warn_of_this_host(reader, found)
     if args.json:
         print_json({"tasks": tasks, "errors": [problem._asdict() for problem in problems]})
         return 1 if problems else 0
@@ -49,19 +62,56 @@ def run(args: argparse.Namespace) -> int:
         remark(str(problem))
     errors = words.count(len(problems), "error") if problems else "no errors"
     remark(f"{words.count(len(tasks), 'valid task')}, {errors}")
+    if not args.paths:
+        scheduler.remark_if_not_reloaded(reader)
     return 1 if problems else 0
 
 
-def _warn_of_this_host(reader: Reader, tasks: Sequence[Task]) -> None:
-    """Only a warning, since definitions are often checked far from the host that runs them."""
+def _refused_here(reader: Reader, tasks: Sequence[Task]) -> dict[str, Problem]:
+    """The tasks that ask for more than this host can enforce."""
     from ngnd.executor.host import Host, survey
 
     barest = Host(None, None, frozenset())
     doubtful = [task for task in tasks if barest.veto(task)]
     if not doubtful or (reader.place.root is None and os.getuid() != 0):
-        return  # the service's scopes are not this user's to ask about
+        return {}  # the service's scopes are not this user's to ask about
+    refused = {}
     with contextlib.suppress(RefusedError):
         host = survey(load_settings(reader.place, only="executor").executor)
         for task in doubtful:
             if reason := host.veto(task):
-                remark(f"warning: this host would refuse {task.key}: {reason}")
+                field, _, message = reason.partition(": ")
+                at = task.origin
+                refused[task.key] = Problem(at.file, at.line, field, message, task.key)
+    return refused
+
+
+def _missing_paths(tasks: Sequence[Task]) -> Iterator[str]:
+    """What would stop a run from starting. No error, as it may be there by then."""
+
+    @cache
+    def is_missing(path: str) -> bool:
+        try:
+            os.stat(path)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
+
+    for task in tasks:
+        program = task.target.argv[0] if isinstance(task.target, FileTarget) else None
+        paths = [("its program", program), ("cwd", task.cwd), ("env_file", task.env_file)]
+        paths += [(f"secrets.{name}", path) for name, path in task.secrets]
+        for what, path in paths if task.enabled else ():
+            if path and path.startswith("/") and is_missing(path):
+                yield f"{task.key} cannot start yet: {what} {path} does not exist"
+
+
+def _unread_files(folder: str) -> Iterator[str]:
+    """Files named as in /etc/cron.d or another .d folder, which would never run, in silence."""
+    with contextlib.suppress(OSError):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            name = entry.name
+            astray = os.path.splitext(name)[1] in ("", ".conf", ".cron") and not name.isupper()
+            inert = entry.is_file() and not entry.stat().st_mode & 0o111
+            if astray and inert and not is_passed_over(name):
+                yield f"{entry.path} is not read; a definition's name ends in .yaml or .py"

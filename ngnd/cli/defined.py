@@ -11,7 +11,7 @@ from ngnd.cli import scheduler
 from ngnd.cli.history import Reader
 from ngnd.cli.terminal import remark
 from ngnd.core.place import SERVICE_DEFINITIONS_DB, Place
-from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
+from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError, refuse_if_rejected
 from ngnd.store import queries
 from ngnd.store.queries import Row
 
@@ -32,7 +32,7 @@ class Defined:
         self.pauses = queries.pauses(reader.db, reader.now) if reader.has_history else []
         self._read: dict[str, Row] = {}
         if self.live:
-            self.problems = [Problem(**row) for row in queries.problems(reader.db)]
+            self.problems = reader.problems()
         else:
             self._read, self.problems = _read(reader)
 
@@ -46,8 +46,7 @@ class Defined:
         task = queries.task(self._reader.db, key) if self.live else self._read.get(key)
         if task and task["defined"]:
             return task
-        if problems := [problem for problem in self.problems if problem.key == key]:
-            raise RefusedError(f"the definition of {key} is rejected: {problems[0]}")
+        refuse_if_rejected(key, self.problems)
         if task:
             runs = self._reader.command("runs", key)
             raise RefusedError(f"{key} is no longer defined; for its history, see: {runs}")
@@ -67,6 +66,12 @@ class Defined:
 def concerns(problem: Problem, task: Row) -> bool:
     """Whether this is a rejected edit to the task. A file that cannot be parsed gives no key."""
     return problem.key == task["key"] or (problem.key is None and problem.file == task["file"])
+
+
+def remark_if_last_good(task: Row, problems: Sequence[Problem]) -> None:
+    if found := [f"  {problem}" for problem in problems if concerns(problem, task)]:
+        remark(f"{task['key']} is at its last good version; the latest edit is rejected:")
+        remark("\n".join(found))
 
 
 def as_row(task: Task, now: int) -> Row:

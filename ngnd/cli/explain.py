@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator
 
 from ngnd.cli import times
-from ngnd.cli.defined import Defined, concerns
+from ngnd.cli.defined import Defined, concerns, remark_if_last_good
 from ngnd.cli.history import Reader
 from ngnd.cli.table import Cell, print_facts, print_heading, print_table, wrap
-from ngnd.cli.terminal import add_json_flag, one_line, paint, print_json, remark
+from ngnd.cli.terminal import add_json_flag, one_line, paint, print_json
 from ngnd.core import words
 from ngnd.core.fields import FIELDS
 from ngnd.core.place import SERVICE_DEFINITIONS_DB, SERVICE_USER
@@ -45,9 +45,7 @@ def run(args: argparse.Namespace) -> int:
         print_facts(_standing(task, pause, reader.now), indent="  ")
         _print_fields(fields, os.path.dirname(task["file"] or ""))
         defined.remark_if_down()
-    if problems:
-        remark("this is its last good version; the latest edit is rejected:")
-        remark("\n".join(f"  {problem}" for problem in problems))
+    remark_if_last_good(task, problems)
     return 0
 
 
@@ -86,8 +84,10 @@ def _standing(task: Row, pause: Row | None, now: int) -> Iterator[tuple[str, str
     if task["last_status"]:
         ago = words.relative(task["last_ended_at"], now)
         yield "Last", f"{task['last_status']}, run {task['last_run_id']}, {ago}"
-        counts = (f"{task[name]:,} {name}" for name in ("successes", "failures", "skips"))
-        yield "So far", ", ".join(counts)
+        yield (
+            "So far",
+            "{successes:,} succeeded, {failures:,} failed, {skips:,} skipped".format_map(task),
+        )
 
 
 def _print_fields(fields: Row, folder: str) -> None:

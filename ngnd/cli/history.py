@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ngnd.cli import times
-from ngnd.core.problem import RefusedError
+from ngnd.core.problem import Problem, RefusedError, refuse_if_rejected
 from ngnd.core.suggest import did_you_mean
 from ngnd.sources.locate import history_path, locate
 from ngnd.store import queries
@@ -64,6 +64,10 @@ class Reader:
         daemon = queries.daemon(self.db) if self.has_history else None
         return bool(daemon and daemon["alive"])
 
+    def problems(self) -> list[Problem]:
+        """What the scheduler last rejected."""
+        return [Problem(**row) for row in queries.problems(self.db)]
+
     def require_project(self) -> str:
         if self.place.root is None:
             raise RefusedError(
@@ -101,6 +105,7 @@ class Reader:
     def require_task(self, key: str) -> None:
         """Refuse a key that the history has never seen."""
         if not (queries.task(self.db, key) or queries.runs(self.db, task=key, limit=1)):
+            refuse_if_rejected(key, self.problems())
             raise self.unknown_task(key, queries.task_keys(self.db), " in the history")
 
     def run(self, run_id: int) -> Row:

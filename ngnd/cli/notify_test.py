@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import os
 
+from ngnd.cli import scheduler
+from ngnd.cli.history import Reader
 from ngnd.cli.terminal import clean
 from ngnd.core.channels import find_channel
 from ngnd.core.problem import RefusedError
 from ngnd.notify.alert import Writer
 from ngnd.notify.senders import UndeliveredError, deliver
-from ngnd.sources.locate import locate
 from ngnd.sources.settings_file import load_settings
 
 
@@ -20,7 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    place = locate(args.root)
+    reader = Reader(args.root)
+    place = reader.place
     channel = find_channel(args.channel, load_settings(place).channels)
     alert = Writer(os.uname().nodename, place.root).alert(
         "test", "a trial alert", "someone ran ngn notify-test; nothing is wrong"
@@ -30,4 +32,5 @@ def run(args: argparse.Namespace) -> int:
     except UndeliveredError as error:
         raise RefusedError(f"cannot deliver to {args.channel}: {error}") from None
     print(clean(f"{args.channel} accepted the alert"))
+    scheduler.remark_if_not_reloaded(reader)
     return 0

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from ngnd.cli import times
-from ngnd.cli.terminal import paint
+from ngnd.cli.terminal import paint, remark
 from ngnd.core import words
 from ngnd.store import queries
 from ngnd.store.queries import Row
 
 POLL = 0.05  # seconds between looks at the history
+_SIGPIPE_EXIT = 141
 _PAGE = 500  # rows held at once, so that a huge log needs little memory and no long read
 
 
@@ -85,3 +86,21 @@ def summary(run: Row) -> str:
     if why := words.why(run):
         text += f": {why}"
     return text + ("; it will be tried again" if run["retried"] else "")
+
+
+def remark_on_defaults(db: sqlite3.Connection, run: Row) -> None:
+    """Explain a failure that comes of a default here, and would not happen in a terminal."""
+    version = queries.version(db, run["version_id"]) if run["reason"] == "exit" else None
+    if not version:
+        return
+    given = {row["field"]: row["value"] for row in queries.definition(version["definition"])}
+    said = "\n".join(row["value"] for row in queries.log_tail(db, run["id"], 5))
+    command = given.get("command")
+    piped = isinstance(command, str) and "|" in command and "shell" not in given
+    if piped and run["exit_code"] == _SIGPIPE_EXIT:
+        remark(
+            "hint: a reader such as head left a pipe early, and any failure in a pipe fails the"
+            " run; set `shell: /bin/sh` to count only the last command"
+        )
+    elif '"no new privileges"' in said and "allow_setuid" not in given:
+        remark("hint: sudo takes `allow_setuid: true`; or leave it out, and set `user`")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ngnd.cli.history import Reader
+from ngnd.cli.terminal import remark
 from ngnd.core.problem import RefusedError
 from ngnd.store import queries
 from ngnd.store.queries import Row
@@ -48,6 +50,17 @@ def is_on_demand(reader: Reader) -> bool:
         with contextlib.suppress(RefusedError):
             return control.ask(reader.place.socket, {"op": "status"}, 1)["schedule"] is False
     return False
+
+
+def remark_if_not_reloaded(reader: Reader) -> None:
+    """Definitions apply when they are saved, so people expect it of the settings too."""
+    settings = reader.place.settings
+    with contextlib.suppress(OSError, RefusedError):
+        saved_at = os.stat(settings).st_ctime_ns // 1_000_000
+        info = control.ask(reader.place.socket, {"op": "status"}, 1)
+        if saved_at > info["settings_read_at"]:
+            reload = reader.command("reload")
+            remark(f"{settings} has changed since the scheduler read it; to apply it: {reload}")
 
 
 @contextlib.contextmanager

@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
         _print_timings(timings)
     if tail:
         _print_tail(reader, found, tail)
+    output.remark_on_defaults(db, found)
     return 0
 
 
@@ -86,7 +87,7 @@ def _context(reader: Reader, run: Row) -> Iterator[tuple[str, str]]:
     db = reader.db
     if version := queries.version(db, run["version_id"]):
         fields = {row["field"]: row["value"] for row in queries.definition(version["definition"])}
-        for name in ("command", "target", "user", "timeout", "limits"):
+        for name in ("command", "target", "user", "cwd", "timeout", "limits"):
             if name in fields:
                 yield name.capitalize(), words.spell(fields[name])
     if (task := queries.task(db, run["task"])) and task["file"]:

@@ -17,6 +17,7 @@ from ngnd.store.queries import Row
 
 MOST = 10  # rows in a section; JSON has them all
 COMING = 3
+LAST_WORDS = 2  # lines: pg_dump, rsync and sudo give the cause in the last but one
 
 T = TypeVar("T")
 
@@ -50,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
         fleet.print_status(report["fleet"])
     if advice := list(_advice(reader, report, state)):
         remark("\n" + "\n".join(f"{purpose + ':':<18}{command}" for purpose, command in advice))
+    if not state.fault:
+        scheduler.remark_if_not_reloaded(reader)
     return 1 if causes else 0
 
 
@@ -196,11 +199,13 @@ def _print_failing(reader: Reader, task: Row) -> None:
         return
     room = (columns() or 200) - 4
     why = words.why(run).partition("\n")[0]
-    print("    " + cut(one_line(f"{run['reason']}: {why}"), room))
+    print("    " + cut(one_line(words.cause(run["reason"], why)), room))
     said = [row for row in queries.log_tail(reader.db, run["id"], 5) if row["stream"] != "ngn"]
-    lines = output.plain("\n".join(row["value"] for row in said)).strip()
-    if (last := lines.rpartition("\n")[2].strip()) and last not in why:
-        print("    " + paint(cut(one_line(f"> {last}"), room), "dim"))
+    lines = output.plain("\n".join(row["value"] for row in said)).strip().split("\n")
+    lines = [line.strip() for line in lines if line.strip()]
+    if lines and lines[-1] not in why and not lines[-1].endswith(why):
+        for line in lines[-LAST_WORDS:]:
+            print("    " + paint(cut(one_line(f"> {line}"), room), "dim"))
 
 
 def _advice(reader: Reader, report: Row, state: scheduler.State) -> Iterator[tuple[str, str]]:

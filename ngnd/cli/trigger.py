@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 
 from ngnd.cli import output, scheduler
+from ngnd.cli.defined import remark_if_last_good
 from ngnd.cli.history import Reader
 from ngnd.cli.terminal import add_json_flag, clean, print_json, remark
 from ngnd.cli.watch import Watch, failed
+from ngnd.core.problem import RefusedError
 from ngnd.store import queries
 
 
@@ -22,8 +25,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
-    if args.wait:
-        return _wait(reader, args)
+    try:
+        return _wait(reader, args) if args.wait else _start(reader, args)
+    finally:
+        # Last, where it is seen: whoever has just saved a file takes this run for a trial of it.
+        with contextlib.suppress(RefusedError):
+            if task := queries.task(reader.db, args.task):
+                remark_if_last_good(task, reader.problems() if task["defined"] else [])
+
+
+def _start(reader: Reader, args: argparse.Namespace) -> int:
     number = scheduler.ask(reader, "trigger", task=args.task)["run"]
     started = reader.run(number) if reader.has_history else None
     if args.json:

@@ -48,6 +48,7 @@ class Watch:
             while (latest := queries.attempts(reader.db, run))[-1]["id"] == run["id"]:
                 self._rest(output.POLL)
             run = next(attempt for attempt in latest if attempt["id"] > run["id"])
+        output.remark_on_defaults(reader.db, run)
         return run
 
     def _follow(self, run: Row) -> Row:

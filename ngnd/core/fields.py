@@ -202,7 +202,7 @@ def _read(fields: Mapping[str, Any], file: str, line: int | None, typed: bool) -
         number = lines.get(written, line)
         shown[name] = (
             field.conceal(raw) if field.conceal else raw,
-            file if number is None else f"{file}:{number}",
+            f"{file}:{number}" if number else file,
         )
     return read
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 SOURCE_KEY = "@schedule"  # the key under which a failing source is reported
@@ -25,3 +27,11 @@ class InvalidError(ValueError):
 
 class RefusedError(Exception):
     """Something that ngnd will not or cannot do. Commands print the message and exit 1."""
+
+
+def refuse_if_rejected(key: str, problems: Iterable[Problem]) -> None:
+    """Say why a task is not there. A file that cannot be parsed gives no key, but its name does."""
+    for problem in problems:
+        stem = os.path.splitext(problem.file)[0]
+        if problem.key == key or (problem.key is None and stem.endswith(f"/{key}")):
+            raise RefusedError(f"the definition of {key} is rejected: {problem}")

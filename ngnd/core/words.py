@@ -82,6 +82,11 @@ def why(run: Row) -> str:
     return detail or _REASONS.get(run["reason"]) or run["reason"] or ""
 
 
+def cause(reason: str | None, why: str) -> str:
+    """A failure's reason before its detail, unless the detail starts with it: exit code 1."""
+    return why if why.startswith(f"{reason} ") else f"{reason}: {why}"
+
+
 def verdict(run: Row) -> str:
     """The status, and for a failure its reason: failure (oom)."""
     return f"{run['status']} ({run['reason']})" if run["reason"] else str(run["status"])

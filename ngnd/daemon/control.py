@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ngnd.core import globs
 from ngnd.core.messages import MAX_MESSAGE, encode
 from ngnd.core.policy import NEVER
-from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.core.problem import InvalidError, RefusedError, refuse_if_rejected
 from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
@@ -119,6 +119,7 @@ class Control(Listener):
         if not ((slot := self._engine.slots.get(key)) and slot.defined):
             await self._daemon.reload_sources()  # it may have been saved a moment ago
             if key not in (keys := self._keys()):
+                refuse_if_rejected(key, self._daemon.problems)
                 raise RefusedError(f"there is no task {key}{did_you_mean(key, keys)}")
         return key
 

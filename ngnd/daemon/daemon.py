@@ -62,6 +62,7 @@ class Daemon:
         self.problems: list[Problem] = []
         self._loop = asyncio.get_running_loop()
         self._started_at, self._name, boot = clock.now(), socket.gethostname(), boot_id()
+        self._settings_read_at = self._started_at
         self._finished = asyncio.Event()
         self._draining = False
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -142,7 +143,7 @@ class Daemon:
             return None
         self._serve_metrics(self.settings)
         stack.callback(lambda: self._stop_metrics())
-        if self.settings.place.root is None:
+        if self.settings.port is None:
             return None
         from ngnd.daemon import live
 
@@ -235,7 +236,7 @@ class Daemon:
                 await self._catalog.reload(self.settings)
 
     async def _reload_settings(self) -> None:
-        old = self.settings
+        old, self._settings_read_at = self.settings, clock.now()
         try:
             new = await asyncio.to_thread(load_settings, old.place)
             if new.metrics_listen != old.metrics_listen and self._role.schedule:
@@ -283,6 +284,7 @@ class Daemon:
             "host": self._name,
             "executor": self.host.executor,
             "started_at": self._started_at,
+            "settings_read_at": self._settings_read_at,
             "version": ngnd.__version__,
             "schedule": self._role.schedule,
             "troubles": self.troubles(),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 
+from ngnd.core import words
 from ngnd.core.run import PAUSED, Outcome, Run, Standing
 from ngnd.core.task import Task
 from ngnd.core.units import format_duration
@@ -42,9 +43,8 @@ class JournalEntries(Listener):
             self._send(run, ENDED, journal.INFO, f"succeeded{took}")
         else:
             again = "; it will be tried again" if run.retried else ""
-            self._send(
-                run, ENDED, journal.ERROR, f"failed{took}: {run.reason}: {run.detail}{again}"
-            )
+            why = words.cause(run.reason, run.detail or "")
+            self._send(run, ENDED, journal.ERROR, f"failed{took}: {why}{again}")
 
     def _send(self, run: Run, kind: str, priority: int, text: str, within: float = 0) -> None:
         entry = journal.fields(

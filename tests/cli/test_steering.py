@@ -220,3 +220,52 @@ def test_refusals_come_with_the_fix(project):
         done = project.ngn(*command, "bakup")
         assert done.returncode == 1
         assert done.stderr.count("did you mean backup?") == 1
+
+
+@pytest.mark.parametrize("text", ["schedule: */5 * * * *", "schedule: '@daily'\ncomand: x"])
+def test_a_rejected_task_is_not_called_unknown(project, text):
+    project.write("tasks/db/job.yaml", text)
+    project.start()
+    for command in ("trigger", "pause", "logs", "explain"):
+        done = project.ngn(command, "db/job")
+        assert done.returncode == 1
+        assert re.search(r"definition of db/job is rejected: .*job.yaml:\d", done.stderr), command
+
+
+def test_trigger_says_when_it_ran_the_last_good_version(project):
+    define(project, "job", "echo old")
+    project.start()
+    assert "last good" not in project.ngn("trigger", "job", "--wait").stderr
+    define(project, "job", "echo new", timout="1m")
+    project.ask("reload")
+    done = project.ngn("trigger", "job", "--wait")
+    assert done.stdout == "old\n"
+    assert re.search(r"last good version.*\n.*timout", done.stderr)
+
+
+def test_settings_that_await_a_reload_are_remarked_on(project):
+    project.start()
+    assert "has changed" not in project.ngn("status").stderr
+    project.configure("channels: {ops: {command: cat}}")
+    for command in (["status"], ["check"], ["notify-test", "ops"]):
+        assert "ngn.yaml has changed" in project.ngn(*command).stderr
+    project.ask("reload")
+    assert "has changed" not in project.ngn("status").stderr
+
+
+def test_status_gives_the_cause_once_and_the_last_words(project):
+    define(project, "job", "printf 'one\\nno socket\\n\\tIs it running?\\n'; exit 3")
+    project.start().trigger("job")
+    expected = "\n    exit code 3\n    > no socket\n    > Is it running?\n"
+    assert expected in project.ngn("status").stdout
+
+
+def test_a_failure_that_comes_of_a_default_is_explained(project):
+    define(project, "pipe", "yes | head -n 1")
+    define(project, "mended", "yes | head -n 1", shell="/bin/sh")
+    define(project, "own", "exit 141")
+    project.start()
+    assert "shell: /bin/sh" in project.ngn("trigger", "pipe", "--wait").stderr
+    assert "shell: /bin/sh" in project.ngn("show", "pipe").stderr
+    assert project.ngn("trigger", "mended", "--wait").returncode == 0
+    assert "hint" not in project.ngn("trigger", "own", "--wait").stderr

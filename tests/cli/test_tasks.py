@@ -44,6 +44,19 @@ def test_check_warns_of_what_this_host_cannot_enforce(project):
     assert "this host would refuse backup: limits.cpu" in done.stderr
 
 
+def test_check_warns_of_missing_paths_and_unread_files(project):
+    project.write("tasks/a.yaml", "{every: 1h, command: [/no/tool], cwd: /no/folder}")
+    project.write("tasks/b.yaml", "{every: 1h, command: [/bin/true], cwd: /}")
+    for name in ("backup", "README", "_notes", "data.json", "script"):
+        project.write(f"tasks/{name}", "text").chmod(0o755 if name == "script" else 0o644)
+    done = project.ngn("check")
+    assert done.returncode == 0
+    program, cwd, unread, _ = done.stderr.splitlines()
+    assert "/no/tool does not exist" in program
+    assert "cwd /no/folder does not exist" in cwd
+    assert "tasks/backup is not read" in unread
+
+
 def test_check_reports_bad_settings(project, report):
     project.configure("max_running: lots")
     [error] = report("check")["errors"]
