@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from ngnd.core.task import Task
 from ngnd.core.timing import After
 
+MAX_CYCLES = 20
 NO_SUCH_KEY = "no task has the key "
 
 
@@ -39,8 +40,9 @@ def refusals(
         )
 
     sound: set[str] = set()
+    cycles = 0
     for start in edits:
-        while cycle := _cycle_from(start, needs, sound):
+        while cycles < MAX_CYCLES and (cycle := _cycle_from(start, needs, sound)):
             suspects = list(filter(is_edit, cycle))
             if not suspects:
                 sound.update(cycle)
@@ -49,6 +51,10 @@ def refusals(
             ring = [*cycle[at:], *cycle[: at + 1]]
             shown = " after ".join(ring if len(ring) <= 8 else [*ring[:6], "...", ring[-1]])
             refused[ring[0]] = f"makes a cycle ({shown}); give one of them a schedule"
+            cycles += 1
+    if cycles >= MAX_CYCLES:  # each costs a walk
+        unproven = (key for key, task in edits.items() if _needs(task) and key not in sound)
+        refused = dict.fromkeys(unproven, "cannot be checked; mend the cycles first") | refused
     return refused
 
 

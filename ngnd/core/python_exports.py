@@ -75,7 +75,8 @@ def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:
         raise file_error(file, None, f"is over {MAX_CODE >> 10}K; move code to a _helper.py")
     try:
         code = decode_source(data)
-        return code, ast.parse(code, file)
+        # Not under its own name, or a warning would quote a line, which may hold a secret.
+        return code, ast.parse(code, f"<{file}>")
     except SyntaxError as error:
         advice = "" if error.lineno else "; save the file as UTF-8"
         raise file_error(file, error.lineno, f"not valid Python: {error.msg}{advice}") from None

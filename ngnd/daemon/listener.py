@@ -9,7 +9,11 @@ import threading
 import time
 from collections.abc import Callable
 
+from ngnd.core.problem import InvalidError
+from ngnd.system.deadline import deadline
+
 MAX_CLIENTS = 8
+PATIENCE = 20  # seconds for a whole request and its answer
 
 
 def serve(
@@ -20,7 +24,9 @@ def serve(
 
     def attend(link: socket.socket) -> None:
         try:
-            with link, contextlib.suppress(OSError):  # the client left
+            # The client may leave, or drip.
+            with link, contextlib.suppress(OSError, InvalidError), deadline(PATIENCE) as guard:
+                guard(link.fileno())
                 handle(link)
         finally:
             seats.release()
@@ -34,9 +40,13 @@ def serve(
                     return
                 time.sleep(0.1)  # out of descriptors, for now
                 continue
-            if seats.acquire(blocking=False):
+            if not seats.acquire(blocking=False):
+                link.close()
+                continue
+            try:
                 threading.Thread(target=attend, args=(link,), name=name, daemon=True).start()
-            else:
+            except RuntimeError:  # out of threads, for now
+                seats.release()
                 link.close()
 
     def stop() -> None:

@@ -21,7 +21,7 @@ from ngnd.executor.handle import Supervised
 from ngnd.executor.host import Host
 from ngnd.executor.nursery import Nursery
 from ngnd.executor.specs import Surroundings
-from ngnd.system import scope, spool
+from ngnd.system import scope, spool, threads
 from ngnd.system.credentials import peer_uid
 from ngnd.system.identity import boot_id
 
@@ -116,11 +116,7 @@ class SupervisedExecutor:
         manager.start_scope(run.unit, specs.scope_properties(launch, pid), self._on_loop(placed))
 
     def _on_loop(self, done: scope.Done) -> scope.Done:
-        def post(refusal: scope.Refusal | None) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(done, refusal)
-
-        return post
+        return functools.partial(threads.post, self.loop, done)
 
     def _brief(self, handle: Supervised, launch: Launch, refusal: Message | None) -> None:
         self._placing.discard(handle)

@@ -31,10 +31,13 @@ class TaskFile(Attempt):
         self._ctx = TaskContext(brief, channel)
         self._module = _new_module(path)
         self._code: CodeType | Exception
+        # The compiler's warnings quote their line, which may be the one with `env` in it.
+        stderr, sys.stderr = sys.stderr, None
         try:
             self._code = compile(source, path, "exec", dont_inherit=True)
         except Exception as error:
             self._code = error
+        sys.stderr = stderr
         sys.argv = [path, *brief["target"].get("args", ())]
         imports.after_import("linecache", lambda: _remember_source(path, source))
         if "async def" in source:

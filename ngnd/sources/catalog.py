@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from ngnd.sources.follow_list import LineFollower, ListFollower, SqliteFollower
 from ngnd.sources.follower import Follower, Request, Step
 from ngnd.sources.last_good import Kept, LastGood
 from ngnd.sources.loader import Loader, Veto
-from ngnd.system.threads import Workers
+from ngnd.system import threads
 
 __all__ = ["Catalog", "Change"]
 
@@ -121,7 +122,8 @@ class Catalog:
 
     async def _read(self, loader: Loader, allow_empty: bool, known: Iterable[str]) -> None:
         """Have a source read afresh, and followed from then on."""
-        name, done, soon = loader.source.name, asyncio.Event(), _caller()
+        name, done = loader.source.name, asyncio.Event()
+        soon = functools.partial(threads.post, asyncio.get_running_loop())
         if name not in self._followers:
 
             def post(step: Step) -> None:
@@ -167,7 +169,7 @@ class Catalog:
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    with contextlib.closing(Workers("catalog")) as workers:
+    with contextlib.closing(threads.Workers("catalog")) as workers:
         return await workers.call(work)
 
 
@@ -190,17 +192,6 @@ def _resume(
     trial = replay({})
     needed = {key: one for key, one in kept.items() if trial.lacks(key, (one.source, one.unit))}
     return replay(_build_again(needed, loaders)) if needed else trial
-
-
-def _caller() -> Callable[[Callable[[], object]], None]:
-    """A way for any thread to call a function on the running loop, for as long as that lives."""
-    loop = asyncio.get_running_loop()
-
-    def soon(function: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(function)
-
-    return soon
 
 
 def _build_again(kept: Mapping[str, Kept], loaders: Mapping[str, Loader]) -> dict[str, Task | None]:

@@ -56,6 +56,9 @@ def why_unreadable(error: Exception) -> str:
     return f"cannot be read, because of a fault in ngnd ({type(error).__name__}); please report it"
 
 
+MAX_STEPS = 256  # each holds a descriptor
+
+
 class Step(NamedTuple):
     folder: str  # with no link in it
     name: str
@@ -78,7 +81,9 @@ def trail(path: str) -> Iterator[Step]:
             return fd
 
         top = folder = look_up("/", None)
-        while ahead and links <= MAX_LINKS:
+        for _ in range(MAX_STEPS):
+            if not ahead or links > MAX_LINKS:
+                return
             name = ahead.pop()
             try:
                 fd = look_up(name, folder)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from ngnd.core.problem import InvalidError
 from ngnd.core.reconcile import require_list
 from ngnd.core.timing import Millis
-from ngnd.sources.deadline import deadline
 from ngnd.sources.rows import read_json
 from ngnd.sources.sqlite_query import MAX_BYTES, MAX_ROWS, TOO_LARGE
+from ngnd.system.deadline import deadline
 
 if TYPE_CHECKING:
     import ssl

@@ -116,6 +116,10 @@ class Loader:
         target = task["target"]
         if is_python_file(target) and "python" not in task:
             script = os.path.join(task["cwd"] or "/", target.argv[0])
+            if self.source.users and task["user"]:  # or it could ask root what a folder holds
+                account = _within("user", self._account, task["user"])
+                barred = account.uid and is_barred(account, script, os.R_OK)
+                _refuse_if(barred, "target", _barred(account, script))
             if os.path.isfile(script) and not os.access(script, os.X_OK):
                 task["target"] = FileTarget(("python3", *target.argv))
 
@@ -175,7 +179,11 @@ def _confine_to(account: Account, task: Arguments, limits: Mapping[str, Any]) ->
         files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
     for field, path, wanted in files:
         barred = path.startswith("/") and is_barred(account, path, wanted)
-        _refuse_if(barred, field, f"{account.name} may not read {path}, so neither may this task")
+        _refuse_if(barred, field, _barred(account, path))
+
+
+def _barred(account: Account, path: str) -> str:
+    return f"{account.name} may not read {path}, so neither may this task"
 
 
 def _defaults_for(source: SourceSettings, defaults: Defaults) -> Defaults:

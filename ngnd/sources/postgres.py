@@ -7,10 +7,10 @@ from typing import Any
 
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.timing import Millis
-from ngnd.sources.deadline import deadline
-from ngnd.sources.rows import DEFAULT_QUERY
+from ngnd.sources.rows import DEFAULT_QUERY, MAX_PARTS, read_json
 from ngnd.sources.sqlite_query import MAX_BYTES, MAX_ROWS, TOO_LARGE
 from ngnd.system import postgres
+from ngnd.system.deadline import deadline
 
 
 class PostgresSource:
@@ -37,7 +37,9 @@ class PostgresSource:
 
     def _rows(self, link: Any) -> list[dict[str, Any]]:
         from psycopg.rows import dict_row
+        from psycopg.types.json import set_json_loads
 
+        set_json_loads(_json_column, link)
         rows: list[dict[str, Any]] = []
         size = 0
         cursor = link.cursor(row_factory=dict_row)
@@ -48,3 +50,11 @@ class PostgresSource:
                 if len(rows) > MAX_ROWS or size > MAX_BYTES:
                     raise InvalidError(TOO_LARGE)
         return rows
+
+
+def _json_column(text: str | bytes) -> object:
+    """What cannot be parsed stays text, and is then its own row's fault."""
+    try:
+        return read_json(text, MAX_PARTS // 10)
+    except InvalidError:
+        return text if isinstance(text, str) else text.decode(errors="replace")

@@ -14,14 +14,18 @@ from ngnd.core.fields import FIELDS
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.values import Schema
 
+MAX_PARTS = 1_000_000  # of JSON, counted before parsing: each may take 80 bytes
 DEFAULT_QUERY = (
     "SELECT key, expression, target, timezone, enabled, retry, timeout, options"
     " FROM task_definitions"
 )
 
 
-def read_json(text: str | bytes) -> Any:
+def read_json(text: str | bytes, most: int = MAX_PARTS) -> Any:
     """Objects become blocks, so that a name given twice is noticed."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if len(data) > most and sum(map(data.count, b"[{,")) > most:
+        raise InvalidError(f"has more than {most:,} parts; split it")
     try:
         return json.loads(text, object_pairs_hook=_block)
     except json.JSONDecodeError as error:
@@ -89,7 +93,7 @@ class RowParser:
 
 def _value(name: str, value: object) -> object:
     if isinstance(value, str) and value.lstrip().startswith(_JSON_COLUMNS.get(name, ())):
-        return read_json(value)
+        return read_json(value, MAX_PARTS // 10)
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)}ms"
     return float(value) if isinstance(value, Decimal) else value

@@ -59,9 +59,10 @@ def _postgres_url(url: str) -> str:
 
 def public_name(location: str) -> str:
     """A path, or a URL less its user, password and query."""
-    if found := re.match(r"(\w+://)(?:.*@)?([^?#]*)", location):
-        return found[1] + found[2]
-    return location
+    if not (found := re.match(r"(\w+://)(?:[^?#]*@)?([^?#]*)(.*)", location, re.DOTALL)):
+        return location
+    # An @ further on may end a password that has a ? in it, so nothing before it can be shown.
+    return found[1] + ("..." if "@" in found[3] else found[2])
 
 
 def _source(parts: dict[str, Any], place: Place) -> SourceSettings:

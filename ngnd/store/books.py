@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import queue
 import sqlite3
 import threading
@@ -19,7 +20,7 @@ from ngnd.core.timing import Instant
 from ngnd.store.entries import Entries, digest
 from ngnd.store.history import History, HistoryFile
 from ngnd.store.ledger import Changes, Ledger, snapshot
-from ngnd.system import clock
+from ngnd.system import clock, threads
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -43,6 +44,7 @@ class Books:
         self.troubles: dict[str, str] = {}
         self.on_trouble: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
+        self._post = functools.partial(threads.post, self._loop)
         self._ledger = Ledger(ledger)
         self.memory = memory = self._ledger.memory
         self.history = History(
@@ -203,10 +205,6 @@ class Books:
         self.troubles.pop(part, None)
         self.troubles |= {part: text} if text else {}
         self.on_trouble()
-
-    def _post(self, action: Callable[..., None], *arguments: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(action, *arguments)
 
 
 def _call_each(callbacks: Sequence[Callable[..., None]], *arguments: Any) -> None:

@@ -91,8 +91,7 @@ class Workers:
             self._answers.append((done, None, error))
         if not self._knocked:  # one wake-up serves a crowd
             self._knocked = True
-            with contextlib.suppress(RuntimeError):  # the loop is closed
-                self._loop.call_soon_threadsafe(self._deliver)
+            post(self._loop, self._deliver)
 
     def _deliver(self) -> None:
         self._knocked = False
@@ -103,3 +102,9 @@ class Workers:
         except BaseException:
             self._loop.call_soon(self._deliver)
             raise
+
+
+def post(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *values: object) -> None:
+    """Call a function on a loop, from any thread. Once the loop has closed, nobody is waiting."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(function, *values)

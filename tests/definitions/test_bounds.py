@@ -1,0 +1,40 @@
+"""What a source's author can make the scheduler show, or spend."""
+
+import pytest
+
+from ngnd.core.chains import MAX_CYCLES, refusals
+from ngnd.core.problem import InvalidError
+from ngnd.core.task import FileTarget, Task
+from ngnd.core.timing import After
+from ngnd.sources.rows import MAX_PARTS, read_json
+from ngnd.sources.source_settings import public_name
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("postgresql://app:SECRET@h/db?password=SECRET", "postgresql://h/db"),
+        ("postgresql://app:SE@C/RET@h/db", "postgresql://h/db"),
+        ("postgresql://h/db?user=app@srv&password=SECRET", "postgresql://..."),
+        ("https://app:SECRET?SECRET@h/tasks", "https://..."),
+    ],
+)
+def test_a_source_is_named_without_its_password(url, name):
+    assert public_name(url) == name
+
+
+def test_a_thicket_of_cycles_is_refused_without_walking_each():
+    keys = [f"k{n}" for n in range(5000)]
+    edits = {
+        key: Task(key=key, timing=After((following, "k0")), target=FileTarget(("true",)))
+        for key, following in zip(keys, [*keys[1:], "k0"], strict=True)
+    }
+    refused = refusals(edits, {}, edits.__contains__)
+    assert sum("makes a cycle" in why for why in refused.values()) == MAX_CYCLES
+    assert refused.keys() == edits.keys()
+
+
+@pytest.mark.parametrize("kind", [str, str.encode])
+def test_json_of_too_many_parts_is_refused_before_it_is_parsed(kind):
+    with pytest.raises(InvalidError, match="parts"):
+        read_json(kind("[" + "[]," * MAX_PARTS + "[]]"))
