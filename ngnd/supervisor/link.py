@@ -28,6 +28,7 @@ class Link:
         self.requests: dict[int, Message] = {}  # unanswered, or locks that are held
         self._decoder = Decoder()
         self._kept: deque[tuple[int, bytes]] = deque()  # sent, by their last seq
+        self._early = b""  # requests from a job that has started before we heard of it
         self._seq = 0
         self._end = b""
 
@@ -77,7 +78,16 @@ class Link:
         return self._decoder.feed(data)
 
     def send(self, message: Message) -> None:
-        self.flush(encode(message))
+        if self.started_at is None and "id" in message:
+            self._early += encode(message)  # or a read would overtake the write before it
+        else:
+            self.flush(encode(message))
+
+    def begin(self, started_at: int) -> None:
+        self.started_at = started_at
+        if early := self._early:
+            self._early = b""
+            self.flush(early)
 
     def record(self, item: Message) -> None:
         item["seq"] = self._seq = self._seq + 1

@@ -48,18 +48,18 @@ class Supervisor:
         if not self._await_start(refused=refusal is not None):
             self._stand_down()
             return
-        link.started_at = watch.started_at or clock.now()
-        late = (clock.now() - link.started_at) / 1000
+        link.begin(started := watch.started_at or clock.now())
+        late = (clock.now() - started) / 1000
         began = time.monotonic() - (late if 0 < late < 60 else 0)
         outcome = refusal or self._see_through(began)
-        ended = link.started_at + round(((self._exited or time.monotonic()) - began) * 1000)
+        ended = started + round(((self._exited or time.monotonic()) - began) * 1000)
         self._flawed = outcome.get("reason") == "spawn"  # it may have left descriptors open
         if refusal is None:
             tree = watch.tree
             cpu_ms = tree.cpu_ms()
             outcome["cpu_ms"] = round(watch.cpu * 1000) if cpu_ms is None else cpu_ms
             outcome["memory_peak"] = tree.memory_peak() or watch.peak
-        times = {"started_at": link.started_at, "ended_at": max(ended, link.started_at)}
+        times = {"started_at": started, "ended_at": max(ended, started)}
         link.end({**outcome, **times, "tail": self._output.close(spec["tail"])})
         self._hand_over()
 

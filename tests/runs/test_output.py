@@ -93,6 +93,19 @@ def test_nothing_malformed_from_a_job_reaches_the_daemon(sent):
         assert not (channel.open or link.fresh or link.requests)
 
 
+def test_a_read_follows_the_write_before_it_even_if_the_start_is_heard_of_late():
+    (ours, job), (supervisor, daemon) = socket.socketpair(), socket.socketpair()
+    link = Link(supervisor)
+    channel = Channel(ours, link, Output(100, link.record, None))
+    with ours, job, daemon, supervisor:
+        job.sendall(encode({"op": "kv_set", "key": "k", "value": ""}))
+        job.sendall(encode({"op": "kv_get", "key": "k", "id": 1}))
+        channel.read()
+        link.begin(1)
+        heard = [json.loads(line)["op"] for line in daemon.recv(1 << 16).splitlines()]
+    assert heard == ["records", "kv_get"]
+
+
 @pytest.mark.parametrize(
     ("key", "unit"),
     [
