@@ -55,6 +55,10 @@ def run(args: argparse.Namespace) -> int:
         if not os.path.isdir(folder):
             os.mkdir(folder, 0o755)
             _announce("created", folder, "/")
+    if args.env_file and (file := settings.env_file) and not os.path.lexists(file):
+        os.makedirs(os.path.dirname(file), 0o755, exist_ok=True)
+        Path(file).touch(0o600)
+        _announce("created", file)
     _keep_out_of_git(root, settings.db_path, settings.env_file or "")
     reader = Reader(args.root)
     remark(f"\nAdd a task:   {reader.command('add', 'hello')}")

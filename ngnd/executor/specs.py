@@ -43,7 +43,8 @@ def spec(launch: Launch, around: Surroundings) -> Spec:
     task, run = launch.task, launch.run
     target, limits, box = task.target, task.limits, task.sandbox
     plain = isinstance(target, FileTarget)
-    env_files = ((around.env_file, False), (task.env_file, True))
+    usual = os.path.basename(around.env_file or "") == ".env"  # which need not exist
+    env_files = ((around.env_file, not usual), (task.env_file, True))
     own_env = {
         "NGN_TASK": task.key,
         "NGN_RUN_ID": str(run.id),

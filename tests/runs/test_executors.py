@@ -174,6 +174,11 @@ class TestProcess(Contract):
         project.write("tasks/job.yaml", "{schedule: '@manual', command: 'true'}")
         assert project.start().trigger("job")["status"] == "success"
 
+    def test_no_job_runs_without_the_env_file_that_the_settings_name(self, project):
+        project.configure("env_file: live.env")
+        project.write("tasks/job.yaml", "{schedule: '@manual', command: 'true'}")
+        assert "live.env: No such file" in project.start().trigger("job")["detail"]
+
     def test_a_limit_that_needs_a_controller_is_refused(self, project):
         project.write("tasks/busy.yaml", "every: 1s\ncommand: 'true'\nlimits: {cpu: 50%}")
         project.start()
