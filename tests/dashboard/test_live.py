@@ -76,6 +76,12 @@ def test_only_the_default_port_is_given_up_when_busy(project, monkeypatch):
     assert urlsplit(url).port != port
 
 
+def test_a_project_may_do_without_it(project):
+    project.configure("port: none")
+    assert project.start().ask("status")
+    assert not Path(live.pass_file(project.place)).exists()
+
+
 def test_it_loads_no_http_server_until_it_is_used():
     code = "import sys, ngnd.daemon.live; print({'http.server', '_hashlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
