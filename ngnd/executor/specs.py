@@ -13,7 +13,7 @@ from ngnd.core import policy
 from ngnd.core.launch import Launch
 from ngnd.core.spec import LimitsSpec, SandboxSpec, Spec
 from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, PythonTarget, Task
-from ngnd.system.scope import Property
+from ngnd.system.scope import SLICE, Property
 
 BOOT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
 TAIL = 2000
@@ -160,7 +160,7 @@ def scope_properties(launch: Launch, pid: int) -> dict[str, Property]:
     properties: dict[str, Property] = {
         "Description": f"{task.key}, run {launch.run.id}",
         "PIDs": [pid],
-        "Slice": "ngn.slice",
+        "Slice": SLICE,
         "DelegateControllers": controllers,
         "CollectMode": "inactive-or-failed",  # or failed scopes pile up
         "After": ["network.target"],  # at shutdown, the network outlasts the job

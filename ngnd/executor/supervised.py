@@ -120,6 +120,8 @@ class SupervisedExecutor:
 
     def _brief(self, handle: Supervised, launch: Launch, refusal: Message | None) -> None:
         self._placing.discard(handle)
+        if not handle.connected:
+            self._stop_empty_scopes()
         if self._line and len(self._placing) == AT_ONCE - 1:
             self.loop.call_soon(self._advance)
         if handle.discarded:
@@ -193,6 +195,16 @@ class SupervisedExecutor:
                         await handle.heard.wait()
         if self.around.spools:
             self.loop.call_later(2, self._sweep, self.around.spools)
+        self._stop_empty_scopes()
+
+    def _stop_empty_scopes(self) -> None:
+        if manager := self._host.manager:
+
+            def look_again(suspects: set[str]) -> None:
+                for unit in suspects & manager.empty_scopes():  # so not one that is being made
+                    manager.stop(unit)
+
+            self.loop.call_later(2, look_again, manager.empty_scopes())
 
     def _sweep(self, folder: str) -> None:
         """Drop the spools of runs that the last daemon had not yet claimed, or had stored."""

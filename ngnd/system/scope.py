@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import json
 import os
 import re
@@ -11,6 +13,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ngnd.system import cgroup
+
+SLICE = "ngn.slice"
 SYSTEMD = "org.freedesktop.systemd1"
 MANAGER = ("/org/freedesktop/systemd1", f"{SYSTEMD}.Manager")
 AT_ONCE = 64  # calls; the bus allows 128 pending replies
@@ -81,6 +86,18 @@ class Manager:
 
     def kill(self, unit: str, done: Done) -> None:
         self._ask("KillUnit", f'({json.dumps(unit)}, "all", 9)', None, done)
+
+    def stop(self, unit: str) -> None:
+        self._ask("StopUnit", f'({json.dumps(unit)}, "replace")', None, lambda _: None)
+
+    def empty_scopes(self) -> set[str]:
+        """Ours that have no process. One whose only process died on its way in stays for ever."""
+        folder, found = f"{cgroup.ROOT}{self.cgroup}/{SLICE}", set()
+        for name in glob.glob("ngn-*.scope", root_dir=folder):
+            with contextlib.suppress(OSError):
+                if not cgroup.counter(f"{folder}/{name}", "cgroup.events", "populated"):
+                    found.add(name)
+        return found
 
     def close(self) -> None:
         self._closed = True
