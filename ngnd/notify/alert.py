@@ -12,7 +12,17 @@ from typing import Literal, NamedTuple
 from ngnd.core import words
 from ngnd.core.run import Run
 
-Event = Literal["failure", "recovery", "overrun", "stale", "output", "rejected", "history", "test"]
+Event = Literal[
+    "failure",
+    "recovery",
+    "overrun",
+    "stale",
+    "output",
+    "rejected",
+    "history",
+    "coordinator",
+    "test",
+]
 
 TAIL_LINES = 20
 _MAX_WHY = 4000

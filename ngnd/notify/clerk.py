@@ -11,16 +11,16 @@ from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import urlsplit
 
-from ngnd.core.channels import find_channel
+from ngnd.core.channels import Mail, find_channel
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.run import Run
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.notify.alert import Alert, Writer, cause
 from ngnd.notify.outbox import Outbox
-from ngnd.notify.post import PING, Post
+from ngnd.notify.post import ONLY, PING, Post
 from ngnd.notify.senders import UndeliveredError, deliver
-from ngnd.notify.watch import SchedulerWatch, TaskWatch
+from ngnd.notify.watch import Part, SchedulerWatch, TaskWatch
 
 log = logging.getLogger("ngnd")
 
@@ -46,7 +46,9 @@ class Clerk:
         self._scheduler = SchedulerWatch(self._outbox, self._writer, self._send)
         self._pings: dict[str, str] = {}
         self._retried: dict[str, tuple[Run, str]] = {}
+        self._fault: str | None = None  # the latest of our own, until a reload
         self._loaded = False  # whether the tasks are all known
+        self._reloading = False  # the settings are new, and the tasks still to come
         self._leave_at: int | None = None
         for slip in found:
             self._post.add(slip)
@@ -71,16 +73,30 @@ class Clerk:
     def _do(self, errand: Errand) -> None:
         try:
             errand(self)
-        except Exception:
-            log.exception("an alert could not be made")
+        except Exception as error:
+            self._blame(error)
+
+    def _blame(self, error: Exception) -> None:
+        log.error("an alert could not be made", exc_info=error)
+        self._fault = f"an alert could not be made: {type(error).__name__}; see the log"
+
+    def _attend(self, duty: Callable[[], int | None]) -> int | None:
+        """One duty's failure must not keep the others from being done."""
+        try:
+            return duty()
+        except Exception as error:
+            self._blame(error)
+            return self._outbox.now() + _DISK_RETRY
+
+    def _sync(self) -> None:
+        for slip in self._outbox.sync():
+            self._post.add(slip)
 
     def _step(self) -> int | None:
         # A success that is waiting in the inbox may be what keeps a task from being stale.
-        checks = [self._tasks.check(), self._scheduler.check()] if self._inbox.empty() else []
-        for slip in self._outbox.sync():
-            self._post.add(slip)
-        checks.append(self._post.step())
-        troubles = self._post.troubles()
+        watches = [self._tasks.check, self._scheduler.check] if self._inbox.empty() else []
+        checks = [self._attend(duty) for duty in (*watches, self._sync, self._post.step)]
+        troubles = self._post.troubles() + ([self._fault] if self._fault else [])
         if self._outbox.error:
             troubles.append(f"alerts are kept in memory only: {self._outbox.error}")
             checks.append(self._outbox.now() + _DISK_RETRY)
@@ -89,6 +105,8 @@ class Clerk:
 
     def configure(self, settings: Settings, fallback: Sequence[str]) -> None:
         self._settings, self._fallback = settings, fallback
+        self._reloading = True
+        self._fault = None
         self._post.hurry()
 
     def leave(self) -> None:
@@ -127,11 +145,16 @@ class Clerk:
     def overran(self, task: Task, run: Run) -> None:
         self._tasks.overran(task, run)
 
-    def learned(self, key: str, failures: int) -> None:
-        self._tasks.learned(key, failures)
+    def learned(self, key: str, failures: int, success: int | None) -> None:
+        self._tasks.learned(key, failures, success)
+
+    def lost(self, key: str, why: str, failures: int) -> None:
+        self._tasks.lost(key, why, failures)
 
     def problems(self, problems: Sequence[Problem]) -> None:
-        self._loaded = True
+        if self._reloading:
+            self._post.discard_ailing({*self._named(), *self._fallback, *self._settings.channels})
+        self._loaded, self._reloading = True, False
         tasks = self._tasks.tasks.values() if problems else ()
         by_key = {task.key: task.notify.to for task in tasks if task.notify}
         by_file: dict[str, set[str]] = {}
@@ -145,8 +168,8 @@ class Clerk:
 
         self._scheduler.problems(problems, to)
 
-    def history(self, trouble: str | None) -> None:
-        self._scheduler.history(trouble, self._fallback or sorted(self._named()))
+    def trouble(self, part: Part, text: str | None) -> None:
+        self._scheduler.trouble(part, text, self._fallback or sorted(self._named()))
 
     def _named(self) -> set[str]:
         return {to for task in self._tasks.tasks.values() if task.notify for to in task.notify.to}
@@ -175,6 +198,7 @@ class Clerk:
             from ngnd.notify.web import ping
 
             return PING + urlsplit(letter["url"]).netloc, partial(ping, **letter)
+        lane, _, only = lane.partition(ONLY)
         try:
             channel = find_channel(lane, self._settings.channels)
         except InvalidError:
@@ -182,5 +206,8 @@ class Clerk:
                 raise UndeliveredError("it is not among the channels in the settings") from None
             log.warning("dropping an alert for %s, which is no longer a channel", lane)
             return None
+        if only and not (isinstance(channel, Mail) and only in channel.to):
+            return None
         service = self._settings.place.root is None
-        return lane.partition(":")[0], partial(deliver, channel, Alert(**letter), service=service)
+        send = partial(deliver, channel, Alert(**letter), service=service, only=only)
+        return lane.partition(":")[0], send

@@ -12,7 +12,14 @@ from email.utils import formatdate
 
 from ngnd.core.channels import Mail, Smtp
 from ngnd.notify.alert import Alert
-from ngnd.notify.senders import ContentError, DeclinedError, FinalError, UndeliveredError, reason
+from ngnd.notify.senders import (
+    ContentError,
+    DeclinedError,
+    FinalError,
+    PartlyError,
+    UndeliveredError,
+    reason,
+)
 
 
 def compose(channel: Mail, alert: Alert) -> EmailMessage:
@@ -38,7 +45,7 @@ def _sender(channel: Mail, alert: Alert) -> str:
     return channel.sender or (f"ngn@{_domain(alert)}" if channel.smtp else "ngn")
 
 
-def by_smtp(channel: Mail, server: Smtp, alert: Alert) -> None:
+def by_smtp(channel: Mail, server: Smtp, alert: Alert, only: str = "") -> None:
     try:
         with contextlib.closing(_connect(server, channel.timeout / 1000)) as link:
             if server.security == "starttls":
@@ -46,13 +53,15 @@ def by_smtp(channel: Mail, server: Smtp, alert: Alert) -> None:
             if server.user:
                 link.login(server.user, _password(server))
             message = compose(channel, alert)
-            refused = link.send_message(message, _sender(channel, alert), channel.to)
+            to = [only] if only else channel.to
+            refused = link.send_message(message, _sender(channel, alert), to)
             with contextlib.suppress(OSError):
                 link.quit()
     except smtplib.SMTPAuthenticationError as error:
         raise UndeliveredError(f"the server refused the login ({error.smtp_code})") from None
     except smtplib.SMTPRecipientsRefused as error:
-        raise UndeliveredError(_refusals(error.recipients)) from None
+        final = only and not _for_now(error.recipients)
+        raise (FinalError if final else UndeliveredError)(_refusals(error.recipients)) from None
     except smtplib.SMTPDataError as error:
         kind = ContentError if error.smtp_code >= 500 else DeclinedError
         raise kind(f"the server refused the message ({error.smtp_code})") from None
@@ -65,7 +74,12 @@ def by_smtp(channel: Mail, server: Smtp, alert: Alert) -> None:
     except (OSError, ValueError) as error:
         raise UndeliveredError(reason(error)) from None
     if refused:  # the others have it, and must not get it at every try
-        raise FinalError(_refusals(refused))
+        later = _for_now(refused)
+        raise PartlyError(_refusals(refused), later, for_good=len(later) < len(refused))
+
+
+def _for_now(refused: dict[str, tuple[int, bytes]]) -> list[str]:
+    return [to for to, (code, _) in refused.items() if code < 500]
 
 
 def _connect(server: Smtp, timeout: float) -> smtplib.SMTP:

@@ -5,6 +5,7 @@ There is no thread, file or further import until something has to be watched or 
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -20,6 +21,11 @@ from ngnd.notify import OUTBOX
 
 if TYPE_CHECKING:
     from ngnd.notify.clerk import Clerk, Errand
+    from ngnd.notify.watch import Part
+
+log = logging.getLogger("ngnd")
+
+_RESTART = 5  # seconds before a clerk that has failed is set to work again
 
 
 class Notifier:
@@ -29,7 +35,8 @@ class Notifier:
         self._thread: threading.Thread | None = None
         self._clerk: Clerk | None = None
         self._watched: set[str] = set()
-        self._successes: dict[str, int | None] = {}
+        self._fault: str | None = None
+        self._closing = threading.Event()
         if os.path.exists(os.path.join(settings.place.state, OUTBOX)):
             self._tell(lambda clerk: None)
 
@@ -42,7 +49,6 @@ class Notifier:
 
     def undefined(self, key: str) -> None:
         self._watched.discard(key)
-        self._successes.pop(key, None)
         if self._thread:
             self._tell(lambda clerk: clerk.undefined(key))
 
@@ -57,7 +63,6 @@ class Notifier:
     def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
         if task.notify or task.ping:
             row, failures = copy(run), standing.failures
-            self._successes[task.key] = standing.last_success_at
             self._tell(lambda clerk: clerk.ended(task, row, outcome.tail, failures))
 
     def overran(self, task: Task, run: Run) -> None:
@@ -68,9 +73,13 @@ class Notifier:
     def learned(self, key: str, standing: Standing) -> None:
         """Another host of the fleet has ended one of the task's fires."""
         failures, success = standing.failures, standing.last_success_at
-        if key in self._watched and (failures or self._successes.get(key) != success):
-            self._successes[key] = success
-            self._tell(lambda clerk: clerk.learned(key, failures))
+        if key in self._watched:
+            self._tell(lambda clerk: clerk.learned(key, failures, success))
+
+    def lost(self, key: str, why: str, failures: int) -> None:
+        """A run was lost with another host, and this one has counted the failure."""
+        if key in self._watched:
+            self._tell(lambda clerk: clerk.lost(key, why, failures))
 
     def problems(self, problems: Sequence[Problem]) -> None:
         """All that is wrong now. Call it after `defined`, and at least once."""
@@ -78,10 +87,10 @@ class Notifier:
             current = tuple(problems)
             self._tell(lambda clerk: clerk.problems(current))
 
-    def trouble(self, text: str | None) -> None:
-        """Why the history cannot be written, or None once it can."""
+    def trouble(self, text: str | None, part: Part = "history") -> None:
+        """Why the history or the coordinator is out, or None once it is back."""
         if self._thread or (text and _fallback(self._settings)):
-            self._tell(lambda clerk: clerk.history(text))
+            self._tell(lambda clerk: clerk.trouble(part, text))
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -89,11 +98,14 @@ class Notifier:
             self._tell(lambda clerk: clerk.configure(settings, _fallback(settings)))
 
     def troubles(self) -> list[str]:
+        if fault := self._fault:
+            return [f"no alerts are being sent: {fault}; see the log"]
         return list(self._clerk.troubles) if self._clerk else []
 
     def close(self) -> None:
         if self._thread:
             self._tell(lambda clerk: clerk.leave())
+            self._closing.set()
             self._thread.join(10)
 
     def _tell(self, errand: Errand) -> None:
@@ -104,10 +116,20 @@ class Notifier:
             self._thread = thread
 
     def _work(self) -> None:
-        from ngnd.notify.clerk import Clerk
+        while True:
+            try:
+                from ngnd.notify.clerk import Clerk
 
-        self._clerk = Clerk(self._settings, self._host, self._inbox, _fallback(self._settings))
-        self._clerk.run()
+                if self._clerk is None:
+                    settings = self._settings
+                    self._clerk = Clerk(settings, self._host, self._inbox, _fallback(settings))
+                self._fault = None
+                return self._clerk.run()
+            except Exception as error:
+                log.exception("the alerts thread failed")
+                self._fault = type(error).__name__
+            if self._closing.wait(_RESTART):
+                return None
 
 
 def _fallback(settings: Settings) -> Sequence[str]:

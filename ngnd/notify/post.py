@@ -12,11 +12,18 @@ from functools import partial
 from typing import Any
 
 from ngnd.notify.outbox import Outbox, Slip
-from ngnd.notify.senders import DeclinedError, FinalError, UndeliveredError
+from ngnd.notify.senders import (
+    ContentError,
+    DeclinedError,
+    FinalError,
+    PartlyError,
+    UndeliveredError,
+)
 
 log = logging.getLogger("ngnd")
 
 PING = "ping "  # and a key; no channel's name has a space
+ONLY = ", for "  # between a channel and a recipient who is owed what the others have had
 MAX_LETTERS, MAX_BYTES = 10_000, 32 << 20  # waiting for one channel
 MAX_PINGS = 4  # waiting for one task: newer news makes older needless
 MAX_WAIT = 300_000
@@ -45,6 +52,7 @@ class Post:
         self._outbox, self._route, self._call_soon = outbox, route, call_soon
         self._lanes: dict[str, Lane] = {}
         self._ailing: dict[str, Lane] = {}
+        self._refused: dict[str, tuple[int, str]] = {}  # by lane: how many were given up, and why
         self._agenda: list[tuple[int, str]] = []
         self._under_way: Counter[str] = Counter()
         self._turns: dict[str, deque[Lane]] = {}
@@ -65,6 +73,7 @@ class Post:
 
     def hurry(self) -> None:
         """Try every lane now, as the settings have changed."""
+        self._refused.clear()
         for lane in list(self._lanes.values()):
             if not lane.slips and not lane.name.startswith(PING):
                 self.forget(lane.name)
@@ -75,6 +84,16 @@ class Post:
         if (lane := self._lanes.get(name)) and not lane.slips:
             del self._lanes[name]
             self._ailing.pop(name, None)
+
+    def discard_ailing(self, wanted: set[str]) -> None:
+        """Give up on the channels that fail and are no longer wanted."""
+        for name in [name for name in self._ailing if name.partition(ONLY)[0] not in wanted]:
+            if not name.startswith(PING):
+                lane = self._lanes[name]
+                log.warning("dropping %d alerts for %s, which nothing names", len(lane.slips), name)
+                while lane.slips:
+                    self._remove(lane, 0)
+                self.forget(name)
 
     def step(self) -> int | None:
         """Send what is due. Returns when to step again."""
@@ -96,6 +115,10 @@ class Post:
                 continue
             counts = f"{len(lane.slips)} waiting" + f", {lane.dropped} dropped" * bool(lane.dropped)
             lines.append(f"alerts to {lane.name} are not getting through: {lane.error} ({counts})")
+        for name, (count, why) in self._refused.items():
+            lines.append(
+                f"alerts to {name} were refused for their content: {why} ({count} dropped)"
+            )
         if pings:
             others = f" and {len(pings) - 1} more" if len(pings) > 1 else ""
             whose = pings[0].name.removeprefix(PING) + others
@@ -161,6 +184,18 @@ class Post:
 
     def _settle(self, lane: Lane, error: UndeliveredError | None) -> None:
         lane.busy = False
+        if self._lanes.get(lane.name) is not lane:  # discarded while its letter was under way
+            return None
+        if isinstance(error, ContentError):  # its trouble must outlast the next letter's success
+            log.error("dropping an alert that %s refuses: %s", lane.name, error)
+            count, _ = self._refused.get(lane.name, (0, ""))
+            self._refused[lane.name], error = (count + 1, str(error)), None
+        elif isinstance(error, PartlyError):  # a lane for each, so that none holds up the others
+            slip = lane.slips[0]
+            for to in error.later:
+                letter = self._outbox.read(slip)
+                self.add(self._outbox.add(lane.name + ONLY + to, slip.topic, slip.kind, letter))
+            error = error if error.for_good else None
         if error and lane.error is None:
             log.warning("cannot deliver to %s: %s", lane.name, error)
         lane.error = str(error) if error else None

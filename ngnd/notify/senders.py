@@ -5,6 +5,7 @@ No reason for a failure is built from a library's message, which might quote a U
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import ssl
@@ -26,25 +27,35 @@ class DeclinedError(UndeliveredError):
     """The channel is there, and said no."""
 
 
-class ContentError(DeclinedError):
-    """It said no to what the alert holds."""
-
-
 class FinalError(UndeliveredError):
     """Another try would do no good."""
 
 
-def deliver(channel: Channel, alert: Alert, *, service: bool, talk: bool = False) -> None:
-    """With `talk`, a program's complaints go to our stderr."""
-    try:
-        _deliver(channel, alert, service, talk)
-    except ContentError:
-        if not alert.output:
-            raise
-        _deliver(channel, alert._replace(output="[the channel refused this]"), service, talk)
+class ContentError(FinalError):
+    """The channel said no to what the alert holds."""
 
 
-def _deliver(channel: Channel, alert: Alert, service: bool, talk: bool) -> None:
+class PartlyError(FinalError):
+    """Some recipients have it. Of the others, those in `later` may yet take it."""
+
+    def __init__(self, message: str, later: Sequence[str], *, for_good: bool) -> None:
+        super().__init__(message)
+        self.later, self.for_good = later, for_good
+
+
+def deliver(
+    channel: Channel, alert: Alert, *, service: bool, talk: bool = False, only: str = ""
+) -> None:
+    """With `talk`, a program's complaints go to our stderr. `only` is one recipient of a mail."""
+    quiet = alert._replace(output=alert.output and "[the channel refused this]")
+    *fuller, barest = dict.fromkeys([alert, quiet, alert._replace(why="", output="")])
+    for version in fuller:
+        with contextlib.suppress(ContentError):
+            return _deliver(channel, version, service, talk, only)
+    return _deliver(channel, barest, service, talk, only)
+
+
+def _deliver(channel: Channel, alert: Alert, service: bool, talk: bool, only: str) -> None:
     if isinstance(channel, Command):
         user = channel.user or (SERVICE_USER if service else None)
         variables = {
@@ -60,7 +71,7 @@ def _deliver(channel: Channel, alert: Alert, service: bool, talk: bool) -> None:
         from ngnd.notify import mail
 
         if channel.smtp:
-            return mail.by_smtp(channel, channel.smtp, alert)
+            return mail.by_smtp(channel, channel.smtp, alert, only)
         sender = ["-f", channel.sender] if channel.sender else []
         argv = [channel.sendmail, "-i", *sender, "--", *channel.to]
         _pipe(argv, bytes(mail.compose(channel, alert)), channel.timeout, talk, None, {})

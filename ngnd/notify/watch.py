@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ngnd.core.problem import SOURCE_KEY, Problem
 from ngnd.core.run import Run
@@ -12,11 +12,22 @@ from ngnd.core.task import Notify, Task
 from ngnd.core.words import span
 from ngnd.notify.alert import Alert, Event, Writer, account, cause, tail
 from ngnd.notify.outbox import Outbox
+from ngnd.system import clock
 
 Send = Callable[[Sequence[str], Alert], None]
 
 _LISTED = 15  # problems in one alert
 _SOURCES_HEARD = 120_000  # ms after a start, until which a remote source may be yet to answer
+_MAX_AHEAD = 300_000  # a time further in the future was noted under a clock that was wrong
+
+Part = Literal["history", "coordinator"]
+_AILING = {
+    "history": ("the history cannot be written", "the history is being written again"),
+    "coordinator": (
+        "the coordinator cannot be reached, so shared fires are skipped",
+        "the coordinator answers again",
+    ),
+}
 
 
 class Mark(NamedTuple):
@@ -24,6 +35,7 @@ class Mark(NamedTuple):
     failing: str = ""  # who has said so: `here`, or `elsewhere` in the fleet
     stale: bool = False
     overran: int = 0  # the latest run of a spell of overruns
+    known: int = 0  # by the wall clock: a success up to this time is no news
 
 
 class TaskWatch:
@@ -39,6 +51,7 @@ class TaskWatch:
             return self.undefined(task.key)
         self.tasks[task.key] = task
         mark = self._mark(task.key)
+        mark = mark._replace(known=mark.known or clock.now())
         if not (task.notify.stale and task.enabled):
             mark = mark._replace(since=None)
         elif mark.since is None:
@@ -58,7 +71,7 @@ class TaskWatch:
         if run.status == "success":
             if notify.recovery and (mark.failing == "here" or mark.stale):
                 event, summary = "recovery", f"{task.key} has recovered"
-            mark = self._succeeded(mark)
+            mark = self._succeeded(mark, run.ended_at or clock.now())
         elif run.status == "failure" and not run.retried:
             summary = f"{task.key} failed ({cause(run)})"
             if failures >= notify.failures and not mark.failing:
@@ -74,19 +87,30 @@ class TaskWatch:
             )
             self._send(notify.to, alert)
 
-    def learned(self, key: str, failures: int) -> None:
+    def learned(self, key: str, failures: int, success: int | None) -> None:
         """Another host has ended a fire, and has sent any alert of a failure itself."""
         if not (notify := self._notify(key)):
             return
-        mark = self._mark(key)
-        if failures == 0:
-            if notify.recovery and (mark.failing == "here" or mark.stale):
+        mark, now = self._mark(key), clock.now()
+        if success is not None and (success > mark.known or mark.known > now + _MAX_AHEAD):
+            told = mark.failing == "here" or mark.stale
+            if notify.recovery and told and failures < notify.failures:
                 why = "it succeeded on another host"
                 alert = self._writer.alert("recovery", f"{key} has recovered", why, task=key)
                 self._send(notify.to, alert)
-            self._keep(key, self._succeeded(mark))
-        elif failures >= notify.failures:
-            self._keep(key, mark._replace(failing=mark.failing or "elsewhere"))
+            mark = self._succeeded(mark, success, ago=max(0, now - success))
+        if failures >= notify.failures:
+            mark = mark._replace(failing=mark.failing or "elsewhere")
+        self._keep(key, mark)
+
+    def lost(self, key: str, why: str, failures: int) -> None:
+        """A run was lost with its host, and it falls to this one to say so."""
+        mark, notify = self._mark(key), self._notify(key)
+        # If the streak was told of elsewhere, that host may be the one that is gone.
+        if notify and failures >= notify.failures and mark.failing != "here":
+            self._keep(key, mark._replace(failing="here"))
+            alert = self._writer.alert("failure", f"{key} failed (lost)", why, task=key)
+            self._send(notify.to, alert)
 
     def overran(self, task: Task, run: Run) -> None:
         if not (task.notify and task.notify.overrun):
@@ -119,8 +143,9 @@ class TaskWatch:
             self._keep(key, mark)
         return None
 
-    def _succeeded(self, mark: Mark) -> Mark:
-        return Mark(None if mark.since is None else self._outbox.now(), overran=mark.overran)
+    def _succeeded(self, mark: Mark, at: int, ago: int = 0) -> Mark:
+        since = None if mark.since is None else max(mark.since, self._outbox.now() - ago)
+        return Mark(since, overran=mark.overran, known=at)
 
     def _notify(self, key: str) -> Notify | None:
         return self.tasks[key].notify if key in self.tasks else None
@@ -143,7 +168,7 @@ class TaskWatch:
 
 
 class SchedulerWatch:
-    """Rejected definitions, failing sources, and a history that cannot be written."""
+    """Rejected definitions, failing sources, and a history or coordinator that is out."""
 
     def __init__(self, outbox: Outbox, writer: Writer, send: Send) -> None:
         self._outbox, self._writer, self._send = outbox, writer, send
@@ -179,14 +204,15 @@ class SchedulerWatch:
         self._unheard = []
         return None
 
-    def history(self, trouble: str | None, to: Sequence[str]) -> None:
-        if not to or bool(trouble) == bool(self._outbox.notes.get("history")):
+    def trouble(self, part: Part, text: str | None, to: Sequence[str]) -> None:
+        if not to or bool(text) == bool(self._outbox.notes.get(part)):
             return
-        self._outbox.note("history", True if trouble else None)
-        if trouble:
-            self._send(to, self._writer.alert("history", "the history cannot be written", trouble))
+        self._outbox.note(part, True if text else None)
+        out, back = _AILING[part]
+        if text:
+            self._send(to, self._writer.alert(part, out, text))
         else:
-            self._send(to, self._writer.alert("recovery", "the history is being written again"))
+            self._send(to, self._writer.alert("recovery", back))
 
     def _rejection(self, problems: Sequence[Problem]) -> Alert:
         keys = {problem.key for problem in problems}

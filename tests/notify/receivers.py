@@ -79,6 +79,7 @@ class Mailbox:
         self.port = self._holder.getsockname()[1]
         self.url = f"smtp://127.0.0.1:{self.port}"
         self.messages, self.recipients = [], []
+        self.greylist = set()
 
     @property
     def events(self):
@@ -87,6 +88,8 @@ class Mailbox:
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address.startswith("nobody"):
             return "550 no such user"
+        if address in self.greylist:
+            return "451 try again later"
         envelope.rcpt_tos.append(address)
         return "250 OK"
 

@@ -22,8 +22,9 @@ from ngnd.core.settings import Settings
 from ngnd.core.task import FileTarget, Notify, Origin, Task
 from ngnd.core.timing import Manual
 from ngnd.engine.ports import Listener
-from ngnd.notify import outbox, post
+from ngnd.notify import clerk, outbox, post, watch
 from ngnd.notify.notifier import Notifier
+from ngnd.system import clock
 from tests.support import wait_for
 
 HOUR = 3_600_000
@@ -216,7 +217,7 @@ def test_a_fleet_alerts_once(scheduler, web):
     scheduler.end("success")
     assert scheduler.heard() == []
     scheduler.end("failure")
-    scheduler.notifier.learned("job", Standing(last_success_at=5))
+    scheduler.notifier.learned("job", Standing(last_success_at=clock.now() + 1000))
     assert scheduler.heard() == ["failure", "recovery"]
 
 
@@ -364,3 +365,75 @@ def test_a_crowd_of_pings_all_arrive_and_a_wrong_url_is_a_trouble(scheduler, web
     assert troubles == ["pings for t0 are not getting through: the server answered 404"]
     scheduler.notifier.undefined("t0")
     wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+
+
+def test_an_old_success_heard_again_after_a_restart_is_no_news(scheduler, web, monkeypatch):
+    web.up()
+    clocks, elsewhere = Clocks(monkeypatch), Standing(last_success_at=clock.now() + 60_000)
+    scheduler.define(stale=3 * HOUR)
+    scheduler.notifier.learned("job", elsewhere)
+    for expected in ([], ["stale"], ["stale"]):
+        scheduler.restart(lambda: clocks.move(up=2 * HOUR))
+        scheduler.notifier.learned("job", elsewhere)
+        scheduler.heard()
+        assert scheduler.heard() == expected
+    scheduler.notifier.learned("job", Standing(last_success_at=clock.now() + 61_000))
+    assert scheduler.heard() == ["stale", "recovery"]
+
+
+def test_a_coordinator_that_is_out_alerts_once(scheduler, web):
+    web.up()
+    scheduler.settings = replace(
+        scheduler.settings, channels={"ops": scheduler.settings.channels["ops"]}
+    )
+    scheduler.restart()
+    for text in (None, "refused", "refused", None):
+        scheduler.notifier.trouble(text, "coordinator")
+        scheduler.notifier.trouble(None)
+    assert scheduler.heard() == ["coordinator", "recovery"]
+
+
+def test_refused_content_is_cut_down_and_at_last_dropped(scheduler, web):
+    web.up().answer = lambda call: (
+        400 if "poison" in call.body or "bad failed" in call.body else 200
+    )
+    for key in ("job", "bad"):
+        scheduler.define(key)
+        scheduler.end("failure", key, output="poison", detail="poison")
+        scheduler.end("success", key)
+    assert scheduler.heard() == ["failure", "recovery", "recovery"]
+    assert scheduler.notifier.troubles() == [
+        "alerts to ops were refused for their content: the server answered 400 (1 dropped)"
+    ]
+
+
+def test_a_greylisted_recipient_is_tried_again_alone(scheduler, mailbox):
+    mailbox.greylist.add("b@x")
+    channel = parse_channel("ops", {"mail": ["a@x", "b@x"], "smtp": mailbox.up().url})
+    scheduler.settings = replace(scheduler.settings, channels={"ops": channel})
+    scheduler.restart()
+    scheduler.define()
+    scheduler.end("failure")
+    scheduler.end("success")
+    wait_for(lambda: "b@x (451) (2 waiting)" in str(scheduler.notifier.troubles()), "the trouble")
+    scheduler.notifier.configure(scheduler.settings)  # a reload must not discard them
+    scheduler.notifier.problems([])
+    scheduler.restart(mailbox.greylist.clear)
+    wait_for(lambda: len(mailbox.messages) == 4, "the mail")
+    assert mailbox.recipients == [["a@x"], ["a@x"], ["b@x"], ["b@x"]]
+    assert mailbox.events == ["failure", "recovery"] * 2
+
+
+@pytest.mark.parametrize("part", [(clerk.Clerk, "__init__"), (watch.TaskWatch, "check")])
+def test_a_fault_in_the_thread_is_a_trouble_and_loses_nothing(tmp_path, web, monkeypatch, part):
+    monkeypatch.setattr("ngnd.notify.notifier._RESTART", 0.05)
+    scheduler = Scheduler(tmp_path, web.up())
+    with monkeypatch.context() as patch:
+        patch.setattr(*part, lambda *args: 1 / 0)
+        scheduler.define()
+        scheduler.end("failure")
+        wait_for(lambda: "ZeroDivisionError" in str(scheduler.notifier.troubles()), "the trouble")
+    assert scheduler.heard() == ["failure"]
+    scheduler.notifier.configure(scheduler.settings)
+    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+    scheduler.notifier.close()
