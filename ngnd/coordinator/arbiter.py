@@ -51,6 +51,8 @@ class FleetArbiter:
         self.on_kill: Callable[[int], object] = lambda run_id: None
         self.on_pause: Callable[[str, Pause | None], object] = lambda key, pause: None
         self.on_standing: Callable[[str, int, Instant | None], object] = lambda *standing: None
+        self.on_lost: Callable[[str, str, int], object] = lambda key, why, failures: None
+        self.on_trouble: Callable[[str | None], object] = lambda text: None
         self._pace = pace
         self._line = Line(url, pace.patience)
         self._mail = Mail(state, settle=round(pace.settle * 1000))
@@ -73,6 +75,8 @@ class FleetArbiter:
         self._in_hand: set[int] = set()  # run ids that were won, or wait
         self._inherited: set[int] = set()
         self._killed: set[int] = set()
+        self._lost: list[Row] = []  # as last heard: to be taken on, or just told of
+        self._in_touch = False  # whether `on_trouble` has been told so
         self._members: list[str] = []
         self._last_fires: dict[str, Instant] = {}
         self._down: tuple[float, str] | None = None  # since when, and why
@@ -121,6 +125,7 @@ class FleetArbiter:
         self._inherited = set(open_run_ids)
         self._in_hand |= self._inherited
         self._values["resumed"], self._beat_at = 1, 0
+        self._values["standing_turn"] = 0  # what came before the tasks were loaded went unheard
         self._wake.set()
 
     def pause(self, key: str, pause: Pause | None) -> None:
@@ -181,6 +186,8 @@ class FleetArbiter:
         if not self._given_up():
             return 0 if first else self._pace.grace / 10
         self._refuse_all()
+        self._in_touch = False
+        self._loop.call_soon(self.on_trouble, str(error))
         self._rested.set()
         return self._pace.busy_beat
 
@@ -195,7 +202,8 @@ class FleetArbiter:
     def _refuse(self, asking: _Asking) -> None:
         why = f"cannot be reached: {self._down[1]}" if self._down else "is closed"
         refusal = Verdict("skip", UNCLAIMED, f"the coordinator {why}")
-        self._in_hand -= {bid.run_id for bid in asking.bids if bid.run_id not in asking.verdicts}
+        unanswered = (bid for bid in asking.bids if bid.run_id not in asking.verdicts)
+        self._in_hand -= {bid.run_id for bid in unanswered if not bid.renews}
         asking.done([asking.verdicts.get(bid.run_id, refusal) for bid in asking.bids])
 
     async def _exchange(self) -> bool:
@@ -212,13 +220,16 @@ class FleetArbiter:
         now = news["clock"][0]["now"]
         if self._down:
             log.warning("the coordinator answers again")
+        if not self._in_touch:
+            self._in_touch = True
+            self._loop.call_soon(self.on_trouble, None)
         self._down, self._skew = None, clock.now() - now
         self._pruning = bool(news.get("prunable", self._pruning))
         more = self._mail.delivered(parcel, news.get("coverage", ()), now)
         self._hear(news)
-        self._answer(batch, news.get("verdicts", ()), now)
+        self._answer(batch, [*news.get("verdicts", ()), *news.get("renewed", ())], now)
         self._obey(news["kills"])
-        return more or self._pruning or bool(self._asking)
+        return more or self._pruning or bool(self._asking or self._lost)
 
     def _next_bids(self) -> list[tuple[_Asking, Bid]]:
         batch, keys, locks = [], set[str](), set[str]()
@@ -241,14 +252,21 @@ class FleetArbiter:
         values, now = self._values | parcel.values, time.monotonic()
         writes = [sql.TAKE_TURN, sql.CHECK_IN, *parcel.writes, sql.EXPIRE]
         reads = {"clock": sql.CLOCK, "members": sql.MEMBERS, "kills": sql.KILLS}
-        reads |= {"pauses": sql.PAUSES, "standings": sql.STANDINGS, **parcel.reads}
+        reads |= {"pauses": sql.PAUSES, "standings": sql.STANDINGS, "lost": sql.LOST}
+        reads |= parcel.reads
+        if self._lost:
+            values["told"] = [row for row in self._lost if row["teller"]]
+            writes += [sql.TOLD, *sql.TAKE_LOST]
         if now >= self._beat_at:
             self._beat_at = now + self._pace.beat
             asked = (bid.run_id for asking in self._asking for bid in asking.bids)
             values["in_hand"] = [*itertools.chain(self._in_hand, asked, self._mail.ending())]
             writes.append(sql.DISOWN)
-        if bids:
-            rows = [bidding.as_row(bid, again=bid.run_id in self._inherited) for bid in bids]
+        if renewals := [bidding.as_renewal(bid) for bid in bids if bid.renews]:
+            values["renewals"], reads["renewed"] = renewals, sql.RENEWED
+            writes.append(sql.RENEW)
+        if fresh := [bid for bid in bids if not bid.renews]:
+            rows = [bidding.as_row(bid, again=bid.run_id in self._inherited) for bid in fresh]
             values["bids"] = rows
             writes += sql.CLAIM
             writes += [sql.REPLACE] * any("replaces" in row for row in rows)
@@ -268,6 +286,8 @@ class FleetArbiter:
         for asking, bid in batch:
             verdict = bidding.verdict(bid, by_key.get(bid.task.key), now)
             asking.verdicts[bid.run_id] = verdict
+            if bid.renews:  # in hand until it is released
+                continue
             if verdict.kind in ("won", "wait"):
                 self._in_hand.add(bid.run_id)
             else:
@@ -284,6 +304,12 @@ class FleetArbiter:
             if row["key"] not in pausing:
                 pause = row["since"] and Pause(row["since"], row["until"], row["reason"])
                 self._loop.call_soon(self.on_pause, row["key"], pause)
+        # Before the standings, which would pass these failures off as another host's to tell.
+        self._lost = news["lost"] if self._values["resumed"] else []
+        for row in self._lost:
+            if row["teller"]:
+                why = f"run {row['run_id']} on {row['host']}: {row['detail']}"
+                self._loop.call_soon(self.on_lost, row["key"], why, row["failures"])
         for row in news["standings"]:
             self._values["standing_turn"] = max(self._values["standing_turn"], row["turn"])
             standing = row["key"], row["failures"], row["last_success_at"]

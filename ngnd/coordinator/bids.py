@@ -10,7 +10,7 @@ from ngnd.coordinator.links import Row
 from ngnd.coordinator.statements import MAX_AHEAD
 from ngnd.core import policy
 from ngnd.core.fleet import Bid, Verdict
-from ngnd.core.run import UNCLAIMED
+from ngnd.core.run import CALLED_OFF, UNCLAIMED, lock_held
 from ngnd.core.task import Task
 from ngnd.core.timing import After, FromEnd, Instant, Millis
 
@@ -70,8 +70,33 @@ def as_row(bid: Bid, *, again: bool) -> Row:
     return row
 
 
+def as_renewal(bid: Bid) -> Row:
+    task = bid.task
+    return {
+        "key": task.key,
+        "at": bid.scheduled_for,
+        "run_id": bid.run_id,
+        "locks": json.dumps(task.exclusive) if task.exclusive else None,
+        "hold": longest_hold(task),
+    }
+
+
+def _renewed(bid: Bid, row: Row | None) -> Verdict:
+    """`row` is the fire's, if it is still running and this host's."""
+    if row is None:
+        return Verdict("skip", CALLED_OFF, "the fleet has given this fire up as lost")
+    task = bid.task
+    if tuple(json.loads(row["locks"] or "[]")) == task.exclusive:
+        return WON
+    if row["why"] is None:  # the holder has ended since
+        return Verdict("wait", lock_held(task.exclusive[0]))
+    return Verdict("wait" if task.lock_wait else "skip", row["why"], row["holder"])
+
+
 def verdict(bid: Bid, row: Row | None, now: Instant) -> Verdict:
     """`row` is the fire's, if this very bid wrote it. `now` is by the database's clock."""
+    if bid.renews:
+        return _renewed(bid, row)
     if row is None:
         if bid.scheduled_for > now + MAX_AHEAD:
             return Verdict("skip", UNCLAIMED, "this host's clock is ahead of the coordinator's")

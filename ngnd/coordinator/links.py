@@ -59,10 +59,18 @@ def open_link(url: str, seconds: float, *, create: bool = True) -> Link:
 
 
 def _bound(values: Mapping[str, Any]) -> dict[str, Any]:
-    def text(value: object) -> str:  # less the lone surrogates, which neither database takes
-        return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()
+    """Lists as JSON, and no text with a NUL or a lone surrogate, which a database may refuse."""
 
-    return {name: text(v) if isinstance(v, list) else v for name, v in values.items()}
+    def bound(value: object) -> object:
+        if isinstance(value, list):
+            value = json.dumps(value, ensure_ascii=False)
+            if r"\u0000" in value:  # escapes are read in turn: this may be a backslash's tail
+                value = re.sub(r"(\\\\)|\\u0000", lambda found: found[1] or " ", value)
+        if isinstance(value, str):
+            return value.replace("\0", " ").encode(errors="replace").decode()
+        return value
+
+    return {name: bound(value) for name, value in values.items()}
 
 
 class PostgresLink:

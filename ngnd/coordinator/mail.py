@@ -151,4 +151,4 @@ class Mail:
 
 
 def _short(text: str | None) -> str | None:
-    return text and text[:MAX_DETAIL].replace("\0", " ")  # PostgreSQL's text has no NUL
+    return text and text[:MAX_DETAIL]

@@ -43,11 +43,13 @@ STEPS = [
             hold_until    BIGINT,
             locks         TEXT,  -- a JSON list
             kill          TEXT,  -- why its host is asked to end it
+            teller        TEXT,  -- of a lost run: '' until a process takes on telling of it
             reported      INTEGER NOT NULL DEFAULT 0,  -- its own host has told how it ended
             PRIMARY KEY (key, scheduled_for)
         )""",
         f"CREATE INDEX ngn_fires_open ON ngn_fires (key, scheduled_for) WHERE {OPEN}",
         "CREATE INDEX ngn_fires_to_kill ON ngn_fires (member) WHERE kill IS NOT NULL",
+        "CREATE INDEX ngn_fires_to_tell ON ngn_fires (teller) WHERE teller IS NOT NULL",
         "CREATE INDEX ngn_fires_by_time ON ngn_fires (scheduled_for)",
         """CREATE TABLE ngn_tasks (
             key             TEXT PRIMARY KEY,

@@ -44,11 +44,13 @@ _ENDS = """WITH e AS MATERIALIZED ({rows ends: key text, at bigint, run_id bigin
     exit_code int, signal int})"""
 _ITS_ROW = """f.key = e.key AND f.scheduled_for = e.at
     AND f.member = :member AND f.run_id = e.run_id AND f.reported = 0"""
+_UNCOUNTED = f"""(SELECT count(*) FROM ngn_fires f
+    WHERE {_ITS_ROW} AND (f.status != 'failure' OR f.teller = ''))"""
 
 RELEASE = [
     f"""{_ENDS} UPDATE ngn_tasks AS t SET
         failures = CASE e.status
-            WHEN 'success' THEN 0 WHEN 'failure' THEN t.failures + 1 ELSE t.failures END,
+            WHEN 'success' THEN 0 WHEN 'failure' THEN t.failures + {_UNCOUNTED} ELSE t.failures END,
         last_success_at = CASE e.status WHEN 'success' THEN e.ended_at ELSE t.last_success_at END,
         success_turn = CASE e.status
             WHEN 'success' THEN {TURN} WHEN 'failure' THEN 0 ELSE t.success_turn END,
@@ -57,7 +59,7 @@ RELEASE = [
     f"""{_ENDS} UPDATE ngn_fires AS f SET
         status = e.status, reason = e.reason, detail = e.detail, skip_reason = e.skip_reason,
         attempt = e.attempt, started_at = e.started_at, ended_at = e.ended_at,
-        exit_code = e.exit_code, signal = e.signal, kill = NULL, reported = 1
+        exit_code = e.exit_code, signal = e.signal, kill = NULL, teller = NULL, reported = 1
     FROM e WHERE {_ITS_ROW}""",
 ]
 
@@ -74,6 +76,7 @@ def _give_up(never_started: str, detail: str, where: str) -> str:
         detail = {either("detail", detail)},
         skip_reason = {either(f"coalesce(skip_reason, '{UNCLAIMED}')", "NULL")},
         started_at = {either("NULL", "started_at")},
+        teller = {either("NULL", "''")},
         run_id = {either("NULL", "run_id")}
     WHERE {OPEN} AND {where}"""
 
@@ -101,6 +104,20 @@ KILL = [
         f"key = :key AND {SILENT}",
     ),
 ]
+
+# A lost run has no host to speak for it. The first to see it counts the failure, and tells of it.
+LOST = """SELECT f.key, f.scheduled_for AS at, f.host, f.run_id, f.detail, f.teller, t.failures
+FROM ngn_fires f JOIN ngn_tasks t ON t.key = f.key
+WHERE f.teller IS NOT NULL AND f.teller IN ('', :process)"""
+TAKE_LOST = [
+    f"""UPDATE ngn_tasks AS t
+    SET failures = t.failures + lost.runs, success_turn = 0, member = '', turn = {TURN}
+    FROM (SELECT key, count(*) AS runs FROM ngn_fires WHERE teller = '' GROUP BY key) lost
+    WHERE lost.key = t.key""",
+    "UPDATE ngn_fires SET teller = :process WHERE teller = ''",
+]
+TOLD = """WITH told AS ({rows told: key text, at bigint})
+UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at FROM told)"""
 
 # Claiming. One exchange has at most one bid for a key, and one for a lock.
 
@@ -198,6 +215,20 @@ FROM b WHERE b.follows = 1 AND t.key = b.key AND (SELECT 1 FROM ngn_fires f WHER
 
 VERDICTS = f"""{_BID} SELECT f.key, f.status, f.skip_reason, f.detail
 FROM b CROSS JOIN ngn_fires f WHERE {_MY_ROW} AND f.reported = 0"""
+
+# Before a retry: the hold starts afresh, and takes the locks that the task now has, if free.
+
+_RENEWALS = f"""WITH b AS MATERIALIZED ({{rows renewals: key text, at bigint, run_id bigint,
+    locks text, waits int, hold bigint}}), {_CLASHES}"""
+_STILL_MINE = """f.key = b.key AND f.scheduled_for = b.at AND f.member = :member
+    AND f.run_id = b.run_id AND f.status = 'running'"""
+
+RENEW = f"""{_RENEWALS} UPDATE ngn_fires AS f SET hold_until = {{now}} + b.hold,
+    locks = CASE WHEN b.key IN (SELECT key FROM clash) THEN f.locks ELSE b.locks END
+FROM b WHERE {_STILL_MINE}"""
+
+RENEWED = f"""{_RENEWALS} SELECT f.key, f.locks, clash.why, clash.holder
+FROM b JOIN ngn_fires f ON {_STILL_MINE} LEFT JOIN clash ON clash.key = b.key AND clash.nth = 1"""
 
 # Fires that this host did not run
 

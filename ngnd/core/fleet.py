@@ -15,6 +15,7 @@ class Bid(NamedTuple):
     run_id: int  # of the first attempt, on the bidding host
     trigger: Trigger = "schedule"
     needs: tuple[str, ...] = ()  # the shared tasks that it comes `after`
+    renews: bool = False  # this scheduler has won the fire, and asks whether it still has it
 
 
 class Verdict(NamedTuple):

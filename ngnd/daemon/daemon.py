@@ -177,6 +177,8 @@ class Daemon:
             url, host=self._name, state=settings.place.state, retention=settings.retention
         )
         arbiter.on_standing, arbiter.on_kill = learn, kill
+        arbiter.on_lost = self._notifier.lost
+        arbiter.on_trouble = lambda text: self._notifier.trouble(text, "coordinator")
         arbiter.on_pause = lambda key, pause: self._apply_pauses([key], pause)
         stack.callback(arbiter.close)
         stack.push_async_callback(arbiter.flush)

@@ -33,6 +33,8 @@ class OwnArbiter:
         self._errands.start(all_of_them())
 
     async def _bid(self, bid: Bid) -> Verdict:
+        if bid.renews:  # its claims do not expire, and it would refuse a second one
+            return Verdict("won")
         key = bid.task.key
         try:
             async with asyncio.timeout(parts.PATIENCE):  # its wait for a thread included

@@ -119,9 +119,12 @@ class Gates:
         if wanted:
             run.holds = wanted
             self._locks.take(wanted, run)
-        if attempt.won or not self._world.arbiter_of(task, run.trigger):
+        if not self._world.arbiter_of(task, run.trigger):
             self._fates.admit(attempt)
             return
+        # One that has won asks again: its hold may have run out, or its task have changed.
+        if attempt.by_hand and not attempt.written:  # whoever asked for it looks for its row
+            self._fates.hold(attempt, Phase.BIDDING, "waiting for the coordinator")
         attempt.phase = Phase.BIDDING
         self._bids.append(attempt)
         if len(self._bids) == 1:
@@ -142,7 +145,10 @@ class Gates:
 
     def _send_bids(self) -> None:
         bidders, self._bids = self._bids, []
-        bids = [Bid(b.task, b.run.scheduled_for, b.run.id, b.run.trigger, b.needs) for b in bidders]
+        bids = [
+            Bid(b.task, b.run.scheduled_for, b.fire_id, b.run.trigger, b.needs, b.won)
+            for b in bidders
+        ]
 
         def decided(verdicts: Sequence[Verdict]) -> None:
             for bidder, verdict in zip(bidders, verdicts, strict=True):
@@ -152,13 +158,16 @@ class Gates:
         self._world.arbiter.claim(bids, decided)
 
     def _obey(self, attempt: Attempt, verdict: Verdict) -> None:
-        attempt.phase, attempt.won = Phase.WAITING, verdict.kind == "won"
+        if attempt.phase is Phase.OVER:  # a retry that the next fire overtook
+            return
+        attempt.phase = Phase.WAITING
+        attempt.won |= verdict.kind == "won"
         task, reason = attempt.task, verdict.reason or STILL_RUNNING
         if verdict.kind == "taken":
             self._fates.concede(attempt)
         elif attempt.called_off:
             self._fates.skip(attempt, CALLED_OFF, attempt.called_off)
-        elif attempt.won:
+        elif verdict.kind == "won":
             attempt.last_try = False
             self._fates.admit(attempt)
         elif verdict.kind == "skip" or attempt.last_try:

@@ -399,3 +399,49 @@ async def test_a_bad_url_is_refused_without_its_password(bad):
     with pytest.raises(RefusedError, match="postgresql://user") as refusal:
         open_arbiter(bad, host="a", state=None)
     assert "hun" not in str(refusal.value) and "ter2" not in str(refusal.value)
+
+
+@on_a_loop
+async def test_a_renewal_extends_the_hold_and_takes_new_locks_only_if_free(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    other, edited = task("other", exclusive=("x",)), task(exclusive=("x",), timeout=None)
+    assert await a.bid(JOB, at(0)) == await b.bid(other, at(0)) == "won"
+    write(url, "UPDATE ngn_fires SET hold_until = 1")
+    assert await a.renew(JOB, at(0)) == "won"
+    assert fires(url, "hold_until")[0][0] > clock.now()
+    assert await a.renew(edited, at(0)) == "skip"
+    assert await a.renew(task(exclusive=("x",), lock_wait=5000), at(0)) == "wait"
+    await b.end(other, at(0))
+    assert await a.renew(edited, at(0)) == "won"
+    assert fires(url, "status, hold_until") == [("running", None)]
+    assert await b.bid(other, at(1)) == "skip"
+
+
+@pytest.mark.parametrize("how", ["timeout", "kill"])
+@on_a_loop
+async def test_a_lost_run_is_counted_and_told_once_and_cannot_be_renewed(url, tmp_path, how):
+    a, b, c = Host(url, "a", state=tmp_path), Host(url, "b"), Host(url, "c")
+    assert await a.bid(JOB, at(0)) == "won"
+    fall_silent(url, a)
+    if how == "kill":
+        with contextlib.closing(Console(url, QUICK)) as console:
+            console.kill("job")
+    else:
+        write(url, "UPDATE ngn_fires SET hold_until = 1")
+    await until(lambda: b.standings == c.standings == {"job": (1, None)})
+    await until(lambda: fires(url, "teller") == [(None,)])
+    [(key, why, failures)] = b.lost + c.lost
+    assert (key, failures) == ("job", 1) and why.startswith("run 1 on a: its host")
+    a = Host(url, "a", state=tmp_path, holding=[1])
+    assert await a.renew(JOB, at(0)) == "skip"
+    await a.end(JOB, at(0), "failure", reason="unknown")
+    assert select(url, "SELECT failures FROM ngn_tasks") == [(1,)]
+
+
+@on_a_loop
+async def test_a_nul_in_a_pause_reason_stops_nothing(url):
+    a, b = Host(url, "a"), Host(url, "b")
+    a.arbiter.pause("other", Pause(at(0), None, "a\0b \\u0000 \\\0"))
+    assert await a.bid(JOB, at(0)) == "won"
+    await until(lambda: b.pauses)
+    assert b.pauses["other"].reason == "a b \\u0000 \\ "

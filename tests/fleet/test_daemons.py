@@ -195,3 +195,31 @@ def test_a_run_outlives_its_daemon_and_keeps_its_hold(fleet, tmp_path):
 def test_fleet_commands_without_a_fleet_say_so(project):
     done = project.ngn("runs", "--fleet")
     assert done.returncode == 1 and "set coordinator" in done.stderr
+
+
+def test_a_retry_is_called_off_once_its_hold_has_gone_to_another_host(fleet, tmp_path):
+    url, retry = postgres.shared().database(), {"attempts": 2, "delay": "3s"}
+    manual = {"schedule": "@manual", "exclusive": "x"}
+    alerts = tmp_path / "alerts"
+    tasks = [
+        job("flaky", "exit 1", retry=retry, notify={"to": "ops"}, **manual),
+        job("other", **manual),
+        job("again", "exit 1", retry={"attempts": 2, "delay": "10ms"}, **manual),
+    ]
+    channels = json.dumps({"ops": {"command": f"cat >> {alerts}"}})
+    a, b = (fleet(name, f"{url}\nchannels: {channels}", tasks) for name in "ab")
+    a.ask("trigger", task="flaky")
+    wait_for(lambda: a.runs("flaky", "failure"))
+    a.kill()
+    postgres.query(url, "UPDATE ngn_fires SET hold_until = 1 RETURNING key")
+    gone = "UPDATE ngn_hosts SET seen_at = 1 WHERE member IN (SELECT member FROM ngn_fires)"
+    wait_for(lambda: postgres.query(url, f"{gone} RETURNING host") and alerts.exists())
+    wait_for(lambda: "flaky failed (lost)" in alerts.read_text())
+    done = b.ngn("trigger", "other", "--wait")
+    assert done.returncode == 0, done.stderr
+    a.start(WHO="a", NOTES=str(tmp_path / "notes"))
+    [called_off] = wait_for(lambda: a.runs("flaky", "skipped"))
+    assert "given this fire up" in called_off["detail"]
+    assert a.ngn("trigger", "again").returncode == 0
+    wait_for(lambda: len(a.runs("again", "failure")) == 2)
+    assert [note[2] for note in fleet.notes("start")] == ["flaky", "other", "again", "again"]

@@ -54,3 +54,25 @@ async def test_the_breaker_holds_back_the_whole_fleet(url):
         await app.told()
         await until(lambda: fires(url, "skip_reason").count((CIRCUIT_OPEN,)) >= 15)
     assert 2 <= len(app.events) <= 10  # one host alone would have made 5 or 6
+
+
+@on_a_loop
+async def test_a_coordinator_of_ones_own_is_not_asked_again_for_a_retry():
+    asked, tries, released = [], [], []
+
+    class Own:
+        def claim(self, key, scheduled_for):
+            asked.append(scheduled_for)
+            return len(asked) == 1
+
+        def release(self, key, scheduled_for, event):
+            released.append(scheduled_for)
+
+    def job():
+        tries.append(1)
+        raise ValueError
+
+    app = App(row(every="2s", retry={"attempts": 2, "delay": "10ms"}), job=job)
+    async with app.chain.coordinator(Own)():
+        await until(lambda: released)
+    assert len(tries) == 2 and asked.count(released[0]) == 1

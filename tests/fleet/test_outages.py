@@ -67,6 +67,8 @@ async def test_a_host_that_is_cut_off_skips_says_so_and_later_accounts_for_it(ur
     await until(lambda: not a.arbiter.troubles())
     await until(lambda: sum(n for (n,) in fires(url, "fires")) == 50)
     await until(lambda: set(fires(url, "status, skip_reason")) == {("skipped", UNCLAIMED)})
+    assert a.troubles[-2] and a.troubles[-1] is None
+    assert postgres.PASSWORD not in str(a.troubles)
     assert len(fires(url)) < 20  # they were merged while they waited
 
 

@@ -90,6 +90,9 @@ class Host:
         self.arbiter.on_kill = self.killed.append
         self.arbiter.on_pause = self.pauses.__setitem__
         self.arbiter.on_standing = lambda key, *rest: self.standings.__setitem__(key, rest)
+        self.lost, self.troubles = [], []
+        self.arbiter.on_lost = lambda *facts: self.lost.append(facts)
+        self.arbiter.on_trouble = self.troubles.append
         self.arbiter.resume(holding)
         self._ids = itertools.count(first_id)
         self.ids = {}  # by key and fire
@@ -114,6 +117,11 @@ class Host:
 
     async def bid(self, task, fire, trigger="schedule"):
         return (await self.verdict(task, fire, trigger)).kind
+
+    async def renew(self, task, fire):
+        answer = asyncio.get_running_loop().create_future()
+        self.arbiter.claim([Bid(task, fire, self._id(task, fire), renews=True)], answer.set_result)
+        return (await answer)[0].kind
 
     def release(self, task, fire, status="success", **facts):
         facts = {"started_at": fire, "ended_at": fire + 500, **facts}
