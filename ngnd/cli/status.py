@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -41,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
 
         report["fleet"] = fleet.status(load_settings(reader.place))
         report["troubles"] += report["fleet"]["troubles"]
+    if not (state.info or state.hung):
+        report["troubles"] += _unusable_settings(reader)
     causes = [*filter(None, [state.fault]), *report["troubles"], *_causes(report)]
     if args.json:
         print_json({"ok": not causes, "causes": causes, **report})
@@ -54,6 +57,18 @@ def run(args: argparse.Namespace) -> int:
     if not state.fault:
         scheduler.remark_if_not_reloaded(reader)
     return 1 if causes else 0
+
+
+def _unusable_settings(reader: Reader) -> list[str]:
+    """The usual reason for a scheduler to be down."""
+    from ngnd.sources.settings_file import load_settings
+
+    try:
+        if os.access(reader.place.settings, os.R_OK):
+            load_settings(reader.place)
+    except RefusedError as error:
+        return [f"it cannot start with these settings: {error}"]
+    return []
 
 
 def _gather(reader: Reader, state: scheduler.State) -> Row:
@@ -226,7 +241,7 @@ def _advice(reader: Reader, report: Row, state: scheduler.State) -> Iterator[tup
     for run in overdue[:1] if state.info else ():
         yield "To watch it", reader.command("logs", "-f", run["id"])
         yield "To end it", reader.command("kill", run["id"])
-    if any(row["file"] == reader.place.settings for row in report["problems"]):
+    if state.info and any(row["file"] == reader.place.settings for row in report["problems"]):
         yield "To apply a fix", reader.command("reload")
     elif report["problems"]:
         yield "To check a fix", reader.command("check")

@@ -269,3 +269,8 @@ def test_a_failure_that_comes_of_a_default_is_explained(project):
     assert "shell: /bin/sh" in project.ngn("show", "pipe").stderr
     assert project.ngn("trigger", "mended", "--wait").returncode == 0
     assert "hint" not in project.ngn("trigger", "own", "--wait").stderr
+
+
+def test_status_says_why_a_scheduler_cannot_start(project, report):
+    project.configure("max_runing: 3")
+    assert "did you mean max_running" in report("status")["causes"][1]

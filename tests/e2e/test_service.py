@@ -182,3 +182,11 @@ def test_only_root_commands_the_service(box):
 
 def test_the_service_opens_no_tcp_port(box):
     assert box.sh("tail -q -n +2 /proc/net/tcp /proc/net/tcp6 | awk '$4 == \"0A\"'") == ""
+
+
+def test_check_agrees_with_the_service_on_what_the_host_cannot_enforce(box):
+    box.define("job", command="true", limits={"cpu": "50%"})
+    box.run("ngn reload")
+    rejected = [problem["field"] for problem in box.ngn("status")["problems"]]
+    assert [error["field"] for error in box.ngn("check")["errors"]] == rejected
+    assert box.ngn("check", "/etc/ngn.d/job.yaml")["errors"] == []
