@@ -56,6 +56,8 @@ def from_file(path: str, user: str | None) -> Crontab:
 def of_user(user: str) -> Crontab:
     """By crontab(1), as only root may look into the spool."""
     if not (program := shutil.which("crontab")):
+        if not os.path.isdir(os.path.dirname(SPOOL)):
+            raise RefusedError("cron is not installed here; name a FILE, or pipe a crontab in")
         return from_file(os.path.join(SPOOL, user), user)
     whose = [] if user == caller() else ["-u", user]
     done = subprocess.run([program, *whose, "-l"], capture_output=True, check=False)

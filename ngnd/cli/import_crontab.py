@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
     sys.stdout.buffer.write(("\n".join(texts) or "[]\n").encode())
     for item in sorted(remarks):
         remark(str(item))
+    if not host.mailer and any(job.variables.get("MAILTO") for job in jobs):
+        remark("There is no /usr/sbin/sendmail for MAILTO; install one, or use a channel.")
     lost = sum(item.fatal for item in remarks)
     remark(_summary(jobs, len(texts), lost, host.timezone))
     return 1 if lost else 0

@@ -131,8 +131,6 @@ def remarks(job: Job, host: Host) -> Iterator[str]:
         yield "when its test is false the run counts as failed; move the test to `condition`"
     if re.search(r"[^&>]&\s*$", command):
         yield "it goes into the background, so the run lasts for as long as that process does"
-    if job.variables.get("MAILTO") and not host.mailer:
-        yield "there is no /usr/sbin/sendmail for MAILTO; install one, or use a channel"
 
 
 def _unfinished(command: str) -> bool:
