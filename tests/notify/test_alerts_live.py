@@ -103,3 +103,17 @@ def test_notify_test(project, web, mailbox):
         "ngn: cannot deliver to chat: Connection refused\n",
     )
     assert "use chat, mail" in project.ngn("notify-test", "chta").stderr
+
+
+def test_a_reload_gives_up_on_a_failing_channel_that_nothing_names(project):
+    project.configure("channels: {dead: {command: 'false'}, kept: {command: 'false'}}")
+    task = "{schedule: '@manual', command: 'false', notify: {to: [%s]}}"
+    project.write("tasks/job.yaml", task % "dead, kept")
+    project.start().trigger("job")
+    wait_for(lambda: len(project.ask("status")["troubles"]) == 2, "both channels to fail")
+    project.write("tasks/job.yaml", task % "kept")
+    project.configure("channels: {kept: {command: 'false'}}")
+    project.ask("reload")
+    wait_for(lambda: "alerts for dead" in project.log or "alert for dead" in project.log, "a drop")
+    wait_for(lambda: len(project.ask("status")["troubles"]) == 1, "one trouble to be left")
+    assert "alerts to kept" in project.ask("status")["troubles"][0]

@@ -16,3 +16,12 @@ def test_a_command_channel_runs_as_ngn(box):
     assert text.endswith(f"the cause\n\nSee more: ngn show {run['id']}")
     assert box.sh("ngn notify-test script > /dev/null && head -1 /srv/test/test").strip() == "ngn"
     assert box.sh("stat -c %a /var/lib/ngn/state/alerts.sqlite").strip() == "600"
+
+
+def test_mail_for_a_missing_sendmail_can_be_given_up(box):
+    box.define("job", command="false", notify={"to": "mailto:root"})
+    box.trigger("job")
+    box.wait(lambda: box.ngn("status")["troubles"], "the mail to fail")
+    box.define("job", command="true")
+    box.trigger("job")
+    box.wait(lambda: box.ngn("status")["ok"], "the mail to be dropped")
