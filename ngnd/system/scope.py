@@ -18,7 +18,6 @@ from ngnd.system import cgroup
 SLICE = "ngn.slice"
 SYSTEMD = "org.freedesktop.systemd1"
 MANAGER = ("/org/freedesktop/systemd1", f"{SYSTEMD}.Manager")
-AT_ONCE = 64  # calls; the bus allows 128 pending replies
 PATIENCE = 20  # seconds for a reply, and again for the job
 PATROL = 3000  # ms
 LONGEST_NAME = 200
@@ -61,7 +60,6 @@ class Manager:
         self._bus: Any = None
         self._queue: deque[tuple[str, str, str | None, Done]] = deque()
         self._jobs: dict[str, tuple[float, Done]] = {}
-        self._calls = 0
         self._patrol: Any = None
         self._subscription: int | None = None
         self._busy = self._closed = False
@@ -129,36 +127,26 @@ class Manager:
     def _serve(self) -> None:
         self._context.push_thread_default()
         while not self._closed:
-            while self._queue and self._calls < AT_ONCE:
+            if self._queue:
                 self._call(*self._queue.popleft())
-            self._context.iteration(True)
+            while self._context.iteration(not (self._queue or self._closed)) and not self._closed:
+                pass
         if not self._bus.con.is_closed():
             self._bus.con.close()
 
     def _call(self, method: str, arguments: str, job: str | None, done: Done) -> None:
-        def replied(connection: Any, result: Any) -> None:
-            self._calls -= 1
-            try:
-                connection.call_finish(result)
-            except self._glib.Error as error:
-                if job is None or self._jobs.pop(job, None) is not None:
-                    done(self._refusal(error))
-            else:
-                if job is None:
-                    done(None)
-
+        """One at a time: PyGObject 3.42 leaks a little for each asynchronous call."""
         try:
             parsed = self._glib.Variant.parse(None, arguments, None, None)
             self._listen()
-            self._connection().call(
-                SYSTEMD, *MANAGER, method, parsed, None, 0, PATIENCE * 1000, None, replied
-            )
+            self._bus.con.call_sync(SYSTEMD, *MANAGER, method, parsed, None, 0, PATIENCE * 1000)
         except self._glib.Error as error:
             done(self._refusal(error))
             return
-        self._calls += 1
-        if job is not None:  # the reply comes before the move
-            self._jobs[job] = (time.monotonic() + 2 * PATIENCE, done)
+        if job is None:
+            done(None)
+        else:  # the reply comes before the move
+            self._jobs[job] = (time.monotonic() + PATIENCE, done)
 
     def _refusal(self, error: Any) -> Refusal:
         name = self._gio.DBusError.get_remote_error(error) or ""

@@ -48,13 +48,14 @@ def test_no_fire_runs_twice_through_kill_9(box):
 
 def test_the_daemon_does_not_grow_with_its_runs(box):
     first, last = (1000, 100_000) if SOAK else (300, 900)
-    define_many(box, 20, every={"interval": "100ms", "from": "end"}, command=["echo", "hello"])
+    define_many(box, 40, every={"interval": "100ms", "from": "end"}, command=["echo", "hello"])
 
     def after(runs):
         box.sh("ngn resume --all")
         done = "SELECT sum(successes) AS runs FROM tasks"
         wait_for(lambda: time.sleep(1) or box.rows(done)[0]["runs"] >= runs, "runs", runs)
         come_to_rest(box)
+        box.wait_until("! pgrep ngn-supervisor")  # an idle one takes a descriptor, for a while
         process = f"/proc/{box.daemon_pid()}"
         sizes = box.sh(f"awk '/^RssAnon/ {{print $2}}' {process}/status; ls {process}/fd | wc -l")
         return map(int, sizes.split())

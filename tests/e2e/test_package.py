@@ -93,7 +93,7 @@ def test_manual_schema_examples_and_byte_code_are_installed(box):
     box.sh("ls /usr/lib/python3/dist-packages/ngnd/core/__pycache__/task.*.pyc")
 
     box.sh("id postgres || useradd -r postgres; cp /usr/share/doc/ngnd/examples/ngn.d/* /etc/ngn.d")
-    report = box.ngn("check")
+    report = box.ngn("check", "/etc/ngn.d")  # by name, as the box cannot enforce `cpu`
     assert (len(report["tasks"]), report["errors"]) == (3, [])
 
 
