@@ -121,6 +121,7 @@ def idle():
     seconds = rounds(30)
     with NGND.running(sleepers(10)):
         _rest(NGND)
+        time.sleep(13)  # that run's supervisor is kept for 12 s, and dismissing it is a wake-up
         pids = NGND.processes()
         before = switches(pids)
         time.sleep(seconds)
