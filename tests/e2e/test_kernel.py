@@ -32,7 +32,8 @@ def pulse(vm):
 
 def fires(vm):
     """The fires that really ran, by the job's own record. None may be there twice."""
-    ran = [int(fire) for fire in vm.sh("cat /srv/test/pulse").split()]
+    # After a power cut, an append that had not reached the disk reads as NULs.
+    ran = [int(fire) for fire in vm.sh("tr -d '\\0' < /srv/test/pulse").split()]
     assert len(ran) == len(set(ran))
     return ran
 
