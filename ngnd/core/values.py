@@ -96,33 +96,37 @@ def integer(least: int, most: int) -> Kind:
     return Kind(read, {"type": "integer", "minimum": least, "maximum": most})
 
 
-def duration(least: int = 1) -> Kind:
+def _quantity(parse: Callable[[str], int], units: str, fault: Callable[[int], str | None]) -> Kind:
+    """A number with its unit, or in a row a bare one. `units` are the two to suggest."""
+
     def read(raw: object, typed: bool) -> int:
-        millis = _number(raw)
-        if millis is None:
-            millis = parse_duration(line(raw).strip())
-        elif typed and millis > 0:
-            raise InvalidError(f"{millis} has no unit; write {millis}s or {millis}m")
-        if not least <= millis <= MAX_DURATION:
-            raise InvalidError(f"must be from {least}ms to 100 years")
-        return millis
+        amount = _number(raw)
+        if amount is None:
+            amount = parse(line(raw).strip())
+        elif typed and amount > 0:
+            advice = " or ".join(f"{amount}{unit}" for unit in units)
+            raise InvalidError(f"{amount} has no unit; write {advice}")
+        if message := fault(amount):
+            raise InvalidError(message)
+        return amount
 
     return Kind(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"})
+
+
+def duration(least: int = 1) -> Kind:
+    def fault(millis: int) -> str | None:
+        return None if least <= millis <= MAX_DURATION else f"must be from {least}ms to 100 years"
+
+    return _quantity(parse_duration, "sm", fault)
 
 
 def size(least: int, most: int = 1 << 60) -> Kind:
-    def read(raw: object, typed: bool) -> int:
-        count = _number(raw)
-        if count is None:
-            count = parse_size(line(raw).strip())
-        elif typed and count > 0:
-            raise InvalidError(f"{count} has no unit; write {count}M or {count}G")
-        if not least <= count <= most:
-            bound = f"least {least:,}" if count < least else f"most {most:,}"
-            raise InvalidError(f"must be at {bound} bytes")
-        return count
+    def fault(count: int) -> str | None:
+        if count < least:
+            return f"must be at least {least:,} bytes"
+        return f"must be at most {most:,} bytes" if count > most else None
 
-    return Kind(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"})
+    return _quantity(parse_size, "MG", fault)
 
 
 def choice(*words: str) -> Kind:
