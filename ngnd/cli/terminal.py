@@ -10,6 +10,8 @@ import re
 import sys
 from typing import TextIO
 
+from ngnd.core.text import UNSAFE
+
 STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 STATUS_STYLES = {
     "success": "green",
@@ -19,15 +21,12 @@ STATUS_STYLES = {
     "pending": "cyan",
 }
 
-# Controls (C0, DEL, C1), what reorders or breaks a line, and bytes that were never text.
-_UNSAFE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-
 
 def clean(text: str) -> str:
     """`text` with all that a terminal would obey spelled out. Newlines and tabs stay."""
     if text.isprintable():
         return text
-    return re.sub(_UNSAFE, lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(UNSAFE, lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:

@@ -19,6 +19,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ngnd.core.problem import RefusedError
+from ngnd.core.text import storable
 from ngnd.system import postgres
 from ngnd.system.sqlite import open_writable
 
@@ -67,7 +68,7 @@ def _bound(values: Mapping[str, Any]) -> dict[str, Any]:
             if r"\u0000" in value:  # escapes are read in turn: this may be a backslash's tail
                 value = re.sub(r"(\\\\)|\\u0000", lambda found: found[1] or " ", value)
         if isinstance(value, str):
-            return value.replace("\0", " ").encode(errors="replace").decode()
+            return storable(value.replace("\0", " "))
         return value
 
     return {name: bound(value) for name, value in values.items()}

@@ -19,6 +19,7 @@ from ngnd.core.problem import SOURCE_KEY, InvalidError, Problem
 from ngnd.core.shown import shown_as_disabled
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
+from ngnd.core.text import printable
 from ngnd.core.timing import After
 from ngnd.core.values import flag
 
@@ -321,10 +322,7 @@ def _changed_keys(earlier: Sequence[Entry], later: Sequence[Entry]) -> set[str |
 
 def _storable(problem: Problem) -> Problem:
     """A file's name may be bytes that are no text."""
-    file, message = (
-        text.encode(errors="backslashreplace").decode() for text in (problem.file, problem.message)
-    )
-    return problem._replace(file=file, message=message)
+    return problem._replace(file=printable(problem.file), message=printable(problem.message))
 
 
 def _first(problems: Iterable[Problem]) -> list[Problem]:

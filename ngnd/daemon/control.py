@@ -18,6 +18,7 @@ from ngnd.core.problem import InvalidError, RefusedError, refuse_if_rejected
 from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
+from ngnd.core.text import storable
 from ngnd.engine.ports import Listener
 from ngnd.system import clock
 from ngnd.system.control import short_path
@@ -186,7 +187,7 @@ class Control(Listener):
         if key != ALL_TASKS:
             await self._known(key)
         until = None if duration is None else min(now + int(duration), NEVER)
-        reason = str(request.get("reason") or "")[:500].encode(errors="replace").decode()
+        reason = storable(str(request.get("reason") or "")[:500])
         pause = Pause(now, until, reason)
         await self._daemon.set_pauses([key], pause)
         return {}

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from ngnd.core import words
 from ngnd.core.run import Run
+from ngnd.core.text import UNSAFE
 
 Event = Literal[
     "failure",
@@ -27,7 +28,6 @@ Event = Literal[
 TAIL_LINES = 20
 _MAX_WHY = 4000
 _COLOURS = "\x1b\\[[0-9;]*[A-Za-z]"
-_UNSAFE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 class Alert(NamedTuple):
@@ -107,7 +107,7 @@ class Writer(NamedTuple):
 def plain(text: str) -> str:
     """Text with nothing that a terminal or a mail reader would obey."""
     text = re.sub(_COLOURS, "", text).replace("\r\n", "\n").replace("\r", "\n")
-    return re.sub(_UNSAFE, "\N{REPLACEMENT CHARACTER}", text)
+    return re.sub(UNSAFE, "\N{REPLACEMENT CHARACTER}", text)
 
 
 def tail(output: str) -> str:

@@ -7,6 +7,7 @@ from _thread import RLock
 from itertools import count
 
 from ngnd.core.messages import MAX_MESSAGE, Decoder, encode
+from ngnd.core.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -131,8 +132,3 @@ class Channel:
     def _before_fork(self) -> None:
         self._sending.acquire()
         self._shared = True
-
-
-def printable(text: str) -> str:
-    """`text` without lone surrogates, which undecodable file names bring."""
-    return text.encode(errors="backslashreplace").decode()

@@ -7,7 +7,7 @@ import os
 import sys
 
 from ngnd.core.messages import MAX_RESULT
-from ngnd.runtime.channel import printable
+from ngnd.core.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

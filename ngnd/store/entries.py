@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ngnd.core.problem import Problem
 from ngnd.core.run import Run
 from ngnd.core.task import PythonTarget, Task
+from ngnd.core.text import storable
 from ngnd.core.timing import Instant, label
 from ngnd.store.ledger import Snapshot
 
@@ -154,5 +155,4 @@ def _storable_run(run: Snapshot, host: str) -> Snapshot:
 
 
 def _storable(value: Any) -> Any:
-    """A file's name, and so a message, may be any bytes; SQLite takes only Unicode."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+    return storable(value) if isinstance(value, str) else value

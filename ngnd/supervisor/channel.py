@@ -9,6 +9,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ngnd.core import messages
+from ngnd.core.text import storable
 from ngnd.supervisor.link import Link
 from ngnd.supervisor.output import PRIORITIES, Output
 
@@ -188,7 +189,7 @@ def _text(message: Message, name: str, limit: int = messages.MAX_NAME) -> str:
     value = message.get(name)
     if not isinstance(value, str) or len(value) > limit:
         raise ValueError(f"its {name} is not text of at most {limit} characters")
-    return value.encode(errors="replace").decode()  # a lone surrogate has no place in SQLite
+    return storable(value)
 
 
 def _number(message: Message, name: str) -> Any:
