@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ngnd.core.problem import RefusedError
 from ngnd.core.text import storable
+from ngnd.core.urls import is_postgres, sqlite_path
 from ngnd.system import postgres
 from ngnd.system.sqlite import open_writable
 
@@ -49,10 +50,9 @@ class Link(Protocol):
 
 def open_link(url: str, seconds: float, *, create: bool = True) -> Link:
     """Check a coordinator's URL. Nothing is reached until the first exchange."""
-    if url.startswith(("postgresql://", "postgres://")):
+    if is_postgres(url):
         return PostgresLink(url, seconds)
-    path = url.removeprefix("sqlite:").removeprefix("//")
-    if url.startswith("sqlite:") and path and path != ":memory:":
+    if path := sqlite_path(url):
         if not (create or os.path.exists(path)):
             raise RefusedError(f"no scheduler has used the coordinator {path} yet")
         return SqliteLink(os.path.abspath(path), seconds)

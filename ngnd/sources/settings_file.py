@@ -15,6 +15,7 @@ from ngnd.core.fields import parse_defaults
 from ngnd.core.place import Place
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.settings import Retention, Settings
+from ngnd.core.urls import is_postgres, sqlite_path
 from ngnd.core.values import Kind
 from ngnd.core.yaml_text import documents
 from ngnd.sources.files import read_file, why_unreadable
@@ -149,10 +150,10 @@ def _channel(raw: object, typed: bool) -> object:
 
 
 def _coordinator(url: str, place: Place) -> str:
-    if url.startswith(("postgresql://", "postgres://")):
+    if is_postgres(url):
         return url
-    if found := re.fullmatch(r"sqlite:(?://(?=/))?(.+)", url):
-        return f"sqlite:{full_path(found[1], place)}"
+    if path := sqlite_path(url):
+        return f"sqlite:{full_path(path, place)}"
     raise InvalidError("must be a postgresql:// URL, or sqlite:PATH")
 
 

@@ -14,6 +14,7 @@ from ngnd.core.globs import spelled_out
 from ngnd.core.place import SERVICE_DEFINITIONS_DB, SERVICE_USER, Place
 from ngnd.core.problem import InvalidError
 from ngnd.core.settings import SourceSettings
+from ngnd.core.urls import is_postgres
 from ngnd.core.values import Kind
 
 
@@ -52,7 +53,7 @@ def source_list(place: Place) -> Kind:
 
 
 def _postgres_url(url: str) -> str:
-    if not url.startswith(("postgresql://", "postgres://")):
+    if not is_postgres(url):
         raise InvalidError("must start with postgresql://")
     return url
 
