@@ -73,7 +73,10 @@ def disabled(task: Task) -> Task:
 class Reconciler:
     """`anything_exists` takes `after` keys on trust, for checking a file apart from the rest."""
 
-    def __init__(self, *, anything_exists: bool = False) -> None:
+    def __init__(
+        self, *, anything_exists: bool = False, to_empty: str = "`ngn reload --allow-empty`"
+    ) -> None:
+        self._to_empty = to_empty  # how a user confirms an emptying
         self.tasks: dict[str, Task] = {}
         self._anything_exists = anything_exists
         self._units: dict[Unit, tuple[Entry, ...]] = {}
@@ -101,7 +104,7 @@ class Reconciler:
     def replace(self, source: str, entries: Sequence[Entry], allow_empty: bool = False) -> Change:
         """A whole source has been read."""
         if not entries and not allow_empty and self.has_tasks(source):
-            advice = "if that is meant, confirm it with `ngn reload --allow-empty`"
+            advice = f"if that is meant, confirm it with {self._to_empty}"
             return self.fail(source, f"the source is empty, so its tasks are kept; {advice}")
         self._failures.pop(source, None)
         return self.update({**dict.fromkeys(self.units(source), ()), (source, ""): entries})

@@ -77,7 +77,7 @@ class Assembly:
         self._reader = Reader(plan, self._targets.veto)
         for each in (self._errands, self._targets, self._reader):
             self._exits.callback(each.close)
-        self._reconciler = Reconciler()
+        self._reconciler = Reconciler(to_empty="sync(allow_empty=True)")
         self._reading = asyncio.Lock()
         self._problems: list[Problem] = []
         self._last_sync: tuple[Instant, bool] | None = None
@@ -186,11 +186,7 @@ class Assembly:
                 why = str(error) if isinstance(error, InvalidError) else describe(error)
                 change = reconciler.fail(name, why)
             else:
-                if entries or allow_empty or not reconciler.has_tasks(name):
-                    change = reconciler.replace(name, entries, allow_empty)
-                else:
-                    advice = "if that is meant, call sync(allow_empty=True)"
-                    change = reconciler.fail(name, f"it is empty, so its tasks are kept; {advice}")
+                change = reconciler.replace(name, entries, allow_empty)
             if not self.going:
                 return
             self._engine.update(change.updated, change.removed)
