@@ -14,7 +14,9 @@ from collections.abc import Mapping, Sequence
 
 from ngnd.core.channels import Channel, Command, Mail
 from ngnd.core.place import SERVICE_USER
+from ngnd.core.problem import InvalidError
 from ngnd.notify.alert import Alert
+from ngnd.system.accounts import find_user, own_user
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -90,18 +92,14 @@ def _pipe(
     user: str | None,
     variables: Mapping[str, str],
 ) -> None:
-    import pwd
-
     try:
-        account = pwd.getpwnam(user) if user else pwd.getpwuid(os.geteuid())
-    except KeyError:
-        if user:
-            raise UndeliveredError(f"there is no user {user}") from None
-        account = pwd.struct_passwd(("", "", os.geteuid(), os.getegid(), "", "/", ""))
-    other = account.pw_uid != os.geteuid()
+        account = find_user(user) if user else own_user()
+    except InvalidError as error:
+        raise UndeliveredError(str(error)) from None
+    other = account.uid != os.geteuid()
     if other and os.geteuid() != 0:
         raise UndeliveredError(f"only root can run the command as {user}")
-    names = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
+    names = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
     try:
         process = subprocess.Popen(
             argv,
@@ -111,9 +109,9 @@ def _pipe(
             cwd="/",
             env={"PATH": _PATH, "LANG": "C.UTF-8", **names, **variables},
             start_new_session=True,
-            user=account.pw_uid if other else None,
-            group=account.pw_gid if other else None,
-            extra_groups=os.getgrouplist(account.pw_name, account.pw_gid) if other else None,
+            user=account.uid if other else None,
+            group=account.gid if other else None,
+            extra_groups=account.groups if other else None,
             umask=0o022,
         )
     except OSError as error:

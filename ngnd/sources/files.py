@@ -8,10 +8,9 @@ import os
 import signal
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ngnd.core.problem import InvalidError
-from ngnd.system.trust import MAX_LINKS
+from ngnd.system.paths import Step, trail
 
 MAX_FILE = 4 << 20
 
@@ -56,62 +55,23 @@ def why_unreadable(error: Exception) -> str:
     return f"cannot be read, because of a fault in ngnd ({type(error).__name__}); please report it"
 
 
-MAX_STEPS = 256  # each holds a descriptor
-
-
-class Step(NamedTuple):
-    folder: str  # with no link in it
-    name: str
-    status: os.stat_result | None  # None: the way ends here
-    last: bool
-
-
-def trail(path: str) -> Iterator[Step]:
-    """Each name that is looked up on the way to a full path, through all links.
-
-    It holds each folder open, so that none can be swapped for a link along the way.
-    """
-    here, links = "/", 0
-    ahead = [name for name in reversed(path.split("/")) if name]
-    with contextlib.ExitStack() as opened:
-
-        def look_up(name: str, folder: int | None) -> int:
-            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-            opened.callback(os.close, fd)
-            return fd
-
-        top = folder = look_up("/", None)
-        for _ in range(MAX_STEPS):
-            if not ahead or links > MAX_LINKS:
+@contextlib.contextmanager
+def owned_file(path: str) -> Iterator[tuple[Step, os.stat_result]]:
+    """The ordinary file that a path leads to, held, unless a third party's link chose it."""
+    links: list[tuple[str, int]] = []
+    with contextlib.closing(trail(path)) as steps:
+        for step in steps:
+            if not (status := step.status):
+                break
+            if stat.S_ISLNK(status.st_mode):
+                links.append((step.path, status.st_uid))
+            elif step.last:
+                if link := next((at for at, uid in links if uid not in (0, status.st_uid)), None):
+                    message = "is one user's link to another's file; name the file itself"
+                    raise InvalidError(f"{link} {message}")
+                if not stat.S_ISREG(status.st_mode):
+                    raise InvalidError("is not an ordinary file")
+                yield step, status
                 return
-            name = ahead.pop()
-            try:
-                fd = look_up(name, folder)
-            except OSError:
-                yield Step(here, name, None, not ahead)
-                return
-            status = os.fstat(fd)
-            is_link = stat.S_ISLNK(status.st_mode)
-            yield Step(here, name, status, not ahead and not is_link)
-            if not is_link:
-                here, folder = os.path.normpath(os.path.join(here, name)), fd
-                continue
-            links += 1
-            target = os.readlink("", dir_fd=fd)
-            if target.startswith("/"):
-                here, folder = "/", top
-            ahead += [name for name in reversed(target.split("/")) if name]
-
-
-def owned_file(path: str) -> tuple[str, os.stat_result]:
-    """A file's real path and status, unless a third party's link chose it."""
-    steps = list(trail(path))
-    end = steps[-1]
-    if end.status is None or not end.last:
-        os.stat(path)
-        raise InvalidError("changed while it was being read")
-    for folder, name, status, _ in steps:
-        if status and stat.S_ISLNK(status.st_mode) and status.st_uid not in (0, end.status.st_uid):
-            link = os.path.join(folder, name)
-            raise InvalidError(f"{link} is one user's link to another's file; name the file itself")
-    return os.path.join(end.folder, end.name), end.status
+    os.stat(path)
+    raise InvalidError("changed while it was being read")

@@ -10,7 +10,7 @@ import shlex
 from ngnd.core.definition import Block, Definition, DefinitionError, file_error
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.suggest import did_you_mean
-from ngnd.sources.files import read_file
+from ngnd.sources.files import owned_file, read_file
 from ngnd.sources.source_settings import public_name
 from ngnd.sources.sqlite_query import MAX_ROWS
 
@@ -46,12 +46,17 @@ def lines_of(data: bytes, file: str) -> list[Line]:
 
 
 class FileSource:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.path.abspath(path)
+    """A `foreign` file is one whose author must not be able to point it at somebody else's."""
+
+    def __init__(self, path: str | os.PathLike[str], *, foreign: bool = False) -> None:
+        self.path, self._foreign = os.path.abspath(path), foreign
 
     def read(self) -> list[Line]:
         """Its lines, less blank ones and comments."""
-        return lines_of(read_file(self.path)[0], self.path)
+        if not self._foreign:
+            return lines_of(read_file(self.path)[0], self.path)
+        with owned_file(self.path) as (file, _):
+            return lines_of(read_file(file.held)[0], self.path)
 
 
 class LineParser:

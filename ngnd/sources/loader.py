@@ -18,8 +18,9 @@ from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.reconcile import Entry, Rejected, judge, rejection
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import FileTarget, HandlerTarget, Origin, Task
-from ngnd.sources.accounts import Account, find_group, find_user, is_barred
 from ngnd.sources.files import why_unreadable
+from ngnd.system.accounts import User, find_group, find_user
+from ngnd.system.trust import is_barred
 
 Veto = Callable[[Task], str | None]
 Arguments = dict[str, Any]
@@ -163,7 +164,7 @@ class Loader:
             _confine_to(account, task, own.get("limits", {}))
 
 
-def _confine_to(account: Account, task: Arguments, limits: Mapping[str, Any]) -> None:
+def _confine_to(account: User, task: Arguments, limits: Mapping[str, Any]) -> None:
     beyond = f"is more than {account.name} may have, and this source cannot grant it"
     if task.get("group"):
         _refuse_if(find_group(task["group"]).gr_gid not in account.groups, "group", beyond)
@@ -182,7 +183,7 @@ def _confine_to(account: Account, task: Arguments, limits: Mapping[str, Any]) ->
         _refuse_if(barred, field, _barred(account, path))
 
 
-def _barred(account: Account, path: str) -> str:
+def _barred(account: User, path: str) -> str:
     return f"{account.name} may not read {path}, so neither may this task"
 
 

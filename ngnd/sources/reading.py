@@ -10,7 +10,6 @@ from typing import Any
 from ngnd.core.definition import Definition
 from ngnd.core.problem import InvalidError
 from ngnd.core.reconcile import Entry
-from ngnd.sources.files import owned_file
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
 from ngnd.sources.loader import Loader
 from ngnd.sources.rows import RowParser
@@ -67,12 +66,7 @@ def _parts(loader: Loader) -> tuple[Callable[[], list[Any]], Callable[[Any], Def
         case _:
             from ngnd.sources.lines import FileSource, LineParser
 
-            def read() -> list[Any]:
-                if source.users:
-                    owned_file(source.location)
-                return FileSource(source.location).read()
-
-            return read, LineParser().parse
+            return FileSource(source.location, foreign=bool(source.users)).read, LineParser().parse
 
 
 def _read_sqlite(loader: Loader) -> list[Any]:

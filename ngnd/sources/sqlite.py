@@ -13,9 +13,9 @@ from ngnd.core.problem import InvalidError
 from ngnd.core.reconcile import require_list
 from ngnd.core.timing import Millis
 from ngnd.sources import sqlite_query
-from ngnd.sources.accounts import find_user
 from ngnd.sources.files import owned_file
 from ngnd.sources.rows import DEFAULT_QUERY
+from ngnd.system.accounts import find_user
 from ngnd.system.sqlite import open_writable
 from ngnd.system.trust import only_root_can_change
 
@@ -59,8 +59,8 @@ class SqliteSource:
         which the file may crash or hang. `stand_in` reads what is root's but not root's alone."""
         import subprocess
 
-        path, status = owned_file(self.path)
-        uid, groups = status.st_uid, [status.st_gid]
+        with owned_file(self.path) as (file, status):
+            path, uid, groups = file.path, status.st_uid, [status.st_gid]
         if uid == 0 and only_root_can_change(self.path):
             account = find_user(stand_in)
             uid, groups = account.uid, [account.gid, *account.groups]

@@ -9,9 +9,10 @@ import stat
 import time
 from collections.abc import Callable
 
-from ngnd.sources.files import is_open_for_writing, trail
+from ngnd.sources.files import is_open_for_writing
 from ngnd.sources.folder import is_passed_over
 from ngnd.system import inotify as i
+from ngnd.system.paths import trail
 
 # A writer that neither writes nor closes for this long is taken to be done.
 ABANDONED = 30.0
@@ -68,7 +69,7 @@ class Watcher:
         while (steps := list(trail(path))) and seen != (
             seen := [(step.name, step.status and step.status.st_ino) for step in steps]
         ):
-            for folder, name, status, last in steps:
+            for folder, name, status, last, _ in steps:
                 if status and stat.S_ISDIR(status.st_mode):
                     self._want(os.path.join(folder, name), _ITSELF, "", None)
                     if not last:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import grp
 import os
-import pwd
 import socket
 import struct
 import time
 from collections.abc import Iterator
+
+from ngnd.core.problem import InvalidError
+from ngnd.system.accounts import find_group, find_user, own_user
 
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
 ACCOUNT_FILES = [path for path in ("/etc/passwd", "/etc/group") if os.path.exists(path)]
@@ -45,28 +46,17 @@ class Account:
     """Whom a job runs as. Raises LookupError for a name that this host does not know."""
 
     def __init__(self, user: str | None, group: str | None) -> None:
-        self.uid, self.gid = os.getuid(), os.getgid()
-        self.name, self.home = str(self.uid), os.environ.get("HOME", "/")
-        self._groups: list[int] | None = None  # None: stay who we are
+        field = "user"
         try:
-            if user is None or user.isdigit():
-                entry = pwd.getpwuid(self.uid if user is None else int(user))
-            else:
-                entry = pwd.getpwnam(user)
-            self.name, self.home = entry.pw_name, entry.pw_dir
-        except KeyError:
-            if user is not None:
-                raise LookupError(f"user: there is no user {user}") from None
-        if user is not None:
-            self.uid, self.gid = entry.pw_uid, entry.pw_gid
-        own_group = self.gid
-        if group is not None:
-            try:
-                self.gid = int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
-            except KeyError:
-                raise LookupError(f"group: there is no group {group}") from None
+            found = own_user() if user is None else find_user(user)
+            field, gid = "group", os.getgid() if user is None else found.gid
+            self.gid = gid if group is None else find_group(group).gr_gid
+        except InvalidError as error:
+            raise LookupError(f"{field}: {error}") from None
+        self.name, self.uid, self.home = found.name, found.uid, found.home
+        self._groups: tuple[int, ...] | None = None  # None: stay who we are
         if os.getuid() == 0 and (user or group):
-            self._groups = os.getgrouplist(self.name, own_group)
+            self._groups = found.groups
         elif self.uid != os.getuid() or (group and self.gid != os.getgid()):
             raise LookupError("user: only root can run a job as another user or group")
 

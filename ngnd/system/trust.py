@@ -1,11 +1,12 @@
-"""Whether a path is one that only root can change."""
+"""Who can change a path, and who can read it."""
 
 from __future__ import annotations
 
 import os
 import stat
 
-MAX_LINKS = 40
+from ngnd.system.accounts import User
+from ngnd.system.paths import trail
 
 
 def only_root_can_change(path: str) -> str | None:
@@ -13,22 +14,16 @@ def only_root_can_change(path: str) -> str | None:
 
     Every folder and link on the way counts, since whoever can change one can swap what follows.
     """
-    here, links = "/", 0
-    ahead = os.path.join(os.getcwd(), path).split("/")[::-1]
-    while ahead:
-        step = os.path.normpath(os.path.join(here, ahead.pop()))
-        status = os.lstat(step)
-        if reason := others_can_change(step, status, passing=any(ahead)):
+    if reason := others_can_change("/", os.stat("/"), passing=True):
+        return reason
+    for step in trail(path if os.path.isabs(path) else os.path.join(os.getcwd(), path)):
+        if step.status is None:
+            break
+        reason = others_can_change(step.path, step.status, passing=not step.last)
+        if reason or step.last:
             return reason
-        if not stat.S_ISLNK(status.st_mode):
-            here = step
-        elif (links := links + 1) > MAX_LINKS:
-            return f"{step} is a loop of links"
-        else:
-            target = os.readlink(step)
-            here = "/" if target.startswith("/") else here
-            ahead += target.split("/")[::-1]
-    return None
+    os.stat(path)
+    return f"{path} could not be followed to its end"
 
 
 def others_can_change(path: str, status: os.stat_result, *, passing: bool = False) -> str | None:
@@ -38,9 +33,30 @@ def others_can_change(path: str, status: os.stat_result, *, passing: bool = Fals
     mode = status.st_mode
     if stat.S_ISLNK(mode) or (passing and mode & stat.S_ISVTX):
         return None  # in a sticky folder, nobody else can replace what root owns
-    by_group = mode & stat.S_IWGRP and (
-        status.st_gid != 0 or "system.posix_acl_access" in os.listxattr(path)
-    )
+    by_group = mode & stat.S_IWGRP and (status.st_gid != 0 or _has_acl(path))
     if by_group or mode & stat.S_IWOTH:
         return f"{path} can be changed by others than root; run: chmod go-w {path}"
     return None
+
+
+def is_barred(user: User, path: str, wanted: int = os.R_OK) -> bool:
+    """Whether the modes along a path plainly deny the user all of `wanted`.
+
+    It stops at the first closed folder, so it tells nothing about what lies inside.
+    """
+    for step in trail(path):
+        if user.uid == 0 or not (status := step.status):
+            break
+        if stat.S_ISLNK(status.st_mode):
+            continue
+        shift = 6 if status.st_uid == user.uid else 3 if status.st_gid in user.groups else 0
+        if not status.st_mode >> shift & (wanted if step.last else os.X_OK):
+            return not _has_acl(step.path)
+    return False
+
+
+def _has_acl(path: str) -> bool:
+    try:
+        return "system.posix_acl_access" in os.listxattr(path)
+    except OSError:
+        return False
