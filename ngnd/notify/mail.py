@@ -18,8 +18,8 @@ from ngnd.notify.senders import (
     FinalError,
     PartlyError,
     UndeliveredError,
-    reason,
 )
+from ngnd.system.reasons import reason
 
 
 def compose(channel: Mail, alert: Alert) -> EmailMessage:

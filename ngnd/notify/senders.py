@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import ssl
 import subprocess
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +16,7 @@ from ngnd.core.place import SERVICE_USER
 from ngnd.core.problem import InvalidError
 from ngnd.notify.alert import Alert
 from ngnd.system.accounts import find_user, own_user
+from ngnd.system.reasons import reason
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -124,11 +124,3 @@ def _pipe(
             raise UndeliveredError("timed out") from None
     if process.returncode:
         raise DeclinedError(f"the program ended with status {process.returncode}")
-
-
-def reason(error: object) -> str:
-    if isinstance(error, ssl.SSLError):
-        return "TLS failed: " + (error.reason or "no reason given").lower().replace("_", " ")
-    if isinstance(error, TimeoutError):
-        return "timed out"
-    return error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__

@@ -1,23 +1,17 @@
-"""Alerts and pings over HTTP. Redirects are not followed: they would take the secret elsewhere."""
+"""Alerts and pings over HTTP."""
 
 from __future__ import annotations
 
-import base64
 import html
 import json
-import ssl
-import string
-import urllib.request
 from collections.abc import Mapping
-from functools import cache
-from http.client import HTTPException
-from urllib.error import URLError
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import urlsplit
 
-from ngnd import __version__
 from ngnd.core.channels import Webhook
+from ngnd.core.problem import InvalidError
 from ngnd.notify.alert import Alert
-from ngnd.notify.senders import ContentError, DeclinedError, FinalError, UndeliveredError, reason
+from ngnd.notify.senders import ContentError, DeclinedError, FinalError, UndeliveredError
+from ngnd.system import web
 
 _TEXT = {"Content-Type": "text/plain; charset=utf-8"}
 _JSON = {"Content-Type": "application/json"}
@@ -59,31 +53,7 @@ def ping(url: str, signal: str, run: str, body: str) -> None:
 
 def _post(url: str, body: str, headers: Mapping[str, str], timeout: int) -> int:
     try:
-        parts = urlsplit(url)
-        headers = {"User-Agent": f"ngnd/{__version__}", **headers}
-        if parts.username is not None:
-            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-            headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        parts = parts._replace(
-            netloc=parts.netloc.rpartition("@")[2],
-            path=quote(parts.path, string.punctuation),
-            query=quote(parts.query, string.punctuation),
-        )
-        request = urllib.request.Request(parts.geturl(), body.encode(), dict(headers))
-        with _opener(parts.scheme).open(request, timeout=timeout / 1000) as response:
-            return int(response.status)
-    except URLError as error:
-        raise UndeliveredError(reason(error.reason)) from None
-    except (OSError, HTTPException, ValueError) as error:
-        raise UndeliveredError(reason(error)) from None
-
-
-@cache
-def _opener(scheme: str) -> urllib.request.OpenerDirector:
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.ProxyHandler())
-    opener.add_handler(urllib.request.UnknownHandler())
-    opener.add_handler(urllib.request.HTTPHandler())
-    if scheme == "https":
-        opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
-    return opener
+        with web.request(url, headers, body.encode(), timeout / 1000) as response:
+            return response.status
+    except InvalidError as error:
+        raise UndeliveredError(str(error)) from None

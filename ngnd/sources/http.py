@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +10,10 @@ from ngnd.core.reconcile import require_list
 from ngnd.core.timing import Millis
 from ngnd.sources.rows import read_json
 from ngnd.sources.sqlite_query import MAX_BYTES, MAX_ROWS, TOO_LARGE
-from ngnd.system.deadline import deadline
+from ngnd.system import web
 
 if TYPE_CHECKING:
-    import ssl
-
-    import httpx
+    from http.client import HTTPResponse
 
 
 class HttpSource:
@@ -29,49 +26,21 @@ class HttpSource:
         self._headers |= headers or {}
 
     def read(self) -> list[Any]:
-        import httpx
-
-        try:
-            with (
-                httpx.Client(verify=self._trusted_roots, timeout=self._seconds) as client,
-                deadline(self._seconds) as guard,
-            ):
-
-                def trace(event: str, info: dict[str, Any]) -> None:
-                    if event == "connection.connect_tcp.complete":
-                        guard(info["return_value"].get_extra_info("socket").fileno())
-
-                with client.stream(
-                    "GET", self._url, headers=self._headers, extensions={"trace": trace}
-                ) as response:
-                    body = _body(response)
-        except httpx.ConnectError as error:
-            raise InvalidError(f"cannot connect: {error}") from None
-        except httpx.TimeoutException:
-            raise InvalidError(f"no full answer within {self._seconds:g}s") from None
-        except (httpx.HTTPError, httpx.InvalidURL) as error:  # their text may quote a header
-            raise InvalidError(f"the request failed ({type(error).__name__})") from None
+        with web.request(self._url, self._headers, None, self._seconds) as response:
+            body = _body(response)
         entries = require_list(read_json(body))
         if len(entries) > MAX_ROWS:
             raise InvalidError(TOO_LARGE)
         return entries
 
-    @functools.cached_property
-    def _trusted_roots(self) -> ssl.SSLContext:
-        import ssl
 
-        return ssl.create_default_context()
-
-
-def _body(response: httpx.Response) -> bytes:
-    if response.status_code != 200:
-        moved = "; redirects are not followed" if response.is_redirect else ""
-        raise InvalidError(f"the server answered with status {response.status_code}{moved}")
+def _body(response: HTTPResponse) -> bytes:
+    if response.status != 200:
+        moved = "; redirects are not followed" if 300 <= response.status < 400 else ""
+        raise InvalidError(f"the server answered with status {response.status}{moved}")
     if response.headers.get("Content-Encoding", "identity") != "identity":
         raise InvalidError("the answer is compressed, though it was asked for plain")
-    body = bytearray()
-    for chunk in response.iter_raw():
-        body += chunk
-        if len(body) > MAX_BYTES:
-            raise InvalidError(TOO_LARGE)
-    return bytes(body)
+    body = response.read(MAX_BYTES + 1)
+    if len(body) > MAX_BYTES:
+        raise InvalidError(TOO_LARGE)
+    return body + response.read()  # which raises if the body was cut short
