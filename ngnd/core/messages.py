@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     class Brief(TypedDict):
         """What a job is told about its run."""
 
-        # {type: python, path, code}, {type: api, url, method, headers: [[name, value]], body},
+        # {type: python, path, code, root_only: whether its helpers must be root's alone},
+        # {type: api, url, method, headers: [[name, value]], body},
         # or {type: handler, key, registry: "module:attribute", path: folder to import it from}
         target: dict[str, Any]
         task: str

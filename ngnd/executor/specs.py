@@ -128,6 +128,7 @@ def _brief(launch: Launch, around: Surroundings) -> dict[str, Any]:
     match task.target:
         case PythonTarget(path, code):
             target = {"type": "python", "path": path, "code": code}
+            target["root_only"] = bool(around.data_root and task.origin.source)  # the service's
             name = os.path.splitext(os.path.basename(path))[0]
         case ApiTarget(url, method, headers, body):
             target = {"type": "api", "url": url, "method": method, "headers": headers, "body": body}

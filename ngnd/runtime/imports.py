@@ -27,13 +27,16 @@ def is_taken(name: str) -> bool:
     return known or machinery.PathFinder.find_spec(name) is not None
 
 
-def read_afresh(folder: str) -> None:
-    """Keep no bytecode for modules below `folder`: it is litter, and can hide a quick edit."""
+def read_afresh(folder: str, root_only: bool = False) -> None:
+    """Keep no bytecode for modules below `folder`: it is litter, and can hide a quick edit.
+
+    With `root_only`, one that anyone but root can change is refused, as a definition would be.
+    """
 
     def finder(path: str) -> machinery.FileFinder:
         if not f"{path}/".startswith(f"{folder}/") or _installed(path) or not os.path.isdir(path):
             raise ImportError
-        return machinery.FileFinder(
+        return (_RootOnly if root_only else machinery.FileFinder)(
             path,
             (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
             (_SourceOnly, machinery.SOURCE_SUFFIXES),
@@ -58,6 +61,20 @@ def _installed(path: str) -> bool:
 class _SourceOnly(machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _RootOnly(machinery.FileFinder):
+    def find_spec(
+        self, fullname: str, target: ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        spec = super().find_spec(fullname, target)
+        if spec and spec.origin:
+            from ngnd.system.trust import only_root_can_change
+
+            # In a sandbox's user namespace, root goes by another number.
+            if why := only_root_can_change(spec.origin, os.stat("/").st_uid):
+                raise PermissionError(f"the helper {fullname} is refused: {why}")
+        return spec
 
 
 class _Watcher:

@@ -63,7 +63,7 @@ def owned_file(path: str) -> Iterator[tuple[Step, os.stat_result]]:
         for step in steps:
             if not (status := step.status):
                 break
-            if stat.S_ISLNK(status.st_mode):
+            if step.is_link:
                 links.append((step.path, status.st_uid))
             elif step.last:
                 if link := next((at for at, uid in links if uid not in (0, status.st_uid)), None):

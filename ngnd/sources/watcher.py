@@ -69,7 +69,8 @@ class Watcher:
         while (steps := list(trail(path))) and seen != (
             seen := [(step.name, step.status and step.status.st_ino) for step in steps]
         ):
-            for folder, name, status, last, _ in steps:
+            for step in steps:
+                folder, name, status, last = step.folder, step.name, step.status, step.last
                 if status and stat.S_ISDIR(status.st_mode):
                     self._want(os.path.join(folder, name), _ITSELF, "", None)
                     if not last:

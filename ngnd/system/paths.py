@@ -6,22 +6,21 @@ import contextlib
 import os
 import stat
 from collections.abc import Generator
-from typing import NamedTuple
 
 MAX_LINKS = 40
 MAX_STEPS = 256  # each holds a descriptor
 
 
-class Step(NamedTuple):
-    folder: str  # with no link in it
-    name: str
-    status: os.stat_result | None  # None: the way ends here
-    last: bool
-    held: str = ""  # a path to this very file, whatever becomes of its name, while the walk lasts
+class Step:
+    """`folder` has no link in it. Without a `status`, the way ends here."""
 
-    @property
-    def path(self) -> str:
-        return os.path.normpath(os.path.join(self.folder, self.name))
+    def __init__(self, folder: str, name: str, fd: int | None, final: bool) -> None:
+        self.folder, self.name = folder, name
+        self.path = os.path.normpath(os.path.join(folder, name))
+        self.held = f"/proc/self/fd/{fd}"  # this very file, for as long as the walk lasts
+        self.status = None if fd is None else os.fstat(fd)
+        self.is_link = self.status is not None and stat.S_ISLNK(self.status.st_mode)
+        self.last = final and not self.is_link
 
 
 def trail(path: str) -> Generator[Step, None, None]:
@@ -48,12 +47,8 @@ def trail(path: str) -> Generator[Step, None, None]:
             except OSError:
                 yield Step(here, name, None, not ahead)
                 return
-            status = os.fstat(fd)
-            is_link = stat.S_ISLNK(status.st_mode)
-            yield (
-                step := Step(here, name, status, not ahead and not is_link, f"/proc/self/fd/{fd}")
-            )
-            if not is_link:
+            yield (step := Step(here, name, fd, not ahead))
+            if not step.is_link:
                 here, folder = step.path, fd
                 continue
             links += 1

@@ -1,7 +1,10 @@
 """Who may define what: the service runs as root, and its sources may be an application's."""
 
 import json
+import re
 import shlex
+
+import pytest
 
 TABLE = "CREATE TABLE jobs (key, schedule, command, options)"
 SETTINGS = """
@@ -70,3 +73,27 @@ def test_definitions_that_others_can_change_are_refused(box):
 
     box.sh("chmod 644 /etc/ngn.d/open.yaml")
     box.wait(lambda: "open" in [task["key"] for task in box.ngn("list")], "the mended file")
+
+
+@pytest.mark.parametrize(
+    ("fields", "spoil"),
+    [
+        ({"user": "root"}, "chown www-data _top.py"),
+        ({"user": "root"}, "chmod 666 plain.py"),
+        ({"user": "root"}, "chmod 777 _lib"),
+        ({"user": "root"}, "mv _top.py /srv/test && ln -s /srv/test/_top.py ."),
+        ({"sandbox": "strict"}, "chmod 666 _lib/deep.py"),
+    ],
+)
+def test_a_helper_that_others_can_change_is_not_imported(box, fields, spoil):
+    for name in ("_top.py", "plain.py", "_lib/deep.py"):
+        box.write(name, "print(__name__)\n")
+    code = "def task(ctx):\n    import _top, plain, _lib.deep\n"
+    box.write("job.py", f"timing = '@manual'\nngn = {fields}\n{code}")
+    assert box.logs(box.trigger("job")) == ["_top", "plain", "_lib.deep"]
+
+    box.sh(f"cd /etc/ngn.d && {spoil}")
+    run = box.trigger("job")
+    refused = re.search(r"the helper (\S+) is refused: .*; run: ch", run["detail"])
+    assert run["status"] == "failure"
+    assert refused[1] not in box.logs(run)
