@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from ngnd.core.problem import RefusedError
+from ngnd.sources import lines
 from ngnd.sources.sqlite import TABLE
 from tests.support import wait_for
 from tests.support.catalog import TASK
@@ -153,3 +154,28 @@ def test_a_fifo_does_not_hang_the_service(service, app, suffix):
     fifo.unlink(missing_ok=True)
     os.mkfifo(fifo)
     service.start().wait_problem("not an ordinary file")
+
+
+def test_a_line_file_that_is_swapped_after_its_check_is_not_followed(tmp_path, monkeypatch):
+    path, closed = tmp_path / "crons", tmp_path / "closed"
+    path.write_text("@daily handler:mine\n")
+    closed.write_text("not for the application\n")
+    read_file = lines.read_file
+
+    def swap_then_read(name):
+        path.unlink()
+        path.symlink_to(closed)
+        return read_file(name)
+
+    monkeypatch.setattr(lines, "read_file", swap_then_read)
+    assert lines.FileSource(path, foreign=True).read() == ["@daily handler:mine"]
+
+
+def test_an_application_cannot_point_the_service_at_root_s_line_file(service):
+    link = service.root / "crons"
+    link.symlink_to(service.write("closed", "@daily file:/bin/true name=job\n"))
+    os.lchown(link, NOBODY, NOBODY)
+    source = {"type": "file", "path": str(link), "users": ["nobody"]}
+    service.write("ngn.yaml", json.dumps({"sources": [source]}))
+    service.start().wait_problem("one user's link to another's file")
+    assert service.tasks == {}
