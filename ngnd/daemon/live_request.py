@@ -6,24 +6,22 @@ import hmac
 import json
 import socket
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from ngnd.core.loopback import foreign
 from ngnd.core.problem import RefusedError
+from ngnd.daemon.http_request import HttpRequest
 from ngnd.system.control import ask
 
 PATIENCE = 30  # seconds for the scheduler to name the run
 
 
-class LiveRequest(BaseHTTPRequestHandler):
-    timeout = 10
-
+class LiveRequest(HttpRequest):
     def __init__(self, link: socket.socket, token: str, control: str, max_code: int) -> None:
         self._bearer = f"Bearer {token}".encode()
         self._control = control
         self._max_code = max_code
-        super().__init__(link, ("", 0), None)  # type: ignore[arg-type]
+        super().__init__(link)
 
     def do_POST(self) -> None:
         if refusal := self._refusal():
@@ -59,13 +57,4 @@ class LiveRequest(BaseHTTPRequestHandler):
         return None
 
     def _reply(self, status: HTTPStatus, answer: dict[str, Any]) -> None:
-        body = json.dumps(answer).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("X-Content-Type-Options", "nosniff")
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Strangers' requests are not for the scheduler's log."""
+        self.answer(status, "application/json", json.dumps(answer).encode())

@@ -9,11 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from typing import Any
 
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
+from ngnd.daemon.http_request import HttpRequest
 from ngnd.daemon.listener import serve
 from ngnd.store.metrics import CONTENT_TYPE, render
 from ngnd.system import clock
@@ -64,23 +63,13 @@ class _Page:
         return render(None, clock.now(), up=True, troubles=troubles)
 
 
-class _Request(BaseHTTPRequestHandler):
-    timeout = 10
-
+class _Request(HttpRequest):
     def __init__(self, link: socket.socket, page: _Page) -> None:
         self._page = page
-        super().__init__(link, ("", 0), None)  # type: ignore[arg-type]
+        super().__init__(link)
 
     def do_GET(self) -> None:
         if self.path.partition("?")[0] not in ("/", "/metrics"):
             self.send_error(HTTPStatus.NOT_FOUND, "the metrics are at /metrics")
             return
-        body = self._page.get()
-        self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", CONTENT_TYPE)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes are not for the scheduler's log."""
+        self.answer(HTTPStatus.OK, CONTENT_TYPE, self._page.get())
