@@ -7,12 +7,10 @@ parameter that is a list of objects.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
 import re
-import socket
 import sqlite3
 import time
 from collections.abc import Mapping, Sequence
@@ -22,6 +20,7 @@ from ngnd.core.problem import RefusedError
 from ngnd.core.text import storable
 from ngnd.core.urls import is_postgres, sqlite_path
 from ngnd.system import postgres
+from ngnd.system.deadline import Wires
 from ngnd.system.sqlite import open_writable
 
 if TYPE_CHECKING:
@@ -80,8 +79,7 @@ class PostgresLink:
         self._url = url
         self._seconds = seconds
         self._connection: psycopg.Connection[Any] | None = None
-        self._wire: socket.socket | None = None
-        self._aborted = False
+        self._wires = Wires()
 
     @staticmethod
     @functools.cache
@@ -120,26 +118,23 @@ class PostgresLink:
     def _connected(self) -> psycopg.Connection[Any]:
         if self._connection is None:
             self._connection = postgres.connect(self._url, self._seconds)
-            self._wire = socket.socket(fileno=os.dup(self._connection.fileno()))
+            self._wires.hold(self._connection.fileno())
             encoding = self._connection.info.parameter_status("server_encoding")
             if encoding not in ("UTF8", "SQL_ASCII"):
                 self.close()
                 raise LinkError(f"its encoding is {encoding}; create the database as UTF8")
-        if self._aborted:
+        if self._wires.is_cut:
             raise TimeoutError("it took too long to connect")
         return self._connection
 
     def abort(self) -> None:
-        self._aborted = True
-        if wire := self._wire:
-            with contextlib.suppress(OSError):
-                wire.shutdown(socket.SHUT_RDWR)
+        self._wires.cut()
 
     def close(self) -> None:
-        for each in (self._connection, self._wire):
-            if each is not None:
-                each.close()
-        self._connection = self._wire = None
+        self._wires.release()
+        if self._connection is not None:
+            self._connection.close()
+        self._connection = None
 
 
 class SqliteLink:
