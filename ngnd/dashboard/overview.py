@@ -18,7 +18,7 @@ LANES = 20
 def overview() -> str:
     db, now = visit().db, visit().now
     span = choice("span", timeline.SPANS) or "24h"
-    census = insights.census(db)
+    census = queries.task_counts(db) | {"failing": queries.failing_count(db)}
     failing = insights.failing(db, SHOWN) if census["failing"] else []
     under_way = sorted(queries.open_runs(db, now), key=lambda run: run["status"] != "running")
     keys = [task["key"] for task in failing] + [run["task"] for run in under_way[:SHOWN]]

@@ -40,7 +40,8 @@ def details(run_id: int) -> Row:
     db, run = visit().db, _known_run(run_id)
     version = queries.version(db, run["version_id"])
     attempts = queries.attempts(db, run)
-    timings = insights.timings(db, run_id, SHOWN_TIMINGS + 1)
+    timings = queries.timings(db, run_id, SHOWN_TIMINGS + 1)
+    timings.sort(key=lambda timing: timing["started_at"])
     return {
         "run": run,
         "task": queries.task(db, run["task"]),

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ngnd.store import queries
-from ngnd.store.queries import Row, select
+from ngnd.store.queries import Row, select, stream
 
 # A run for a list: its long texts are cut.
 BRIEF = """id, task, status, reason, substr(detail, 1, 300) AS detail, skip_reason, fires,
@@ -20,7 +20,7 @@ LAST_ID = (1 << 63) - 1
 
 TASK_FILTERS = {
     "all": "defined",
-    "failing": "defined AND failures_in_row > 0",
+    "failing": queries.FAILING,
     "running": "key IN (SELECT task FROM task_runs WHERE status = 'running')",
     "paused": """defined AND EXISTS (SELECT 1 FROM pauses
         WHERE task IN (key, '*') AND (until IS NULL OR until > :now))""",
@@ -56,22 +56,11 @@ def _any_case(text: str) -> str:
     return "*" + "".join(p if len(p) == 1 and p not in "*?[" else f"[{p}]" for p in parts) + "*"
 
 
-def stream(db: sqlite3.Connection, sql: str, args: Row) -> Iterator[Row]:
-    cursor = db.execute(sql, args)
-    names = [column[0] for column in cursor.description]
-    return (dict(zip(names, row, strict=True)) for row in cursor)
-
-
-def census(db: sqlite3.Connection) -> Row:
-    sql = """SELECT count(*) AS tasks, coalesce(sum(NOT enabled), 0) AS disabled,
-        coalesce(sum(failures_in_row > 0), 0) AS failing FROM tasks WHERE defined"""
-    return select(db, sql)[0]
-
-
 def failing(db: sqlite3.Connection, limit: int) -> list[Row]:
     """The tasks that failed most recently, each with its `failure`."""
-    sql = f"SELECT * FROM tasks WHERE {TASK_FILTERS['failing']} ORDER BY last_ended_at DESC LIMIT ?"
-    return [task | {"failure": last_failure(db, task["key"])} for task in select(db, sql, [limit])]
+    return [
+        task | {"failure": last_failure(db, task["key"])} for task in queries.failing(db, limit)
+    ]
 
 
 def last_failure(db: sqlite3.Connection, task: str) -> Row | None:
@@ -152,11 +141,6 @@ def timing_summary(db: sqlite3.Connection, run_ids: Sequence[int], limit: int) -
         median, p95 = _middle_and_p95(durations)
         summary.append({"label": label, "count": len(durations), "median": median, "p95": p95})
     return sorted(summary, key=lambda row: -row["median"])
-
-
-def timings(db: sqlite3.Connection, run_id: int, limit: int) -> list[Row]:
-    sql = "SELECT * FROM timings WHERE task_run_id = ? ORDER BY seq LIMIT ?"
-    return sorted(select(db, sql, [run_id, limit]), key=lambda row: row["started_at"])
 
 
 def stored_keys(

@@ -8,26 +8,31 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
 from ngnd.system.identity import boot_id, process_identity
 
 Row = dict[str, Any]
+Arguments = Sequence[object] | Mapping[str, object]
 
 STATUSES = ("pending", "running", "success", "failure", "skipped")
 OPEN = ("pending", "running")
+FAILING = "defined AND failures_in_row > 0"
 
 _TIME_SAMPLE = 2000  # fires; more than are ever made ready ahead of an earlier one
 
 
-def select(
-    db: sqlite3.Connection, sql: str, args: Sequence[object] | Mapping[str, object] = ()
-) -> list[Row]:
+def stream(db: sqlite3.Connection, sql: str, args: Arguments = ()) -> Iterator[Row]:
+    """Rows that are read only as far as they are asked for."""
     cursor = db.execute(sql, args)
     names = [column[0] for column in cursor.description]
-    return list(map(dict, map(zip, repeat(names), cursor)))
+    return map(dict, map(zip, repeat(names), cursor))
+
+
+def select(db: sqlite3.Connection, sql: str, args: Arguments = ()) -> list[Row]:
+    return list(stream(db, sql, args))
 
 
 def select_one(db: sqlite3.Connection, sql: str, args: Sequence[object] = ()) -> Row | None:
@@ -140,8 +145,9 @@ def log_tail(db: sqlite3.Connection, run_id: int, lines: int) -> list[Row]:
     return tail[::-1]
 
 
-def timings(db: sqlite3.Connection, run_id: int) -> list[Row]:
-    return select(db, "SELECT * FROM timings WHERE task_run_id = ? ORDER BY seq", [run_id])
+def timings(db: sqlite3.Connection, run_id: int, limit: int = -1) -> list[Row]:
+    sql = "SELECT * FROM timings WHERE task_run_id = ? ORDER BY seq LIMIT ?"
+    return select(db, sql, [run_id, limit])
 
 
 def task(db: sqlite3.Connection, key: str) -> Row | None:
@@ -164,10 +170,15 @@ def task_counts(db: sqlite3.Connection) -> Row:
     return select(db, f"{sql} WHERE defined")[0]
 
 
-def failing(db: sqlite3.Connection) -> list[Row]:
+def failing_count(db: sqlite3.Connection) -> int:
+    count: int = db.execute(f"SELECT count(*) FROM tasks WHERE {FAILING}").fetchone()[0]
+    return count
+
+
+def failing(db: sqlite3.Connection, limit: int = -1) -> list[Row]:
     """The tasks whose latest fire failed, the freshest failure first."""
-    sql = "SELECT * FROM tasks WHERE defined AND failures_in_row > 0 ORDER BY last_ended_at DESC"
-    return select(db, sql)
+    sql = f"SELECT * FROM tasks WHERE {FAILING} ORDER BY last_ended_at DESC LIMIT ?"
+    return select(db, sql, [limit])
 
 
 def upcoming(db: sqlite3.Connection, now: int, limit: int) -> list[Row]:
