@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ngnd.store import queries
-from ngnd.store.insights import BRIEF, LAST_ID, stream
-from ngnd.store.queries import Row
+from ngnd.store.insights import BRIEF, LAST_ID
+from ngnd.store.queries import Row, stream
 
 
 class Reach(NamedTuple):

@@ -78,8 +78,8 @@ class _Handler(urllib.request.HTTPHandler):
     def _open(
         self, kind: type[_Plain], req: urllib.request.Request, **options: Any
     ) -> client.HTTPResponse:
-        def connection(host: str, *more: Any, **rest: Any) -> _Plain:
-            link = kind(host, *more, **rest, **options)
+        def connection(*where: Any, **how: Any) -> _Plain:
+            link = kind(*where, **how, **options)
             link.guard = self._guard
             return link
 
