@@ -19,6 +19,7 @@ from ngnd.core.task import (
     Target,
 )
 from ngnd.core.timing import Every, FromEnd, Manual, Reboot, Timing
+from ngnd.core.values import shared
 
 _WHEN = ("schedule", "every", "after")
 _WHAT = ("command", "target")
@@ -38,15 +39,18 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
     then it is taken out of `values`."""
     timing = _timing(values)
     target = _target(values, script)
+    task: Values = {"timing": timing, "target": target}
     for name in list(values):
-        if reason := _idle(name, values, timing, target):
-            if name in own:
-                raise PartError((name,), reason)
+        if name in RIVALS:
+            continue
+        if not (reason := _idle(name, values, timing, target)):
+            task[name] = values[name]
+        elif name in own:
+            raise PartError((name,), reason)
+        else:
             del values[name]
     _check_together(values, target)
 
-    task = {name: value for name, value in values.items() if name not in RIVALS}
-    task["timing"], task["target"] = timing, target
     shell = task.pop("shell", None)
     if "condition" in task:
         task["condition"] = _argv(task["condition"], shell)
@@ -59,16 +63,16 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         if name in task:
             task[name] = tuple(task[name].items())
     if "limits" in task:
-        task["limits"] = Limits(**task["limits"])
+        task["limits"] = shared(Limits(**task["limits"]))
     if task.get("notify") is not None:
-        task["notify"] = Notify(**task["notify"])
+        task["notify"] = shared(Notify(**task["notify"]))
     if timing is _REBOOT:
         task["each_host"] = True
     return task
 
 
 def _one_of(group: tuple[str, ...], values: Values, example: str) -> str:
-    given = [name for name in values if name in group]
+    given = [*filter(group.__contains__, values)]
     if not given:
         raise PartError(group[:1], f"is missing; {example}")
     if len(given) > 1:
@@ -82,10 +86,10 @@ def _timing(values: Values) -> Timing:
     if name != "schedule":
         return timing
     expression = values[name]
-    if expression.lower() in _WORDS:
-        return _WORDS[expression.lower()]
     try:
-        return parse_cron(expression, values.get("timezone", "UTC"))
+        return _WORDS.get(expression.lower()) or parse_cron(
+            expression, values.get("timezone", "UTC")
+        )
     except InvalidError as error:
         raise PartError.below(name, error) from None
 

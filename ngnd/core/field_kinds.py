@@ -29,13 +29,8 @@ def checked_key(key: str) -> str:
     return key
 
 
-def _zone(name: str) -> str:
-    check_zone(name)
-    return name
-
-
 def _command(raw: object, typed: bool) -> str | tuple[str, ...]:
-    is_list = isinstance(raw, list | tuple)
+    is_list = isinstance(raw, (list, tuple))
     command = v.items(v.TEXT, raw, typed) if is_list else v.text(raw)
     if not command or not (command[0] if is_list else str(command)).strip():
         raise InvalidError("is empty; say what to run")
@@ -86,7 +81,7 @@ def _plain_sandbox(raw: object, typed: bool) -> Sandbox | None:
 
 
 KEY = v.LINE.then(checked_key)
-ZONE = v.LINE.then(str.strip).then(_zone)
+ZONE = v.LINE.then(str.strip).then(check_zone).remembered()
 SCHEDULE = Kind(lambda raw, typed: " ".join(v.text(raw, limit=1000).split()), v.LINE.schema)
 AFTER = v.some(KEY).then(v.not_empty).then(After)
 _INTERVAL = v.duration(100)
@@ -95,7 +90,7 @@ EVERY = v.either(
     v.record({"interval": _INTERVAL, "from": v.choice("start", "end")}, ["interval"]).then(
         lambda parts: (FromEnd if parts.get("from") == "end" else Every)(parts["interval"])
     ),
-)
+).remembered()
 
 _WORDS = {"type": "array", "items": v.TEXT.schema}
 COMMAND = Kind(_command, {"anyOf": [v.TEXT.schema, _WORDS | {"minItems": 1}]})
@@ -152,7 +147,7 @@ RETRY_PARTS = {
 }
 RETRY = v.either(
     v.integer(0, 1000).then(lambda extra: Retry(extra + 1)), v.record(RETRY_PARTS).then(_retry)
-)
+).remembered()
 
 NOTIFY_PARTS = {
     "to": v.some(v.LINE).then(v.not_empty),

@@ -118,11 +118,8 @@ class Default(NamedTuple):
 Defaults = Mapping[str, Default]
 
 
-class _Read(NamedTuple):
-    values: dict[str, Any]
-    shown: dict[str, Shown]
-    spelled: dict[str, str]  # field -> the alias that stood for it
-    errors: list[PartError]
+# Each field's value, what to show of it, the alias that stood for it, and the faults.
+_Read = tuple[dict[str, Any], dict[str, Shown], dict[str, str], list[PartError]]
 
 
 def build_task(
@@ -140,7 +137,7 @@ def build_task(
     `finish` gets the task's arguments and its own fields' values, to amend or raise PartError.
     """
     own, shown, spelled, errors = _read(fields, origin.file, origin.line, typed)
-    if "key" not in own and not any(error.path == ("key",) for error in errors):
+    if "key" not in own and not (errors and any(error.path == ("key",) for error in errors)):
         try:
             own["key"] = _fallback_key(key)
         except PartError as error:
@@ -151,7 +148,8 @@ def build_task(
             arguments = assemble(values, own, script)
             if finish:
                 finish(arguments, own)
-            shown = {name: both for name, both in shown.items() if name in values}
+            for name in shown.keys() - values.keys() if defaults else ():
+                del shown[name]
             return Task(origin=origin, shown=show(shown), **arguments)
         except PartError as error:
             error.path = tuple(spelled.get(str(step), step) for step in error.path)
@@ -171,7 +169,8 @@ def parse_defaults(fields: Mapping[str, Any], file: str, typed: bool = False) ->
 
 
 def _read(fields: Mapping[str, Any], file: str, line: int | None, typed: bool) -> _Read:
-    read = values, shown, spelled, errors = _Read({}, {}, {}, [])
+    read: _Read = {}, {}, {}, []
+    values, shown, spelled, errors = read
     if len(fields) > MAX_FIELDS:
         errors.append(PartError((), f"this is not a task: it has over {MAX_FIELDS} fields"))
         return read

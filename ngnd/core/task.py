@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ngnd.core.timing import Millis, Timing
 
@@ -93,7 +93,7 @@ class Origin:
     trusted: bool = True  # written by the daemon's own user, so files may be read on its behalf
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     key: str
     timing: Timing
@@ -136,3 +136,15 @@ class Task:
     each_host: bool = False
     # The definition, secrets and all, packed so that a last good version can be built again.
     written: str = field(default="", repr=False, compare=False)
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, *, key, timing, target, **given):
+            """A task holds only the few fields that it sets, and finds the rest in its class."""
+            put, usual = object.__setattr__, vars(Task)
+            put(self, "key", key)
+            put(self, "timing", timing)
+            put(self, "target", target)
+            for name, value in given.items():
+                if value is not usual[name]:
+                    put(self, name, value)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -22,6 +23,8 @@ MAX_DURATION = 100 * 365 * 86_400_000
 
 NO_BREAK_SPACE = "the line has a no-break space, as pasted text can; type a plain one"
 
+SHORT = 100  # characters of a value that is worth remembering
+
 Schema = dict[str, Any]
 
 
@@ -32,6 +35,21 @@ class Kind(NamedTuple):
     def then(self, convert: Callable[[Any], Any]) -> Kind:
         read = self.read
         return Kind(lambda raw, typed: convert(read(raw, typed)), self.schema)
+
+    def remembered(self) -> Kind:
+        """For a value that cannot change and that many tasks write alike: it is read only once."""
+        read = self.read
+        recall = lru_cache(maxsize=256, typed=True)(read)
+
+        def read_once(raw: Any, typed: bool) -> Any:
+            is_small = type(raw) is int or (type(raw) is str and len(raw) <= SHORT)
+            return recall(raw, typed) if is_small else read(raw, typed)
+
+        return Kind(read_once, self.schema)
+
+
+# An equal value that was seen lately, so that thousands of tasks hold one copy of it.
+shared: Callable[[Any], Any] = lru_cache(maxsize=512)(lambda value: value)
 
 
 def is_blank(raw: object) -> bool:
@@ -45,6 +63,8 @@ def _shape(raw: object) -> str:
 
 
 def text(raw: object, typed: bool = True, limit: int = MAX_TEXT) -> str:
+    if type(raw) is str and len(raw) <= SHORT and raw.isprintable():
+        return shared(raw)  # type: ignore[no-any-return]
     if type(raw) is int and abs(raw) < 1 << 64:
         return str(raw)
     if not isinstance(raw, str):
@@ -110,7 +130,7 @@ def _quantity(parse: Callable[[str], int], units: str, fault: Callable[[int], st
             raise InvalidError(message)
         return amount
 
-    return Kind(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"})
+    return Kind(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"}).remembered()
 
 
 def duration(least: int = 1) -> Kind:
@@ -153,11 +173,17 @@ def or_none(kind: Kind) -> Kind:
 
 
 def items(kind: Kind, raw: Any, typed: bool, most: int = MAX_ITEMS) -> tuple[Any, ...]:
-    if not isinstance(raw, list | tuple):
+    if not isinstance(raw, (list, tuple)):
         raise InvalidError(f"needs a list, not {_shape(raw)}; write it as [a, b]")
     if len(raw) > most:
         raise InvalidError(f"has over {most:,} items")
-    return tuple(read_part(index, kind, item, typed) for index, item in enumerate(raw))
+    found = []
+    try:
+        for item in raw:
+            found.append(kind.read(item, typed))
+    except InvalidError as error:
+        raise PartError.below(len(found), error) from None
+    return tuple(found)
 
 
 def some(kind: Kind) -> Kind:
@@ -273,7 +299,7 @@ def named(pattern: str, rule: str, kind: Kind) -> Kind:
             if value is None or (is_blank(value) and not value):
                 advice = 'quote a value that has , or # in it, and write "" for an empty one'
                 raise PartError((), f"a name has no value; {advice}", at)
-        return {str(name): read_part(name, kind, value, typed) for name, value in raw.items()}
+        return {text(name): read_part(name, kind, value, typed) for name, value in raw.items()}
 
     schema = {"type": "object", "propertyNames": {"pattern": f"^{pattern}$"}}
     return Kind(read, schema | {"additionalProperties": kind.schema})
@@ -302,7 +328,7 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 TEXT = Kind(text, _SCALAR)
 LONG_TEXT = Kind(lambda raw, typed: text(raw, limit=MAX_LONG_TEXT), _SCALAR)
 LINE = Kind(line, {"type": "string", "minLength": 1})
-FLAG = Kind(flag, {"type": "boolean"})
+FLAG = Kind(flag, {"type": "boolean"}).remembered()
 URL = Kind(web_url, {"type": "string", "pattern": "^https?://"})
 HEADERS = named(
     r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,200}", "letters, digits and -", Kind(_header_value, _SCALAR)

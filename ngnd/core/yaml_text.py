@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import yaml
+from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent
 
 from ngnd.core.definition import Blank, Block, Definition, DefinitionError, file_error
 from ngnd.core.problem import Problem
@@ -24,6 +25,10 @@ _BLANKS = frozenset(("", "~", "null", "Null", "NULL"))
 _FIELD_LINE = re.compile(r"\s*(?:- )?([a-z_]+):[ \t]+(\S.*)")
 _ENABLED = re.compile(rb"^enabled:[ \t]+(\w+)[ \t]*(?:#.*)?\r?$", re.MULTILINE)
 _TOO_DEEP = f"this is nested more than {MAX_DEPTH} deep"
+_TOO_LARGE = (
+    f"with its aliases written out, the file has over {MAX_VALUES:,} values"
+    f" or {MAX_TEXT >> 20}M of text; split it"
+)
 _QUOTE = "put the value in quotes"
 
 
@@ -73,36 +78,38 @@ class _Reader:
 
     def value(self, event: Any, depth: int) -> Any:
         kind = type(event)
-        if kind is yaml.AliasEvent:
+        if kind is AliasEvent:
             return self._alias(event)
         if event.tag is not None and event.tag != "tag:yaml.org,2002:str":
             raise self._fault(event, f"YAML reads a leading ! as a tag; {_QUOTE}")
         values, text = self.values, self.text
-        self._count(event, 1, 0)
-        if kind is yaml.ScalarEvent:
+        self.values = values + 1
+        if values >= MAX_VALUES or text > MAX_TEXT:
+            raise self._fault(event, _TOO_LARGE)
+        if kind is ScalarEvent:
             value = event.value
-            self.text += len(value)
+            self.text = text + len(value)
             if value in _BLANKS and not event.style:
                 value = Blank(value)
         elif depth >= MAX_DEPTH:
             raise self._fault(event, _TOO_DEEP)
-        elif kind is yaml.MappingStartEvent:
+        elif kind is MappingStartEvent:
             value = self._block(event, depth + 1)
         else:
-            value = []
-            while type(item := self.next_event()) is not yaml.SequenceEndEvent:
+            value, next_event = [], self.next_event
+            while type(item := next_event()) is not SequenceEndEvent:
                 value.append(self.value(item, depth + 1))
         if event.anchor is not None:
             self.anchors[event.anchor] = (value, self.values - values, self.text - text)
         return value
 
     def _block(self, start: Any, depth: int) -> Block:
-        block, merged = Block(start.start_mark.line + 1), []
-        while type(event := self.next_event()) is not yaml.MappingEndEvent:
+        block, merged, next_event = Block(start.start_mark.line + 1), [], self.next_event
+        while type(event := next_event()) is not MappingEndEvent:
             name = self.value(event, depth)
             if not isinstance(name, str):
                 raise self._fault(event, f"YAML reads {{ and [ as structure; {_QUOTE}")
-            value = self.value(self.next_event(), depth)
+            value = self.value(next_event(), depth)
             if name != "<<":
                 block.put(name, value, event.start_mark.line + 1)
                 continue
@@ -119,18 +126,11 @@ class _Reader:
         if event.anchor not in self.anchors:
             raise self._fault(event, f"YAML reads a leading * as an alias; {_QUOTE}")
         value, values, text = self.anchors[event.anchor]
-        self._count(event, values, text)
-        return value
-
-    def _count(self, event: Any, values: int, text: int) -> None:
         self.values += values
         self.text += text
         if self.values > MAX_VALUES or self.text > MAX_TEXT:
-            raise self._fault(
-                event,
-                f"with its aliases written out, the file has over {MAX_VALUES:,} values"
-                f" or {MAX_TEXT >> 20}M of text; split it",
-            )
+            raise self._fault(event, _TOO_LARGE)
+        return value
 
     def _fault(self, event: Any, message: str) -> DefinitionError:
         return file_error(self.file, event.start_mark.line + 1, message)
