@@ -23,6 +23,7 @@ from ngnd.coordinator.line import Line
 from ngnd.coordinator.links import LinkError, Row
 from ngnd.coordinator.mail import Mail, Parcel
 from ngnd.coordinator.pace import Pace
+from ngnd.coordinator.pruning import Pruning
 from ngnd.core.fleet import Bid, Verdict
 from ngnd.core.run import UNCLAIMED, Outcome, Pause, Run
 from ngnd.core.settings import Retention
@@ -66,8 +67,6 @@ class FleetArbiter:
             "serial": 0,
             "resumed": 0,  # until then, an earlier process's holds are left alone
             "silence": round(pace.silence * 1000),
-            "age": retention.age,
-            "keep": retention.keep,
             "pause_turn": 0,
             "standing_turn": 0,
         }
@@ -82,8 +81,7 @@ class FleetArbiter:
         self._down: tuple[float, str] | None = None  # since when, and why
         self._skew: Millis = 0
         self._beat_at = 0.0
-        self._prune_at = time.monotonic() + pace.prune / 60
-        self._pruning = False
+        self.pruning = Pruning(retention, pace.prune)
         self._wake, self._rested = asyncio.Event(), asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._task = self._loop.create_task(self._talk())
@@ -224,12 +222,13 @@ class FleetArbiter:
             self._in_touch = True
             self._loop.call_soon(self.on_trouble, None)
         self._down, self._skew = None, clock.now() - now
-        self._pruning = bool(news.get("prunable", self._pruning))
+        if "pruning" in news:
+            self.pruning.heard(news["pruning"])
         more = self._mail.delivered(parcel, news.get("coverage", ()), now)
         self._hear(news)
         self._answer(batch, [*news.get("verdicts", ()), *news.get("renewed", ())], now)
         self._obey(news["kills"])
-        return more or self._pruning or bool(self._asking or self._lost)
+        return more or bool(self.pruning.stage or self._asking or self._lost)
 
     def _next_bids(self) -> list[tuple[_Asking, Bid]]:
         batch, keys, locks = [], set[str](), set[str]()
@@ -273,13 +272,8 @@ class FleetArbiter:
             writes += [sql.BEGAN] * any("follows" in row for row in rows)
             reads["verdicts"] = sql.VERDICTS
             return writes, reads, values
-        if now >= self._prune_at:
-            self._prune_at, self._pruning = now + self._pace.prune, True
-            writes += sql.RAISE_FLOORS
-        if self._pruning:
-            writes.append(sql.PRUNE)
-            reads["prunable"] = sql.PRUNABLE
-        return writes, reads, values
+        deletes, looks, limits = self.pruning.step()
+        return writes + deletes, reads | looks, values | limits
 
     def _answer(self, batch: list[tuple[_Asking, Bid]], rows: Iterable[Row], now: Instant) -> None:
         by_key = {row["key"]: row for row in rows}

@@ -12,7 +12,6 @@ from ngnd.core.policy import WRONG_CLOCK
 from ngnd.core.run import ALL_TASKS, PAUSED, STILL_RUNNING, UNCLAIMED, lock_held
 
 MAX_AHEAD = 300_000  # a host whose clock is further ahead would run everybody's fires early
-PRUNE_BATCH = 2000
 
 TURN = "(SELECT turn FROM ngn_fleet)"
 ALIVE = "stopped = 0 AND seen_at > {now} - :silence"
@@ -269,24 +268,3 @@ KILLS = "SELECT run_id, kill FROM ngn_fires WHERE kill IS NOT NULL AND member = 
 PAUSES = "SELECT key, since, until, reason, turn FROM ngn_pauses WHERE turn > :pause_turn"
 STANDINGS = """SELECT key, failures, last_success_at, turn FROM ngn_tasks
 WHERE turn > :standing_turn AND member != :member"""
-
-# Retention. The floor rises first, so that a pruned fire is never free again.
-
-RAISE_FLOORS = [
-    """UPDATE ngn_tasks AS t SET pruned_until = old.until FROM (
-        SELECT k.key, (
-            SELECT max(f.scheduled_for) FROM ngn_fires f
-            WHERE f.key = k.key AND f.scheduled_for < {now} - :age AND f.scheduled_for <= (
-                SELECT g.scheduled_for FROM ngn_fires g WHERE g.key = k.key
-                ORDER BY g.scheduled_for DESC LIMIT 1 OFFSET :keep)) AS until
-        FROM ngn_tasks k) old
-    WHERE old.key = t.key AND old.until > t.pruned_until""",
-    f"""DELETE FROM ngn_hosts WHERE seen_at < {{now}} - 86400000
-    AND member NOT IN (SELECT member FROM ngn_fires WHERE {OPEN})""",
-]
-
-_PRUNABLE = f"""SELECT f.key, f.scheduled_for FROM ngn_tasks t CROSS JOIN ngn_fires f
-    WHERE f.key = t.key AND f.scheduled_for <= t.pruned_until AND f.last_for <= t.pruned_until
-    AND f.scheduled_for < {{now}} - :age AND NOT f.{OPEN}"""
-PRUNE = f"DELETE FROM ngn_fires WHERE (key, scheduled_for) IN ({_PRUNABLE} LIMIT {PRUNE_BATCH})"
-PRUNABLE = f"{_PRUNABLE} LIMIT 1"

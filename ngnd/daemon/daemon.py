@@ -258,6 +258,8 @@ class Daemon:
         self.settings = new = replace(new, **fixed)
         self._executor.around = premises.surroundings(new)
         self.books.history.policy = new.retention
+        if self._arbiter:
+            self._arbiter.pruning.policy = new.retention
         self._notifier.configure(new)
         self.engine.limit(new.max_running or MAX_RUNNING)
 

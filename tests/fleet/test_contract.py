@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from ngnd.coordinator import open_arbiter, passes, statements
+from ngnd.coordinator import open_arbiter, passes, pruning
 from ngnd.coordinator.bids import longest_hold
 from ngnd.coordinator.console import Console
 from ngnd.coordinator.links import open_link
@@ -305,7 +305,7 @@ async def test_a_host_with_a_wrong_clock_takes_nothing_from_the_future(url):
 
 @on_a_loop
 async def test_a_pruned_fire_is_never_claimed_again(url, monkeypatch):
-    monkeypatch.setattr(statements, "PRUNE", statements.PRUNE.replace("2000", "3"))
+    monkeypatch.setattr(pruning, "BATCH", 3)
     job, a = task(overlap="allow"), Host(url, "a")
     assert await a.bid(job, at(0)) == "won"
     for second in range(1, 12):
@@ -319,6 +319,19 @@ async def test_a_pruned_fire_is_never_claimed_again(url, monkeypatch):
     await b.flush()
     left = set(fires(url, "scheduled_for, fires")) - {(at(10), 1)}  # its turn may have come too
     assert left == {(at(0), 1), (at(11), 1), (at(12), 1)}
+
+
+@on_a_loop
+async def test_the_table_is_kept_within_its_size(url, monkeypatch):
+    monkeypatch.setattr(pruning, "PAGE", 2)
+    job, a = task(overlap="allow"), Host(url, "a")
+    await a.run(task("rare"), at(0))
+    for second in range(1, 12):
+        await a.run(job, at(second))
+    b = Host(url, "b", retention=Retention(size=5 * pruning.ROW_BYTES, keep=1), prune=0.1)
+    await until(lambda: fires(url, "scheduled_for") == [(at(n),) for n in range(7, 12)])
+    assert fires(url, key="rare") == [("success", "a")]
+    assert {await b.bid(job, at(second)) for second in range(1, 12)} == {"taken"}
 
 
 @on_a_loop
