@@ -175,8 +175,8 @@ def _also_in_cron(tasks: Sequence[Task]) -> list[tuple[Task, Job]]:
 
 def _cron(twice: Sequence[tuple[Task, Job]]) -> Iterator[Finding]:
     for task, job in twice:
-        edit = "" if crontabs.is_system(job.file) else f" (crontab -e -u {job.user})"
-        fix = f"take out {job.file}:{job.line}{edit}"
+        where = job.file if crontabs.is_system(job.file) else f"crontab -e -u {job.user}"
+        fix = f"take out line {job.line} in {where}"
         yield Finding("cron", "fault", f"cron also runs the command of {task.key}", fix)
     if not twice:
         seen = "" if os.geteuid() == 0 else " that you may read"
