@@ -7,10 +7,12 @@ import sys
 
 from ngnd.cli import scheduler
 from ngnd.cli.history import Reader
-from ngnd.store.metrics import render
+from ngnd.cli.terminal import add_json_flag, print_json
+from ngnd.store.metrics import collect, render
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_json_flag(parser)
     parser.epilog = "Works with the scheduler stopped: ngn_up is then 0. See man ngn-alerts."
 
 
@@ -18,6 +20,11 @@ def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
     state = scheduler.state(reader)
     db = reader.db if reader.has_history else None
-    text = render(db, reader.now, up=not state.fault, troubles=len(state.troubles))
-    sys.stdout.buffer.write(text.encode())  # the format is UTF-8, whatever the locale
+    up, troubles = not state.fault, len(state.troubles)
+    if args.json:
+        families = collect(db, reader.now, up=up, troubles=troubles)
+        print_json({name: value for name, _, value in families})
+    else:
+        text = render(db, reader.now, up=up, troubles=troubles)
+        sys.stdout.buffer.write(text.encode())  # the format is UTF-8, whatever the locale
     return 0

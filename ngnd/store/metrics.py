@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from ngnd.core.problem import SOURCE_KEY
 from ngnd.core.run import ALL_TASKS
@@ -24,25 +26,43 @@ _GAUGES = {
 }
 _COUNTERS = {"success": "successes", "failure": "failures", "skipped": "skips"}
 
-Samples = Iterable[tuple[str, object]]  # labels, in braces if any, and a value
+Family = tuple[str, str, Any]  # a name, its help, and a number, or numbers by task and then status
 
 
-def render(db: sqlite3.Connection | None, now: int, *, up: bool, troubles: int) -> str:
+def collect(db: sqlite3.Connection | None, now: int, *, up: bool, troubles: int) -> list[Family]:
     """With no history, only what is known without one."""
-    parts = [
-        _family("up", "1 if the scheduler is running.", [("", int(up))]),
-        _family("troubles", "Faults that ngn status lists under Trouble.", [("", troubles)]),
+    families: list[Family] = [
+        ("up", "1 if the scheduler is running.", int(up)),
+        ("troubles", "Faults that ngn status lists under Trouble.", troubles),
     ]
     if db is not None:
         db.execute("BEGIN")  # one moment's truth
         try:
-            parts += [*_scheduler(db), *_tasks(db, now)]
+            families += [*_scheduler(db), *_tasks(db, now)]
         finally:
             db.execute("ROLLBACK")
-    return "".join(parts)
+    return [(f"ngn_{name}", text, value) for name, text, value in families]
 
 
-def _scheduler(db: sqlite3.Connection) -> Iterator[str]:
+def render(db: sqlite3.Connection | None, now: int, *, up: bool, troubles: int) -> str:
+    lines, label = [], functools.cache(_label)
+    for name, text, value in collect(db, now, up=up, troubles=troubles):
+        kind = "counter" if name.endswith("_total") else "gauge"
+        lines.append(f"# HELP {name} {text}\n# TYPE {name} {kind}\n")
+        if not isinstance(value, dict):
+            lines.append(f"{name} {value}\n")
+        elif kind == "gauge":
+            lines += [f"{name}{{{label(key)}}} {number}\n" for key, number in value.items()]
+        else:
+            lines += [
+                f'{name}{{{label(key)},status="{status}"}} {count}\n'
+                for key, counts in value.items()
+                for status, count in counts.items()
+            ]
+    return "".join(lines)
+
+
+def _scheduler(db: sqlite3.Connection) -> Iterator[Family]:
     places = db.execute("SELECT DISTINCT file, key FROM problems").fetchall()
     sources = sum(key == SOURCE_KEY for _, key in places)
     delays = sorted(
@@ -53,50 +73,35 @@ def _scheduler(db: sqlite3.Connection) -> Iterator[str]:
             [_DELAY_SAMPLE],
         )
     ) or [0]
-    for name, text, value in (
+    yield from (
         ("definitions_rejected", "Definitions that cannot be loaded.", len(places) - sources),
         ("sources_failing", "Sources that cannot be read.", sources),
         ("start_delay_median_seconds", "Due time to start, recent runs.", delays[len(delays) // 2]),
         ("start_delay_max_seconds", "The longest of those delays.", delays[-1]),
-    ):
-        yield _family(name, text, [("", value)])
+    )
 
 
-def _tasks(db: sqlite3.Connection, now: int) -> Iterator[str]:
+def _tasks(db: sqlite3.Connection, now: int) -> Iterator[Family]:
     columns = [*(sql for sql, _ in _GAUGES.values()), *_COUNTERS.values()]
     chosen = ", ".join(f"coalesce({column}, 0)" for column in columns)
     rows = db.execute(f"SELECT key, {chosen} FROM tasks WHERE defined ORDER BY key").fetchall()
-    yield _family("tasks", "Tasks that are defined.", [("", len(rows))])
+    yield "tasks", "Tasks that are defined.", len(rows)
     if not rows:
         return
     keys, *values = zip(*rows, strict=True)
-    labels = [f'{{task="{_escape(key)}"}}' for key in keys]
     for (name, (_, text)), column in zip(_GAUGES.items(), values, strict=False):
-        yield _family(f"task_{name}", text, zip(labels, column, strict=True))
+        yield f"task_{name}", text, dict(zip(keys, column, strict=True))
 
     running = Counter(
         task for (task,) in db.execute("SELECT task FROM task_runs WHERE status = 'running'")
     )
     paused = {row["task"] for row in queries.pauses(db, now)}
-    states = {
-        "running": ("Runs under way.", [running[key] for key in keys]),
-        "paused": ("1 while paused.", [int(key in paused or ALL_TASKS in paused) for key in keys]),
-    }
-    for name, (text, state) in states.items():
-        yield _family(f"task_{name}", text, zip(labels, state, strict=True))
-    counts = (
-        (f'{label[:-1]},status="{status}"}}', count)
-        for status, column in zip(_COUNTERS, values[len(_GAUGES) :], strict=True)
-        for label, count in zip(labels, column, strict=True)
-    )
-    yield _family("task_runs_total", "Attempts that have ended, and skipped fires.", counts)
+    yield "task_running", "Runs under way.", {key: running[key] for key in keys}
+    everything = ALL_TASKS in paused
+    yield "task_paused", "1 while paused.", {key: int(everything or key in paused) for key in keys}
+    counts = {row[0]: dict(zip(_COUNTERS, row[-len(_COUNTERS) :], strict=True)) for row in rows}
+    yield "task_runs_total", "Attempts that have ended, and skipped fires.", counts
 
 
-def _family(name: str, text: str, samples: Samples) -> str:
-    kind = "counter" if name.endswith("_total") else "gauge"
-    lines = "".join([f"ngn_{name}{labels} {value}\n" for labels, value in samples])
-    return f"# HELP ngn_{name} {text}\n# TYPE ngn_{name} {kind}\n{lines}"
-
-
-def _escape(text: str) -> str:
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+def _label(key: str) -> str:
+    return 'task="' + key.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

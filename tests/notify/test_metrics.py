@@ -149,6 +149,10 @@ def test_through_a_scheduler_and_without_one(project):
         project.stop()
         stopped = samples(project.ngn("metrics").stdout)
         assert (stopped["ngn_up"], stopped[count]) == (0, 1)
+        report = json.loads(project.ngn("metrics", "--json").stdout)
+        assert report.keys() == {name.partition("{")[0] for name in stopped}
+        assert (report["ngn_tasks"], report["ngn_task_enabled"]) == (1, {"job": 1})
+        assert report["ngn_task_runs_total"] == {"job": {"success": 1, "failure": 0, "skipped": 0}}
         project.start()
         got = samples(scrape(port))
     assert (got["ngn_up"], got[count]) == (1, 1)
