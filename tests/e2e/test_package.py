@@ -1,8 +1,10 @@
 """The Debian package: its contents, and its life from install to purge."""
 
 import json
+import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -11,6 +13,7 @@ from tests.support.images import CHECKOUT
 from tests.support.service import DEFINITIONS, HISTORY, Service
 
 APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq -y"
+NEWER = "999.0.0"
 
 KEEPS_DATA = """
 timing = "@manual"
@@ -42,12 +45,66 @@ def test_the_package_brings_all_it_needs_to_a_bare_host(boot, deb, suite):
     host.down()
 
 
-def test_an_upgrade_leaves_a_run_alive(own_box, deb):
-    held, before = own_box.hold("held"), own_box.daemon_pid()
-    own_box.host.apt([deb])  # dpkg treats a reinstall as an upgrade
+@pytest.fixture
+def newer_deb(deb, tmp_path):
+    """The same package as a later release."""
+    tree, built = tmp_path / "tree", tmp_path / "ngnd_newer_all.deb"
+    subprocess.run(["dpkg-deb", "--raw-extract", deb, tree], check=True)
+    for file in (tree / "DEBIAN/control", tree / "usr/lib/python3/dist-packages/ngnd/__init__.py"):
+        file.write_text(
+            re.sub(r'(?m)^(Version: |__version__ = ")[^"\n]+', rf"\g<1>{NEWER}", file.read_text())
+        )
+    subprocess.run(["dpkg-deb", "-Znone", "--build", tree, built], check=True)
+    return built
 
-    assert own_box.daemon_pid() not in (0, before)
-    own_box.assert_ends_as_released(held)
+
+def test_an_upgrade_leaves_a_run_alive_and_costs_no_fire(own_box, newer_deb):
+    box = own_box
+    box.define_pulse()
+    box.write("data.py", KEEPS_DATA)
+    held, before = box.hold("held"), box.daemon_pid()
+    box.wait_runs("pulse")
+    box.host.apt([newer_deb])
+
+    assert box.sh("dpkg-query -Wf '${Version}' ngnd") == NEWER
+    assert box.daemon_pid() not in (0, before)
+    assert box.rows("SELECT version FROM daemon") == [{"version": NEWER}]
+    box.assert_ends_as_released(held)
+    assert box.trigger("data")["status"] == "success"
+    assert_each_pulse_ran_or_was_skipped(box)
+
+
+def test_a_fire_that_meets_a_shutdown_is_accounted_for(own_box):
+    box = own_box
+    box.define_pulse()
+    # It holds the shutdown up, with the daemon still there, while several fires come.
+    box.define("stubborn", command="trap '' TERM; echo deaf; sleep 600", kill_after="4s")
+    stubborn = box.start("stubborn")
+    box.wait(lambda: box.logs(stubborn), "the job's first line")
+    box.wait_runs("pulse")
+    box.host.reboot()
+
+    assert box.ended(stubborn)["reason"] == "killed"
+    rows = assert_each_pulse_ran_or_was_skipped(box, but_for="killed")
+    assert sum(row["fires"] for row in rows if row["status"] == "skipped") >= 2
+
+
+def assert_each_pulse_ran_or_was_skipped(box, but_for=None):
+    """Holds the history against the job's own record, up to a run that is yet to come."""
+    end = box.wait_runs("pulse", f"status = 'success' AND scheduled_for > {box.now()}")[0]
+    until = f"scheduled_for <= {end['scheduled_for']}"
+    box.wait(lambda: not box.runs("pulse", f"{until} AND ended_at IS NULL"), "earlier rows to end")
+    rows = box.runs("pulse", until)
+    ran = Counter(map(int, box.sh("cat /srv/test/pulse").split()))
+    for row in rows:
+        if row["status"] == "failure":
+            assert row["reason"] == but_for and ran[row["scheduled_for"]] <= 1, row
+        else:
+            assert ran[row["scheduled_for"]] == (row["status"] == "success"), row
+            assert row["status"] == "success" or row["skip_reason"], row
+    first = min(row["scheduled_for"] for row in rows)
+    assert sum(row["fires"] for row in rows) == (end["scheduled_for"] - first) // 1000 + 1, rows
+    return rows
 
 
 def test_removal_stops_runs_and_purge_spares_what_is_the_operators(own_box, deb):

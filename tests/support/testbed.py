@@ -162,18 +162,29 @@ class Box(Host):
         script = images.install_script(packages, lambda deb: self.put(deb, "/var/tmp"))
         return self.sh(script, online=True)
 
+    def reboot(self):
+        self.run("systemctl poweroff")
+        wait_for(lambda: not self._members(), f"{self.name} to shut down", seconds=300)
+        self._kill()
+        self._power_on()
+
     def _first_boot(self, suite, extra, fresh):
         image = images.fresh(suite) if fresh else images.stocked(suite)
+        (self.folder / "image").symlink_to(image)
         for part in ("upper", "scratch", "root"):
             (self.folder / part).mkdir()
+        self._power_on()
+        if extra:
+            self.apt(extra)
+
+    def _power_on(self):
+        image = (self.folder / "image").readlink()
         spaces = ["--cgroup", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
         self._launch(["unshare", *spaces, "sh", "-ec", BOOT_BOX, "-", image, self.folder])
         what = f"systemd to start (see {self.folder}/console.log)"
         wait_for(lambda: self._members("payload/init.scope"), what, seconds=120)
         (self.folder / "init.pid").write_text(str(self._members("payload/init.scope")[0]))
         self._wait_for_boot()
-        if extra:
-            self.apt(extra)
 
 
 class Vm(Host):
