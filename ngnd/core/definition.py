@@ -25,10 +25,11 @@ class Block(dict[str, Any]):
         self.repeats: dict[str, int] | None = None  # name -> the line where it stands again
 
     def put(self, name: str, value: object, line: int) -> None:
-        if name in self.lines and not self.repeats:  # one is enough to refuse the block
+        if name not in self.lines:
+            self.lines[name] = line
+        elif not self.repeats:  # one is enough to refuse the block
             self.repeats = {name: line}
         self[name] = value
-        self.lines.setdefault(name, line)
 
 
 class Blank(str):

@@ -125,7 +125,8 @@ class Reconciler:
         """Some units have been read. One that is gone has no entries."""
         touched: dict[str, None] = {}
         for unit, entries in units.items():
-            touched |= dict.fromkeys(self._record(unit, tuple(entries)))
+            for key in self._record(unit, tuple(entries)):
+                touched[key] = None
         for key in touched:
             self._settle(key)
         return self.flush()
@@ -185,23 +186,26 @@ class Reconciler:
     def _record(self, unit: Unit, entries: tuple[Entry, ...]) -> list[str]:
         """Note a unit's claims, and return the keys that need another look."""
         earlier = self._units.pop(unit, ())
-        changed = _changed_keys(earlier, entries).union(self._held.get(unit, ()))
-        old = [entry.key for entry in earlier if entry.key and entry.key in changed]
-        old += self._held.get(unit, ())
+        old = list(self._held.get(unit, ()))
+        changed = _changed_keys(earlier, entries).union(old) if earlier else None
+        if changed:
+            old[:0] = [entry.key for entry in earlier if entry.key and entry.key in changed]
         for key in old:
             others = tuple(claim for claim in self._claims.pop(key, ()) if claim[0] != unit)
             if others:
                 self._claims[key] = others
-        new = []
+        new, rejections = [], []
         for entry in entries:
-            if entry.key and entry.key in changed:
-                new.append(entry.key)
-                claims = self._claims.get(entry.key, ())
-                if sum(claim[0] == unit for claim in claims) < _MAX_REPEATS:
-                    self._claims[entry.key] = (*claims, (unit, entry))
+            if isinstance(entry, Rejected):
+                rejections.append(entry)
+            if (key := entry.key or "") and (changed is None or key in changed):
+                new.append(key)
+                claims = self._claims.get(key, ())
+                if not claims or sum(claim[0] == unit for claim in claims) < _MAX_REPEATS:
+                    self._claims[key] = (*claims, (unit, entry))
         if entries:
             self._units[unit] = entries
-        self._hold(unit, [entry for entry in entries if isinstance(entry, Rejected)], old, new)
+        self._hold(unit, rejections, old, new)
         return new + old
 
     def _hold(self, unit: Unit, rejections: list[Rejected], old: list[str], new: list[str]) -> None:
@@ -315,12 +319,13 @@ class Reconciler:
 
 def _changed_keys(earlier: Sequence[Entry], later: Sequence[Entry]) -> set[str | None]:
     """A reader that hands over the same objects for unchanged rows pays only for the others."""
-    if not earlier:
-        return {entry.key for entry in (*earlier, *later)}
-    moved = {
-        mark for mark, _ in Counter(map(id, earlier)).items() ^ Counter(map(id, later)).items()
-    }
-    return {entry.key for entry in (*earlier, *later) if id(entry) in moved}
+    # Not a Counter, which would keep other threads waiting while it counted.
+    surplus: dict[int, int] = {}
+    for entries, sign in ((earlier, -1), (later, 1)):
+        for entry in entries:
+            if count := surplus.pop(mark := id(entry), 0) + sign:
+                surplus[mark] = count
+    return {entry.key for entry in (*earlier, *later) if id(entry) in surplus}
 
 
 def _storable(problem: Problem) -> Problem:

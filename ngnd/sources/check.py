@@ -77,7 +77,8 @@ def _check_source(loader: Loader, reconciler: Reconciler) -> None:
             files = folder_of(loader).read()
             reconciler.update({(source.name, f.path): file_entries(loader, f) for f in files})
         else:
-            reconciler.replace(source.name, ListReader(loader).read())
+            reader = ListReader(loader)
+            reconciler.replace(source.name, reader.load(reader.fetch()))
     except (OSError, InvalidError) as error:
         reconciler.fail(source.name, why_unreadable(error))
 

@@ -75,11 +75,7 @@ class FolderFollower(Follower):
         finally:
             watcher.end()
         self._failure = None
-        for path in files:
-            if everything or self._has_changed(path):
-                watcher.saved.add(path)
-                if path.rpartition("/")[0] in watcher.newly_watched:
-                    watcher.suspect(path)
+        watcher.saved.update(files if everything else filter(self._has_changed, files))
         hidden = tuple(f"{folder}/" for folder in faults)
         absent = self._known.keys() - files - faults.keys()
         gone = self._overdue([path for path in absent if not path.startswith(hidden)], now)
@@ -109,13 +105,15 @@ class FolderFollower(Follower):
         for path in sorted(paths):
             file = self._folder.file(path)
             self._newcomers.pop(path, None)
-            if not file.data and not file.fault and path in self._known:
-                watcher.suspect(path)
+            is_emptied = not file.data and not file.fault and path in self._known
+            if is_emptied or path.rpartition("/")[0] in watcher.newly_watched:
+                watcher.suspect(path, file.status)
             if file.status or os.path.lexists(path):
                 self._missing.pop(path, None)
                 found[path] = (_mark(file.status), file_entries(self.loader, file))
             elif path in self._known:
                 self._missing.setdefault(path, now + SAVE_GAP)
+        watcher.newly_watched.clear()
         # What was touched again meanwhile may have been read half-written.
         watcher.gather()
         for path in found.keys() & (watcher.saved | watcher.writing.keys()):
@@ -133,6 +131,7 @@ class FolderFollower(Follower):
         units = {}
         for path, reading in found.items():
             if reading:
+                self._known.pop(path, None)  # or it would keep a second copy of the path
                 self._known[path], units[self.source.name, path] = reading
             else:
                 del self._known[path]

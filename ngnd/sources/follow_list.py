@@ -44,9 +44,11 @@ class ListFollower(Follower):
         if afresh or not self._reader:
             self._reader, self._posted = ListReader(self.loader), None
         try:
-            return self._reader.read()
+            rows = self._reader.fetch()
         except (OSError, InvalidError) as error:
             return why_unreadable(error)
+        self.rows = len(rows)
+        return self._reader.load(rows)
 
     def deliver(self, entries: list[Entry] | str, allow_empty: bool) -> None:
         if isinstance(entries, str):

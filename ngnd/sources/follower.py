@@ -35,6 +35,7 @@ class Follower(ABC):
         self.loader, self.source, self.post = loader, loader.source, post
         self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.reported: str | None = None  # the source's failure
+        self.rows = 0  # in the source's latest answer, which may still be loading
         self._requests: deque[Request] = deque()
         self._answering: list[Request] = []
         self._stopped = False

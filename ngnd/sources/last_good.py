@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import sqlite3
@@ -41,9 +42,10 @@ class LastGood:
         if not os.path.exists(self._path):
             return {}
         try:
+            name = functools.cache(os.fsdecode)
             with contextlib.closing(self._open()) as db:
                 return {
-                    key: Kept(os.fsdecode(source), os.fsdecode(unit), bool(enabled), written)
+                    key: Kept(name(source), os.fsdecode(unit), bool(enabled), written)
                     for key, source, unit, enabled, written in db.execute(
                         "SELECT * FROM definitions"
                     )

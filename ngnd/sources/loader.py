@@ -32,8 +32,14 @@ _USUAL_OPEN_FILES = 524_288  # the hard limit that systemd gives every user
 class Loader:
     """Loads one source's definitions. Users are looked up once, so a reload makes a new loader."""
 
-    def __init__(self, settings: Settings, source: SourceSettings, veto: Veto | None = None):
-        self.settings, self.source, self._veto = settings, source, veto
+    def __init__(
+        self,
+        settings: Settings,
+        source: SourceSettings,
+        veto: Veto | None = None,
+        loaded: Callable[[str], Task | None] = lambda key: None,
+    ) -> None:
+        self.settings, self.source, self._veto, self._loaded = settings, source, veto, loaded
         self._defaults = _defaults_for(source, settings.defaults)
         self._account = functools.cache(find_user)
         self._uid = os.geteuid()
@@ -76,7 +82,9 @@ class Loader:
             field, colon, message = reason.partition(": ")
             error = PartError(field.split("."), message) if colon else PartError((), reason)
             raise DefinitionError([error.problem(fields, file, line, task.key)])
-        return task
+        # Or a reload would leave two copies of each task, and all would be compared again.
+        loaded = self._loaded(task.key)
+        return loaded if loaded and loaded.written == task.written and loaded == task else task
 
     def _identity(self, task: Arguments) -> None:
         if "user" in task:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import marshal
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from ngnd.core.reconcile import Entry
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
 from ngnd.sources.loader import Loader
 from ngnd.sources.rows import RowParser
+from ngnd.sources.sqlite_query import unpack
 from ngnd.system.trust import only_root_can_change
 
 
@@ -30,23 +32,34 @@ class ListReader:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._read, self._parse = _parts(loader)
+        self.fetch, self._parse = _parts(loader)
         self._seen: dict[int, Entry] = {}
 
-    def read(self) -> list[Entry]:
+    def load(self, rows: list[Any]) -> list[Entry]:
+        """Uses up what `fetch` gave, so that the tasks can have the rows' memory."""
         seen, entries = {}, []
-        for row in self._read():
-            try:
-                mark = hash((repr(row), getattr(row, "number", 0), hasattr(row, "repeats")))
-            except RecursionError:
-                mark = 0
-            seen[mark] = self._seen.get(mark) or self._load(row)
-            entries.append(seen[mark])
+        rows.reverse()
+        while rows:
+            mark = _mark(row := rows.pop())
+            seen[mark] = entry = self._seen.get(mark) or self._load(row)
+            entries.append(entry)
         self._seen = seen
         return entries
 
     def _load(self, row: object) -> Entry:
         return self._loader.entries(self._loader.source.name, lambda: [self._parse(row)])[0]
+
+
+def _mark(row: Any) -> int:
+    if isinstance(row, str):
+        return hash((row, getattr(row, "number", 0)))
+    try:
+        return hash(marshal.dumps(row, 2))  # the last version that writes equal values alike
+    except ValueError:  # it holds more than plain values
+        try:
+            return hash((repr(row), hasattr(row, "repeats")))
+        except RecursionError:
+            return 0
 
 
 def _parts(loader: Loader) -> tuple[Callable[[], list[Any]], Callable[[Any], Definition]]:
@@ -62,7 +75,7 @@ def _parts(loader: Loader) -> tuple[Callable[[], list[Any]], Callable[[Any], Def
 
             return PostgresSource(source.location, source.query, source.timeout).read, rows
         case "sqlite":
-            return functools.partial(_read_sqlite, loader), rows
+            return functools.partial(_read_sqlite, loader), lambda row: rows(unpack(row))
         case _:
             from ngnd.sources.lines import FileSource, LineParser
 
@@ -79,4 +92,4 @@ def _read_sqlite(loader: Loader) -> list[Any]:
     is_root_s_own = loader.settings.place.root is None and not source.users
     if is_root_s_own and (reason := only_root_can_change(source.location)):
         raise InvalidError(reason)
-    return database.read()
+    return database.read_packed()

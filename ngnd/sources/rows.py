@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from datetime import timedelta
-from decimal import Decimal
 from typing import Any
 
 from ngnd.core.definition import Block, Definition, DefinitionError
@@ -23,11 +21,13 @@ DEFAULT_QUERY = (
 
 def read_json(text: str | bytes, most: int = MAX_PARTS) -> Any:
     """Objects become blocks, so that a name given twice is noticed."""
-    data = text.encode(errors="replace") if isinstance(text, str) else text
-    if len(data) > most and sum(map(data.count, b"[{,")) > most:
+    marks: Any = "[{," if isinstance(text, str) else b"[{,"
+    if len(text) > most and sum(map(text.count, marks)) > most:
         raise InvalidError(f"has more than {most:,} parts; split it")
     try:
-        return json.loads(text, object_pairs_hook=_block)
+        return (
+            _decode(text) if isinstance(text, str) else json.loads(text, object_pairs_hook=_block)
+        )
     except json.JSONDecodeError as error:
         raise InvalidError(f"is not valid JSON: {error.msg}, at character {error.pos}") from None
     except (ValueError, RecursionError):
@@ -41,6 +41,9 @@ def _block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in pairs:
         block.put(name, value, 0)
     return block
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_block).decode  # `loads` makes one for each call
 
 
 def _takes(schema: Schema, kind: str) -> bool:
@@ -67,9 +70,9 @@ class RowParser:
     def parse(self, entry: Any) -> Definition:
         if hasattr(entry, "_asdict"):  # a named tuple, or SQLAlchemy's row
             entry = entry._asdict()
-        elif hasattr(entry, "keys") and not isinstance(entry, Mapping):  # sqlite3's, or asyncpg's
+        elif hasattr(entry, "keys") and not isinstance(entry, dict):  # sqlite3's, or asyncpg's
             entry = dict(entry)
-        if not isinstance(entry, Mapping):
+        if not isinstance(entry, dict):
             problem = Problem(self._place, None, None, "an entry is not an object of fields")
             raise DefinitionError([problem])
         try:
@@ -91,23 +94,22 @@ class RowParser:
         return Definition(fields, file)
 
 
-def _value(name: str, value: object) -> object:
-    if isinstance(value, str) and value.lstrip().startswith(_JSON_COLUMNS.get(name, ())):
-        return read_json(value, MAX_PARTS // 10)
+def _value(name: str, value: Any) -> object:
+    if isinstance(value, str):
+        is_json = value.lstrip().startswith(_JSON_COLUMNS.get(name, ()))
+        return read_json(value, MAX_PARTS // 10) if is_json else value
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)}ms"
-    return float(value) if isinstance(value, Decimal) else value
+    return float(value) if type(value).__name__ == "Decimal" else value  # spares its import
 
 
 def _put(fields: Block, name: str, value: Any) -> None:
     if name != "options":
-        more = {name: value}
+        fields.put(name, value, 0)
     elif isinstance(value, dict):
-        more = {name: item for name, item in value.items() if item is not None}
         fields.repeats = fields.repeats or getattr(value, "repeats", None)
-    elif value is None:
-        return
-    else:
+        for name, item in value.items():
+            if item is not None:
+                fields.put(name, item, 0)
+    elif value is not None:
         raise InvalidError('must be a JSON object of fields, such as {"overlap": "allow"}')
-    for name, item in more.items():
-        fields.put(name, item, 0)

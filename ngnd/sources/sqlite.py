@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import sqlite3
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from ngnd.core.problem import InvalidError
-from ngnd.core.reconcile import require_list
 from ngnd.core.timing import Millis
 from ngnd.sources import sqlite_query
 from ngnd.sources.files import owned_file
@@ -49,12 +50,15 @@ class SqliteSource:
         self._query, self._seconds = query or DEFAULT_QUERY, timeout / 1000
 
     def read(self) -> list[dict[str, Any]]:
+        return [*map(sqlite_query.unpack, self.read_packed())]
+
+    def read_packed(self) -> list[sqlite_query.Packed]:
         try:
-            return sqlite_query.fetch(self.path, self._query, self._seconds)
+            return self._packed(iter(sqlite_query.fetch(self.path, self._query, self._seconds)))
         except sqlite3.Error as error:
             raise self._failure(sqlite_query.explain(error)) from None
 
-    def read_as_owner(self, stand_in: str) -> list[dict[str, Any]]:
+    def read_as_owner(self, stand_in: str) -> list[sqlite_query.Packed]:
         """Root's way to read an application's file: in a process with the owner's rights only,
         which the file may crash or hang. `stand_in` reads what is root's but not root's alone."""
         import subprocess
@@ -83,9 +87,14 @@ class SqliteSource:
             raise self._failure("interrupted") from None
         except subprocess.CalledProcessError as error:
             raise self._failure(f"its reader ended with status {error.returncode}") from None
-        if isinstance(answer := json.loads(done.stdout), str):
-            raise self._failure(answer, f" as user {uid}")
-        return require_list(answer)
+        lines = (line.decode(errors="surrogatepass") for line in io.BytesIO(done.stdout))
+        return self._packed(lines, f" as user {uid}")
+
+    def _packed(self, lines: Iterator[str], how: str = "") -> list[sqlite_query.Packed]:
+        if isinstance(first := json.loads(next(lines)), str):
+            raise self._failure(first, how)
+        names = tuple(first)
+        return [(names, line) for line in lines]
 
     def _failure(self, reason: str, how: str = "") -> InvalidError:
         if reason == "interrupted":

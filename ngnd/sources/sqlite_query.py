@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sqlite3
@@ -16,9 +17,21 @@ MAX_ROWS = 50_000
 MAX_BYTES = 32 << 20
 TOO_LARGE = f"the answer is over {MAX_ROWS:,} rows or {MAX_BYTES >> 20}M; narrow it"
 
+# The columns' names, and one row's values as JSON: small, and quick to compare with the last.
+Packed = tuple[tuple[str, ...], str]
 
-def fetch(path: str, query: str, seconds: float) -> list[dict[str, object]]:
-    """Raises sqlite3.Error or OSError."""
+_text = functools.partial(str, encoding="utf-8", errors="surrogateescape")
+_encode = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_text
+).encode
+
+
+def unpack(row: Packed) -> dict[str, object]:
+    return dict(zip(row[0], json.loads(row[1]), strict=True))
+
+
+def fetch(path: str, query: str, seconds: float) -> list[str]:
+    """A line of JSON for the names, then one for each row. Raises sqlite3.Error or OSError."""
     for name in (path, f"{path}-journal", f"{path}-wal", f"{path}-shm"):
         if (name == path or os.path.exists(name)) and not stat.S_ISREG(os.stat(name).st_mode):
             raise sqlite3.Error(f"{name} is not an ordinary file")
@@ -34,24 +47,18 @@ def fetch(path: str, query: str, seconds: float) -> list[dict[str, object]]:
         names = [column[0].lower() for column in cursor.description]
         if len(set(names)) < len(names):
             raise sqlite3.Error("two of the query's columns have one name")
-        rows, size = [], 0
-        for row in cursor:
-            values = [_text(value) if isinstance(value, bytes) else value for value in row]
-            size += sum(len(value) for value in values if isinstance(value, str))
-            rows.append(dict(zip(names, values, strict=True)))
-            if len(rows) > MAX_ROWS or size > MAX_BYTES:
+        lines, size = [_encode(names)], 0
+        for line in map(_encode, cursor):
+            lines.append(line)
+            if (size := size + len(line)) > MAX_BYTES or len(lines) > MAX_ROWS + 1:
                 raise sqlite3.Error(TOO_LARGE)
-        return rows
+        return lines
 
 
 def explain(error: Exception) -> str:
     if getattr(error, "sqlite_errorname", "") == "SQLITE_READONLY_DIRECTORY":
         return "it is in WAL mode, so its reader must be able to write to its folder"
     return getattr(error, "strerror", None) or str(error) or TOO_LARGE
-
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")
 
 
 def main() -> None:
@@ -63,7 +70,7 @@ def main() -> None:
     os.setgid(groups[0])
     os.setuid(uid)
     try:
-        answer: object = fetch(path, query, seconds)
+        lines = fetch(path, query, seconds)
     except (sqlite3.Error, OSError, MemoryError) as error:
-        answer = explain(error)
-    sys.stdout.write(json.dumps(answer))
+        lines = [_encode(explain(error))]
+    sys.stdout.buffer.writelines(f"{line}\n".encode(errors="surrogatepass") for line in lines)

@@ -83,11 +83,11 @@ class Watcher:
         self._want(os.path.dirname(path), _NAMES & ~i.ATTRIB, os.path.basename(path), None)
         self._want(path, i.MODIFY, "", None)
 
-    def suspect(self, path: str) -> None:
+    def suspect(self, path: str, status: os.stat_result | None = None) -> None:
         """A file may be half-written with no event to say so: if nobody was watching, or if it
         is empty, since a truncation shows before its event is sent."""
         try:
-            status = os.stat(path)
+            status = status or os.stat(path)
         except OSError:
             return
         left = status.st_mtime + ABANDONED - time.time() if status.st_size else ABANDONED
