@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
         # {type: python, path, code, root_only: whether its helpers must be root's alone},
         # {type: api, url, method, headers: [[name, value]], body},
-        # or {type: handler, key, registry: "module:attribute", path: folder to import it from}
+        # or {type: handler, key, registry: "module:attribute", path: its folder, root_only}
         target: dict[str, Any]
         task: str
         description: str

@@ -135,6 +135,7 @@ def _brief(launch: Launch, around: Surroundings) -> dict[str, Any]:
         case HandlerTarget(key):
             registry, path = around.handlers or ("", "/")
             target = {"type": "handler", "key": key, "registry": registry, "path": path}
+            target["root_only"] = bool(around.data_root and around.handlers)
     return {
         "target": target,
         "task": task.key,

@@ -7,13 +7,15 @@ from importlib import import_module
 from operator import attrgetter
 
 from ngnd.runtime.attempt import Attempt
-from ngnd.runtime.imports import add_folder
+from ngnd.runtime.imports import add_folder, read_afresh
 
 
 class Handler(Attempt):
     def run(self) -> int:
         target = self.brief["target"]
         sys.dont_write_bytecode = True
+        if target.get("root_only"):
+            read_afresh(target["path"], root_only=True)
         if target.get("path"):
             add_folder(target["path"])
         module, _, attribute = target["registry"].partition(":")

@@ -97,3 +97,12 @@ def test_a_helper_that_others_can_change_is_not_imported(box, fields, spoil):
     refused = re.search(r"the helper (\S+) is refused: .*; run: ch", run["detail"])
     assert run["status"] == "failure"
     assert refused[1] not in box.logs(run)
+
+
+def test_a_registry_that_others_can_change_is_not_imported(box):
+    box.write("/etc/ngn.yaml", "handlers: _jobs:registry\n")
+    box.write("_jobs.py", "import ngnd\nregistry = ngnd.Registry('job', lambda: 42)\n")
+    box.define("job", target={"type": "handler", "key": "job"}, user="root")
+    assert box.trigger("job")["result"] == "42"
+    box.sh("chown www-data /etc/ngn.d/_jobs.py")
+    assert "the helper _jobs is refused" in box.trigger("job")["detail"]
