@@ -113,7 +113,8 @@ class PostgresLink:
             return results[len(results) - len(reads) :]
         except (psycopg.Error, OSError) as error:
             self.close()
-            raise LinkError(str(error).strip().partition("\n")[0]) from None
+            why = postgres.explain(error) if isinstance(error, psycopg.Error) else str(error)
+            raise LinkError(why) from None
 
     def _connected(self) -> psycopg.Connection[Any]:
         if self._connection is None:

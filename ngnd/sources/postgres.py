@@ -32,17 +32,15 @@ class PostgresSource:
                 link.execute(f"BEGIN READ ONLY; SET LOCAL statement_timeout = {self._timeout:d}")
                 return self._rows(link)
         except psycopg.Error as error:
-            reason = error.diag.message_primary or str(error).partition("\n")[0]
-            raise InvalidError(f"cannot be read: {reason[:300]}") from None
+            raise InvalidError(f"cannot be read: {postgres.explain(error)}") from None
 
     def _rows(self, link: Any) -> list[dict[str, Any]]:
-        from psycopg.rows import dict_row
         from psycopg.types.json import set_json_loads
 
         set_json_loads(_json_column, link)
         rows: list[dict[str, Any]] = []
         size = 0
-        cursor = link.cursor(row_factory=dict_row)
+        cursor = link.cursor(row_factory=postgres.named_rows)
         with contextlib.closing(cursor.stream(self._query)) as stream:
             for row in stream:
                 rows.append(row)

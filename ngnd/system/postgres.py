@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ngnd.core.problem import RefusedError
+from ngnd.core.problem import InvalidError, RefusedError
 
 if TYPE_CHECKING:
     import psycopg
@@ -46,3 +48,24 @@ def connect(url: str, seconds: float) -> psycopg.Connection[Any]:
     import psycopg
 
     return psycopg.connect(autocommit=True, prepare_threshold=None, **parts)
+
+
+def explain(error: psycopg.Error) -> str:
+    """On one line, with libpq's advice but not the query."""
+    if "didn't produce a result" in str(error):
+        return "the query is not a SELECT"
+    text = error.diag.message_primary or str(error).partition("\nMultiple connection")[0]
+    return re.sub(r"^(connection failed: |\[Errno \S+\] )", "", " ".join(text.split()))[:400]
+
+
+def named_rows(cursor: Any) -> Callable[[Sequence[Any]], dict[str, Any]]:
+    """A row factory for a user's query, which reads columns as an SQLite source's are read."""
+    from uuid import UUID
+
+    names = [column.name.lower() for column in cursor.description or ()]
+    if len(set(names)) < len(names):
+        raise InvalidError("cannot be read: two of the query's columns have one name")
+    return lambda values: {
+        name: str(value) if isinstance(value, UUID) else value
+        for name, value in zip(names, values, strict=True)
+    }
