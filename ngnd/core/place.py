@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
     @property
     def troubles(self) -> str:
-        """Why the history cannot be written, for readers who may not use the socket."""
+        """The scheduler's troubles, for readers who may not use the socket."""
         return join(self.runtime, "troubles")
 
 

@@ -76,7 +76,6 @@ class Daemon:
             settings.retention,
             boot,
         )
-        premises.post_trouble(settings, None)
         self.books.on_trouble = self._storage_trouble
         self._executor = SupervisedExecutor(host, premises.surroundings(settings), nursery)
         left, pattern = self.books.memory, role.schedule
@@ -95,7 +94,7 @@ class Daemon:
         self.engine = Engine(world, chosen or (lambda task: bool(pattern)))
         self.engine.on_idle = self.idle
         self._notifier = Notifier(settings, self._name)
-        self._status = StatusLine(self.engine, self.troubles)
+        self._status = StatusLine(self.engine, premises.posting(settings, self.troubles))
         self._control = Control(self)
         self._catalog = Catalog(settings, changed=self._changed, veto=host.veto)
         notifier = cast(Listener, self._notifier)
@@ -220,7 +219,6 @@ class Daemon:
     def _storage_trouble(self) -> None:
         text = "; ".join(self.books.troubles.values()) or None
         log.log(logging.ERROR if text else logging.INFO, text or "the history can be written again")
-        premises.post_trouble(self.settings, text)
         self._notifier.trouble(text)
         self._status.send()
 

@@ -7,10 +7,12 @@ import fcntl
 import grp
 import os
 import time
+from collections.abc import Callable
 
 from ngnd.core.place import SERVICE_DATA
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
+from ngnd.core.text import printable
 from ngnd.executor.specs import Surroundings
 from ngnd.store.history import HistoryFile
 from ngnd.system import control, journal
@@ -54,10 +56,19 @@ def occupy(settings: Settings, *, on_demand: bool) -> int:
         time.sleep(0.05)
 
 
-def post_trouble(settings: Settings, text: str | None) -> None:
-    if settings.place.root is None:  # a project's history has no other readers
-        with contextlib.suppress(OSError), open(settings.place.troubles, "w") as file:
-            file.write(text or "")
+def posting(settings: Settings, troubles: Callable[[], list[str]]) -> Callable[[], list[str]]:
+    """`troubles`, which now also leaves its answer for readers who may not use the socket."""
+    posted: list[str] | None = None
+
+    def post() -> list[str]:
+        nonlocal posted
+        if (lines := troubles()) != posted:
+            with contextlib.suppress(OSError), open(settings.place.troubles, "w") as file:
+                file.write(printable("\n".join(lines)))
+                posted = lines
+        return lines
+
+    return troubles if settings.place.root else post  # a project has no other readers
 
 
 def _spools(settings: Settings) -> str:

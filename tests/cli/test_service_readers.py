@@ -32,3 +32,11 @@ def test_adm_may_read_and_others_are_told_how(box):
     assert [task["key"] for task in json.loads(ngn(adm, "list --json").stdout)] == ["backup", "row"]
     for arguments in ("runs --limit 1 backup", "show backup", "explain row", "next row", "check"):
         assert ngn(adm, arguments).returncode == 0, arguments
+
+
+def test_adm_is_told_that_alerts_do_not_get_through(box):
+    box.write("/etc/ngn.yaml", "channels: {pager: {command: exit 1}}\n")
+    box.define("job", command="false", notify={"to": "pager"})
+    box.trigger("job")
+    status = "cd / && setpriv --reuid nobody --regid nogroup --groups adm ngn status"
+    box.wait_until(f"{status} | grep 'alerts to pager are not getting through'")

@@ -258,8 +258,8 @@ def test_a_postgres_query_is_read_only_bounded_and_may_use_native_types():
     }.items():
         with pytest.raises(InvalidError, match=message):
             PostgresSource(url, query, timeout=300 if "sleep" in query else 60_000).read()
-    query = """SELECT gen_random_uuid() AS "Key", interval '90 min' AS every, ARRAY['a', '%'] AS command,
-        true AS enabled, 1500::numeric AS timeout;"""
+    query = """SELECT gen_random_uuid() AS "Key", interval '90 min' AS every,
+        ARRAY['a', '%'] AS command, true AS enabled, 1500::numeric AS timeout;"""
     task = built(RowParser().parse(PostgresSource(url, query).read()[0]))
     assert (task.timing.interval, task.target.argv, task.timeout) == (5_400_000, ("a", "%"), 1500)
 
