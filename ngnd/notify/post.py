@@ -198,6 +198,8 @@ class Post:
             error = error if error.for_good else None
         if error and lane.error is None:
             log.warning("cannot deliver to %s: %s", lane.name, error)
+        elif lane.error and not error and lane.name not in self._refused:
+            log.warning("delivered to %s again", lane.name)
         lane.error = str(error) if error else None
         if error:
             self._ailing[lane.name] = lane

@@ -123,4 +123,5 @@ def _pipe(
             os.killpg(process.pid, signal.SIGKILL)
             raise UndeliveredError("timed out") from None
     if process.returncode:
-        raise DeclinedError(f"the program ended with status {process.returncode}")
+        advice = "" if talk else "; `ngn notify-test` shows what it prints"
+        raise DeclinedError(f"the program ended with status {process.returncode}{advice}")

@@ -26,7 +26,8 @@ def call_hook(channel: Webhook, alert: Alert) -> None:
     status = _post(channel.url, body, {**kind, **dict(channel.headers)}, channel.timeout)
     if not 200 <= status < 300:
         error = ContentError if status in (400, 413, 422) else DeclinedError
-        raise error(f"the server answered {status}")
+        advice = "; redirects are not followed, so give the final URL" * (300 <= status < 400)
+        raise error(f"the server answered {status}{advice}")
 
 
 def _payload(style: str, alert: Alert) -> dict[str, object]:

@@ -8,6 +8,8 @@ import ssl
 def reason(error: object) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"TLS failed: certificate verify failed ({error.verify_message})"
+    if isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER":
+        return "TLS failed: that port does not start with TLS; check it, and the URL's scheme"
     if isinstance(error, ssl.SSLError):
         return "TLS failed: " + (error.reason or "no reason given").lower().replace("_", " ")
     if isinstance(error, TimeoutError):

@@ -92,13 +92,14 @@ def test_a_key_cannot_add_a_header(mailbox, task):
 
 
 def test_one_bad_recipient_is_named_and_the_others_get_it_once(mailbox):
-    with pytest.raises(FinalError, match=r"nobody@x \(550\)"):
+    with pytest.raises(FinalError, match=r"nobody@x \(550 no such user\)"):
         send(mail=["a@x", "nobody@x"], smtp=mailbox.up().url)
     assert mailbox.recipients == [["a@x"]]
 
 
 @pytest.mark.filterwarnings("ignore:Session.login_data")
-def test_a_login_goes_only_over_verified_tls(mailbox, tmp_path, monkeypatch):
+@pytest.mark.parametrize("password", ["hunter2", "sécret"])
+def test_a_login_goes_only_over_verified_tls(mailbox, tmp_path, monkeypatch, password):
     pem, secret = tmp_path / "server.pem", tmp_path / "password"
     make = (
         "openssl req -x509 -newkey ed25519 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
@@ -110,7 +111,7 @@ def test_a_login_goes_only_over_verified_tls(mailbox, tmp_path, monkeypatch):
         tls_context=context,
         auth_required=True,
         authenticator=lambda *args: AuthResult(
-            success=tuple(args[-1]) == (b"me@x", b"hunter2"), handled=False
+            success=tuple(args[-1]) == (b"me@x", password.encode()), handled=False
         ),
     )
     url = mailbox.url.replace("//", "//me%40x@")
@@ -122,9 +123,22 @@ def test_a_login_goes_only_over_verified_tls(mailbox, tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
     with pytest.raises(UndeliveredError, match="refused the login"):
         deliver(channel, alert(), service=False)
-    secret.write_text("\ufeffhunter2\r\n")
+    secret.write_text(f"\ufeff{password}\r\n")
     deliver(channel, alert(), service=False)
     assert mailbox.events == ["failure"]
+
+
+def test_a_mail_over_the_servers_size_goes_without_its_output(mailbox):
+    send(alert(output="x\n" * 5000), mail="a@x", smtp=mailbox.up(data_size_limit=3000).url)
+    (message,) = mailbox.messages
+    assert "[the channel refused this]" in message.get_content()
+
+
+def test_a_failure_names_the_server_and_quotes_its_reason(mailbox):
+    with pytest.raises(UndeliveredError, match=f"127.0.0.1:{mailbox.port}: Connection refused"):
+        send(mail="a@x", smtp=mailbox.url)
+    with pytest.raises(UndeliveredError, match=r"530 .*Authentication required"):
+        send(mail="a@x", smtp=mailbox.up(auth_required=True).url)
 
 
 def test_sendmail(tmp_path):
