@@ -15,6 +15,7 @@ from ngnd.core.channels import MAILTO, Mail, Webhook
 from ngnd.core.crontab import Job
 from ngnd.core.crontab_tasks import doubles
 from ngnd.core.settings import Settings
+from ngnd.core.shown import without_passwords
 from ngnd.core.task import Task
 from ngnd.executor.host import Host, survey
 from ngnd.sources.check import check
@@ -136,12 +137,15 @@ def _tasks(host: Host, tasks: Sequence[Task]) -> Iterator[Finding]:
 
 def _privacy(settings: Settings) -> Iterator[Finding]:
     path = settings.place.settings
-    secret = any(
+    urls = [settings.coordinator or "", *(source.location for source in settings.sources)]
+    secret = any(without_passwords(url) != url for url in urls)
+    secret |= any(source.headers for source in settings.sources)
+    secret |= any(
         isinstance(one, Webhook) or (isinstance(one, Mail) and one.smtp and one.smtp.password)
         for one in settings.channels.values()
     )
     if secret and os.stat(path).st_mode & 0o004:
-        detail = "anyone can read the URLs and passwords of the channels"
+        detail = "anyone can read the passwords, webhooks or headers in them"
         yield Finding("settings", "limited", detail, f"chmod o-r {path}")
 
 

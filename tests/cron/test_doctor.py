@@ -62,8 +62,15 @@ def test_commands_that_cron_also_runs(doctor, project):
     assert "line 2 in crontab -e -u app" in doctor()[1]
 
 
-def test_settings_with_secrets_that_anyone_can_read(doctor, project):
-    project.configure("channels: {chat: {webhook: 'https://chat.example/secret'}}")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "channels: {chat: {webhook: 'https://chat.example/secret'}}",
+        "coordinator: postgresql://me:secret@127.0.0.1:1/fleet",
+    ],
+)
+def test_settings_with_secrets_that_anyone_can_read(doctor, project, text):
+    project.configure(text)
     for mode, warned in ((0o644, True), (0o600, False)):
         (project.root / "ngn.yaml").chmod(mode)
         assert ("chmod o-r" in doctor()[1]) == warned

@@ -74,6 +74,18 @@ def test_an_upgrade_leaves_a_run_alive_and_costs_no_fire(own_box, newer_deb):
     assert_each_pulse_ran_or_was_skipped(box)
 
 
+def test_new_time_zone_rules_restart_the_service(own_box):
+    held, before = own_box.hold("held"), own_box.daemon_pid()
+    own_box.sh("dpkg-trigger --by-package tzdata /usr/share/zoneinfo && dpkg --triggers-only -a")
+    assert own_box.daemon_pid() not in (0, before)
+    own_box.assert_ends_as_released(held)
+
+
+def test_the_settings_start_out_private_and_go_if_unused(own_box):
+    assert own_box.sh("stat -c '%a %U:%G %s' /etc/ngn.yaml") == "640 root:adm 0"
+    own_box.sh(f"ngn status && {APT} purge ngnd && test ! -e /etc/ngn.yaml")
+
+
 def test_a_fire_that_meets_a_shutdown_is_accounted_for(own_box):
     box = own_box
     box.define_pulse()
