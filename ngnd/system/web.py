@@ -37,6 +37,8 @@ def request(
         except InvalidError:
             raise
         except URLError as error:
+            if isinstance(error.reason, str):
+                raise InvalidError("the URL must start with http:// or https://") from None
             raise InvalidError(f"cannot connect: {reason(error.reason)}") from None
         except (ConnectionError, client.IncompleteRead):
             raise InvalidError("the server hung up before it had answered in full") from None
@@ -68,14 +70,14 @@ class _Handler(urllib.request.HTTPHandler):
         self._guard = guard
 
     def http_open(self, req: urllib.request.Request) -> client.HTTPResponse:
-        return self._open(_Plain, req)
+        return self._send(_Plain, req)
 
     def https_open(self, req: urllib.request.Request) -> client.HTTPResponse:
-        return self._open(_Secure, req, context=_trusted_roots())
+        return self._send(_Secure, req, context=_trusted_roots())
 
     https_request = urllib.request.HTTPHandler.http_request
 
-    def _open(
+    def _send(
         self, kind: type[_Plain], req: urllib.request.Request, **options: Any
     ) -> client.HTTPResponse:
         def connection(*where: Any, **how: Any) -> _Plain:

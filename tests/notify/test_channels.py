@@ -1,11 +1,15 @@
 """Reading the `channels` setting, and handing an alert to each kind of channel."""
 
 import base64
+import contextlib
 import email
 import json
 import os
+import socket
 import ssl
 import subprocess
+import threading
+import time
 from dataclasses import replace
 
 import psutil
@@ -171,6 +175,19 @@ def test_webhook_login_and_headers(web):
     assert call.path == "/%C3%A9?a=%20"
     assert call.headers["Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
     assert call.headers["Tags"] == "x"
+
+
+def test_a_webhook_that_drips_its_answer_is_given_up_on():
+    def drip(listener):
+        with listener.accept()[0] as link, contextlib.suppress(OSError):
+            link.sendall(b"HTTP/1.1 200 OK\r\nX: ")
+            while link.send(b"x"):
+                time.sleep(0.01)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=drip, args=(listener,), daemon=True).start()
+        with pytest.raises(UndeliveredError, match="within 1s"):
+            send(webhook=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout="1s")
 
 
 def test_a_redirect_is_not_followed(web):
