@@ -29,7 +29,6 @@ class Supervised:
         self.address = run.address
         self.pid: int | None = None
         self.discarded = False
-        self.made_at = owner.loop.time()
         self.on_born: Callable[[], None] | None = None  # also called if it never is
         self.on_hello: Callable[[int, int], None] = lambda run_id, started_at: None
         self.heard = asyncio.Event() if run.address else None  # for one that is being adopted

@@ -11,7 +11,6 @@ import itertools
 import os
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents
 from ngnd.core.run import Run
@@ -20,23 +19,17 @@ from ngnd.executor import specs
 from ngnd.executor.handle import Supervised
 from ngnd.executor.host import Host
 from ngnd.executor.nursery import Nursery
+from ngnd.executor.scopes import RETRY_AFTER, Move, Scopes
 from ngnd.executor.specs import Surroundings
-from ngnd.system import scope, spool, threads
+from ngnd.system import scope, spool
 from ngnd.system.credentials import peer_uid
 from ngnd.system.identity import boot_id
 
-if TYPE_CHECKING:
-    from ngnd.core.messages import Message
-
-AT_ONCE = 16  # runs being forked and put in scopes
+AT_ONCE = 32  # runs being forked and put in scopes
 # How long before the tick, in ms: a base, and so much for each program or interpreter.
 LEAD, PER_PROGRAM, PER_INTERPRETER, LONGEST_LEAD = 400, 10, 40, 45_000
 # Seconds for which supervisors sleep on after a tick, so that its last jobs start sooner.
 HUSH, HUSH_PER_JOB, LONGEST_HUSH = 0.002, 0.0006, 0.5
-RETRY_AFTER, RETRY_FOR = 0.25, 90  # seconds, while systemd or the bus is away
-PASSING = ("", "NoReply", "ServiceUnknown", "NameHasNoOwner", "Disconnected", "LimitsExceeded",
-           "TimedOut", "Timeout", "UnitExists")  # fmt: skip
-SHUTDOWN = ("TransactionIsDestructive", "ShuttingDown", "canceled")
 
 
 class SupervisedExecutor:
@@ -45,6 +38,7 @@ class SupervisedExecutor:
         self.on_wake: Callable[[], None] = lambda: None  # a tick's supervisors are about to
         self.loop = asyncio.get_running_loop()
         self._host, self.nursery = host, nursery or Nursery()
+        self._scopes = Scopes(host.manager) if host.manager else None
         self._boot = boot_id()[:8]
         self._handles: set[Supervised] = set()
         self._line: list[tuple[int, int, Supervised, Launch]] = []  # the soonest due first
@@ -85,43 +79,24 @@ class SupervisedExecutor:
             return
         handle.connect(link)
         self._placing.add(handle)
-        place = functools.partial(self._place, handle, launch, handle.made_at + RETRY_FOR)
+        place = functools.partial(self._place, handle, launch)
         if veteran:
             place()
         else:
             handle.on_born = place
 
-    def _place(self, handle: Supervised, launch: Launch, until: float) -> None:
-        manager, run, pid = self._host.manager, launch.run, handle.pid
-        if not (manager and run.unit and pid and handle.connected) or handle.discarded:
-            self._brief(handle, launch, None)
-            return
+    def _place(self, handle: Supervised, launch: Launch) -> None:
+        brief = functools.partial(self._brief, handle, launch)
+        if self._scopes and handle.pid and handle.connected and not handle.discarded:
+            move = Move(launch, handle.pid, lambda: handle.connected, brief, self.loop.time())
+            self._scopes.place(move)
+        else:
+            brief(None)
 
-        def placed(refusal: scope.Refusal | None) -> None:
-            if refusal is None:
-                self._brief(handle, launch, None)
-            elif refusal.name in PASSING and self.loop.time() < until:
-                if refusal.name == "UnitExists":  # another scheduler's, or an earlier try's
-                    run.unit = scope.unit_name(run.task, run.id, next(self._order))
-                self.loop.call_later(RETRY_AFTER, self._place, handle, launch, until)
-            elif refusal.name in SHUTDOWN:
-                # Left unclaimed, the fire can still run after the boot.
-                self.loop.call_later(1, self._place, handle, launch, self.loop.time() + RETRY_FOR)
-            else:
-                detail = f"systemd gave it no scope: {refusal.message}"
-                self._brief(
-                    handle, launch, {"status": "failure", "reason": "spawn", "detail": detail}
-                )
-
-        manager.start_scope(run.unit, specs.scope_properties(launch, pid), self._on_loop(placed))
-
-    def _on_loop(self, done: scope.Done) -> scope.Done:
-        return functools.partial(threads.post, self.loop, done)
-
-    def _brief(self, handle: Supervised, launch: Launch, refusal: Message | None) -> None:
+    def _brief(self, handle: Supervised, launch: Launch, no_scope: str | None) -> None:
         self._placing.discard(handle)
-        if not handle.connected:
-            self._stop_empty_scopes()
+        if self._scopes and not handle.connected:
+            self._scopes.stop_empty_ones()
         if self._line and len(self._placing) == AT_ONCE - 1:
             self.loop.call_soon(self._advance)
         if handle.discarded:
@@ -129,6 +104,8 @@ class SupervisedExecutor:
             return
         if self.around.spools:
             handle.address = f"ngn-{self._boot}-{handle.pid}-{os.urandom(8).hex()}"
+        detail = f"systemd gave it no scope: {no_scope}"
+        refusal = {"status": "failure", "reason": "spawn", "detail": detail} if no_scope else None
         own = {"address": handle.address, "spool": self.spool_of(handle), "refusal": refusal}
         try:
             handle.brief({**specs.spec(launch, self.around), **own})
@@ -195,16 +172,8 @@ class SupervisedExecutor:
                         await handle.heard.wait()
         if self.around.spools:
             self.loop.call_later(2, self._sweep, self.around.spools)
-        self._stop_empty_scopes()
-
-    def _stop_empty_scopes(self) -> None:
-        if manager := self._host.manager:
-
-            def look_again(suspects: set[str]) -> None:
-                for unit in suspects & manager.empty_scopes():  # so not one that is being made
-                    manager.stop(unit)
-
-            self.loop.call_later(2, look_again, manager.empty_scopes())
+        if self._scopes:
+            self._scopes.stop_empty_ones()
 
     def _sweep(self, folder: str) -> None:
         """Drop the spools of runs that the last daemon had not yet claimed, or had stored."""
@@ -212,27 +181,16 @@ class SupervisedExecutor:
 
     def mop_up(self, handle: Supervised, then: Callable[[str], None]) -> None:
         """Kill what a dead supervisor has left, and then say what is known."""
-        run, manager = handle.run, self._host.manager
+        run = handle.run
         _, boot, pid, _ = (handle.address or f"-{self._boot}-{handle.pid}-").split("-")
         detail = "its supervisor died, so the job was killed and its outcome is unknown"
         if boot != self._boot:
             then("the host went down, so its outcome is unknown")
-        elif manager and run.unit:
-            self._empty(manager, run.unit, lambda: then(detail))
+        elif self._scopes and run.unit:
+            self._scopes.empty(run.unit, lambda: then(detail))
         else:
             killing = self.loop.run_in_executor(None, _kill_session, int(pid), run.id)
             killing.add_done_callback(lambda _: then(detail))
-
-    def _empty(self, manager: scope.Manager, unit: str, then: Callable[[], None]) -> None:
-        """Kill until systemd says that there is nothing left to kill."""
-
-        def answered(refusal: scope.Refusal | None) -> None:
-            if refusal is None or refusal.name in PASSING:
-                self.loop.call_later(RETRY_AFTER, self._empty, manager, unit, then)
-            else:
-                then()
-
-        manager.kill(unit, self._on_loop(answered))
 
     def stop_listening(self) -> None:
         """Leave whatever ends from now on to the next scheduler."""
@@ -246,8 +204,8 @@ class SupervisedExecutor:
             handle.close()
         self._line.clear()
         self.nursery.close()
-        if self._host.manager:
-            self._host.manager.close()
+        if self._scopes:
+            self._scopes.close()
 
 
 def _kill_session(session: int, run_id: int) -> None:

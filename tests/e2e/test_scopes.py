@@ -1,0 +1,37 @@
+"""No job runs until systemd has put it in its scope, and a refusal is told."""
+
+import pytest
+
+
+@pytest.fixture
+def marker(box):
+    box.define("marker", command="touch /srv/test/ran")
+    yield
+    box.sh("systemctl unmask --runtime ngn.slice; systemctl stop slow.service; true")
+
+
+def test_a_refused_scope_fails_the_run_with_systemds_reason(box, marker):
+    box.sh("systemctl stop ngn.slice; systemctl mask --runtime ngn.slice")
+    run = box.trigger("marker")
+
+    assert (run["status"], run["reason"]) == ("failure", "spawn")
+    assert "ngn.slice is masked" in run["detail"]
+    assert box.sh("ls /srv/test") == ""
+
+    box.sh("systemctl unmask --runtime ngn.slice")
+    assert box.trigger("marker")["status"] == "success"
+
+
+def test_a_scope_that_waits_for_another_unit_is_made_once(box, marker):
+    hold = "until [ -e /srv/test/release ]; do sleep 0.05; done"
+    box.sh(f"""systemctl stop ngn.slice
+        systemd-run --no-block -u slow -p Type=oneshot -p Before=ngn.slice sh -c '{hold}'
+        ngn trigger marker""")
+    box.wait_until("systemctl list-jobs | grep ngn-marker")
+    box.sh("sleep 1")  # long enough for the daemon to ask what has become of it
+    assert box.sh("systemctl list-jobs | grep -c ngn-marker") == "1"
+    assert box.sh("ls /srv/test") == ""
+
+    box.sh("touch /srv/test/release")
+    [run] = box.wait_runs("marker")
+    assert (run["status"], run["unit"]) == ("success", f"ngn-marker-{run['id']}.scope")
