@@ -29,6 +29,7 @@ GATHER = 0.04  # seconds: a short job's start and end then cost one transaction
 AFTER_TICK = 0.1  # seconds, for what a tick writes: its jobs start first
 CLAIM_BY = 0.15  # seconds before its tick that a claim is written, with all others so far
 LONGEST_GATHER = 2
+RESTED = 0.2  # seconds without a write, after which a lone run waits for no others
 
 
 @dataclass(slots=True)
@@ -62,6 +63,7 @@ class Books:
         self._keys: dict[tuple[str, str], Message] = {}  # stored keys on their way to the history
         self._unwritten: dict[int, int] = {}  # by run: the saves on their way to the history
         self._timer: asyncio.TimerHandle | None = None
+        self._flushed_at = 0.0
         self._batches = queue.SimpleQueue[Batch | None]()
         self._thread = threading.Thread(target=self._serve, name="ngn-ledger", daemon=True)
         self._thread.start()
@@ -70,7 +72,7 @@ class Books:
         self._runs[run.id] = (run, self._runs.get(run.id, (run, False))[1])
         self._batch.done.append(done)
         early = (run.due_at - clock.now()) / 1000 - CLAIM_BY
-        self._soon(min(max(early, 0), LONGEST_GATHER), durable=True)
+        self._soon(0 if self._alone() else min(max(early, 0), LONGEST_GATHER), durable=True)
 
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
         self._runs.pop(run.id, None)
@@ -81,7 +83,8 @@ class Books:
     def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
         self._runs[run.id] = (run, True)
         self._batch.history.done += [done] if done else []
-        self._soon(GATHER if run.over else AFTER_TICK, durable=run.status != "running")
+        delay = (0 if self._alone() else GATHER) if run.over else AFTER_TICK
+        self._soon(delay, durable=run.status != "running")
 
     def stand(self, key: str, standing: Standing | None, next_at: Instant | None) -> None:
         self._standings[key] = (standing, next_at)
@@ -139,6 +142,9 @@ class Books:
         self._thread.join(20)
         self.history.close(20)
 
+    def _alone(self) -> bool:
+        return len(self._runs) == 1 and self._loop.time() - self._flushed_at > RESTED
+
     def _soon(self, delay: float = GATHER, *, durable: bool = False) -> None:
         self._batch.durable |= durable
         when = self._loop.time() + delay
@@ -164,7 +170,7 @@ class Books:
             ledger["standings", key] = None if standing is None else snapshot(standing)
             if standing:
                 entries.standings[key] = (next_at, standing.failures, standing.last_success_at)
-        self._runs, self._standings = {}, {}
+        self._runs, self._standings, self._flushed_at = {}, {}, self._loop.time()
         self._batches.put(batch)
 
     def _serve(self) -> None:
