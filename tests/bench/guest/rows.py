@@ -14,7 +14,7 @@ ROWS = {
         *(starting.one, starting.crowd, starting.python),
         *(many.edit, many.load, many.memory, many.idle, pressure.flood),
         *(starting.shell, starting.api, starting.handler, starting.sandbox, starting.cron),
-        *(starting.cold, starting.pileup, pressure.rate, pressure.overload),
+        *(starting.floor, starting.cold, starting.pileup, pressure.rate, pressure.overload),
         *(pressure.reload, pressure.retention, pressure.reader, many.control),
         *sources.ROWS,
     )

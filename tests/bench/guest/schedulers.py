@@ -182,21 +182,25 @@ class Timers(Scheduler):
         }
 
 
-class Apscheduler(Scheduler):
-    name = "APScheduler"
+class Program(Scheduler):
+    """A Python program beside this file, as a service."""
+
+    def __init__(self, name):
+        self.name, self._stem = name, name.lower()
 
     def write(self, jobs):
         (WORK / "jobs.json").write_text(json.dumps([[job.argv, job.clock] for job in jobs]))
 
     def start(self):
-        program = ("/usr/bin/python3", "-P", HOME / "guest/apscheduler_peer.py", WORK / "jobs.json")
-        return timed("systemd-run", "--unit=bench-apscheduler", "-pType=notify", *program)
+        program = ("/usr/bin/python3", "-P", HOME / f"guest/{self._stem}_peer.py")
+        unit = (f"--unit=bench-{self._stem}", "-pType=notify")
+        return timed("systemd-run", *unit, *program, WORK / "jobs.json")
 
     def processes(self):
-        return members("system.slice/bench-apscheduler.service")
+        return members(f"system.slice/bench-{self._stem}.service")
 
 
-NGND, TIMERS, APSCHEDULER = Ngnd(), Timers(), Apscheduler()
+NGND, TIMERS, APSCHEDULER, FLOOR = Ngnd(), Timers(), Program("APScheduler"), Program("floor")
 BOTH = (NGND, TIMERS)
 
 

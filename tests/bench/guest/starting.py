@@ -10,7 +10,7 @@ from statistics import median
 
 from .figures import Figure, Goal, compare, p99
 from .machine import WORK, rounds, sh, sleep_until, wait_for, web_server
-from .schedulers import APSCHEDULER, BOTH, NGND, STAMPS, Job, clear, stamp, stampers
+from .schedulers import APSCHEDULER, BOTH, FLOOR, NGND, STAMPS, TIMERS, Job, clear, stamp, stampers
 from .ticks import delays, settle, stamps, watch
 
 CPU_GOALS = {"must": Goal(times=1 / 1.5), "aim": Goal(times=1)}
@@ -57,6 +57,13 @@ def measure(label, jobs, ticks=8, *, among=BOTH, settings=None, delay=None, cpu=
 def one():
     """one job a second: start delay and CPU"""
     return measure("one job", stampers(1, 1), 10, among=ALL, delay=DELAY_GOALS, cpu=CPU_GOALS)
+
+
+def floor():
+    """the CPU of the barest Python loop that gives one job a second a scope and a synced row"""
+    shares = {each.name: watch(each, stampers(1, 1), rounds(10)).cpu for each in (FLOOR, TIMERS)}
+    bare, theirs = (share["all"] for share in shares.values())
+    yield Figure("one job, from a bare loop: CPU per run", "ms", bare, theirs, breakdown=shares)
 
 
 def crowd():
