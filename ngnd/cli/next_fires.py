@@ -66,13 +66,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _of_tasks(reader: Reader, defined: Defined, args: argparse.Namespace) -> list[Fire]:
+    resuming = {pause["task"] for pause in defined.pauses if pause["until"]}
     if args.task is not None:
         tasks = [defined.get(args.task)]
         _remark_on(tasks[0], defined.pause_of(args.task), reader.now)
-    elif defined.live and not (args.after or defined.pauses):
-        tasks = queries.upcoming(reader.db, reader.now, args.count)  # no other can come sooner
+    elif defined.live and not args.after and "*" not in resuming:
+        # No other can come sooner than these, but for those whose pause may end first.
+        tasks = queries.upcoming(reader.db, reader.now, args.count)
+        resuming -= {task["key"] for task in tasks}
+        tasks += [
+            row for key in resuming if (row := queries.task(reader.db, key)) and row["defined"]
+        ]
     else:
-        tasks = defined.all()
+        tasks = defined.all("key, enabled, schedule, timezone, next_at")
     streams = []
     for task in tasks:
         start = _start(args.after, task["timezone"] if args.task else "UTC", reader.now)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any
 
 from ngnd.cli.terminal import clean, coloured, columns, cut, one_line, paint, styled, width
 
@@ -25,15 +28,27 @@ def print_table(
 
     The columns in `right` are aligned right. Those in `squeeze` give way on a narrow terminal.
     """
-    table = [[(title, "bold") for title in header], *rows] if header else list(rows)
-    laid = [_Column(cells) for cells in zip(*table, strict=True)]
+    cells = list(zip(*rows, strict=True)) or [()] * len(header)
+    print_columns(header, cells, right=right, squeeze=squeeze, indent=indent)
+
+
+def print_columns(
+    header: Sequence[str],
+    cells: Iterable[Iterable[Cell]],
+    *,
+    right: Collection[int] = (),
+    squeeze: Sequence[int] = (),
+    indent: str = "",
+) -> None:
+    """The same, given column by column."""
+    laid = [_Column(header[index : index + 1], column) for index, column in enumerate(cells)]
     if laid and (room := columns()):
         spare = room - len(indent) - sum(len(GAP) + column.width for column in laid) + len(GAP)
         _squeeze([laid[index] for index in squeeze], -spare)
     colour = coloured(sys.stdout)
     texts = [column.render(index in right, colour) for index, column in enumerate(laid)]
-    lines = (f"{indent}{GAP.join(cells).rstrip()}\n" for cells in zip(*texts, strict=True))
-    sys.stdout.write("".join(lines))
+    if lines := list(map(str.rstrip, map(GAP.join, zip(*texts, strict=True)))):
+        print(indent + f"\n{indent}".join(lines))
 
 
 def print_heading(text: str, style: str = "bold") -> None:
@@ -63,15 +78,18 @@ def wrap(text: str, margin: int) -> list[str]:
 
 
 class _Column:
-    def __init__(self, cells: Sequence[Cell]) -> None:
-        self.cells = cells
+    def __init__(self, title: Sequence[str], cells: Iterable[Cell]) -> None:
+        self.drawn: list[Cell] = [(text, "bold") for text in title]
+        self.plain, self.plain_width = _if_plain(cells := list(cells))
+        if not self.plain:
+            self.drawn += cells
         # Cells repeat a lot, so each is measured and drawn once.
         self.texts = {
-            cell: one_line(cell if isinstance(cell, str) else cell[0]) for cell in set(cells)
+            cell: one_line(cell if isinstance(cell, str) else cell[0]) for cell in set(self.drawn)
         }
-        self.width = max(map(width, self.texts.values()))
+        self.width = max([self.plain_width, *map(width, self.texts.values())])
 
-    def render(self, right: bool, colour: bool) -> list[str]:
+    def render(self, right: bool, colour: bool) -> Iterator[str]:
         drawn = {}
         for cell, text in self.texts.items():
             if (spare := self.width - width(text)) < 0:
@@ -81,7 +99,18 @@ class _Column:
             if colour and not isinstance(cell, str):
                 text = styled(text, cell[1])
             drawn[cell] = padding + text if right else text + padding
-        return [drawn[cell] for cell in self.cells]
+        room = repeat(self.width)
+        fitted = map(cut, self.plain, room) if self.plain_width > self.width else self.plain
+        padded = map(str.rjust if right else str.ljust, fitted, room)
+        return chain(map(drawn.__getitem__, self.drawn), padded)
+
+
+def _if_plain(cells: list[Any]) -> tuple[list[str], int]:
+    """The cells and their width, if all are ASCII with no style: those need only padding."""
+    with contextlib.suppress(TypeError):
+        if (whole := "".join(cells)).isascii() and whole.isprintable():
+            return cells, max(map(len, cells), default=0)
+    return [], 0
 
 
 def _squeeze(giving: Sequence[_Column], excess: int) -> None:

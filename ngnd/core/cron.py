@@ -28,15 +28,16 @@ class Cron(Calendar):
     timezone: str
     fields: Fields = field(compare=False, repr=False)
     # The last question and its answer, as tasks that share a schedule all ask the same.
-    _gap: list[range] = field(default_factory=lambda: [range(0)], compare=False, repr=False)
+    _gap: tuple[Instant, Instant] = field(default=(0, 0), compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.expression
 
     def first_after(self, instant: Instant) -> Instant:
-        if not (gap := self._gap[0]).start <= instant < gap.stop:
-            gap = self._gap[0] = range(instant // 1000 * 1000, self._find_after(instant))
-        return gap.stop
+        asked, fire = self._gap
+        if not asked // 1000 * 1000 <= instant < fire:
+            object.__setattr__(self, "_gap", (instant, fire := self._find_after(instant)))
+        return fire
 
     def _find_after(self, instant: Instant) -> Instant:
         start = instant // 1000 + 1
@@ -82,7 +83,7 @@ class Cron(Calendar):
             yield begin, span.offset, low, min(end, span.end) + span.offset
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def parse_cron(expression: str, timezone: str = "UTC") -> Cron:
     expression = " ".join(expression.split())
     fields = parse_fields(expression)

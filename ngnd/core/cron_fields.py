@@ -55,7 +55,7 @@ class Fields(NamedTuple):
 
 
 def parse_fields(expression: str) -> Fields:
-    second, minute, hour, date, month, weekday = _split(expression)
+    second, minute, hour, date, month, weekday = split(expression)
     dates, weekdays = _day_terms(DATE, date), _day_terms(WEEKDAY, weekday)
     either = not date.startswith("*") and not weekday.startswith("*")
     if either and not (dates and weekdays):
@@ -72,7 +72,8 @@ def parse_fields(expression: str) -> Fields:
     )
 
 
-def _split(expression: str) -> list[str]:
+def split(expression: str) -> list[str]:
+    """Its six fields, seconds first."""
     if len(expression) > MAX_LENGTH:
         raise InvalidError(f"the expression is over {MAX_LENGTH} characters; use ranges and steps")
     if expression.startswith("@"):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import groupby
 
-from ngnd.core.cron_fields import MONTHS, WEEKDAYS, Fields, parse_fields
+from ngnd.core.cron_fields import MONTHS, WEEKDAYS, Fields, parse_fields, split
 
 _MAX_TIMES = 6  # more are told field by field
 _WEEKS = {"1": "first", "2": "second", "3": "third", "4": "fourth", "5": "fifth"}
@@ -16,12 +17,26 @@ def describe(expression: str) -> str:
     expression = expression.strip()
     if expression in ("@reboot", "@manual"):
         return "once per boot" if expression == "@reboot" else "only when triggered"
-    fields = parse_fields(expression)
-    times, days = _listed_times(fields), _days(fields)
-    if times and not days:
-        return f"every day {times}"
-    parts = [times] if times else _repeating_times(fields)
-    return ", ".join([*parts, days] if days else parts)
+    second, minute, hour, date, month, weekday = split(expression)
+    times, is_listed = _time_words(second, minute, hour)
+    if days := _day_words(date, month, weekday):
+        return f"{times}, {days}"
+    return f"every day {times}" if is_listed else times
+
+
+# Each half is remembered apart, as thousands of schedules have few halves between them.
+
+
+@lru_cache(maxsize=4096)
+def _time_words(second: str, minute: str, hour: str) -> tuple[str, bool]:
+    fields = parse_fields(f"{second} {minute} {hour} * * *")
+    listed = _listed_times(fields)
+    return listed or ", ".join(_repeating_times(fields)), bool(listed)
+
+
+@lru_cache(maxsize=4096)
+def _day_words(date: str, month: str, weekday: str) -> str:
+    return _days(parse_fields(f"0 0 {date} {month} {weekday}"))
 
 
 def _listed_times(fields: Fields) -> str:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ngnd.core.cron_words import describe
 from ngnd.core.units import format_duration
 
 Row = Mapping[str, Any]  # of the history
@@ -56,11 +57,8 @@ def schedule(label: str, timezone: str) -> str:
     """`tasks.schedule` in words."""
     if label.startswith(("every ", "after ")):
         return label
-    if fixed := {"@reboot": "once per boot", "@manual": "only when triggered"}.get(label):
-        return fixed
-    from ngnd.core.cron_words import describe
-
-    return describe(label) + ("" if timezone == "UTC" else f" ({timezone})")
+    is_plain = timezone == "UTC" or label in ("@reboot", "@manual")
+    return describe(label) if is_plain else f"{describe(label)} ({timezone})"
 
 
 def took(run: Row, now: int) -> str:

@@ -101,7 +101,7 @@ class FolderFollower(Follower):
     def _read_saved(self, now: float) -> dict[str, Reading]:
         watcher, found = self._watcher, {}
         paths = watcher.saved - watcher.writing.keys()
-        watcher.saved -= paths
+        watcher.saved = watcher.saved - paths  # a set never shrinks in place
         for path in sorted(paths):
             file = self._folder.file(path)
             self._newcomers.pop(path, None)
