@@ -39,6 +39,8 @@ class Database:
     def __init__(self, path: str) -> None:
         self.path = path
         self._clients: dict[tuple[int, int], sqlite3.Connection] = {}
+        self._spares: dict[int, sqlite3.Connection] = {}  # by process
+        self._lent: set[sqlite3.Connection] = set()
 
     @property
     def client(self) -> sqlite3.Connection:
@@ -73,17 +75,34 @@ class Database:
         client.execute("PRAGMA synchronous = NORMAL")  # and one sync as the run ends: see _flush
         return client
 
+    def _borrow(self) -> sqlite3.Connection:
+        """A connection that is no thread's. A new one would have to read the schema again."""
+        spare = self._spares.pop(os.getpid(), None) or self._connect()
+        self._lent.add(spare)
+        return spare
+
+    def _hand_back(self, spare: sqlite3.Connection) -> None:
+        same_file = spare in self._lent
+        self._lent.discard(spare)
+        if not same_file or self._spares.setdefault(os.getpid(), spare) is not spare:
+            spare.close()
+
     def _migrate(self, steps: Mapping[str, str], table: str = MIGRATIONS) -> set[str]:
         """Run the steps that `table` does not list. Returns the ids that it lists and they lack."""
-        with contextlib.closing(self._connect()) as client:
-            client.execute(
-                f"CREATE TABLE IF NOT EXISTS {table}"
-                " (id TEXT PRIMARY KEY, applied_at INTEGER NOT NULL)"
-            )
-            done = {row[0] for row in client.execute(f"SELECT id FROM {table}")}
-            for name, script in steps.items():
-                if name not in done:
-                    _apply(client, table, name, script)
+        done: set[str] = set()
+        cursor = self.client.cursor()
+        cursor.row_factory = None  # whatever the task has made of its connection's
+        if cursor.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchall():
+            done = {row[0] for row in cursor.execute(f"SELECT id FROM {table}")}
+        if steps.keys() - done:
+            with contextlib.closing(self._connect()) as client:
+                client.execute(
+                    f"CREATE TABLE IF NOT EXISTS {table}"
+                    " (id TEXT PRIMARY KEY, applied_at INTEGER NOT NULL)"
+                )
+                for name, script in steps.items():
+                    if name not in done:
+                        _apply(client, table, name, script)
         return done - set(steps)
 
     def _abandon_transaction(self) -> bool:
@@ -101,8 +120,10 @@ class Database:
                 os.fdatasync(log.fileno())
 
     def _close(self) -> None:
-        while self._clients:
-            self._clients.popitem()[1].close()
+        self._lent.clear()
+        for clients in (self._clients, self._spares):
+            while clients:
+                clients.popitem()[1].close()
 
 
 class TaskDatabase(Database):

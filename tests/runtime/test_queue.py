@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ngnd.runtime.queue import claims
+from ngnd.runtime.queue.job import STATUSES
 from tests.support.tasks import local_context
 
 MINUTE = 60_000
@@ -157,6 +158,33 @@ def test_users_own_sql_is_safe(ctx):
     assert queue.stats()["dead"] == 1
 
 
+def test_pruning_forgets_a_group_and_its_other_jobs_can_come_back(ctx):
+    queue = ctx.queue("q", max_attempts=1)
+    queue.add({"key": name, "group": "a"} for name in ("done", "dead"))
+    queue.complete(*queue.claim())
+    queue.fail(*queue.claim())
+    assert queue.prune(0) == 1
+    assert ctx.sqlite.execute("SELECT * FROM _ngn_groups").rows == []
+    queue.add({"key": "new", "group": "b"})  # takes the number that a had
+    queue.reopen(from_="dead")
+    assert keys(queue.claim(9)) == ["new", "dead"]
+
+
+def test_finished_jobs_add_no_work(tmp_path):
+    def steps(size):
+        queue, counted = local_context(tmp_path, database=f"{size}.db").queue("q"), []
+        queue.add({"key": n} for n in range(size))
+        (oldest,) = queue.claim()
+        queue.work(lambda job: None, max=size - 5)
+        queue.db.client.set_progress_handler(lambda: counted.append(1), 10)
+        queue.release(oldest)
+        queue.complete(*queue.claim())
+        assert (queue.stats()["ready"], queue.prune("1d")) == (4, 0)
+        return len(counted)
+
+    assert steps(5000) <= steps(100) * 1.2
+
+
 def test_a_queue_written_by_0_1_0_still_works(ctx, tmp_path):
     shutil.copy(Path(__file__).parents[1] / "fixtures/0.1.0/queue.db", tmp_path / "job.db")
     queue, seen = ctx.queue("pages"), []
@@ -182,17 +210,41 @@ def test_claims_agree_with_the_plain_rules(ctx, clock, monkeypatch, seed):
         queue.add({"group": group, "priority": priority, "delay": dice.choice([0, 0, "9s"])})
         if dice.random() < 0.1:
             dice.choice([queue.park, queue.reopen])({"group": dice.choice("abcde")})
+        if dice.random() < 0.15:
+            meddle(dice, queue)
         if held and dice.random() < 0.8:
             settle = dice.choice([queue.complete, queue.fail, queue.release])
             settle(held.pop(dice.randrange(len(held))))
         limit = dice.choice([1, 1, 3])
         taken = queue.claim(limit) if dice.random() < 0.5 else None
-        rows = ctx.sqlite.execute("SELECT * FROM _ngn_jobs").rows
+        rows = ctx.sqlite.execute("SELECT * FROM _ngn_jobs WHERE queue = 'q'").rows
         counts = Counter(row["status"] for row in rows)
-        assert all(queue.stats()[status] == count for status, count in counts.items())
+        ages = [clock.now - row["created_at"] for row in rows if row["status"] == "ready"]
+        assert queue.stats() == {
+            **{status: counts[status] for status in STATUSES},
+            "oldest_age_ms": max(ages, default=None),
+        }
         if taken is not None:
             held += taken
             check_claim(taken, limit, rows, clock.now)
+
+
+def meddle(dice, queue):
+    """Prune, or change one job that no worker holds as a user's SQL might."""
+    if dice.random() < 0.3:
+        queue.prune(0, dice.sample(["done", "dead", "parked"], 2))
+        return
+    ids = queue.db.execute("SELECT id FROM _ngn_jobs WHERE status != 'leased'").rows
+    change = dice.choice(
+        [
+            "DELETE FROM _ngn_jobs",
+            "UPDATE _ngn_jobs SET status = 'dead', wake_at = NULL",
+            "UPDATE _ngn_jobs SET status = 'ready', attempts = 0",
+            f"UPDATE _ngn_jobs SET group_key = '{dice.choice('abcdef')}'",
+            "UPDATE _ngn_jobs SET queue = CASE queue WHEN 'q' THEN 'other' ELSE 'q' END",
+        ]
+    )
+    queue.db.execute(f"{change} WHERE id = ?", dice.choice(ids))
 
 
 def check_claim(taken, limit, rows, now):

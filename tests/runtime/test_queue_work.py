@@ -47,6 +47,31 @@ def test_the_summary(ctx, clock):
     ]
 
 
+def test_the_log_counts_every_job_that_failed_or_died(ctx, clock):
+    queue = ctx.queue("q", lease="1m")
+    queue.add({"key": "crashes its run", "max_attempts": 1})
+    queue.claim()
+    queue.add([{"key": "garbled"}, *[{}] * 25, {"max_attempts": 1}])
+    ctx.sqlite.execute("UPDATE _ngn_jobs SET payload = '{' WHERE key = 'garbled'")
+    clock.now += 60_000
+    summary = queue.work(lambda job: next(iter(())))
+    assert (summary.failed, summary.dead, queue.stats()["dead"]) == (25, 3, 3)
+    *traces, failed, dead = ctx._channel.lines
+    assert [text.endswith("StopIteration") for _, text in traces] == [True] * 20
+    assert (failed[0], failed[1].split(",")[0]) == ("warning", "queue q: 25 jobs failed")
+    assert (dead[0], dead[1].split(",")[0]) == ("error", "queue q: 3 jobs died")
+
+
+@pytest.mark.parametrize("during", [False, True])
+def test_work_follows_a_database_that_was_made_anew(ctx, during):
+    def anew():
+        ctx.sqlite.destroy_db()
+        return filled(ctx, "b1 b2")
+
+    filled(ctx, "a1").work(lambda job: during and anew())
+    assert (ctx.queue("q") if during else anew()).work(lambda job: None).done == 2
+
+
 def test_groups_take_turns_within_and_across_calls(ctx):
     queue, order = ctx.queue("q"), []
     queue.add({"group": group, "payload": n} for group in "abc" for n in range(200))

@@ -9,10 +9,12 @@ import heapq
 import os
 from itertools import count, islice
 
+from ngnd.runtime.queue import counts
 from ngnd.runtime.queue.job import COLUMNS, from_row
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections import Counter
     from collections.abc import Callable, Iterator
     from sqlite3 import Connection
     from typing import Any
@@ -37,33 +39,34 @@ _WAKE = f"""
     WHERE id IN ({_DUE})
 """
 _FREE_GROUPS = """
-    SELECT -priority, turn, name FROM _ngn_groups AS line INDEXED BY _ngn_groups_in_line
+    SELECT -priority, turn, group_id, name FROM _ngn_line AS line INDEXED BY _ngn_line_in_order
     WHERE queue = ? AND wake_at IS NULL AND NOT EXISTS (
         SELECT 1 FROM _ngn_jobs INDEXED BY _ngn_jobs_held
-        WHERE queue = line.queue AND group_key = line.name AND status = 'leased' AND group_key != ''
+        WHERE group_id = line.group_id AND status = 'leased' AND group_key != ''
     ) ORDER BY priority DESC, turn
 """
 _RUNNABLE = f"""
     SELECT {COLUMNS} FROM _ngn_jobs INDEXED BY _ngn_jobs_ready
-    WHERE queue = ? AND group_key = ? AND status = 'ready' AND wake_at IS NULL
+    WHERE group_id = ? AND status = 'ready' AND wake_at IS NULL
     ORDER BY priority DESC, id LIMIT ? OFFSET ?
 """
 _LEASE = """
     UPDATE _ngn_jobs SET status = 'leased', attempts = attempts + 1, lease = ?, wake_at = ?,
-    updated_at = ? WHERE id IN (SELECT value FROM json_each(?))
+    fresh = 0, updated_at = ? WHERE id IN (SELECT value FROM json_each(?))
 """
 _BACK = 1 << 62  # above every turn in the table
 
 
-def wake(db: Connection, queue: str, now: int) -> bool:
+def wake(db: Connection, queue: str, now: int, tally: Counter[str]) -> bool:
     """End the delays and leases that are over. False if there may be more to end."""
     due = {"queue": queue, "now": now, "most": WAKE_AT_ONCE}
-    db.execute(
-        "UPDATE _ngn_groups SET wake_at = NULL WHERE queue = ? AND wake_at <= ?", (queue, now)
-    )
+    db.execute("UPDATE _ngn_line SET wake_at = NULL WHERE queue = ? AND wake_at <= ?", (queue, now))
     if not db.execute(_DUE, {**due, "most": 1}).fetchall():
         return True
-    return db.execute(_WAKE, due).rowcount < WAKE_AT_ONCE
+    dead = counts.dead(db, queue)
+    woken = db.execute(_WAKE, due).rowcount
+    tally["dead"] += counts.dead(db, queue) - dead
+    return woken < WAKE_AT_ONCE
 
 
 def lease(db: Connection, rows: list[Row], now: int, length: int) -> list[Job]:
@@ -88,10 +91,11 @@ def lease(db: Connection, rows: list[Row], now: int, length: int) -> list[Job]:
 class _Group:
     """A group's runnable jobs, read a few at a time."""
 
-    def __init__(self, db: Connection, queue: str, name: str, room: int) -> None:
+    def __init__(self, db: Connection, number: int, name: str, room: int) -> None:
+        self.number = number
         self.name = name
         self.room = room
-        self._rows = self._read(db, queue)
+        self._rows = self._read(db)
         self.head: Row | None = next(self._rows, None)
 
     def take(self) -> Row:
@@ -99,10 +103,10 @@ class _Group:
         self.room -= 1
         return row
 
-    def _read(self, db: Connection, queue: str) -> Iterator[Row]:
+    def _read(self, db: Connection) -> Iterator[Row]:
         offset, size = 0, 2
         while True:
-            rows = db.execute(_RUNNABLE, (queue, self.name, size, offset)).fetchall()
+            rows = db.execute(_RUNNABLE, (self.number, size, offset)).fetchall()
             yield from rows
             if len(rows) < size:
                 return
@@ -126,7 +130,7 @@ def choose(
     workers, the jobs all come from one.
     """
     cursor = db.execute(_FREE_GROUPS, (queue,))
-    line = (tuple(entry) for entry in cursor if room(entry[2]) > 0)
+    line = (tuple(entry) for entry in cursor if room(entry[3]) > 0)
     heap: list[tuple[Any, ...]] = list(islice(line, 1))
     groups: dict[str, _Group] = {}
     turns = count(_BACK)
@@ -134,10 +138,10 @@ def choose(
     served: dict[str, _Group] = {}
     size = 0
     while heap and len(chosen) < most:
-        rank, turn, name = heapq.heappop(heap)
+        rank, turn, number, name = heapq.heappop(heap)
         group = groups.get(name)
         if group is None:
-            group = groups[name] = _Group(db, queue, name, room(name))
+            group = groups[name] = _Group(db, number, name, room(name))
             for entry in islice(line, 1):
                 heapq.heappush(heap, entry)
         if group.head is not None and -group.head[0] == rank:
@@ -151,7 +155,7 @@ def choose(
             if alone or (in_turn and size > BATCH_BYTES):
                 break
         if group.head is not None and group.room > 0:
-            heapq.heappush(heap, (-group.head[0], turn, name))
+            heapq.heappush(heap, (-group.head[0], turn, number, name))
     cursor.close()
     _line_up(db, queue, groups, served)
     return chosen
@@ -160,18 +164,14 @@ def choose(
 def _line_up(
     db: Connection, queue: str, seen: dict[str, _Group], served: dict[str, _Group]
 ) -> None:
-    gone = [(queue, name) for name, group in seen.items() if name in served or not group.head]
-    db.executemany("DELETE FROM _ngn_groups WHERE queue = ? AND name = ?", gone)
+    gone = [(it.number,) for it in seen.values() if it.name in served or not it.head]
+    db.executemany("DELETE FROM _ngn_line WHERE group_id = ?", gone)
     db.executemany(
-        "INSERT INTO _ngn_groups (queue, name, priority) VALUES (?, ?, ?)",
-        [(queue, name, group.head[0]) for name, group in served.items() if group.head],
+        "INSERT INTO _ngn_line (group_id, queue, name, priority) VALUES (?, ?, ?, ?)",
+        [(it.number, queue, it.name, it.head[0]) for it in served.values() if it.head],
     )
     if len(seen) > len(gone):
         db.executemany(
-            "UPDATE _ngn_groups SET priority = ? WHERE queue = ? AND name = ?",
-            [
-                (it.head[0], queue, it.name)
-                for it in seen.values()
-                if it.head and it.name not in served
-            ],
+            "UPDATE _ngn_line SET priority = ? WHERE group_id = ?",
+            [(it.head[0], it.number) for it in seen.values() if it.head and it.name not in served],
         )

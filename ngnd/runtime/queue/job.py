@@ -17,9 +17,13 @@ FIELDS = ("key", "group", "payload", "priority", "delay", "max_attempts")
 STATUSES = ("ready", "leased", "done", "dead", "parked")
 
 INSERT = """
-    INSERT INTO _ngn_jobs
-    (queue, key, group_key, payload, priority, max_attempts, wake_at, created_at, updated_at)
-    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING
+    INSERT INTO _ngn_jobs (
+        queue, key, group_key, payload, priority, max_attempts, wake_at, created_at, updated_at,
+        group_id
+    ) VALUES (
+        ?, ?, ?, ?, ?, ?, ?, ?, ?,
+        (SELECT id FROM _ngn_groups WHERE queue = ? AND name = ?)
+    ) ON CONFLICT DO NOTHING
 """
 COLUMNS = """
     priority, id, attempts, max_attempts, key, group_key, payload, last_error, created_at, status
@@ -85,23 +89,25 @@ def to_row(job: Mapping[str, Any], queue: str, max_attempts: int, now: int) -> t
         raise ValueError(
             f"a job has no field {unknown!r}; it has {', '.join(FIELDS)}, and data goes in payload"
         )
-    key, group, priority, delay, tries = map(
-        job.get, ("key", "group", "priority", "delay", "max_attempts")
-    )
+    key, group, priority = job.get("key"), job.get("group"), job.get("priority")
+    delay, tries = job.get("delay"), job.get("max_attempts")
     payload = _to_json(job.get("payload"))
     if len(payload) > MAX_PAYLOAD:
         raise ValueError(f"a payload is over {MAX_PAYLOAD} bytes as JSON; keep it in a table")
+    group = "" if group is None else name(group, "group")
     wait = 0 if delay is None else millis(delay, "delay")
     return (
         queue,
         None if key is None else name(key, "key"),
-        "" if group is None else name(group, "group"),
+        group,
         payload,
         0 if priority is None else whole(priority, "priority", -(1 << 62)),
         max_attempts if tries is None else whole(tries, "max_attempts", 1),
         now + wait if wait else None,
         now,
         now,
+        queue,
+        group,
     )
 
 

@@ -41,9 +41,10 @@ def renew(db: Connection, jobs: Sequence[Job], until: int) -> int:
 
 def pause_group(db: Connection, queue: str, group: str, until: int) -> None:
     db.execute(
-        "INSERT INTO _ngn_groups (queue, name, priority, wake_at) VALUES (?, ?, 0, ?)"
-        " ON CONFLICT (queue, name) DO UPDATE SET wake_at = excluded.wake_at",
-        (queue, group, until),
+        "INSERT INTO _ngn_line (group_id, queue, name, priority, wake_at)"
+        " SELECT id, queue, name, 0, ? FROM _ngn_groups WHERE queue = ? AND name = ?"
+        " ON CONFLICT (group_id) DO UPDATE SET wake_at = excluded.wake_at",
+        (until, queue, group),
     )
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from ngnd.runtime.database import Database, transaction
-from ngnd.runtime.queue import claims, layout, leases
+from ngnd.runtime.queue import claims, counts, layout, leases
 from ngnd.runtime.queue import job as rows
 from ngnd.runtime.queue.job import Job, whole
 from ngnd.runtime.results import describe
@@ -25,7 +26,12 @@ if TYPE_CHECKING:
 
 NEXT_TICK = "next-tick"
 MAX_BACKOFF = "1d"  # unless the backoff names its own
-FILTERS = {"group": "group_key IN", "group_not_in": "group_key NOT IN", "key": "key IN"}
+FILTERS = {"group": "{} IN", "group_not_in": "{} NOT IN", "key": "key IN"}
+SETBACKS = {
+    "lost": ("warning", "had passed to another worker"),
+    "failed": ("warning", "failed, and will be tried again; see last_error"),
+    "dead": ("error", "died, and will not be tried again unless reopened; see last_error"),
+}
 
 
 class Queue:
@@ -56,7 +62,7 @@ class Queue:
     def add(self, jobs: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> int:
         """Add a job or several, all or none. Returns how many had a key that was not there yet."""
         moment = now()
-        if isinstance(jobs, Mapping):
+        if isinstance(jobs, (dict, Mapping)):  # a dict is much the quicker to tell
             return self.db.client.execute(rows.INSERT, self._row(jobs, moment)).rowcount
         added = [self._row(job, moment) for job in jobs]  # a slow generator must not hold the lock
         with transaction(self.db.client) as db:
@@ -69,11 +75,12 @@ class Queue:
     def claim(self, limit: int = 1) -> list[Job]:
         """Lease up to `limit` jobs, one at most of each group."""
         whole(limit, "limit", 1)
-        while True:
+        jobs, tally = None, Counter[str]()
+        while jobs is None:
             with transaction(self.db.client) as db:
-                jobs = self._claim(db, limit, lambda group: 1 if group else limit)
-            if jobs is not None:
-                return jobs
+                jobs = self._claim(db, limit, lambda group: 1 if group else limit, tally)
+        self._report(tally)
+        return jobs
 
     def complete(self, job: Job) -> bool:
         """False, here and below, if the job's lease has passed to another worker."""
@@ -96,7 +103,7 @@ class Queue:
         """Set the ready jobs that match aside, until they are reopened. Returns how many."""
         change = (
             "UPDATE _ngn_jobs SET status = 'parked', wake_at = NULL, updated_at = :now,"
-            " last_error = coalesce(:reason, last_error)"
+            " fresh = 0, last_error = coalesce(:reason, last_error)"
         )
         return self._change(change, filter, ["ready"], reason=reason)
 
@@ -125,17 +132,7 @@ class Queue:
 
     def stats(self) -> dict[str, Any]:
         """The number of jobs in each status, and `oldest_age_ms` of the oldest ready one."""
-        stats: dict[str, Any] = dict.fromkeys(rows.STATUSES, 0)
-        sql = """
-            SELECT status, jobs FROM _ngn_counts WHERE queue = :queue UNION ALL
-            SELECT 'oldest_age_ms', (
-                SELECT max(:now - created_at, 0) FROM _ngn_jobs INDEXED BY _ngn_jobs_by_status
-                WHERE queue = :queue AND status = 'ready' ORDER BY id LIMIT 1
-            )
-        """
-        found = self.db.execute(sql, {"queue": self.name, "now": now()})
-        stats.update((name, value) for name, value in found)
-        return stats
+        return counts.stats(self.db.client, self.name, now())
 
     def work(
         self,
@@ -162,17 +159,27 @@ class Queue:
         db: Connection,
         most: int,
         room: Callable[[str], int],
+        tally: Counter[str],
         *,
         in_turn: bool = False,
         shared: bool = False,
     ) -> list[Job] | None:
-        """None means commit, then ask again."""
-        moment = now()
-        if not claims.wake(db, self.name, moment):
+        """None means commit, then ask again. Jobs found dead on the way go in the tally."""
+        if not claims.wake(db, self.name, now(), tally):
             return None
         chosen = claims.choose(db, self.name, most, room, in_turn=in_turn, shared=shared)
         jobs = claims.lease(db, chosen, now(), self._lease)
+        if chosen:
+            counts.advance(db, self.name)
+            tally["dead"] += len(chosen) - len(jobs)
         return jobs if jobs or not chosen else None
+
+    def _report(self, tally: Counter[str]) -> None:
+        """The run may well succeed, and need not return its summary, so its log has to say."""
+        for fate, (status, text) in SETBACKS.items():
+            if tally.get(fate):
+                jobs = "1 job" if tally[fate] == 1 else f"{tally[fate]} jobs"
+                self._log(status, f"queue {self.name}: {jobs} {text}")
 
     def _retry_at(self, job: Job, moment: int) -> int | None:
         """None if it is to wait for the next tick, and none is ahead."""
@@ -185,25 +192,31 @@ class Queue:
     def _change(
         self, change: str, filter: Filter | None, statuses: list[str], **values: object
     ) -> int:
-        tests = ["queue = :queue"]
-        for field, wanted in (filter or {}).items():
+        filter = filter or {}
+        # Left to itself, SQLite would pass over every job of the status to find a few.
+        index = "by_key" if "key" in filter else "ready" if statuses == ["ready"] else "ended"
+        where = "queue = :queue"
+        for field, wanted in filter.items():
             if field not in FILTERS:
                 raise ValueError(f"a filter has no field {field!r}; it has {', '.join(FILTERS)}")
             many = isinstance(wanted, Iterable) and not isinstance(wanted, str)
             names = [rows.name(each, field) for each in (wanted if many else [wanted])]
-            tests.append(f"{FILTERS[field]} (SELECT value FROM json_each(:{field}))")
             values[field] = json.dumps(names)
+            test = FILTERS[field].format("name" if index == "ready" else "group_key")
+            where += f" AND {test} (SELECT value FROM json_each(:{field}))"
+        if index == "ready":
+            where = f"group_id IN (SELECT id FROM _ngn_groups WHERE {where})"
+        elif index == "ended":
+            where += f" AND {layout.ENDED}"
         if "before" in values:
-            tests.append("updated_at <= :before")
+            where += " AND updated_at <= :before"
         values.update(queue=self.name, now=now())
-        # Left to itself, SQLite would pass over every job of the status to find a few.
-        index = "by_key" if "key" in values else "by_status"
-        if statuses == ["ready"] and index != "by_key":
-            index = "ready"
         change = change.replace("_ngn_jobs", f"_ngn_jobs INDEXED BY _ngn_jobs_{index}")
         with transaction(self.db.client) as db:
-            where = f"{change} WHERE {' AND '.join(tests)} AND status = "
-            return sum(db.execute(f"{where}'{status}'", values).rowcount for status in statuses)
+            sql = f"{change} WHERE {where} AND status = "
+            changed = sum(db.execute(f"{sql}'{each}'", values).rowcount for each in statuses)
+            counts.advance(db, self.name)
+            return changed
 
 
 def _claimed(job: Job) -> Job:

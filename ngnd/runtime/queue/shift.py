@@ -59,7 +59,6 @@ class Hand:
         self.waiting: deque[Job] = deque()
         self.current: Job | None = None
         self.done: list[Job] = []
-        self.has_own_thread = True
         self.size = 0
         self.taken_at = 0.0
         self.renewed_at = 0
@@ -79,7 +78,8 @@ class Shift:
         self._changed = threading.Condition(self._lock)
         self.error: BaseException | None = None
         self.stopped_by = "empty"
-        self._db = queue.db._connect()
+        self.shares_thread = False  # whether the workers take turns on one, as async ones do
+        self._db = queue.db._borrow()
         self._left = most
         self._per_group = per_group
         self._is_over = is_over
@@ -98,9 +98,7 @@ class Shift:
             return hand.current
 
     def next(self, hand: Hand) -> Job | None:
-        """The next job, waiting while a sibling might yet free one. None ends the worker."""
-        if job := self.next_in_hand(hand):
-            return job
+        """Claim anew, waiting while a sibling might yet free a job. None ends the worker."""
         with self._lock:
             took = time.monotonic() - hand.taken_at
             size = min(hand.size * 4, int(hand.size * BATCH_SECONDS / (took or 1e-9)), MAX_BATCH)
@@ -116,7 +114,7 @@ class Shift:
     def finish(self, hand: Hand, job: Job, error: Exception | None) -> None:
         verdict, hand.handle._verdict = hand.handle._verdict, None
         # Left open, the handler's transaction would lock its own worker out.
-        if hand.has_own_thread and self.queue.db._abandon_transaction():
+        if not self.shares_thread and self.queue.db._abandon_transaction():
             error = error or RuntimeError("the handler left a transaction open; it was rolled back")
         with self._lock:
             if error is None and verdict is None:
@@ -163,12 +161,9 @@ class Shift:
                     self._held_over,
                 )
         finally:
-            self._db.close()
-        if self._failures > TRACES:
-            self.queue._log("warning", f"{self._failures - TRACES} more failed: see last_error")
-        lost = self._tally.pop("lost", 0)
-        if lost:
-            self.queue._log("warning", f"{lost} of the jobs had passed to another worker")
+            self.queue.db._hand_back(self._db)
+        self.queue._report(self._tally)
+        del self._tally["lost"]
         stats = self.queue.stats()
         return {
             **self._tally,
@@ -192,7 +187,9 @@ class Shift:
                     return False
                 size = min(size, self._left)
                 idle = not all(other.busy or other is hand for other in self.hands)
-                jobs = self.queue._claim(self._db, size, self._room, in_turn=True, shared=idle)
+                jobs = self.queue._claim(
+                    self._db, size, self._room, self._tally, in_turn=True, shared=idle
+                )
                 hand.renewed_at = now()
         hand.waiting.extend(jobs)
         hand.size, hand.taken_at = len(jobs), time.monotonic()

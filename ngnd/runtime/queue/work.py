@@ -13,7 +13,7 @@ from ngnd.runtime.slot import millis, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Coroutine, Generator, Iterator
+    from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
     from datetime import datetime
     from typing import Any
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ngnd.runtime.slot import Duration
 
     Until = int | datetime | Duration | Callable[[], object]
+    Waiter = Callable[..., Awaitable[Any]]
 
 MAX_CONCURRENCY = 1000
 EARLIEST_TIME = 10**11  # in milliseconds; any less is a duration, or seconds, by mistake
@@ -107,7 +108,7 @@ class Crew:
     def run_in_threads(self, shift: Shift) -> dict[str, Any]:
         def serve(hand: Hand) -> None:
             with contextlib.closing(Caller()) as caller:
-                self._serve_plainly(shift, hand, caller.call)
+                self._serve_in_thread(shift, hand, lambda it: caller.loop().run_until_complete(it))
 
         with _tended(shift) as summary:
             others = [_start(serve, hand) for hand in shift.hands[1:]]
@@ -123,22 +124,19 @@ class Crew:
         shift.queue._run._unawaited.discard(shift)
         loop = asyncio.get_running_loop()
 
-        def call_from_thread(function: Callable[..., object], *arguments: object) -> Any:
-            value = function(*arguments)
-            if is_awaitable(value):
-                return asyncio.run_coroutine_threadsafe(resolve(value), loop).result()
-            return value
+        def on_loop(work: Coroutine[Any, Any, Any]) -> Any:
+            return asyncio.run_coroutine_threadsafe(work, loop).result()
 
         async def off_loop(function: Callable[..., object], *arguments: object) -> Any:
             return await asyncio.shield(loop.run_in_executor(pool, function, *arguments))
 
         with _tended(shift) as summary, ThreadPoolExecutor(len(shift.hands)) as pool:
             if is_async(self._handler):
-                serving = [self._serve_async(shift, hand, off_loop) for hand in shift.hands]
+                shift.shares_thread = len(shift.hands) > 1
+                serving = [self._serve(shift, hand, off_loop, resolve) for hand in shift.hands]
             else:
                 serving = [
-                    off_loop(self._serve_plainly, shift, hand, call_from_thread)
-                    for hand in shift.hands
+                    off_loop(self._serve_in_thread, shift, hand, on_loop) for hand in shift.hands
                 ]
             workers = [loop.create_task(each) for each in serving]
             try:
@@ -151,42 +149,37 @@ class Crew:
                 await asyncio.wait(workers)
         return summary
 
-    def _serve_plainly(self, shift: Shift, hand: Hand, call: Callable[..., Any]) -> None:
-        handle, set_up = hand.handle, False
-        extra = (handle,) if self._takes_handle else ()
-        with _halting(shift):
-            while job := shift.next(hand):
-                if not set_up:
-                    handle.resource = call(self._setup, *fit(self._setup, (handle.index,)))
-                    set_up = True
-                try:
-                    call(self._handler, job, *extra)
-                except Exception as error:
-                    shift.finish(hand, job, error)
-                else:
-                    shift.finish(hand, job, None)
-        if set_up:
-            with _halting(shift):
-                call(self._teardown, *fit(self._teardown, (handle.resource,), 1))
+    def _serve_in_thread(self, shift: Shift, hand: Hand, wait: Callable[[Any], Any]) -> None:
+        """Nothing that `_serve` awaits here ever suspends, so one step runs it to its end."""
 
-    async def _serve_async(self, shift: Shift, hand: Hand, off_loop: Callable[..., Any]) -> None:
-        hand.has_own_thread = len(shift.hands) == 1
+        async def in_place(function: Callable[..., object], *arguments: object) -> Any:
+            return function(*arguments)
+
+        async def result(value: object) -> Any:
+            return wait(resolve(value)) if is_awaitable(value) else value
+
+        with contextlib.suppress(StopIteration):
+            self._serve(shift, hand, in_place, result).send(None)
+
+    async def _serve(self, shift: Shift, hand: Hand, blocking: Waiter, result: Waiter) -> None:
+        """One worker. `blocking` makes a call that may block; `result` awaits a user's value."""
         handle, set_up = hand.handle, False
         extra = (handle,) if self._takes_handle else ()
         with _halting(shift):
-            while job := shift.next_in_hand(hand) or await off_loop(shift.next, hand):
+            while job := shift.next_in_hand(hand) or await blocking(shift.next, hand):
                 if not set_up:
-                    handle.resource = await resolve(self._setup(*fit(self._setup, (handle.index,))))
+                    handle.resource = await result(self._setup(*fit(self._setup, (handle.index,))))
                     set_up = True
                 try:
-                    await resolve(self._handler(job, *extra))
+                    if (value := self._handler(job, *extra)) is not None:
+                        await result(value)
                 except Exception as error:
                     shift.finish(hand, job, error)
                 else:
                     shift.finish(hand, job, None)
         if set_up:
             with _halting(shift):
-                await resolve(self._teardown(*fit(self._teardown, (handle.resource,), 1)))
+                await result(self._teardown(*fit(self._teardown, (handle.resource,), 1)))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,42 @@
+"""How a queue stands, found without reading the jobs that wait."""
+
+from __future__ import annotations
+
+from ngnd.runtime.queue.job import STATUSES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+    from typing import Any
+
+_FIRST_FRESH = """(
+    SELECT id FROM _ngn_jobs NOT INDEXED
+    WHERE id >= first_fresh AND queue = name AND status = 'ready' AND fresh ORDER BY id LIMIT 1
+)"""
+_FIRST_BACK = """(
+    SELECT id FROM _ngn_jobs INDEXED BY _ngn_jobs_back
+    WHERE queue = name AND status = 'ready' AND NOT fresh ORDER BY id LIMIT 1
+)"""
+_STATS = f"""
+    SELECT {", ".join(STATUSES)}, (
+        SELECT max(? - min(created_at), 0) FROM _ngn_jobs
+        WHERE id = {_FIRST_FRESH} OR id = {_FIRST_BACK}
+    ) FROM _ngn_queues WHERE name = ?
+"""
+_ADVANCE = f"UPDATE _ngn_queues SET first_fresh = {_FIRST_FRESH} WHERE name = ?"
+
+
+def stats(db: Connection, queue: str, now: int) -> dict[str, Any]:
+    found = db.execute(_STATS, (now, queue)).fetchall() or [(*[0] * len(STATUSES), None)]
+    return dict(zip((*STATUSES, "oldest_age_ms"), found[0]))  # noqa: B905 - Python 3.9
+
+
+def dead(db: Connection, queue: str) -> int:
+    return sum(
+        row[0] for row in db.execute("SELECT dead FROM _ngn_queues WHERE name = ?", (queue,))
+    )
+
+
+def advance(db: Connection, queue: str) -> None:
+    """Call this after taking jobs, so that none of them is passed over twice."""
+    db.execute(_ADVANCE, (queue,))
