@@ -10,7 +10,7 @@ import string
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from http import client
-from typing import Any
+from typing import Any, cast
 from urllib.error import URLError
 from urllib.parse import quote, unquote, urlsplit
 
@@ -80,12 +80,12 @@ class _Handler(urllib.request.HTTPHandler):
     def _send(
         self, kind: type[_Plain], req: urllib.request.Request, **options: Any
     ) -> client.HTTPResponse:
-        def connection(*where: Any, **how: Any) -> _Plain:
-            link = kind(*where, **how, **options)
+        def connection(host: str, **how: Any) -> _Plain:
+            link = kind(host, **how, **options)
             link.guard = self._guard
             return link
 
-        return self.do_open(connection, req)
+        return self.do_open(cast("Any", connection), req)
 
 
 class _Plain(client.HTTPConnection):

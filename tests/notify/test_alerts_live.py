@@ -100,7 +100,7 @@ def test_notify_test(project, web, mailbox):
     down = project.ngn("notify-test", "chat")
     assert (down.returncode, down.stderr) == (
         1,
-        "ngn: cannot deliver to chat: Connection refused\n",
+        "ngn: cannot deliver to chat: cannot connect: Connection refused\n",
     )
     assert "use chat, mail" in project.ngn("notify-test", "chta").stderr
 

@@ -415,7 +415,8 @@ def test_a_greylisted_recipient_is_tried_again_alone(scheduler, mailbox):
     scheduler.define()
     scheduler.end("failure")
     scheduler.end("success")
-    wait_for(lambda: "b@x (451) (2 waiting)" in str(scheduler.notifier.troubles()), "the trouble")
+    trouble = "b@x (451 try again later) (2 waiting)"
+    wait_for(lambda: trouble in str(scheduler.notifier.troubles()), "the trouble")
     scheduler.notifier.configure(scheduler.settings)  # a reload must not discard them
     scheduler.notifier.problems([])
     scheduler.restart(mailbox.greylist.clear)
