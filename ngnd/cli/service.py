@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 
 import ngnd
@@ -33,6 +34,7 @@ def _import_asyncio_without_tls() -> None:
 
 def main() -> int:
     args = make_parser().parse_args()
+    gc.disable()  # until `serve` has tuned it: imports make no garbage
     _import_asyncio_without_tls()
     from ngnd.daemon.serve import serve
     from ngnd.sources.settings_file import load_settings

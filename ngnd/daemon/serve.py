@@ -55,6 +55,7 @@ def serve(
         # A tick must not wait long for a thread that is parsing or writing.
         sys.setswitchinterval(0.0005)
         gc.set_threshold(20_000, 20, 100)
+        gc.enable()
         host = survey(settings.executor)
         if host.why_no_scopes and settings.executor == "auto" and on_ready is None:
             log.info("using the process executor: %s", host.why_no_scopes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ngnd.core import policy
@@ -106,7 +107,7 @@ class Engine:
         task, standing, now = slot.task, slot.standing, self.world.now()
         if not self._schedules(task):
             return
-        timing = f"{label(task.timing)} {task.timezone}" if task.enabled else ""
+        timing = sys.intern(f"{label(task.timing)} {task.timezone}") if task.enabled else ""
         if timing != standing.timing:  # it owes nothing for the time before
             standing.timing, standing.cursor = timing, max(standing.cursor, now)
             standing.satisfied = ()

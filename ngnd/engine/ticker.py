@@ -18,9 +18,17 @@ class Tick:
     """The tasks that are due at one instant."""
 
     due: Instant
-    timer: Timer
+    ticker: Ticker
     slots: dict[Slot, None] = field(default_factory=dict)
-    warm_up: Timer | None = None
+    timer: Timer | None = None  # for its warm-up, and then for itself
+
+    def __call__(self) -> None:
+        """Its own action, as a closure for each would double the memory of a varied calendar."""
+        self.ticker.ring(self)
+
+    def disarm(self) -> None:
+        if self.timer:
+            self.timer.cancel()
 
 
 class Ticker:
@@ -40,9 +48,7 @@ class Ticker:
             tick.slots.pop(slot, None)
             if not tick.slots:
                 del self._ticks[due]
-                tick.timer.cancel()
-                if tick.warm_up:
-                    tick.warm_up.cancel()
+                tick.disarm()
         slot.next_fire = None
 
     def plan(self, slot: Slot) -> None:
@@ -60,21 +66,28 @@ class Ticker:
             self._join(slot, due, now)
 
     def _join(self, slot: Slot, due: Instant, now: Instant) -> None:
-        agenda = self._world.agenda
         if (tick := self._ticks.get(due)) is None:
-            timer = agenda.add(due, lambda: self._strike(due), sharp=True)
-            tick = self._ticks[due] = Tick(due, timer)
+            tick = self._ticks[due] = Tick(due, self)
         tick.slots[slot] = None
-        if due > now and (lead := self._world.executor.lead(slot.task, len(tick.slots))):
-            # Never right after the last tick, whose jobs are still starting.
-            at = due - min(lead, (due - now) * 4 // 5)
-            if tick.warm_up is None or at < tick.warm_up.at:
-                if tick.warm_up:
-                    tick.warm_up.cancel()
-                tick.warm_up = agenda.add(at, lambda: self._warm_up(tick))
+        lead = self._world.executor.lead(slot.task, len(tick.slots)) if due > now else 0
+        # Never right after the last tick, whose jobs are still starting.
+        at = due - min(lead, max(0, due - now) * 4 // 5)
+        if tick.timer is None or at < tick.timer.at:
+            self._arm(tick, at)
+
+    def _arm(self, tick: Tick, at: Instant) -> None:
+        tick.disarm()
+        tick.timer = self._world.agenda.add(at, tick, sharp=at == tick.due)
+
+    def ring(self, tick: Tick) -> None:
+        if tick.timer and tick.timer.at < tick.due:
+            self._arm(tick, tick.due)
+            self._warm_up(tick)
+        else:
+            self._strike(tick.due)
 
     def _warm_up(self, tick: Tick) -> None:
-        world, tick.warm_up = self._world, None
+        world = self._world
         room = len(tick.slots) if world.max_running is None else world.max_running
         for slot in tick.slots:
             task = slot.task
@@ -93,8 +106,7 @@ class Ticker:
 
     def _strike(self, due: Instant) -> None:
         tick = self._ticks.pop(due)
-        if tick.warm_up:
-            tick.warm_up.cancel()
+        tick.disarm()
         now = self._world.now()
         owed = []
         for slot in tick.slots:
@@ -156,5 +168,4 @@ class Ticker:
         """Strike a tick that has come but whose timer has not, before a change to its task."""
         due = slot.next_due
         if due in self._ticks and due is not None and due <= (until or self._world.now()):
-            self._ticks[due].timer.cancel()
             self._strike(due)

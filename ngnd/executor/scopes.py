@@ -17,10 +17,7 @@ from ngnd.executor.specs import scope_properties
 from ngnd.system import clock, scope
 from ngnd.system.threads import Workers
 
-HURRIED, AT_LEISURE = (
-    0.002,
-    0.025,
-)  # seconds before a look, for a run that is due and one that is not
+HURRIED, AT_LEISURE = 0.002, 0.025  # seconds before a look, as the tick is near or far
 SUSPICION = 0.1  # seconds without an arrival, after which to ask why
 RETRY_AFTER, RETRY_FOR = 0.25, 90  # seconds, while systemd or the bus is away
 TRIES = 3  # scopes that systemd may agree to, and then fail to start

@@ -191,6 +191,7 @@ class Books:
                 self._post(_call_each, batch.done, error)
             if batch.history != Entries(now=batch.history.now):
                 self.history.add(batch.history)
+            del batch  # or a large one would stay until the next
         self._ledger.close()
 
     def _written(self, batches: list[Entries]) -> None:

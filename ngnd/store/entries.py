@@ -136,17 +136,24 @@ class Entries:
             db.executemany("INSERT INTO problems VALUES (?, ?, ?, ?, ?)", rows)
 
     def _write_tasks(self, db: sqlite3.Connection) -> None:
-        for task in (*self.versions, *self.tasks.values()):
-            key, origin, version = task.key, task.origin, digest(task)
-            if not origin.trusted:
-                db.execute(DISINHERIT, (key, origin.source))
-            db.execute(SAVE_VERSION, (key, version, _storable(task.shown), _code(task), self.now))
-            shown = (task.enabled, task.description, label(task.timing), task.timezone)
-            where = (origin.source, _storable(origin.file), origin.line)
-            db.execute(SAVE_TASK, (key, *shown, *where, self.now, version))
+        if tasks := [(task, digest(task)) for task in (*self.versions, *self.tasks.values())]:
+            untrusted = (task for task, _ in tasks if not task.origin.trusted)
+            db.executemany(DISINHERIT, ((task.key, task.origin.source) for task in untrusted))
+            db.executemany(SAVE_VERSION, (_version_row(*each, self.now) for each in tasks))
+            db.executemany(SAVE_TASK, (_task_row(*each, self.now) for each in tasks))
         for key in self.gone:
             db.execute("UPDATE tasks SET defined = 0, next_at = NULL WHERE key = ?", (key,))
         db.executemany(SAVE_STANDING, ((key, *rest) for key, rest in self.standings.items()))
+
+
+def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
+    return task.key, version, _storable(task.shown), _code(task), now
+
+
+def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
+    origin = task.origin
+    shown = (task.enabled, task.description, label(task.timing), task.timezone)
+    return task.key, *shown, origin.source, _storable(origin.file), origin.line, now, version
 
 
 def _storable_run(run: Snapshot, host: str) -> Snapshot:

@@ -151,6 +151,7 @@ class History:
                     elif job:
                         job()
                     closing, wait = job is None, max(0, until - time.monotonic())
+                    del job  # or a large one would stay until the next
             self._work()
         while self._waiting and not self._failing_since:
             self._work()
