@@ -83,6 +83,8 @@ def _rest(scheduler):
     if scheduler is not APSCHEDULER:
         sh(scheduler.commands("daily0")["run"])
     time.sleep(SETTLE)
+    # The run's supervisor is kept for a while, in case another comes.
+    wait_for(lambda: "ngn-supervisor" not in map(name_of, scheduler.processes()), "it to go")
 
 
 def _at_rest(scheduler, number):
@@ -121,7 +123,7 @@ def idle():
     seconds = rounds(30)
     with NGND.running(sleepers(10)):
         _rest(NGND)
-        time.sleep(13)  # that run's supervisor is kept for 12 s, and dismissing it is a wake-up
+        time.sleep(1)
         pids = NGND.processes()
         before = switches(pids)
         time.sleep(seconds)
