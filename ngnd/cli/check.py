@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -29,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    gc.disable()  # tasks hold no cycles, and there may be very many
     reader = Reader(args.root)
     found, problems = read_definitions(reader.place, args.paths)
     refused = _refused_here(reader, found)

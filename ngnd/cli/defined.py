@@ -75,7 +75,7 @@ def remark_if_last_good(task: Row, problems: Sequence[Problem]) -> None:
 
 
 def as_row(task: Task, now: int) -> Row:
-    from ngnd.core.timing import label
+    from ngnd.core.timing import Calendar, label
 
     row = {
         "key": task.key,
@@ -88,7 +88,8 @@ def as_row(task: Task, now: int) -> Row:
         "file": task.origin.file,
         "line": task.origin.line,
     }
-    return row | {"next_at": _next_at(row, now)}
+    calendar = task.timing if task.enabled and isinstance(task.timing, Calendar) else None
+    return row | {"next_at": calendar and calendar.first_after(now)}
 
 
 def _next_at(task: Row, now: int) -> int | None:

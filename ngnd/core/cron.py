@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 from ngnd.core import cron_wall
 from ngnd.core.cron_fields import Fields, parse_fields
@@ -90,7 +89,7 @@ def parse_cron(expression: str, timezone: str = "UTC") -> Cron:
     cron = Cron(expression, check_zone(timezone), fields)
     if not (fields.dates or fields.weekdays):
         return cron
-    if not _ever_comes(*fields[3:7]):
+    if cron_wall.first(fields, _SETTLED, _SETTLED + _HORIZON) is None:
         raise InvalidError(f"{expression!r} names a date that never comes; check day and month")
     if fields.real_time and len(fields.hours) <= 2:
         try:
@@ -101,13 +100,6 @@ def parse_cron(expression: str, timezone: str = "UTC") -> Cron:
                 " forward; choose another hour"
             ) from None
     return cron
-
-
-@lru_cache(maxsize=1024)
-def _ever_comes(*days: Any) -> bool:
-    """Given a `Fields`' parts from `dates` to `either_day`, which far more schedules share."""
-    at_midnight = Fields._make((b"\0", b"\0", b"\0", *days, False))
-    return cron_wall.first(at_midnight, _SETTLED, _SETTLED + _HORIZON) is not None
 
 
 def from_label(text: str, timezone: str = "UTC") -> Calendar | None:

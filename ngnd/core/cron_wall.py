@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from datetime import date, datetime, timedelta
 from functools import cache, lru_cache
+from operator import attrgetter
 
 from ngnd.core.cron_fields import Fields
 
@@ -17,21 +18,30 @@ DAY = 86_400
 _EPOCH = date(1970, 1, 1).toordinal()
 
 Shape = tuple[int, int]  # of a month: the weekday of its first day, and its length
+Days = tuple[tuple[str, ...], bytes, tuple[str, ...], bool]
+_days_of = attrgetter("dates", "months", "weekdays", "either_day")
 
 
 def first(fields: Fields, start: int, end: int) -> int | None:
     day, rank = _locate(fields, start)
-    for base, mask in _months(fields, day + (rank == _per_day(fields)), -(-end // DAY)):
+    found = _first_day(_days_of(fields), day + (rank == _per_day(fields)), -(-end // DAY))
+    if found is None:
+        return None
+    wall = found * DAY + _time(fields, rank if found == day else 0)
+    return wall if wall < end else None
+
+
+@lru_cache(maxsize=1024)  # thousands of schedules have only a few sets of days between them
+def _first_day(days: Days, start: int, end: int) -> int | None:
+    for base, mask in _months(days, start, end):
         if mask:
-            found = base + (mask & -mask).bit_length() - 1
-            wall = found * DAY + _time(fields, rank if found == day else 0)
-            return wall if wall < end else None
+            return base + (mask & -mask).bit_length() - 1
     return None
 
 
 def last(fields: Fields, start: int, end: int) -> int | None:
     day, rank = _locate(fields, end)
-    for base, mask in _months(fields, start // DAY, day + (rank > 0), backward=True):
+    for base, mask in _months(_days_of(fields), start // DAY, day + (rank > 0), backward=True):
         if mask:
             found = base + mask.bit_length() - 1
             wall = found * DAY + _time(fields, (rank if found == day else _per_day(fields)) - 1)
@@ -41,7 +51,7 @@ def last(fields: Fields, start: int, end: int) -> int | None:
 
 def count(fields: Fields, start: int, end: int) -> int:
     def days(low: int, high: int) -> int:
-        return sum(mask.bit_count() for _, mask in _months(fields, low, high))
+        return sum(mask.bit_count() for _, mask in _months(_days_of(fields), low, high))
 
     if end <= start:
         return 0
@@ -75,16 +85,17 @@ def _time(fields: Fields, rank: int) -> int:
 
 
 def _months(
-    fields: Fields, start: int, end: int, *, backward: bool = False
+    days: Days, start: int, end: int, *, backward: bool = False
 ) -> Iterator[tuple[int, int]]:
     """The matching days from `start` to `end`: each month's first day, and its mask."""
+    date_terms, months, weekday_terms, either = days
     day = end - 1 if backward else start
     while start <= day < end:
         base, month, shape = _month_of(day)
-        if month in fields.months:
-            dates = _mask("0 0 {} * *", fields.dates, shape)
-            weekdays = _mask("0 0 * * {}", fields.weekdays, shape)
-            mask = dates | weekdays if fields.either_day else dates & weekdays
+        if month in months:
+            dates = _mask("0 0 {} * *", date_terms, shape)
+            weekdays = _mask("0 0 * * {}", weekday_terms, shape)
+            mask = dates | weekdays if either else dates & weekdays
             yield base, mask & (1 << min(end - base, 31)) - (1 << max(start - base, 0))
         day = base - 1 if backward else base + shape[1]
 

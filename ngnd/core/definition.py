@@ -56,8 +56,8 @@ class Definition(NamedTuple):
         return self._replace(fields=block)
 
     def pack(self) -> str:
-        lines = self.fields.lines if isinstance(self.fields, Block) else None
-        return _encode([*self, lines])
+        lines = self.fields.lines if isinstance(self.fields, Block) else {}
+        return _encode([*self, lines if any(lines.values()) else None])
 
     @classmethod
     def unpack(cls, packed: str) -> Definition:

@@ -20,6 +20,7 @@ OPTIONS = {"name": "key", "tz": "timezone"} | {
 MAX_LINE = 8192
 
 _TARGETS = {"handler": "key", "api": "url", "file": "path"}
+_SPECIAL = re.compile(r"""["'\\#]""")
 TARGET = re.compile(r"(?<!\S)(handler|api|file):", re.IGNORECASE)
 
 
@@ -59,6 +60,12 @@ class FileSource:
             return lines_of(read_file(file.held)[0], self.path)
 
 
+def _words(text: str) -> list[str]:
+    if text.isprintable() and not _SPECIAL.search(text):
+        return text.split()  # shlex would be half the cost of loading the line
+    return shlex.split(re.sub(r"\s#(\s.*)?$", "", text))
+
+
 class LineParser:
     def parse(self, entry: str) -> Definition:
         file, number = (entry.file, entry.number) if isinstance(entry, Line) else ("line", None)
@@ -68,7 +75,7 @@ class LineParser:
             message = "no target; after the schedule, write handler:KEY, api:URL or file:PATH"
             raise file_error(file, number, message)
         try:
-            value, *options = shlex.split(re.sub(r"\s#(\s.*)?$", "", entry[found.end() :])) or [""]
+            value, *options = _words(entry[found.end() :]) or [""]
         except ValueError:
             raise file_error(file, number, "a quote is not closed; close it") from None
         kind, fields, faults = found[1].lower(), Block(number), []

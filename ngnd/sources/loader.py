@@ -50,7 +50,11 @@ class Loader:
     def entries(self, file: str, parse: Callable[[], Iterable[Definition]]) -> list[Entry]:
         """Whatever goes wrong with a file or row becomes its problem, and nobody else's."""
         try:
-            return [judge(definition, self.build) for definition in parse()]
+            # Freed one by one: a large file's, all at once, would keep other threads waiting.
+            definitions, entries = [*parse()][::-1], []
+            while definitions:
+                entries.append(judge(definitions.pop(), self.build))
+            return entries
         except DefinitionError as error:
             return [rejection(error)]
         except Exception as error:

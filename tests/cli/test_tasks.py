@@ -157,6 +157,28 @@ def test_next_merges_tasks_and_leaves_out_paused_ones(project):
     assert keys() == "aaaaa"
 
 
+def test_next_counts_a_paused_task_from_the_end_of_its_pause(project):
+    project.write("tasks/often.yaml", "every: 1h\ncommand: 'true'")
+    project.write("tasks/seldom.yaml", "every: 36500d\ncommand: 'true'")
+    project.start().ask("pause", task="often", duration=86_400_000, reason="")
+    lines = project.ngn("next").stdout.splitlines()
+    assert [line.split()[-1] for line in lines] == ["often"] * 5
+    assert lines[0].split()[-2] in ("23h", "24h")
+
+
+def test_list_says_the_same_of_any_text_with_the_scheduler_up_or_down(project, report):
+    for key, text in {"büro": 'a "b" \\ \u202e \x9b 夜', "plain": "\x1b[2J\n", "off": ""}.items():
+        task = {"schedule": "@manual", "command": "true", "enabled": key != "off"}
+        project.write(f"tasks/{key}.yaml", json.dumps(task | {"description": text}))
+    project.start().ask("pause", task="büro", duration=None, reason="")
+    live, table = project.ngn("list", "--json").stdout, project.ngn("list").stdout
+    project.stop()
+    assert live.isascii()
+    assert json.dumps(json.loads(live)) == json.dumps(report("list"))
+    assert table == project.ngn("list").stdout
+    assert [line.split()[4] for line in table.splitlines()[1:]] == ["paused", "disabled", "-"]
+
+
 def test_schema_is_json_schema_with_every_field(project):
     from ngnd.core.fields import FIELDS
 

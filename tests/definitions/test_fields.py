@@ -340,3 +340,14 @@ def test_any_value_gives_a_task_or_a_problem_and_survives_packing():
         again = Definition.unpack(Definition(fields).pack())
         assert build_task(again.fields, Origin("", "row")) == loaded
     assert built > 300
+
+
+def test_a_remembered_value_is_not_taken_for_one_that_only_compares_equal():
+    def build(typed=False, **fields):
+        fields |= {"key": "a", "schedule": "@daily", "command": "x"}
+        return build_task(fields, Origin("s", "f"), typed=typed)
+
+    assert (build(timeout="30").timeout, build(retry=1).retry.attempts) == (30, 2)
+    for wrong in ({"timeout": "30", "typed": True}, {"retry": True}):
+        with pytest.raises(DefinitionError):
+            build(**wrong)

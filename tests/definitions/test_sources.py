@@ -1,5 +1,6 @@
 """One contract for the five kinds of source, and then what is particular to each."""
 
+import asyncio
 import collections
 import contextlib
 import json
@@ -15,7 +16,7 @@ from ngnd.core.definition import DefinitionError
 from ngnd.core.fields import build_task
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, HandlerTarget, Origin, Retry
-from ngnd.sources import catalog, http, sqlite_query
+from ngnd.sources import catalog, http, relay, sqlite_query
 from ngnd.sources.check import check
 from ngnd.sources.lines import LineParser, lines_of
 from ngnd.sources.postgres import PostgresSource
@@ -210,6 +211,68 @@ def test_a_source_taken_out_of_the_settings_takes_its_tasks(watched, source):
     watched.define("a.yaml", "moved")
     watched.reload()
     assert (list(watched.tasks), watched.program("a"), watched.problems) == (["a"], "moved", [])
+
+
+def test_a_reload_keeps_the_very_tasks_that_it_finds_unchanged(watched, source):
+    held = watched.catalog._reconciler.tasks
+    watched.reload()
+    watched.write("ngn.yaml", json.dumps({"sources": [source.setting], "max_running": 5}))
+    watched.reload()
+    assert [held[key] is watched.tasks[key] for key in "ab"] == [True, True]
+
+
+def test_a_large_change_comes_in_slices_and_a_reload_waits_for_the_last(watched, source):
+    keys = [f"job-{number}" for number in range(3 * relay.SLICE + 1)]
+    source.put(*map(row, keys))
+    watched.reload()
+    assert sorted(watched.tasks) == sorted(keys)
+    assert max(len(change.updated) for change in watched.changes) == relay.SLICE
+
+
+@pytest.mark.parametrize("kind", [Lines, Sqlite])
+def test_a_start_builds_no_last_good_version_of_a_source_that_has_answered(
+    watched, monkeypatch, kind
+):
+    def slowly(task):
+        built.append(task.key)
+        assert waiting_on.wait(60)
+
+    async def wait(readings, timeout):
+        """The head start ends while the first row is being built."""
+        if timeout < 1000:
+            await asyncio.to_thread(wait_for, lambda: built)
+        else:
+            waiting_on.set()
+            await real_wait(readings, timeout=timeout)
+
+    with contextlib.closing(kind(watched)) as source:
+        source.put(row("a"), row("b"))
+        attach(watched, source)
+        watched.start().wait_program("b", "/x")
+        watched.stop()
+        built, waiting_on, real_wait, watched.veto = [], threading.Event(), asyncio.wait, slowly
+        monkeypatch.setattr(catalog, "_PER_ROW", 1000)
+        monkeypatch.setattr(asyncio, "wait", wait)
+        assert sorted(watched.start().tasks) == built == ["a", "b"]
+
+
+def test_only_the_rows_that_differ_are_loaded_again(watched):
+    def update(nice):
+        built.clear()
+        with source.db:
+            source.db.execute("UPDATE task_definitions SET retry = ? WHERE key = 'b'", [nice])
+        wait_for(lambda: watched.tasks["b"].nice == nice)
+
+    built = []
+    watched.veto = lambda task: built.append(task.key)
+    with contextlib.closing(Sqlite(watched)) as source:
+        source.put(row("a"), row("b", "/größe"), row("c"))
+        query = "SELECT key, expression, target, retry AS nice FROM task_definitions"
+        attach(watched, source, query=query)
+        watched.start().wait_program("b", "/größe")
+        for nice in (1, 2):
+            update(nice)
+            assert built == ["b"]
 
 
 def test_a_hung_source_delays_nothing(watched, server):
