@@ -33,7 +33,12 @@ def read_file(path: str) -> tuple[bytes, os.stat_result]:
 def is_open_for_writing(path: str) -> bool:
     """The kernel grants no read lease on such a file. False if it will not say."""
     try:
-        fd = os.open(path, _READ)
+        with contextlib.ExitStack() as opened:
+            opened.callback(os.close, held := os.open(path, os.O_PATH))
+            # A link may lead to a device, and merely opening one can set it off.
+            if not stat.S_ISREG(os.fstat(held).st_mode):
+                return False
+            fd = os.open(f"/proc/self/fd/{held}", _READ)
     except OSError:
         return False
     try:
