@@ -102,6 +102,7 @@ class FolderFollower(Follower):
         watcher, found = self._watcher, {}
         paths = watcher.saved - watcher.writing.keys()
         watcher.saved = watcher.saved - paths  # a set never shrinks in place
+        self.loader.begin()
         for path in sorted(paths):
             file = self._folder.file(path)
             self._newcomers.pop(path, None)

@@ -118,12 +118,13 @@ class SqliteFollower(_LocalFollower):
     _SECOND_LOOKS = (0.25, 1.0, 4.0, 15.0)
     # A reader can make a writer's commit wait, so let a burst of them finish.
     _QUIET, _MOST_DELAY = 0.03, 0.5
+    _SAVED_UP = 15.0  # seconds of rest that count toward later readings
 
     def __init__(self, loader: Loader, post: Callable[[Step], None]) -> None:
         super().__init__(loader, post)
         self._looks: list[float] = []
         self._log = ""
-        self._cost = 0.0
+        self._cost = self._rested_at = 0.0
 
     def look(self, afresh: bool, allow_empty: bool) -> bool:
         watcher, path = self.watcher, self.source.location
@@ -142,7 +143,7 @@ class SqliteFollower(_LocalFollower):
         watcher.end()
         began = time.monotonic()
         self.deliver(self.read(afresh), allow_empty)
-        self._cost = time.monotonic() - began
+        self._cost = 0 if afresh else time.monotonic() - began
         return True
 
     def wait(self) -> None:
@@ -153,7 +154,8 @@ class SqliteFollower(_LocalFollower):
         if not watcher.rescan:
             return
         # An application that never stops writing gets a tenth of this thread's time.
-        earliest = began + min(10 * self._cost, 2.0)
+        since = max(self._rested_at, time.monotonic() - self._SAVED_UP)
+        earliest = self._rested_at = min(since + 10 * self._cost, began + 2)
         latest = max(earliest, time.monotonic() + self._MOST_DELAY)
         self.sleep(max(0, earliest - time.monotonic()))
         while watcher.rescan and time.monotonic() < latest:

@@ -42,10 +42,15 @@ class Loader:
         self.settings, self.source, self._veto, self._loaded = settings, source, veto, loaded
         self._defaults = _defaults_for(source, settings.defaults)
         self._account = functools.cache(find_user)
+        self._is_barred = functools.lru_cache(256)(is_barred)
         self._uid = os.geteuid()
         self._root = settings.place.root
         service_user = SERVICE_USER if self._root is None else None
         self._usual_user = source.users[0] if source.users else service_user
+
+    def begin(self) -> None:
+        """A reading starts. Within one, a path that many tasks name is looked at once."""
+        self._is_barred.cache_clear()
 
     def entries(self, file: str, parse: Callable[[], Iterable[Definition]]) -> list[Entry]:
         """Whatever goes wrong with a file or row becomes its problem, and nobody else's."""
@@ -131,7 +136,7 @@ class Loader:
             script = os.path.join(task["cwd"] or "/", target.argv[0])
             if self.source.users and task["user"]:  # or it could ask root what a folder holds
                 account = _within("user", self._account, task["user"])
-                barred = account.uid and is_barred(account, script, os.R_OK)
+                barred = account.uid and self._is_barred(account, script, os.R_OK)
                 _refuse_if(barred, "target", _barred(account, script))
             if os.path.isfile(script) and not os.access(script, os.X_OK):
                 task["target"] = FileTarget(("python3", *target.argv))
@@ -173,26 +178,26 @@ class Loader:
                 for name in own["exclusive"]
             )
         if task["user"] and (account := _within("user", self._account, task["user"])).uid != 0:
-            _confine_to(account, task, own.get("limits", {}))
+            self._confine_to(account, task, own.get("limits", {}))
 
-
-def _confine_to(account: User, task: Arguments, limits: Mapping[str, Any]) -> None:
-    beyond = f"is more than {account.name} may have, and this source cannot grant it"
-    if task.get("group"):
-        _refuse_if(find_group(task["group"]).gr_gid not in account.groups, "group", beyond)
-    _refuse_if(task.get("nice", 0) < 0, "nice", beyond)
-    _refuse_if(task.get("allow_setuid"), "allow_setuid", beyond)
-    _refuse_if((limits.get("io_weight") or 0) > _USUAL_IO_WEIGHT, "limits.io_weight", beyond)
-    most_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _USUAL_OPEN_FILES)
-    _refuse_if((limits.get("open_files") or 0) > most_files, "limits.open_files", beyond)
-    files = [(f"secrets.{name}", path, os.R_OK) for name, path in task.get("secrets", ())]
-    files.append(("env_file", task.get("env_file", ""), os.R_OK))
-    files.append(("cwd", task["cwd"] or "", os.X_OK))
-    if isinstance(task["target"], FileTarget):
-        files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
-    for field, path, wanted in files:
-        barred = path.startswith("/") and is_barred(account, path, wanted)
-        _refuse_if(barred, field, _barred(account, path))
+    def _confine_to(self, account: User, task: Arguments, limits: Mapping[str, Any]) -> None:
+        beyond = f"is more than {account.name} may have, and this source cannot grant it"
+        if task.get("group"):
+            _refuse_if(find_group(task["group"]).gr_gid not in account.groups, "group", beyond)
+        _refuse_if(task.get("nice", 0) < 0, "nice", beyond)
+        _refuse_if(task.get("allow_setuid"), "allow_setuid", beyond)
+        _refuse_if((limits.get("io_weight") or 0) > _USUAL_IO_WEIGHT, "limits.io_weight", beyond)
+        if open_files := limits.get("open_files"):
+            most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _USUAL_OPEN_FILES)
+            _refuse_if(open_files > most, "limits.open_files", beyond)
+        files = [(f"secrets.{name}", path, os.R_OK) for name, path in task.get("secrets", ())]
+        files.append(("env_file", task.get("env_file", ""), os.R_OK))
+        files.append(("cwd", task["cwd"] or "", os.X_OK))
+        if isinstance(task["target"], FileTarget):
+            files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
+        for field, path, wanted in files:
+            if path.startswith("/") and self._is_barred(account, path, wanted):
+                raise PartError(field.split("."), _barred(account, path))
 
 
 def _barred(account: User, path: str) -> str:

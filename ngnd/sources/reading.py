@@ -38,6 +38,7 @@ class ListReader:
     def load(self, rows: list[Any]) -> list[Entry]:
         """Uses up what `fetch` gave, so that the tasks can have the rows' memory."""
         seen, entries = {}, []
+        self._loader.begin()
         rows.reverse()
         while rows:
             mark = _mark(row := rows.pop())

@@ -113,6 +113,15 @@ def test_a_row_gets_nothing_that_its_user_lacks(service, app):
     assert (fine.exclusive, fine.origin.trusted) == (("db@app",), False)
 
 
+def test_an_edit_is_judged_by_the_modes_that_files_have_now(service, app):
+    (shared := service.write("shared.env", "A=b")).chmod(0o644)
+    app(early={"env_file": str(shared)})
+    service.start().wait_program("early", "true")
+    shared.chmod(0o600)
+    app(late={"env_file": str(shared)})
+    assert service.wait_problem("may not read").key == "late"
+
+
 def test_a_source_can_be_granted_channels_locks_and_pings(service, app):
     grants = {"channels": "ops", "locks": "db", "ping": True}
     wants = {"notify": {"to": "ops"}, "exclusive": "db", "ping": "http://127.0.0.1:1/"}
