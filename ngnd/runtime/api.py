@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import json
 import os
 import re
-import urllib.request
-from http.client import HTTPException, HTTPResponse, IncompleteRead, InvalidURL
-from urllib.error import URLError
 from urllib.parse import quote, unquote, urlsplit
 
 from ngnd import __version__
 from ngnd.runtime.results import describe, storable
+from ngnd.runtime.transport import Transport
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from http.client import HTTPResponse
 
     from ngnd.core.messages import Brief, Message
     from ngnd.runtime.channel import Channel
@@ -34,19 +34,9 @@ class ApiCall:
         self._channel = channel
         self._secrets = channel.secrets
         self._unknown: set[str] = set()
-        self._request: urllib.request.Request | None = None
-        # No handler for redirects, errors or other schemes is added, so none applies.
-        self._opener = urllib.request.OpenerDirector()
-        self._opener.addheaders = [("User-Agent", f"ngnd/{__version__}")]
-        self._opener.add_handler(urllib.request.ProxyHandler())
-        self._opener.add_handler(urllib.request.HTTPHandler())
+        self._open: Callable[[], HTTPResponse] | None = None
         with contextlib.suppress(ValueError):
-            self._request = self._build(brief["target"])
-        if self._request and self._request.type == "https":
-            import ssl
-
-            context = ssl.create_default_context()
-            self._opener.add_handler(urllib.request.HTTPSHandler(context=context))
+            self._open = self._build(brief["target"])
         "".encode("idna")  # loads the codec ahead of the tick
 
     def run(self) -> int:
@@ -57,17 +47,18 @@ class ApiCall:
         return int(outcome["status"] != "success")
 
     def _send(self) -> Message:
+        from http.client import HTTPException, InvalidURL
+
         try:
-            if self._request is None:
+            if self._open is None:
                 raise ValueError
-            with self._opener.open(self._request) as response:
+            with self._open() as response:
                 result = self._read(response)
-        except URLError as error:
-            cause = error.reason if isinstance(error.reason, BaseException) else error
-            return {"status": "failure", "reason": "throw", "detail": describe(cause)}
+        except OSError as error:  # first, as a refused certificate is a ValueError too
+            return {"status": "failure", "reason": "throw", "detail": describe(error)}
         except (ValueError, InvalidURL):
             return {"status": "failure", "reason": "spawn", "detail": UNSENDABLE, "retry": False}
-        except (OSError, HTTPException) as error:
+        except HTTPException as error:
             return {"status": "failure", "reason": "throw", "detail": describe(error)}
         if 200 <= response.status < 300:
             return {"status": "success", "result": result}
@@ -85,18 +76,18 @@ class ApiCall:
 
         return re.sub(VARIABLE, value, text)
 
-    def _build(self, target: Message) -> urllib.request.Request:
+    def _build(self, target: Message) -> Callable[[], HTTPResponse]:
         url, login = self._locate(target["url"])
         body = None if target["body"] is None else self._expand(target["body"])
         data = None if body is None else os.fsencode(body)
-        request = urllib.request.Request(url, data, method=target["method"] or "POST")
+        headers = {"User-Agent": f"ngnd/{__version__}"}
         if login is not None:
-            request.add_header("Authorization", "Basic " + base64.b64encode(login).decode())
+            headers["Authorization"] = "Basic " + base64.b64encode(login).decode()
         if body is not None:
-            request.add_header("Content-Type", _content_type(body))
+            headers["Content-Type"] = _content_type(body)
         for name, value in target["headers"]:
-            request.add_header(name, os.fsencode(self._expand(value)).decode("latin-1"))
-        return request
+            headers[name.title()] = os.fsencode(self._expand(value)).decode("latin-1")
+        return functools.partial(Transport(url).open, target["method"] or "POST", headers, data)
 
     def _locate(self, template: str) -> tuple[str, bytes | None]:
         """The URL less its login, and that. A secret is escaped to suit the part that it is in."""
@@ -114,6 +105,8 @@ class ApiCall:
         return f"{parts.scheme}://{host}{quote(rest, URL_SYNTAX)}", login.encode() if at else None
 
     def _read(self, response: HTTPResponse) -> object:
+        from http.client import IncompleteRead
+
         body = response.read(MAX_BODY)
         size = len(body)
         # Read to the end: hanging up early may cancel the work that the server is doing.

@@ -1,5 +1,6 @@
 """The program that a Python, api or handler job starts as. Any Python may run it, by its path."""
 
+import gc
 import os
 import sys
 
@@ -18,6 +19,7 @@ def import_package() -> None:
 if __name__ == "__main__":
     if sys.version_info < OLDEST:
         sys.exit(sys.executable + " is too old: ngnd runs tasks on Python 3.9 or later")
+    gc.disable()  # until all is loaded, which leaves little garbage
     import_package()
     from ngnd.runtime.main import main
 

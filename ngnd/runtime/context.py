@@ -7,7 +7,7 @@ import time
 from _thread import allocate_lock
 
 from ngnd.core.messages import MAX_NAME, MAX_VALUE
-from ngnd.runtime.slot import RunInfo, millis, now
+from ngnd.runtime.slot import LEASE, LOCK_TTL, RunInfo, millis, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from ngnd.runtime.locks import Lock
     from ngnd.runtime.queue.queue import Queue
     from ngnd.runtime.slot import Duration
-
-LOCK_TTL = "60s"
 
 
 def _text(value: object, what: str, limit: int = MAX_NAME) -> str:
@@ -150,8 +148,7 @@ class TaskContext:
 
         if not _text(name, "a lock's name"):
             raise ValueError("a lock's name is empty")
-        if ttl != LOCK_TTL:
-            millis(ttl, "ttl")  # only checked: a dead holder's lock is freed at once
+        millis(ttl, "ttl")  # only checked: a dead holder's lock is freed at once
         patience = None if wait is True else millis(wait or 0, "wait")
         return Lock(self._channel, self.run, name, patience)
 
@@ -161,7 +158,7 @@ class TaskContext:
         db: Database | None = None,
         max_attempts: int = 3,
         backoff: Duration | Mapping[str, Duration] = "next-tick",
-        lease: Duration = "10m",
+        lease: Duration = LEASE,
     ) -> Queue:
         """A queue of jobs in `db`, or else in the task's own database: see ngn-queues(7)."""
         from ngnd.runtime.queue.queue import Queue

@@ -27,6 +27,7 @@ def main() -> int:
     try:
         run = _prepare(channel.brief(), channel)
         gc.freeze()  # no collection, at the tick or at exit, need look at what is loaded by now
+        gc.enable()
         channel.send({"op": "ready"})
     except ConnectionError:
         return 0  # discarded while it was loading

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
+
+from ngnd.runtime.calls import VARARGS
 
 TYPE_CHECKING = False  # spares each job the import of typing
 if TYPE_CHECKING:
@@ -27,6 +29,10 @@ def checked_injects(injects: Injects) -> dict[str, Callable[[], object]]:
 
 def wants_context(function: Callable[..., object]) -> bool:
     """Whether to pass a context to a user's function. Not if it does without, or has defaults."""
+    if type(function) is FunctionType and not vars(function):  # spares most runs the import
+        code = function.__code__
+        defaults = len(function.__defaults__ or ()) + len(function.__kwdefaults__ or ())
+        return code.co_argcount + code.co_kwonlyargcount > defaults or bool(code.co_flags & VARARGS)
     from inspect import signature
 
     try:

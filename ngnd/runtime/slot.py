@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     Duration = str | timedelta | Literal[0]
 
 
+# Defaults, which need not cost every run the import of the parser.
+LOCK_TTL, LEASE, MAX_BACKOFF = "60s", "10m", "1d"
+_KNOWN = {LOCK_TTL: 60_000, LEASE: 600_000, MAX_BACKOFF: 86_400_000}
+
+
 def now() -> int:
     return time.time_ns() // 1_000_000
 
@@ -24,6 +29,8 @@ def now() -> int:
 def millis(duration: object, field: str) -> int:
     """A duration such as "30s", or a timedelta, in milliseconds."""
     if isinstance(duration, str):
+        if duration in _KNOWN:
+            return _KNOWN[duration]
         from ngnd.core.units import parse_duration
 
         try:

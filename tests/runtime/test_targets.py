@@ -1,6 +1,7 @@
 """The api and handler targets."""
 
 import base64
+import functools
 import json
 import shutil
 import socket
@@ -9,6 +10,7 @@ import subprocess
 
 import pytest
 
+from ngnd.runtime.registry import wants_context
 from tests.support import need
 from tests.support.tasks import trigger
 
@@ -65,7 +67,7 @@ def test_a_refused_connection_is_a_throw_that_names_no_password(call):
 
 def test_https_checks_the_certificate(call, site, tmp_path):
     need(shutil.which("openssl"), "openssl is not installed")
-    certificate, private = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    certificate, private = str(tmp_path / "cert.pem"), str(tmp_path / "private.key")
     options = "-x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     files = ["-out", certificate, "-keyout", private]
     subprocess.run(["openssl", "req", *options.split(), *files], check=True, capture_output=True)
@@ -74,7 +76,30 @@ def test_https_checks_the_certificate(call, site, tmp_path):
     site.get_request = lambda: (context.wrap_socket(site.socket.accept()[0], True), None)
     url = site.url.replace("http", "https")
     assert "CERTIFICATE_VERIFY_FAILED" in call(url)["detail"]
-    assert call(url, {"env": {"SSL_CERT_FILE": certificate}})["result"] == "hello"
+    subprocess.run(["openssl", "rehash", tmp_path], check=True, capture_output=True)
+    unused_proxy = {"https_proxy": "http://127.0.0.1:1", "no_proxy": "127.0.0.1"}
+    for roots in {"SSL_CERT_FILE": certificate}, {"SSL_CERT_DIR": str(tmp_path)}:
+        assert call(url, {"env": roots})["result"] == "hello"
+        assert call(url, {"env": roots | unused_proxy})["result"] == "hello"
+    assert "CERTIFICATE_VERIFY_FAILED" in call(url, {"env": unused_proxy})["detail"]
+    assert len(site.seen) == 4
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+def test_a_request_is_the_same_through_a_proxy(call, site, proxied):
+    env = {"http_proxy": site.url, "no_proxy": ""} if proxied else {}
+    headers = {"user-agent": "mine", "CONTENT-TYPE": "text/csv"}
+    assert call(site.url + "/?a=1", {"env": env}, body="1,2", headers=headers)["result"] == "hello"
+    (request,) = site.seen
+    assert (request.path, request.body) == (site.url * proxied + "/?a=1", "1,2")
+    assert sorted(request.headers.items()) == [
+        ("Accept-Encoding", "identity"),
+        ("Connection", "close"),
+        ("Content-Length", "3"),
+        ("Content-Type", "text/csv"),
+        ("Host", site.url.removeprefix("http://")),
+        ("User-Agent", "mine"),
+    ]
 
 
 def test_secrets_and_logins_are_sent_and_not_kept(call, site, tmp_path):
@@ -108,6 +133,15 @@ def test_a_long_answer_is_cut_and_leaves_no_half_of_a_secret(call, site, tmp_pat
     row = call(site.url, {"secrets": {"TOKEN": str(tmp_path / "token")}})
     assert (row["status"], row["result"]) == ("success", "x" * (65536 - 5))
     assert "kept the first" in row["log"]
+
+
+@pytest.mark.parametrize(
+    "parameters", ["", "a", "a=1", "a, b=1", "*a", "**a", "*, a", "*, a=1", "a=1, /", "a=1, *b"]
+)
+def test_a_plain_function_is_read_as_its_signature_would_be(parameters):
+    function = eval(f"lambda {parameters}: None")
+    wrapped = functools.wraps(function)(lambda *a, **k: None)
+    assert wants_context(function) == wants_context(wrapped)
 
 
 def test_handlers(project):

@@ -11,7 +11,7 @@ from ngnd.runtime.queue import claims, counts, layout, leases
 from ngnd.runtime.queue import job as rows
 from ngnd.runtime.queue.job import Job, whole
 from ngnd.runtime.results import describe
-from ngnd.runtime.slot import millis, now
+from ngnd.runtime.slot import MAX_BACKOFF, millis, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     Filter = Mapping[str, Any]
 
 NEXT_TICK = "next-tick"
-MAX_BACKOFF = "1d"  # unless the backoff names its own
 FILTERS = {"group": "{} IN", "group_not_in": "{} NOT IN", "key": "key IN"}
 SETBACKS = {
     "lost": ("warning", "had passed to another worker"),
