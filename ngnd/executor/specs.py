@@ -59,9 +59,7 @@ def spec(launch: Launch, around: Surroundings) -> Spec:
         spool=None,
         journal=around.journal,
         refusal=None,
-        argv=list(target.argv)
-        if isinstance(target, FileTarget)
-        else [task.python or sys.executable, BOOT],
+        argv=_argv(task),
         brief=None if plain else _brief(launch, around),
         condition=list(task.condition) if task.condition else None,
         success_codes=list(task.success_codes),
@@ -102,6 +100,13 @@ def spec(launch: Launch, around: Surroundings) -> Spec:
         allow_setuid=task.allow_setuid,
         tail=2 * limits.output if task.notify and task.notify.output else around.tail,
     )
+
+
+def _argv(task: Task) -> list[str]:
+    if isinstance(task.target, FileTarget):
+        return list(task.target.argv)
+    bare = ["-S"] if isinstance(task.target, ApiTarget) else []  # it needs no site-packages
+    return [task.python or sys.executable, *bare, BOOT]
 
 
 def inheritable(env: Mapping[str, str]) -> dict[str, str]:
