@@ -7,7 +7,7 @@ import fcntl
 import os
 import signal
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ngnd.core.problem import InvalidError
 from ngnd.system.paths import Step, trail
@@ -16,13 +16,19 @@ MAX_FILE = 4 << 20
 
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # or opening a FIFO would hang
 
+Probe = Callable[[str, os.stat_result, int], None]  # is given a file's path, status and descriptor
 
-def read_file(path: str) -> tuple[bytes, os.stat_result]:
-    fd = os.open(path, _READ)
+
+def read_file(
+    path: str, probe: Probe | None = None, flags: int = 0
+) -> tuple[bytes, os.stat_result]:
+    fd = os.open(path, _READ | flags)
     try:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             raise InvalidError("is not an ordinary file")
+        if probe:
+            probe(path, status, fd)
         if status.st_size > MAX_FILE:
             raise InvalidError(f"is over {MAX_FILE >> 20}M; split it")
         return os.read(fd, status.st_size), status
@@ -30,15 +36,10 @@ def read_file(path: str) -> tuple[bytes, os.stat_result]:
         os.close(fd)
 
 
-def is_open_for_writing(path: str) -> bool:
+def is_open_for_writing(file: str | int) -> bool:
     """The kernel grants no read lease on such a file. False if it will not say."""
     try:
-        with contextlib.ExitStack() as opened:
-            opened.callback(os.close, held := os.open(path, os.O_PATH))
-            # A link may lead to a device, and merely opening one can set it off.
-            if not stat.S_ISREG(os.fstat(held).st_mode):
-                return False
-            fd = os.open(f"/proc/self/fd/{held}", _READ)
+        fd = file if isinstance(file, int) else os.open(file, _READ)
     except OSError:
         return False
     try:
@@ -48,7 +49,8 @@ def is_open_for_writing(path: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     finally:
-        os.close(fd)
+        if fd is not file:
+            os.close(fd)
     return False
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import errno
 import os
-import stat
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ngnd.core.definition import Definition, file_error
 from ngnd.core.globs import matcher
 from ngnd.core.problem import InvalidError
 from ngnd.core.yaml_text import yaml_definitions
-from ngnd.sources.files import read_file, why_unreadable
+from ngnd.sources.files import Probe, read_file, why_unreadable
 from ngnd.system.trust import only_root_can_change, others_can_change
 
 MAX_FILES = 100_000
@@ -58,13 +58,17 @@ class FolderSource:
     def key_of(self, path: str) -> str:
         return path[len(self.path) + 1 :].rpartition(".")[0]
 
-    def file(self, path: str) -> TaskFile:
+    def file(self, path: str, probe: Probe | None = None) -> TaskFile:
         try:
-            data, status = read_file(path)
             fault = None
+            try:
+                data, status = read_file(path, probe, os.O_NOFOLLOW if self._root_only else 0)
+            except OSError as error:
+                if error.errno != errno.ELOOP:
+                    raise
+                data, status = read_file(path, probe)
+                fault = only_root_can_change(path)  # a link, so the whole way counts
             if self._root_only:
-                linked = stat.S_ISLNK(os.lstat(path).st_mode)
-                fault = only_root_can_change(path) if linked else None
                 fault = others_can_change(path, status) or fault
             return TaskFile(path, self.key_of(path), b"" if fault else data, fault, status)
         except (OSError, InvalidError) as error:

@@ -104,11 +104,8 @@ class FolderFollower(Follower):
         watcher.saved = watcher.saved - paths  # a set never shrinks in place
         self.loader.begin()
         for path in sorted(paths):
-            file = self._folder.file(path)
+            file = self._folder.file(path, self._probe)
             self._newcomers.pop(path, None)
-            is_emptied = not file.data and not file.fault and path in self._known
-            if is_emptied or path.rpartition("/")[0] in watcher.newly_watched:
-                watcher.suspect(path, file.status)
             if file.status or os.path.lexists(path):
                 self._missing.pop(path, None)
                 found[path] = (_mark(file.status), file_entries(self.loader, file))
@@ -120,6 +117,11 @@ class FolderFollower(Follower):
         for path in found.keys() & (watcher.saved | watcher.writing.keys()):
             del found[path]
         return found
+
+    def _probe(self, path: str, status: os.stat_result, fd: int) -> None:
+        is_emptied = not status.st_size and path in self._known
+        if is_emptied or path.rpartition("/")[0] in self._watcher.newly_watched:
+            self._watcher.suspect(path, status, fd)
 
     def _post(self, found: dict[str, Reading | None]) -> None:
         # A new file may be a missing one renamed, and then both must change in one step.

@@ -83,7 +83,9 @@ class Watcher:
         self._want(os.path.dirname(path), _NAMES & ~i.ATTRIB, os.path.basename(path), None)
         self._want(path, i.MODIFY, "", None)
 
-    def suspect(self, path: str, status: os.stat_result | None = None) -> None:
+    def suspect(
+        self, path: str, status: os.stat_result | None = None, fd: int | None = None
+    ) -> None:
         """A file may be half-written with no event to say so: if nobody was watching, or if it
         is empty, since a truncation shows before its event is sent."""
         try:
@@ -91,7 +93,7 @@ class Watcher:
         except OSError:
             return
         left = status.st_mtime + ABANDONED - time.time() if status.st_size else ABANDONED
-        if left > 0 and is_open_for_writing(path):
+        if left > 0 and is_open_for_writing(path if fd is None else fd):
             self.writing[path] = time.monotonic() + min(left, ABANDONED)
 
     def wait(self, until: float | None) -> None:
