@@ -212,6 +212,8 @@ class Daemon:
         for problem in problems:
             if problem not in known:
                 log.error("%s", problem)
+        for file in sorted({old.file for old in known} - {new.file for new in problems}):
+            log.info("%s: the problem is gone", file)
         self.problems = self._status.problems = problems
         self.books.problems(problems)
         self._status.send()

@@ -118,6 +118,7 @@ def test_a_typo_is_explained_and_the_last_good_version_goes_on(box):
 
     box.write("job.yaml", good)
     box.sh("systemctl reload ngnd && ngn status")
+    assert "job.yaml: the problem is gone" in box.sh("journalctl --sync; journalctl -n 9 -u ngnd")
 
 
 def test_reload_reads_the_settings_and_keeps_the_old_ones_if_they_are_bad(box):
