@@ -18,6 +18,7 @@ from ngnd.system import clock, scope
 from ngnd.system.threads import Workers
 
 HURRIED, AT_LEISURE = 0.002, 0.025  # seconds before a look, as the tick is near or far
+PER_MOVE = 0.0003  # and at least this for each, or looking would keep a processor busy
 SUSPICION = 0.1  # seconds without an arrival, after which to ask why
 RETRY_AFTER, RETRY_FOR = 0.25, 90  # seconds, while systemd or the bus is away
 TRIES = 3  # scopes that systemd may agree to, and then fail to start
@@ -62,7 +63,7 @@ class Scopes:
         if self._moves and self._timer is None:
             left = (min(move.launch.run.due_at for move in self._moves) - clock.now()) / 1000
             quiet = min(self._loop.time() - self._quiet_since, SUSPICION)
-            wait = max(HURRIED, min(left / 10, AT_LEISURE), quiet / 2)
+            wait = max(HURRIED, PER_MOVE * len(self._moves), min(left / 10, AT_LEISURE), quiet / 2)
             self._timer = self._loop.call_later(wait, self._look)
 
     def _look(self) -> None:
