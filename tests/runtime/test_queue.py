@@ -158,6 +158,16 @@ def test_users_own_sql_is_safe(ctx):
     assert queue.stats()["dead"] == 1
 
 
+def test_an_add_writes_little_more_than_one_page(ctx):
+    queue = ctx.queue("q")
+    ctx.sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    for n in range(500):
+        queue.add({"payload": n, "group": n % 3})
+        assert queue.stats()["ready"] == n + 1
+    assert ctx.sqlite.execute("PRAGMA wal_checkpoint").rows[0]["log"] < 500 * 1.5
+    assert ctx.sqlite.execute("SELECT 1 FROM _ngn_jobs WHERE group_id IS NULL").rows[128:] == []
+
+
 def test_pruning_forgets_a_group_and_its_other_jobs_can_come_back(ctx):
     queue = ctx.queue("q", max_attempts=1)
     queue.add({"key": name, "group": "a"} for name in ("done", "dead"))
@@ -210,13 +220,14 @@ def test_claims_agree_with_the_plain_rules(ctx, clock, monkeypatch, seed):
         queue.add({"group": group, "priority": priority, "delay": dice.choice([0, 0, "9s"])})
         if dice.random() < 0.1:
             dice.choice([queue.park, queue.reopen])({"group": dice.choice("abcde")})
-        if dice.random() < 0.15:
+        if dice.random() < 0.3:
             meddle(dice, queue)
         if held and dice.random() < 0.8:
             settle = dice.choice([queue.complete, queue.fail, queue.release])
             settle(held.pop(dice.randrange(len(held))))
         limit = dice.choice([1, 1, 3])
         taken = queue.claim(limit) if dice.random() < 0.5 else None
+        ctx.sqlite.execute("UPDATE _ngn_jobs SET created_at = id")  # copies too age in order
         rows = ctx.sqlite.execute("SELECT * FROM _ngn_jobs WHERE queue = 'q'").rows
         counts = Counter(row["status"] for row in rows)
         ages = [clock.now - row["created_at"] for row in rows if row["status"] == "ready"]
@@ -234,9 +245,14 @@ def meddle(dice, queue):
     if dice.random() < 0.3:
         queue.prune(0, dice.sample(["done", "dead", "parked"], 2))
         return
-    ids = queue.db.execute("SELECT id FROM _ngn_jobs WHERE status != 'leased'").rows
+    ids = queue.db.execute("SELECT id FROM _ngn_jobs WHERE status != 'leased' ORDER BY id").rows
+    columns = [row["name"] for row in queue.db.execute("PRAGMA table_info(_ngn_jobs)")][1:]
     change = dice.choice(
         [
+            *(
+                f"INSERT OR IGNORE INTO _ngn_jobs SELECT {id}, {', '.join(columns)} FROM _ngn_jobs"
+                for id in ("NULL", "id - 1", "id + 500")
+            ),
             "DELETE FROM _ngn_jobs",
             "UPDATE _ngn_jobs SET status = 'dead', wake_at = NULL",
             "UPDATE _ngn_jobs SET status = 'ready', attempts = 0",
@@ -244,7 +260,9 @@ def meddle(dice, queue):
             "UPDATE _ngn_jobs SET queue = CASE queue WHEN 'q' THEN 'other' ELSE 'q' END",
         ]
     )
-    queue.db.execute(f"{change} WHERE id = ?", dice.choice(ids))
+    queue.db.execute(
+        f"{change} WHERE id = ?", dice.choice(ids[-3:] if dice.random() < 0.5 else ids)
+    )
 
 
 def check_claim(taken, limit, rows, now):

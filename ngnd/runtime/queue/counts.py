@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ngnd.runtime.queue.job import STATUSES
+from ngnd.runtime.queue.job import STATUSES, each_status
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,17 +18,21 @@ _FIRST_BACK = """(
     WHERE queue = name AND status = 'ready' AND NOT fresh ORDER BY id LIMIT 1
 )"""
 _STATS = f"""
-    SELECT {", ".join(STATUSES)}, (
-        SELECT max(? - min(created_at), 0) FROM _ngn_jobs
-        WHERE id = {_FIRST_FRESH} OR id = {_FIRST_BACK}
-    ) FROM _ngn_queues WHERE name = ?
+    SELECT {each_status("coalesce(sum(@), 0)")}, max(:now - min(oldest), 0) FROM (
+        SELECT {each_status("@")}, (
+            SELECT min(created_at) FROM _ngn_jobs WHERE id = {_FIRST_FRESH} OR id = {_FIRST_BACK}
+        ) AS oldest FROM _ngn_queues WHERE name = :queue
+        UNION ALL
+        SELECT {each_status("sum(status = '@')")}, min(CASE status WHEN 'ready' THEN created_at END)
+        FROM _ngn_jobs NOT INDEXED WHERE id > (SELECT through FROM _ngn_filed) AND queue = :queue
+    )
 """
 _ADVANCE = f"UPDATE _ngn_queues SET first_fresh = {_FIRST_FRESH} WHERE name = ?"
 
 
 def stats(db: Connection, queue: str, now: int) -> dict[str, Any]:
-    found = db.execute(_STATS, (now, queue)).fetchall() or [(*[0] * len(STATUSES), None)]
-    return dict(zip((*STATUSES, "oldest_age_ms"), found[0]))  # noqa: B905 - Python 3.9
+    (found,) = db.execute(_STATS, {"now": now, "queue": queue})
+    return dict(zip((*STATUSES, "oldest_age_ms"), found))  # noqa: B905 - Python 3.9
 
 
 def dead(db: Connection, queue: str) -> int:

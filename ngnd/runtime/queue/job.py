@@ -17,13 +17,9 @@ FIELDS = ("key", "group", "payload", "priority", "delay", "max_attempts")
 STATUSES = ("ready", "leased", "done", "dead", "parked")
 
 INSERT = """
-    INSERT INTO _ngn_jobs (
-        queue, key, group_key, payload, priority, max_attempts, wake_at, created_at, updated_at,
-        group_id
-    ) VALUES (
-        ?, ?, ?, ?, ?, ?, ?, ?, ?,
-        (SELECT id FROM _ngn_groups WHERE queue = ? AND name = ?)
-    ) ON CONFLICT DO NOTHING
+    INSERT INTO _ngn_jobs
+    (queue, key, group_key, payload, priority, max_attempts, wake_at, created_at, updated_at)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING
 """
 COLUMNS = """
     priority, id, attempts, max_attempts, key, group_key, payload, last_error, created_at, status
@@ -94,21 +90,23 @@ def to_row(job: Mapping[str, Any], queue: str, max_attempts: int, now: int) -> t
     payload = _to_json(job.get("payload"))
     if len(payload) > MAX_PAYLOAD:
         raise ValueError(f"a payload is over {MAX_PAYLOAD} bytes as JSON; keep it in a table")
-    group = "" if group is None else name(group, "group")
     wait = 0 if delay is None else millis(delay, "delay")
     return (
         queue,
         None if key is None else name(key, "key"),
-        group,
+        "" if group is None else name(group, "group"),
         payload,
         0 if priority is None else whole(priority, "priority", -(1 << 62)),
         max_attempts if tries is None else whole(tries, "max_attempts", 1),
         now + wait if wait else None,
         now,
         now,
-        queue,
-        group,
     )
+
+
+def each_status(sql: str) -> str:
+    """A list of `sql`, with each status in place of its @."""
+    return ", ".join(sql.replace("@", status) for status in STATUSES)
 
 
 def name(value: object, field: str) -> str:

@@ -11,16 +11,19 @@ A job that has ended may keep a number that is out of date.
 best one: triggers raise it, and claims correct it. `turn` is its place, and a group that has been
 served goes to the back.
 
-`_ngn_queues` counts jobs by status. An add costs a page for each index that it enters, so none
-lists the ready jobs by age. A job is `fresh` until it first stops being ready, no fresh job lies
-before `first_fresh`, and only those that have come back have an index.
+`_ngn_queues` counts jobs by status. A job is `fresh` until it first stops being ready, and no fresh
+job lies before `first_fresh`. To find the oldest, only those that came back need an index.
+
+A commit pays for each page that it changes, so a new job is only appended, with no `group_id`. The
+jobs past `_ngn_filed.through` are numbered, lined up and counted together, when that is moved up:
+by every so many adds, and by whatever is about to choose among them.
 
 Triggers do the keeping, so that an add is one statement and users' own SQL stays safe.
 """
 
 from __future__ import annotations
 
-from ngnd.runtime.queue.job import STATUSES
+from ngnd.runtime.queue.job import each_status
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,18 +31,30 @@ if TYPE_CHECKING:
 
 ENDED = "status != 'ready' AND status != 'leased'"  # a query must say this to use the index
 
+FILE_EVERY = 128  # jobs
+LARGE = 4096  # characters of payload. Filing writes a row again, which is cheapest at once
+FILE = """
+    UPDATE _ngn_filed SET through = (SELECT max(id) FROM _ngn_jobs)
+    WHERE through < (SELECT max(id) FROM _ngn_jobs);
+"""
+
 _ITS_GROUP = "_ngn_groups WHERE id = new.group_id AND queue = new.queue AND name = new.group_key"
-_NUMBER = """
-    INSERT INTO _ngn_groups (queue, name) VALUES (new.queue, new.group_key) ON CONFLICT DO NOTHING;
+_RAISE = """
+    ON CONFLICT (group_id) DO UPDATE SET priority = excluded.priority
+    WHERE priority < excluded.priority
+"""
+
+
+def _number(which: str) -> str:
+    return f"""
+    INSERT INTO _ngn_groups (queue, name)
+    SELECT DISTINCT queue, group_key FROM _ngn_jobs WHERE {which} ON CONFLICT DO NOTHING;
     UPDATE _ngn_jobs SET group_id = (
-        SELECT id FROM _ngn_groups WHERE queue = new.queue AND name = new.group_key
-    ) WHERE id = new.id;
-"""
-_LINE_UP = f"""
-    INSERT INTO _ngn_line (group_id, queue, name, priority)
-    SELECT id, queue, name, new.priority FROM {_ITS_GROUP}
-    ON CONFLICT (group_id) DO UPDATE SET priority = new.priority WHERE priority < new.priority;
-"""
+        SELECT id FROM _ngn_groups WHERE queue = _ngn_jobs.queue AND name = group_key
+    ) WHERE {which};
+    """
+
+
 _LEAVE_LINE = """
     DELETE FROM _ngn_line WHERE group_id = old.group_id AND wake_at IS NULL AND NOT EXISTS (
         SELECT 1 FROM _ngn_jobs WHERE group_id = old.group_id AND status = 'ready'
@@ -48,23 +63,26 @@ _LEAVE_LINE = """
 """
 
 
-def _each_status(sql: str) -> str:
-    return ", ".join(sql.replace("@", status) for status in STATUSES)
+def _count_in(which: str) -> str:
+    return f"""
+    INSERT INTO _ngn_queues
+    SELECT queue, min(id), {each_status("sum(status = '@')")} FROM _ngn_jobs NOT INDEXED
+    WHERE {which} GROUP BY queue
+    ON CONFLICT (name) DO UPDATE SET {each_status("@ = @ + excluded.@")},
+    first_fresh = min(coalesce(first_fresh, excluded.first_fresh), excluded.first_fresh);
+    """
 
 
-_FIRST_FRESH = """first_fresh = CASE WHEN new.fresh AND new.status = 'ready'
-    THEN min(coalesce(first_fresh, new.id), new.id) ELSE first_fresh END"""
-_COUNT_IN = f"""
-    INSERT INTO _ngn_queues VALUES (new.queue, new.id, {_each_status("new.status = '@'")})
-    ON CONFLICT (name) DO UPDATE SET {_each_status("@ = @ + excluded.@")}, {_FIRST_FRESH};
-"""
 _COUNT_OUT = f"""
-    UPDATE _ngn_queues SET {_each_status("@ = @ - (old.status = '@')")} WHERE name = old.queue;
+    UPDATE _ngn_queues SET {each_status("@ = @ - (old.status = '@')")} WHERE name = old.queue;
 """
 _RECOUNT = f"""
-    UPDATE _ngn_queues SET {_each_status("@ = @ + (new.status = '@') - (old.status = '@')")},
-    {_FIRST_FRESH} WHERE name = new.queue;
+    UPDATE _ngn_queues SET {each_status("@ = @ + (new.status = '@') - (old.status = '@')")},
+    first_fresh = CASE WHEN new.fresh AND new.status = 'ready'
+        THEN min(coalesce(first_fresh, new.id), new.id) ELSE first_fresh END
+    WHERE name = new.queue;
 """
+_UNFILED = "id > old.through AND group_id IS NULL"
 
 VERSIONS = {
     "1": f"""
@@ -89,7 +107,8 @@ CREATE TABLE _ngn_jobs (
 CREATE UNIQUE INDEX _ngn_jobs_by_key ON _ngn_jobs (queue, key) WHERE key IS NOT NULL;
 CREATE INDEX _ngn_jobs_ended ON _ngn_jobs (queue, status, updated_at) WHERE {ENDED};
 CREATE INDEX _ngn_jobs_back ON _ngn_jobs (queue) WHERE status = 'ready' AND NOT fresh;
-CREATE INDEX _ngn_jobs_ready ON _ngn_jobs (group_id, wake_at, priority DESC) WHERE status = 'ready';
+CREATE INDEX _ngn_jobs_ready ON _ngn_jobs (group_id, wake_at, priority DESC)
+    WHERE status = 'ready' AND group_id IS NOT NULL;
 CREATE INDEX _ngn_jobs_held ON _ngn_jobs (group_id) WHERE status = 'leased' AND group_key != '';
 CREATE INDEX _ngn_jobs_asleep ON _ngn_jobs (queue, wake_at) WHERE wake_at IS NOT NULL;
 
@@ -113,28 +132,47 @@ CREATE INDEX _ngn_line_in_order ON _ngn_line (queue, wake_at, priority DESC);
 CREATE TABLE _ngn_queues (
     name        TEXT PRIMARY KEY,
     first_fresh INTEGER,
-    {_each_status("@ INTEGER NOT NULL")}
+    {each_status("@ INTEGER NOT NULL")}
 ) WITHOUT ROWID;
 
-CREATE TRIGGER _ngn_count_added AFTER INSERT ON _ngn_jobs BEGIN {_COUNT_IN} END;
-CREATE TRIGGER _ngn_count_changed AFTER UPDATE OF status ON _ngn_jobs
-WHEN new.queue = old.queue BEGIN {_RECOUNT} END;
-CREATE TRIGGER _ngn_count_moved AFTER UPDATE OF queue ON _ngn_jobs
-WHEN new.queue != old.queue BEGIN {_COUNT_OUT} {_COUNT_IN} END;
+CREATE TABLE _ngn_filed (through INTEGER NOT NULL);
+INSERT INTO _ngn_filed VALUES (0);
 
-CREATE TRIGGER _ngn_number_added AFTER INSERT ON _ngn_jobs
-WHEN NOT EXISTS (SELECT 1 FROM {_ITS_GROUP}) BEGIN {_NUMBER} END;
-CREATE TRIGGER _ngn_number_again AFTER UPDATE OF queue, group_key, status ON _ngn_jobs
-WHEN new.status = 'ready' AND NOT EXISTS (SELECT 1 FROM {_ITS_GROUP}) BEGIN {_NUMBER} END;
+CREATE TRIGGER _ngn_job_added AFTER INSERT ON _ngn_jobs
+WHEN new.id - (SELECT through FROM _ngn_filed) NOT BETWEEN 1 AND {FILE_EVERY - 1}
+    OR new.group_id IS NOT NULL OR length(new.payload) > {LARGE}
+BEGIN
+    UPDATE _ngn_jobs SET group_id = NULL WHERE id = new.id AND group_id IS NOT NULL; -- a copy
+    UPDATE _ngn_filed SET through = new.id - 1 WHERE through >= new.id; -- a deleted job's id
+    {FILE}
+END;
+CREATE TRIGGER _ngn_filing AFTER UPDATE ON _ngn_filed WHEN new.through > old.through BEGIN
+    {_count_in(_UNFILED)} {_number(_UNFILED)}
+    INSERT INTO _ngn_line (group_id, queue, name, priority)
+    SELECT group_id, queue, group_key, max(priority) FROM _ngn_jobs NOT INDEXED
+    WHERE id > old.through AND status = 'ready' AND wake_at IS NULL
+    GROUP BY group_id ORDER BY min(id) {_RAISE};
+END;
 
-CREATE TRIGGER _ngn_runnable_added AFTER INSERT ON _ngn_jobs
-WHEN new.status = 'ready' AND new.wake_at IS NULL BEGIN {_LINE_UP} END;
-CREATE TRIGGER _ngn_runnable_again AFTER UPDATE OF group_id, priority, status, wake_at ON _ngn_jobs
-WHEN new.status = 'ready' AND new.wake_at IS NULL BEGIN {_LINE_UP} END;
+CREATE TRIGGER _ngn_job_changed AFTER UPDATE OF status ON _ngn_jobs
+WHEN old.group_id IS NOT NULL AND new.queue = old.queue BEGIN {_RECOUNT} END;
+CREATE TRIGGER _ngn_job_moved AFTER UPDATE OF queue ON _ngn_jobs
+WHEN old.group_id IS NOT NULL AND new.queue != old.queue
+BEGIN {_COUNT_OUT} {_count_in("id = new.id")} END;
+
+CREATE TRIGGER _ngn_job_regrouped AFTER UPDATE OF queue, group_key, status ON _ngn_jobs
+WHEN new.status = 'ready' AND old.group_id IS NOT NULL AND NOT EXISTS (SELECT 1 FROM {_ITS_GROUP})
+BEGIN {_number("id = new.id")} END;
+CREATE TRIGGER _ngn_job_runnable AFTER UPDATE OF group_id, priority, status, wake_at ON _ngn_jobs
+WHEN new.status = 'ready' AND old.group_id IS NOT NULL AND new.wake_at IS NULL BEGIN
+    INSERT INTO _ngn_line (group_id, queue, name, priority)
+    SELECT id, queue, name, new.priority FROM {_ITS_GROUP} {_RAISE};
+END;
 
 CREATE TRIGGER _ngn_job_parked AFTER UPDATE OF status ON _ngn_jobs
 WHEN new.status = 'parked' BEGIN {_LEAVE_LINE} END;
-CREATE TRIGGER _ngn_job_deleted AFTER DELETE ON _ngn_jobs BEGIN {_COUNT_OUT} {_LEAVE_LINE}
+CREATE TRIGGER _ngn_job_deleted AFTER DELETE ON _ngn_jobs WHEN old.group_id IS NOT NULL BEGIN
+    {_COUNT_OUT} {_LEAVE_LINE}
     DELETE FROM _ngn_groups WHERE id = old.group_id AND name != '' AND NOT EXISTS (
         SELECT 1 FROM _ngn_line WHERE group_id = old.group_id UNION ALL
         SELECT 1 FROM _ngn_jobs WHERE group_id = old.group_id AND status = 'ready' UNION ALL

@@ -164,6 +164,7 @@ class Queue:
         shared: bool = False,
     ) -> list[Job] | None:
         """None means commit, then ask again. Jobs found dead on the way go in the tally."""
+        db.execute(layout.FILE)
         if not claims.wake(db, self.name, now(), tally):
             return None
         chosen = claims.choose(db, self.name, most, room, in_turn=in_turn, shared=shared)
@@ -212,6 +213,7 @@ class Queue:
         values.update(queue=self.name, now=now())
         change = change.replace("_ngn_jobs", f"_ngn_jobs INDEXED BY _ngn_jobs_{index}")
         with transaction(self.db.client) as db:
+            db.execute(layout.FILE)
             sql = f"{change} WHERE {where} AND status = "
             changed = sum(db.execute(f"{sql}'{each}'", values).rowcount for each in statuses)
             counts.advance(db, self.name)
