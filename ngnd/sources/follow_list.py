@@ -18,6 +18,9 @@ from ngnd.sources.loader import Loader
 from ngnd.sources.reading import ListReader
 from ngnd.sources.sqlite import create_database
 from ngnd.sources.watcher import Watcher
+from ngnd.system import memory
+
+_MANY = 5000  # rows, whose reading leaves megabytes free
 
 
 class ListFollower(Follower):
@@ -48,7 +51,10 @@ class ListFollower(Follower):
         except (OSError, InvalidError) as error:
             return why_unreadable(error)
         self.rows = len(rows)
-        return self._reader.load(rows)
+        entries = self._reader.load(rows)
+        if self.rows > _MANY:
+            memory.give_back()
+        return entries
 
     def deliver(self, entries: list[Entry] | str, allow_empty: bool) -> None:
         if isinstance(entries, str):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ngnd.core.problem import InvalidError
-from ngnd.core.reconcile import require_list
 from ngnd.core.timing import Millis
-from ngnd.sources.rows import read_json
+from ngnd.sources.rows import json_items, read_json
 from ngnd.sources.sqlite_query import MAX_BYTES, MAX_ROWS, TOO_LARGE
 from ngnd.system import web
 
@@ -26,9 +26,16 @@ class HttpSource:
         self._headers |= headers or {}
 
     def read(self) -> list[Any]:
+        return [*map(read_json, self.read_packed())]
+
+    def read_packed(self) -> list[str]:
+        """Each entry's JSON."""
         with web.request(self._url, self._headers, None, self._seconds) as response:
             body = _body(response)
-        entries = require_list(read_json(body))
+        try:
+            entries = list(islice(json_items(body.decode("utf-8-sig")), MAX_ROWS + 1))
+        except UnicodeDecodeError:
+            raise InvalidError("is not valid JSON in UTF-8") from None
         if len(entries) > MAX_ROWS:
             raise InvalidError(TOO_LARGE)
         return entries

@@ -50,9 +50,10 @@ class PostgresSource:
         return rows
 
 
-def _json_column(text: str | bytes) -> object:
+def _json_column(data: str | bytes) -> object:
     """What cannot be parsed stays text, and is then its own row's fault."""
+    text = data if isinstance(data, str) else data.decode(errors="surrogateescape")
     try:
         return read_json(text, MAX_PARTS // 10)
     except InvalidError:
-        return text if isinstance(text, str) else text.decode(errors="replace")
+        return text

@@ -13,7 +13,7 @@ from ngnd.core.problem import InvalidError
 from ngnd.core.reconcile import Entry
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
 from ngnd.sources.loader import Loader
-from ngnd.sources.rows import RowParser
+from ngnd.sources.rows import RowParser, read_json
 from ngnd.sources.sqlite_query import unpack
 from ngnd.system.trust import only_root_can_change
 
@@ -70,7 +70,8 @@ def _parts(loader: Loader) -> tuple[Callable[[], list[Any]], Callable[[Any], Def
         case "http":
             from ngnd.sources.http import HttpSource
 
-            return HttpSource(source.location, dict(source.headers), source.timeout).read, rows
+            server = HttpSource(source.location, dict(source.headers), source.timeout)
+            return server.read_packed, lambda text: rows(read_json(text))
         case "postgres":
             from ngnd.sources.postgres import PostgresSource
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +13,7 @@ from ngnd.core.definition import Block, Definition, DefinitionError
 from ngnd.core.field_kinds import KEY
 from ngnd.core.fields import FIELDS
 from ngnd.core.problem import InvalidError, Problem
+from ngnd.core.reconcile import require_list
 from ngnd.core.values import Schema
 
 MAX_PARTS = 1_000_000  # of JSON, counted before parsing: each may take 80 bytes
@@ -17,21 +21,39 @@ DEFAULT_QUERY = (
     "SELECT key, expression, target, timezone, enabled, retry, timeout, options"
     " FROM task_definitions"
 )
+_OPENING = re.compile(r"[ \t\r\n]*\[[ \t\r\n]*")
+_BETWEEN = re.compile(r"[ \t\r\n]*(?:,[ \t\r\n]*|(\][ \t\r\n]*\Z))")
 
 
-def read_json(text: str | bytes, most: int = MAX_PARTS) -> Any:
+def read_json(text: str, most: int = MAX_PARTS) -> Any:
     """Objects become blocks, so that a name given twice is noticed."""
-    marks: Any = "[{," if isinstance(text, str) else b"[{,"
-    if len(text) > most and sum(map(text.count, marks)) > most:
-        raise InvalidError(f"has more than {most:,} parts; split it")
+    _refuse_many_parts(text, most)
     try:
-        return (
-            _decode(text) if isinstance(text, str) else json.loads(text, object_pairs_hook=_block)
-        )
+        return _decode(text)
     except json.JSONDecodeError as error:
         raise InvalidError(f"is not valid JSON: {error.msg}, at character {error.pos}") from None
     except (ValueError, RecursionError):
-        raise InvalidError("is not valid JSON in UTF-8, or is nested too deeply") from None
+        raise InvalidError("is not valid JSON, or is nested too deeply") from None
+
+
+def json_items(text: str) -> Iterator[str]:
+    """The text of each item of a list. Parsed all at once, a long one takes ten times its size."""
+    _refuse_many_parts(text, MAX_PARTS)
+    skip = json.JSONDecoder().raw_decode
+    gap = _OPENING.match(text)
+    with contextlib.suppress(ValueError, RecursionError):
+        while gap:
+            end = skip(text, gap.end())[1]
+            yield text[gap.end() : end]
+            if (gap := _BETWEEN.match(text, end)) and gap[1]:
+                return
+    if require_list(read_json(text)):  # which says what is wrong, unless the list is empty
+        raise InvalidError("is not valid JSON")
+
+
+def _refuse_many_parts(text: str, most: int) -> None:
+    if len(text) > most and sum(text.count(mark) for mark in "[{,") > most:
+        raise InvalidError(f"has more than {most:,} parts; split it")
 
 
 def _block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from ngnd.core.chains import MAX_CYCLES, refusals
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import After
-from ngnd.sources.rows import MAX_PARTS, read_json
+from ngnd.sources.rows import MAX_PARTS, json_items, read_json
 from ngnd.sources.source_settings import public_name
 
 
@@ -34,7 +34,7 @@ def test_a_thicket_of_cycles_is_refused_without_walking_each():
     assert refused.keys() == edits.keys()
 
 
-@pytest.mark.parametrize("kind", [str, str.encode])
-def test_json_of_too_many_parts_is_refused_before_it_is_parsed(kind):
+@pytest.mark.parametrize("read", [read_json, lambda text: next(json_items(text))])
+def test_json_of_too_many_parts_is_refused_before_it_is_parsed(read):
     with pytest.raises(InvalidError, match="parts"):
-        read_json(kind("[" + "[]," * MAX_PARTS + "[]]"))
+        read("[" + "[]," * MAX_PARTS + "[]]")

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import json
 import os
+import random
 import socket
 import sqlite3
 import threading
@@ -20,7 +21,7 @@ from ngnd.sources import catalog, http, relay, sqlite_query
 from ngnd.sources.check import check
 from ngnd.sources.lines import LineParser, lines_of
 from ngnd.sources.postgres import PostgresSource
-from ngnd.sources.rows import RowParser
+from ngnd.sources.rows import RowParser, json_items
 from ngnd.sources.sqlite import TABLE, SqliteSource, create_database
 from tests.support import postgres, wait_for
 
@@ -300,6 +301,26 @@ def test_an_http_answer_must_be_a_list_of_bounded_size(server, monkeypatch, chan
     with pytest.raises(InvalidError, match=message):
         http.HttpSource(server.url, {"X-Token": "t"}).read()
     assert server.requests[0]["X-Token"] == "t"
+
+
+def test_a_list_is_split_as_json_would_read_it_however_it_is_damaged():
+    chance = random.Random(1)
+    items = [row("a"), "], [", [1, [2]], None, {}, -1.5]
+    for _ in range(2000):
+        text = json.dumps(
+            chance.sample(items, chance.randrange(4)), indent=chance.choice([None, 1])
+        )
+        at = chance.randrange(len(text) + 1)
+        text = text[:at] + chance.choice(["", *" \n,[]1\f"]) + text[at + chance.randrange(2) :]
+        try:
+            expected = json.loads(text)
+        except ValueError:
+            expected = None
+        if isinstance(expected, list):
+            assert [*map(json.loads, json_items(text))] == expected
+        else:
+            with pytest.raises(InvalidError):
+                list(json_items(text))
 
 
 def test_a_server_that_drips_or_is_silent_is_given_up_on(server):
