@@ -77,7 +77,11 @@ class Database:
 
     def _borrow(self) -> sqlite3.Connection:
         """A connection that is no thread's. A new one would have to read the schema again."""
-        spare = self._spares.pop(os.getpid(), None) or self._connect()
+        spare = self._spares.pop(os.getpid(), None)
+        if spare is None:
+            spare = self._connect()
+            # Or a statement that changes over 64 KiB of pages saves each to a file, to undo them.
+            spare.execute("PRAGMA temp_store = MEMORY")
         self._lent.add(spare)
         return spare
 

@@ -84,6 +84,7 @@ SHAPES = {
     "one group": ('{"group": "g"}', 500),
     "100 groups": ('{"group": n % 100}', 500),
     "a group each": ('{"group": n}', 500),
+    "groups in no order": ('{"group": hex(n * 2654435761 % 2**32)}', 500),
     "a priority each": ('{"priority": n * 7919 % 1000003}', 500),
     "nine in ten delayed": ('{"delay": "1h" if n % 10 else 0, "priority": n % 10}', 50),
     "all mixed": ('{"group": n % 333, "priority": n % 7, "delay": "1h" if n % 2 else 0}', 250),
