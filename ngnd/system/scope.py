@@ -104,20 +104,27 @@ class Manager:
         self._bus.con.close(None, None)
 
     def _tell(self, method: str, arguments: str) -> None:
-        # With no callback, as PyGObject 3.42 leaks a little for each.
-        self._bus.con.call(*SYSTEMD, MANAGER, method, self._parse(arguments), None, 0, -1)
+        # PyGObject leaks a little for each callback in 3.42, and for each left unsaid in 3.50.
+        parsed = self._parse(arguments)
+        self._bus.con.call(*SYSTEMD, MANAGER, method, parsed, None, 0, -1, None, None)
 
     def _call(self, method: str, arguments: str, interface: str = MANAGER) -> Any:
         try:
             if self._bus is None or self._bus.con.is_closed():
-                # Not the shared SystemBus(), which ends the process when the bus restarts.
-                self._bus = self._pydbus.connect(_address())
+                self._connect()
             parsed = self._parse(arguments)
             return self._bus.con.call_sync(*SYSTEMD, interface, method, parsed, None, 0, PATIENCE)
         except self._glib.Error as error:
             name = self._gio.DBusError.get_remote_error(error) or ""
             message = error.message.split(f"{name}: ", 1)[-1]
             raise BusError(name.rpartition(".")[2], message) from None
+
+    def _connect(self) -> None:
+        if self._bus:  # with no GLib loop to let go of it, its socket would stay open
+            with contextlib.suppress(self._glib.Error):
+                self._bus.con.get_stream().close()
+        # Not the shared SystemBus(), which ends the process when the bus restarts.
+        self._bus = self._pydbus.connect(_address())
 
     def _parse(self, arguments: str) -> Any:
         """GLib parses text many times faster than PyGObject packs values."""

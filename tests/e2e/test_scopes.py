@@ -35,3 +35,29 @@ def test_a_scope_that_waits_for_another_unit_is_made_once(box, marker):
     box.sh("touch /srv/test/release")
     [run] = box.wait_runs("marker")
     assert (run["status"], run["unit"]) == ("success", f"ngn-marker-{run['id']}.scope")
+
+
+ASKER = """
+import asyncio, gc, os, subprocess, sys
+from ngnd.system.scope import Manager
+
+def held_after(manager, calls):
+    for _ in range(calls):
+        manager.stop("ngn-absent-1.scope")
+    manager.busy_units()
+    gc.collect()
+    return sys.getallocatedblocks(), len(os.listdir("/proc/self/fd"))
+
+async def main():
+    manager = Manager()
+    blocks, descriptors = held_after(manager, 100)
+    assert held_after(manager, 2000)[0] - blocks < 1000
+    subprocess.run(["systemctl", "restart", "dbus"], check=True)
+    assert held_after(manager, 1)[1] == descriptors
+
+asyncio.run(main())
+"""
+
+
+def test_neither_asking_nor_a_restart_of_the_bus_leaks(box):
+    box.sh("python3 -", stdin=ASKER)
