@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from http.client import HTTPResponse, IncompleteRead
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ngnd.core.problem import InvalidError
 from ngnd.core.timing import Millis
 from ngnd.sources.rows import json_items, read_json
 from ngnd.sources.sqlite_query import MAX_BYTES, MAX_ROWS, TOO_LARGE
 from ngnd.system import web
-
-if TYPE_CHECKING:
-    from http.client import HTTPResponse
 
 
 class HttpSource:
@@ -45,9 +43,13 @@ def _body(response: HTTPResponse) -> bytes:
     if response.status != 200:
         moved = "; redirects are not followed" if 300 <= response.status < 400 else ""
         raise InvalidError(f"the server answered with status {response.status}{moved}")
-    if response.headers.get("Content-Encoding", "identity") != "identity":
+    if response.headers.get("Content-Encoding", "identity").lower() != "identity":
         raise InvalidError("the answer is compressed, though it was asked for plain")
-    body = response.read(MAX_BYTES + 1)
-    if len(body) > MAX_BYTES:
-        raise InvalidError(TOO_LARGE)
-    return body + response.read()  # which raises if the body was cut short
+    body = bytearray()
+    while piece := response.read1(1 << 16):  # read() keeps no limit if a chunk's size is negative
+        body += piece
+        if len(body) > MAX_BYTES:
+            raise InvalidError(TOO_LARGE)
+    if response.length:
+        raise IncompleteRead(b"", response.length)
+    return bytes(body)

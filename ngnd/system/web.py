@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
+import re
+import socket
 import ssl
 import string
 import urllib.request
@@ -20,6 +22,10 @@ from ngnd.system.deadline import deadline
 from ngnd.system.reasons import reason
 
 _trusted_roots = functools.cache(ssl.create_default_context)
+_NO_TLS_TO_PROXY = (
+    "https_proxy starts with https://, but its password would go unencrypted; "
+    "if that is acceptable, write http://"
+)
 
 
 @contextlib.contextmanager
@@ -39,7 +45,7 @@ def request(
         except URLError as error:
             if isinstance(error.reason, str):
                 raise InvalidError("the URL must start with http:// or https://") from None
-            raise InvalidError(f"cannot connect: {reason(error.reason)}") from None
+            raise InvalidError(f"cannot connect: {_unreached(error.reason)}") from None
         except (ConnectionError, client.IncompleteRead):
             raise InvalidError("the server hung up before it had answered in full") from None
         except client.BadStatusLine:
@@ -62,39 +68,41 @@ def _build(url: str, headers: Mapping[str, str], body: bytes | None) -> urllib.r
     return urllib.request.Request(parts.geturl(), body, headers)
 
 
+def _unreached(error: BaseException) -> str:
+    if refusal := re.match(r"Tunnel connection failed: (\d+)", str(error)):
+        return f"the proxy answered {refusal[1]}"
+    return reason(error)
+
+
 class _Handler(urllib.request.HTTPHandler):
-    """Hands each socket to `guard` once it is connected, which is before TLS begins."""
+    """Hands each socket to `guard` once it is connected: before a proxy's tunnel, and TLS."""
 
     def __init__(self, guard: Callable[[int], None]) -> None:
         super().__init__()
         self._guard = guard
 
     def http_open(self, req: urllib.request.Request) -> client.HTTPResponse:
-        return self._send(_Plain, req)
+        return self._send(client.HTTPConnection, req)
 
     def https_open(self, req: urllib.request.Request) -> client.HTTPResponse:
-        return self._send(_Secure, req, context=_trusted_roots())
+        # urllib asks for a tunnel in the clear, whatever the proxy's scheme.
+        proxy = urllib.request.getproxies().get("https", "").lower()
+        tunnel_login = req.full_url.startswith("https:") and req.has_header("Proxy-authorization")
+        if tunnel_login and proxy.startswith("https:"):
+            raise InvalidError(_NO_TLS_TO_PROXY)
+        return self._send(client.HTTPSConnection, req, context=_trusted_roots())
 
     https_request = urllib.request.HTTPHandler.http_request
 
-    def _send(
-        self, kind: type[_Plain], req: urllib.request.Request, **options: Any
-    ) -> client.HTTPResponse:
-        def connection(host: str, **how: Any) -> _Plain:
+    def _send(self, kind: Any, req: urllib.request.Request, **options: Any) -> client.HTTPResponse:
+        def connection(host: str, **how: Any) -> Any:
             link = kind(host, **how, **options)
-            link.guard = self._guard
+            link._create_connection = self._connect
             return link
 
         return self.do_open(cast("Any", connection), req)
 
-
-class _Plain(client.HTTPConnection):
-    guard: Callable[[int], None]
-
-    def connect(self) -> None:
-        super().connect()
-        self.guard(self.sock.fileno())
-
-
-class _Secure(client.HTTPSConnection, _Plain):
-    pass
+    def _connect(self, *where: Any) -> socket.socket:
+        link = socket.create_connection(*where)
+        self._guard(link.fileno())
+        return link

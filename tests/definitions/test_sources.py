@@ -303,6 +303,23 @@ def test_an_http_answer_must_be_a_list_of_bounded_size(server, monkeypatch, chan
     assert server.requests[0]["X-Token"] == "t"
 
 
+@pytest.mark.parametrize(
+    ("header", "body", "message"),
+    [
+        ("Transfer-Encoding: chunked", b"-1\r\n" + b" " * 2000, "is over"),
+        ("Transfer-Encoding: chunked", b"2\r\n[]\r\n", "hung up"),
+        ("Content-Length: 9", b"[]", "hung up"),
+        ("Content-Length: 9", b"", "hung up"),
+    ],
+    ids=["negative chunk", "no last chunk", "short", "absent"],
+)
+def test_a_badly_framed_http_answer_is_refused(server, monkeypatch, header, body, message):
+    monkeypatch.setattr(http, "MAX_BYTES", 1000)
+    server.status, server.body = f"200 OK\r\n{header}\r\nX:", body
+    with pytest.raises(InvalidError, match=message):
+        http.HttpSource(server.url).read()
+
+
 def test_a_list_is_split_as_json_would_read_it_however_it_is_damaged():
     chance = random.Random(1)
     items = [row("a"), "], [", [1, [2]], None, {}, -1.5]

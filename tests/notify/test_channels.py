@@ -177,7 +177,15 @@ def test_webhook_login_and_headers(web):
     assert call.headers["Tags"] == "x"
 
 
-def test_a_webhook_that_drips_its_answer_is_given_up_on():
+@pytest.fixture
+def use_proxy(monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    return lambda url: monkeypatch.setenv("https_proxy", url)
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+def test_a_server_or_proxy_that_drips_its_answer_is_given_up_on(use_proxy, proxied):
     def drip(listener):
         with listener.accept()[0] as link, contextlib.suppress(OSError):
             link.sendall(b"HTTP/1.1 200 OK\r\nX: ")
@@ -186,8 +194,18 @@ def test_a_webhook_that_drips_its_answer_is_given_up_on():
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=drip, args=(listener,), daemon=True).start()
+        use_proxy(url := f"http://127.0.0.1:{listener.getsockname()[1]}")
         with pytest.raises(UndeliveredError, match="within 1s"):
-            send(webhook=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout="1s")
+            send(webhook=url.replace("http", "https") if proxied else url, timeout="1s")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"), [("http", "the proxy answered 501"), ("https", "would go unencrypted")]
+)
+def test_a_proxy_that_cannot_be_used_says_why(web, use_proxy, scheme, message):
+    use_proxy(f"{scheme}://me:hunter2@127.0.0.1:{web.up().port}")
+    with pytest.raises(UndeliveredError, match=message):
+        send(webhook=f"https://127.0.0.1:{web.port}")
 
 
 def test_a_redirect_is_not_followed(web):
