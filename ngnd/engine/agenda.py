@@ -37,7 +37,7 @@ class Agenda:
         relative: bool = False,
     ) -> Timer:
         if len(self._heap) > self._sweep_at:
-            self.shift(0)
+            self._keep([entry for entry in self._heap if entry[2].action])
         timer = Timer(at, action, sharp, relative)
         heapq.heappush(self._heap, (at, next(self._order), timer))
         if self._heap[0][2] is timer:
@@ -56,10 +56,13 @@ class Agenda:
             action()
 
     def shift(self, step: Millis) -> None:
-        """Move the waits along with a clock step, and drop cancelled timers."""
+        """Move the waits along with a clock step."""
         live = [(order, timer) for _, order, timer in self._heap if timer.action]
         for _, timer in live:
             timer.at += step * timer.relative
-        self._heap = sorted((timer.at, order, timer) for order, timer in live)
-        self._sweep_at = 2 * len(live) + 1024
+        self._keep([(timer.at, order, timer) for order, timer in live])
         self.changed()
+
+    def _keep(self, entries: list[tuple[Instant, int, Timer]]) -> None:
+        heapq.heapify(entries)
+        self._heap, self._sweep_at = entries, 2 * len(entries) + 1024
