@@ -320,6 +320,12 @@ def test_a_badly_framed_http_answer_is_refused(server, monkeypatch, header, body
         http.HttpSource(server.url).read()
 
 
+def test_an_interim_http_answer_is_passed_over(server):
+    server.status = "103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.0 200"
+    server.put(row("a"))
+    assert http.HttpSource(server.url).read() == [row("a")]
+
+
 def test_a_list_is_split_as_json_would_read_it_however_it_is_damaged():
     chance = random.Random(1)
     items = [row("a"), "], [", [1, [2]], None, {}, -1.5]
