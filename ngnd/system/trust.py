@@ -16,7 +16,7 @@ def only_root_can_change(path: str, root: int = 0) -> str | None:
     """None if so; otherwise why not, with the fix. Raises OSError if the path leads nowhere.
 
     Every folder and link on the way counts, since whoever can change one can swap what follows.
-    `root` is the number that its user and group have here.
+    `root` is its number here. If that is not 0, root's group cannot be told from others.
     """
     if reason := others_can_change("/", os.stat("/"), root, passing=True):
         return reason
@@ -39,7 +39,7 @@ def others_can_change(
     mode = status.st_mode
     if stat.S_ISLNK(mode) or (passing and mode & stat.S_ISVTX):
         return None  # in a sticky folder, nobody else can replace what root owns
-    by_group = mode & stat.S_IWGRP and (status.st_gid != root or _has_acl(path))
+    by_group = mode & stat.S_IWGRP and (root != 0 or status.st_gid != 0 or _has_acl(path))
     if by_group or mode & stat.S_IWOTH:
         return f"{path} can be changed by others than root; run: chmod go-w {path}"
     return None
