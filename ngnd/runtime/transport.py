@@ -28,7 +28,13 @@ class Transport:
             self._tls = ssl.create_default_context(capath=ssl.get_default_verify_paths().capath)
         elif not self._proxied:
             sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # http.client does without
-        __import__("urllib.request" if self._proxied else "http.client")
+        from http import client
+
+        from ngnd.system.answers import FinalResponse
+
+        client.HTTPConnection.response_class = FinalResponse
+        if self._proxied:
+            __import__("urllib.request")
 
     def open(self, method: str, headers: dict[str, str], body: bytes | None) -> HTTPResponse:
         send = self._through_proxy if self._proxied else self._directly

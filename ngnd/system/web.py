@@ -18,6 +18,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from ngnd import __version__
 from ngnd.core.problem import InvalidError
+from ngnd.system.answers import FinalResponse
 from ngnd.system.deadline import deadline
 from ngnd.system.reasons import reason
 
@@ -97,7 +98,7 @@ class _Handler(urllib.request.HTTPHandler):
     def _send(self, kind: Any, req: urllib.request.Request, **options: Any) -> client.HTTPResponse:
         def connection(host: str, **how: Any) -> Any:
             link = kind(host, **how, **options)
-            link._create_connection, link.response_class = self._connect, _Response
+            link._create_connection, link.response_class = self._connect, FinalResponse
             return link
 
         return self.do_open(cast("Any", connection), req)
@@ -106,10 +107,3 @@ class _Handler(urllib.request.HTTPHandler):
         link = socket.create_connection(*where)
         self._guard(link.fileno())
         return link
-
-
-class _Response(client.HTTPResponse):
-    def _read_status(self) -> tuple[str, int, str]:
-        """Of the interim answers, the library passes over 100 alone."""
-        version, status, words = cast("Any", super())._read_status()
-        return version, client.CONTINUE if 101 < status < 200 else status, words

@@ -54,6 +54,8 @@ class Pages(BaseHTTPRequestHandler):
         if self.path == "/hang":
             self.server.over.wait(120)
             return
+        if self.path == "/hints":
+            self.wfile.write(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n")
         status, text, headers = self.server.pages.get(self.path, (200, "hello", {}))
         self.send_response(status)
         for name, value in {"Content-Length": len(text.encode()), **headers}.items():

@@ -48,6 +48,11 @@ def test_outside_2xx_fails_and_redirects_are_not_followed(call, site, status):
     assert row["detail"].startswith(f"HTTP {status}")
 
 
+def test_an_interim_answer_is_passed_over(call, site):
+    row = call(site.url + "/hints")
+    assert (row["status"], row["result"]) == ("success", "hello")
+
+
 def test_a_silent_server_is_a_timeout(call, site):
     assert call(site.url + "/hang", {"timeout": "300ms"})["reason"] == "timeout"
 
