@@ -10,6 +10,7 @@ reads exactly one byte from GATE_FD: a byte means start, and end of file means e
     kv_get     id, key                      answered by {id, value}
     lock       id, name, wait (ms or null)  answered by {id, value: true or false}
     unlock     id (the lock's)              also gives up a wait
+    vet        id, path (of a helper)       answered by {id, value: why others can change it}
     outcome    status, and any of reason, detail, skip_reason, result, retry
 
 An answer may instead be {id, error}. The last `outcome` counts; without one, the exit status does.

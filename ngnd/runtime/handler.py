@@ -15,7 +15,7 @@ class Handler(Attempt):
         target = self.brief["target"]
         sys.dont_write_bytecode = True
         if target.get("root_only"):
-            read_afresh(target["path"], root_only=True)
+            read_afresh(target["path"], root_only=self.channel)
         if target.get("path"):
             add_folder(target["path"])
         module, _, attribute = target["registry"].partition(":")

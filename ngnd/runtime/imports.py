@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from types import CodeType, ModuleType
     from typing import Any
 
+    from ngnd.runtime.channel import Channel
+
 
 def add_folder(folder: str) -> None:
     """Search `folder` after the standard library, which a `queue.py` there must not replace."""
@@ -27,21 +29,27 @@ def is_taken(name: str) -> bool:
     return known or machinery.PathFinder.find_spec(name) is not None
 
 
-def read_afresh(folder: str, root_only: bool = False) -> None:
+def read_afresh(folder: str, root_only: Channel | None = None) -> None:
     """Keep no bytecode for modules below `folder`: it is litter, and can hide a quick edit.
 
     With `root_only`, one that anyone but root can change is refused, as a definition would be.
+    It is the way to the supervisor, which sees owners that a sandbox hides.
     """
 
     def finder(path: str) -> machinery.FileFinder:
         if not f"{path}/".startswith(f"{folder}/") or _installed(path) or not os.path.isdir(path):
             raise ImportError
-        return (_RootOnly if root_only else machinery.FileFinder)(
+        found = _Finder(
             path,
             (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
             (_SourceOnly, machinery.SOURCE_SUFFIXES),
         )
+        found.root_only = root_only
+        return found
 
+    if root_only and _root():  # asking needs these, and a finder must not wait for an import
+        for name in ("select", "threading"):
+            __import__(name)
     sys.path_hooks.insert(0, finder)
     sys.path_importer_cache.pop(folder, None)
 
@@ -54,6 +62,11 @@ def after_import(name: str, adjust: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Watcher(name, adjust))
 
 
+def _root() -> int:
+    """Root's number. In a sandbox it is not 0, and all other users have it too."""
+    return os.stat("/").st_uid
+
+
 def _installed(path: str) -> bool:
     return "/site-packages" in path or "/dist-packages" in path
 
@@ -63,16 +76,21 @@ class _SourceOnly(machinery.SourceFileLoader):
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
 
-class _RootOnly(machinery.FileFinder):
+class _Finder(machinery.FileFinder):
+    root_only: Channel | None = None
+
     def find_spec(
         self, fullname: str, target: ModuleType | None = None
     ) -> machinery.ModuleSpec | None:
         spec = super().find_spec(fullname, target)
-        if spec and spec.origin:
+        if spec and spec.origin and (channel := self.root_only):
             from ngnd.system.trust import only_root_can_change
 
-            # In a sandbox's user namespace, root goes by another number.
-            if why := only_root_can_change(spec.origin, os.stat("/").st_uid):
+            if (root := _root()) and not channel.forked:
+                why = channel.answer(channel.ask({"op": "vet", "path": spec.origin}))
+            else:
+                why = only_root_can_change(spec.origin, root)
+            if why:
                 raise PermissionError(f"the helper {fullname} is refused: {why}")
         return spec
 

@@ -29,7 +29,7 @@ class TaskFile(Attempt):
         super().__init__(brief, channel)
         path, source = brief["target"]["path"], brief["target"]["code"].removeprefix("\ufeff")
         self._ctx = TaskContext(brief, channel)
-        self._module = _new_module(path, brief["target"].get("root_only", False))
+        self._module = _new_module(path, channel if brief["target"].get("root_only") else None)
         self._code: CodeType | Exception
         # The compiler's warnings quote their line, which may be the one with `env` in it.
         stderr, sys.stderr = sys.stderr, None
@@ -118,7 +118,7 @@ class TaskFile(Attempt):
             self.channel.log("error", f"the task's databases may not be on disk: {error}")
 
 
-def _new_module(path: str, root_only: bool) -> ModuleType:
+def _new_module(path: str, root_only: Channel | None) -> ModuleType:
     folder, name = os.path.split(os.path.splitext(path)[0])
     imports.read_afresh(folder, root_only)
     if "." in name or imports.is_taken(name):

@@ -12,13 +12,14 @@ from ngnd.core import messages
 from ngnd.core.text import storable
 from ngnd.supervisor.link import Link
 from ngnd.supervisor.output import PRIORITIES, Output
+from ngnd.system.trust import only_root_can_change
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 MAX_REQUESTS = 1000  # locks held or awaited, and reads under way
 MAX_UNSTORED = 16 << 20  # bytes; beyond this the job waits for the history
-MAX_DETAIL = 2000
+MAX_DETAIL, MAX_PATH = 2000, 4096
 PACE, PER_PACE = 0.02, 400  # seconds, and messages for the daemon in them
 REASONS = ("exit", "status", "throw", "timeout", "unknown", "spawn")
 
@@ -31,6 +32,7 @@ class Channel:
         self.unsent = bytearray()
         self.outcome: Message | None = None
         self.rest_until = 0.0
+        self.helpers: str | None = None  # the folder whose modules must be root's alone
         self._link, self._output = link, output
         self._decoder = messages.Decoder(messages.MAX_MESSAGE)
         self._reads: deque[Message] = deque()
@@ -119,12 +121,24 @@ class Channel:
             name = masker.text(_text(message, "name")).replace("\0", "")
             wait = None if message.get("wait") is None else int(_number(message, "wait"))
             self._ask({"op": op, "id": _number(message, "id"), "name": name, "wait": wait})
+        elif op == "vet":
+            why = self._vet(_text(message, "path", MAX_PATH))
+            self.send({"id": _number(message, "id"), "value": why})
         elif op == "unlock":
             if link.requests.get(number := _number(message, "id"), {}).get("op") == "lock":
                 del link.requests[number]
                 link.send({"op": op, "id": number})
         else:
             raise ValueError("a message of an unknown kind")
+
+    def _vet(self, path: str) -> str | None:
+        """Only below the task's folder, or a sandboxed job could ask about any file."""
+        if not (self.helpers and path.startswith(f"{self.helpers}/")) or "/../" in f"{path}/":
+            return f"{path} is not in the task's folder"
+        try:
+            return only_root_can_change(path)
+        except OSError as error:
+            return f"{path}: {error.strerror}"
 
     def _read_next(self) -> None:
         """One at a time, as each answer may be large and the daemon must hold it."""

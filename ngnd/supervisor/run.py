@@ -99,6 +99,9 @@ class Supervisor:
             return _failure("spawn", str(error))
         if watch.channel is None or spec["brief"] is None:
             return None
+        if (target := spec["brief"]["target"]).get("root_only"):
+            path = target["path"]
+            watch.channel.helpers = os.path.dirname(path) if target["type"] == "python" else path
         watch.channel.send({**spec["brief"], "data_folder": self._setting.data_folder})
         deadline = time.monotonic() + WARM_UP
         while not watch.channel.ready and watch.status is None and not watch.dropped:

@@ -83,6 +83,7 @@ def test_definitions_that_others_can_change_are_refused(box):
         ({"user": "root"}, "chmod 777 _lib"),
         ({"user": "root"}, "mv _top.py /srv/test && ln -s /srv/test/_top.py ."),
         ({"sandbox": "strict"}, "chmod 666 _lib/deep.py"),
+        ({"sandbox": "strict"}, "chown www-data _lib/deep.py"),
         ({"sandbox": "system"}, "chgrp www-data _top.py && chmod 664 _top.py"),
     ],
 )
