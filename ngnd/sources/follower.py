@@ -44,9 +44,9 @@ class Follower(ABC):
 
     def ask(self, request: Request) -> None:
         self._requests.append(request)
+        self._ring()  # first, or a new thread could hear it late, and read twice
         if self._thread.ident is None:
             self._thread.start()
-        self._ring()
 
     def stop(self) -> None:
         self._ring(stop=True)
