@@ -11,6 +11,8 @@ Status = Literal["pending", "running", "success", "failure", "skipped"]
 Reason = Literal["exit", "status", "throw", "timeout", "unknown", "oom", "killed", "spawn", "lost"]
 Trigger = Literal["schedule", "catch_up", "manual", "after", "reboot", "once", "live"]
 
+BY_HAND = ("manual", "once", "live")
+
 STILL_RUNNING = "previous run still in progress"
 CIRCUIT_OPEN = "circuit open after repeated failures"
 PAUSED = "paused"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ngnd.core.launch import Handle
-from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing, Trigger
+from ngnd.core.run import ALL_TASKS, BY_HAND, Outcome, Pause, Run, Standing, Trigger
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.engine.agenda import Agenda, Timer
@@ -72,7 +72,7 @@ class Attempt:
 
     @property
     def by_hand(self) -> bool:
-        return self.run.trigger in ("manual", "once", "live")
+        return self.run.trigger in BY_HAND
 
     @property
     def fire_id(self) -> int:

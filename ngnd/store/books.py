@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ngnd.core.problem import Problem
-from ngnd.core.run import Pause, Run, Standing
+from ngnd.core.run import BY_HAND, Pause, Run, Standing
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
@@ -72,7 +72,7 @@ class Books:
         self._runs[run.id] = (run, self._runs.get(run.id, (run, False))[1])
         self._batch.done.append(done)
         early = (run.due_at - clock.now()) / 1000 - CLAIM_BY
-        self._soon(0 if self._alone() else min(max(early, 0), LONGEST_GATHER), durable=True)
+        self._soon(0 if self._alone(run) else min(max(early, 0), LONGEST_GATHER), durable=True)
 
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
         self._runs.pop(run.id, None)
@@ -83,7 +83,7 @@ class Books:
     def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
         self._runs[run.id] = (run, True)
         self._batch.history.done += [done] if done else []
-        delay = (0 if self._alone() else GATHER) if run.over else AFTER_TICK
+        delay = (0 if self._alone(run) else GATHER) if run.over else AFTER_TICK
         self._soon(delay, durable=run.status != "running")
 
     def stand(self, key: str, standing: Standing | None, next_at: Instant | None) -> None:
@@ -142,8 +142,9 @@ class Books:
         self._thread.join(20)
         self.history.close(20)
 
-    def _alone(self) -> bool:
-        return len(self._runs) == 1 and self._loop.time() - self._flushed_at > RESTED
+    def _alone(self, run: Run) -> bool:
+        awaited = run.trigger in BY_HAND  # someone may be waiting for it
+        return len(self._runs) == 1 and (awaited or self._loop.time() - self._flushed_at > RESTED)
 
     def _soon(self, delay: float = GATHER, *, durable: bool = False) -> None:
         self._batch.durable |= durable
