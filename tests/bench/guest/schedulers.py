@@ -158,8 +158,9 @@ class Timers(Scheduler):
 
     def files(self, job):
         when = ":".join(reversed(job.clock))
-        timer = f"[Timer]\nOnCalendar=*-*-* {when}\nAccuracySec=1us\n"
-        service = f"[Unit]\nStartLimitIntervalSec=0\n[Service]\nExecStart={shlex.join(job.argv)}\n"
+        unit = "[Unit]\nStartLimitIntervalSec=0\n"
+        timer = f"{unit}[Timer]\nOnCalendar=*-*-* {when}\nAccuracySec=1us\n"
+        service = f"{unit}[Service]\nExecStart={shlex.join(job.argv)}\n"
         return {
             UNITS / f"bench-{job.name}.timer": timer,
             UNITS / f"bench-{job.name}.service": service + job.unit,
