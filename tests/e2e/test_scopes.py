@@ -38,7 +38,9 @@ def test_a_scope_that_waits_for_another_unit_is_made_once(box, marker):
 
 
 ASKER = """
-import asyncio, gc, os, subprocess, sys
+import asyncio, gc, subprocess, sys
+from glob import glob
+from pathlib import Path
 from ngnd.system.scope import Manager
 
 def held_after(manager, calls):
@@ -46,14 +48,19 @@ def held_after(manager, calls):
         manager.stop("ngn-absent-1.scope")
     manager.busy_units()
     gc.collect()
-    return sys.getallocatedblocks(), len(os.listdir("/proc/self/fd"))
+    return sys.getallocatedblocks()
+
+def sockets():  # not all descriptors: GLib's thread lets go of a call's own in its own time
+    return sum(Path(link).is_socket() for link in glob("/proc/self/fd/*"))
 
 async def main():
     manager = Manager()
-    blocks, descriptors = held_after(manager, 100)
-    assert held_after(manager, 2000)[0] - blocks < 1000
+    held_after(manager, 1)
+    before, blocks = sockets(), held_after(manager, 100)
+    assert held_after(manager, 2000) - blocks < 1000
     subprocess.run(["systemctl", "restart", "dbus"], check=True)
-    assert held_after(manager, 1)[1] == descriptors
+    held_after(manager, 1)
+    assert sockets() == before
 
 asyncio.run(main())
 """
