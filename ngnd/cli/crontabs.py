@@ -12,9 +12,9 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from ngnd.core.cron import check_zone
-from ngnd.core.crontab import Job, Remark, read_crontab
-from ngnd.core.crontab_tasks import Account
+from ngnd.core.cron.expression import check_zone
+from ngnd.core.importers.crontab import Job, Remark, read_crontab
+from ngnd.core.importers.crontab_tasks import Account
 from ngnd.core.problem import InvalidError, RefusedError
 
 SYSTEM, DROP_INS, SPOOL = "/etc/crontab", "/etc/cron.d", "/var/spool/cron/crontabs"

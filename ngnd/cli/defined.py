@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ngnd.cli import scheduler
 from ngnd.cli.history import Reader
 from ngnd.cli.terminal import remark
-from ngnd.core.place import SERVICE_DEFINITIONS_DB, Place
+from ngnd.core.locations import SERVICE_DEFINITIONS_DB, Locations
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError, refuse_if_rejected
 from ngnd.store import queries
 from ngnd.store.queries import Row
@@ -98,32 +98,34 @@ def _next_at(task: Row, now: int) -> int | None:
 
 @cache
 def _first_fire(schedule: str, timezone: str, now: int) -> int | None:
-    from ngnd.core.cron import from_label
+    from ngnd.core.cron.expression import from_label
 
     calendar = from_label(schedule, timezone)
     return calendar.first_after(now) if calendar else None
 
 
-def read_definitions(place: Place, paths: Sequence[str] = ()) -> tuple[list[Task], list[Problem]]:
+def read_definitions(
+    locations: Locations, paths: Sequence[str] = ()
+) -> tuple[list[Task], list[Problem]]:
     """Every source, or only the named files."""
     from ngnd.sources.check import check
     from ngnd.sources.settings_file import SettingsError, load_settings, parse_settings
 
     try:
-        settings = load_settings(place)
+        settings = load_settings(locations)
     except SettingsError as error:
         if not paths:
             return [], [problem._replace(key=SOURCE_KEY) for problem in error.problems]
         # The named file may be the very one that is to mend them.
         remark(f"checking without the settings, as they cannot be used: {error}")
-        settings = parse_settings(b"", place, place.settings)
+        settings = parse_settings(b"", locations, locations.settings)
     return check(settings, paths)
 
 
 def _read(reader: Reader) -> tuple[dict[str, Row], list[Problem]]:
     """What a scheduler that started now would hold: the good definitions, and last good ones."""
     known = {task["key"]: task for task in queries.tasks(reader.db)} if reader.has_history else {}
-    tasks, problems = read_definitions(reader.place)
+    tasks, problems = read_definitions(reader.locations)
     keys = {problem.key for problem in problems}
     files = {problem.file for problem in problems if problem.key is None}
     unseen = "" if os.access(SERVICE_DEFINITIONS_DB, os.R_OK) else SERVICE_DEFINITIONS_DB

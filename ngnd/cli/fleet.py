@@ -8,11 +8,11 @@ import time
 from typing import Any
 
 from ngnd.cli.table import Cell, print_heading, print_table
-from ngnd.coordinator.console import Console
-from ngnd.coordinator.links import Row
 from ngnd.core import words
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
+from ngnd.fleet.client import FleetClient
+from ngnd.fleet.links import Row
 from ngnd.system.sqlite import open_readonly
 
 MOST = 20  # rows of a section
@@ -20,10 +20,10 @@ KILL_WAIT = 15  # seconds: a host hears within one, and TERM gets ten by default
 STYLES = {"up": "green", "silent": "red"}
 
 
-def _console(settings: Settings) -> contextlib.closing[Console]:
+def _console(settings: Settings) -> contextlib.closing[FleetClient]:
     if not settings.coordinator:
-        raise RefusedError(f"there is no fleet; set coordinator in {settings.place.settings}")
-    return contextlib.closing(Console(settings.coordinator))
+        raise RefusedError(f"there is no fleet; set coordinator in {settings.locations.settings}")
+    return contextlib.closing(FleetClient(settings.coordinator))
 
 
 def runs(settings: Settings, **wanted: Any) -> list[Row]:
@@ -39,15 +39,17 @@ def status(settings: Settings) -> Row:
             return {"now": None, "hosts": [], "open": [], "failing": [], "troubles": [str(error)]}
     gone = _removed_keys(settings)
     report["failing"] = [run for run in report["failing"] if run["task"] not in gone]
-    troubles = [f"the latest fire of {_name(run)} failed" for run in report["failing"]]
+    health_errors = [f"the latest fire of {_name(run)} failed" for run in report["failing"]]
     for run in report["open"]:
         if run["silent"] and run["status"] == "running":
             until = run["hold_until"] and words.relative(run["hold_until"], report["now"])
             ends = f"times out {until}" if until else "has no timeout"
-            troubles.append(f"{_name(run)} is held by a silent host, and {ends}; ngn kill frees it")
+            health_errors.append(
+                f"{_name(run)} is held by a silent host, and {ends}; ngn kill frees it"
+            )
     if not any(host["alive"] for host in report["hosts"]):
-        troubles.append("no host of the fleet is up")
-    return report | {"troubles": troubles}
+        health_errors.append("no host of the fleet is up")
+    return report | {"troubles": health_errors}
 
 
 def _removed_keys(settings: Settings) -> set[str]:

@@ -26,12 +26,12 @@ class Reader:
 
     def __init__(self, root: str | None) -> None:
         self._root = root
-        self.place = locate(root)
+        self.locations = locate(root)
         self.now = times.now()
 
     @cached_property
     def path(self) -> str:
-        return history_path(self.place)
+        return history_path(self.locations)
 
     @cached_property
     def db(self) -> sqlite3.Connection:
@@ -47,7 +47,7 @@ class Reader:
         except FileNotFoundError:
             pass
         except PermissionError:
-            fix = "ask its owner" if self.place.root else "use sudo, or join the group adm"
+            fix = "ask its owner" if self.locations.root else "use sudo, or join the group adm"
             raise RefusedError(f"you may not read {self.path}; {fix}") from None
         except sqlite3.Error as error:
             raise RefusedError(f"cannot read {self.path}: {error}") from None
@@ -69,12 +69,12 @@ class Reader:
         return [Problem(**row) for row in queries.problems(self.db)]
 
     def require_project(self) -> str:
-        if self.place.root is None:
+        if self.locations.root is None:
             raise RefusedError(
                 "there is no ngn.yaml of yours here; make a project with `ngn init`, or name one"
-                f" with --root (the service's tasks go in {self.place.definitions})"
+                f" with --root (the service's tasks go in {self.locations.definitions})"
             )
-        return self.place.root
+        return self.locations.root
 
     def command(self, *arguments: object) -> str:
         """A command for the reader to type next, about the same project."""
@@ -87,11 +87,11 @@ class Reader:
 
     @property
     def start_command(self) -> str:
-        return self.command("run") if self.place.root else "sudo systemctl start ngnd"
+        return self.command("run") if self.locations.root else "sudo systemctl start ngnd"
 
     @property
     def how_to_start(self) -> str:
-        project = "" if self.place.root else " (for a project, go to its folder or give --root)"
+        project = "" if self.locations.root else " (for a project, go to its folder or give --root)"
         return f"start the scheduler with: {self.start_command}{project}"
 
     def unknown_task(self, key: str, known: Sequence[str], where: str = "") -> RefusedError:

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 from ngnd.cli import output, times
 from ngnd.cli.terminal import STATUS_STYLES, columns, cut, one_line, paint
 from ngnd.core import words
-from ngnd.core.run import Outcome, Run, Standing
+from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.core.timing import label
-from ngnd.engine.ports import Listener
+from ngnd.engine.ports import EventListener
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -29,7 +29,7 @@ TAIL = 10  # lines of a failed run's output
 MARKS = {"success": "✓", "failure": "✗", "skipped": "-"}
 
 
-class LiveLines(Listener):
+class LiveLines(EventListener):
     """The engine only queues; a thread prints, so that Ctrl-S or a full pipe delays no fire."""
 
     def __init__(self, *, all_output: bool = False) -> None:
@@ -72,7 +72,7 @@ class LiveLines(Listener):
         if self._all_output:
             self._say("".join(output.render(record, " " * 11) for record in records))
 
-    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         self._unannounced.pop(run.id, None)
         row = {field.name: getattr(run, field.name) for field in dataclasses.fields(run)}
         text = words.why(row).partition("\n")[0]

@@ -87,7 +87,7 @@ class Parser(argparse.ArgumentParser):
 def load(name: str) -> tuple[ModuleType, Parser]:
     """A command's module, and its parser."""
     module_name, summary = COMMANDS[name]
-    module = import_module(f"ngnd.cli.{module_name}")
+    module = import_module(f"ngnd.cli.commands.{module_name}")
     parser = Parser(f"ngn {name}", f"{summary[0].upper()}{summary[1:]}.")
     module.configure(parser)
     parser.set_defaults(misuse=parser.error)

@@ -20,14 +20,14 @@ PATIENCE = 10  # seconds for an answer that takes the scheduler no work
 class State(NamedTuple):
     info: Row | None  # pid, host, executor, started_at, version; None unless it is up
     fault: str | None  # why nothing is being scheduled
-    troubles: list[str]
+    health_errors: list[str]
     hung: bool = False
 
 
 def state(reader: Reader) -> State:
     """How the scheduler is: by its own word, or for those who may not ask it, by the history's."""
     try:
-        info = control.ask(reader.place.socket, {"op": "status"}, PATIENCE)
+        info = control.ask(reader.locations.socket, {"op": "status"}, PATIENCE)
     except (control.DaemonDownError, control.NotAllowedError) as error:
         row = queries.daemon(reader.db) if reader.has_history else None
         if row is None:
@@ -37,7 +37,7 @@ def state(reader: Reader) -> State:
         if isinstance(error, control.DaemonDownError):
             return State(None, f"the scheduler (pid {row['pid']}) does not answer", [], hung=True)
         del row["identity"]
-        with contextlib.suppress(OSError), open(reader.place.troubles) as file:
+        with contextlib.suppress(OSError), open(reader.locations.health_errors) as file:
             return State(row, None, file.read().splitlines())
         return State(row, None, [])
     idle = "the scheduler is up for run:once alone, and schedules nothing"
@@ -46,18 +46,18 @@ def state(reader: Reader) -> State:
 
 def is_on_demand(reader: Reader) -> bool:
     """Whether the scheduler is one that run:once started, which plans no fires."""
-    if reader.place.root:
+    if reader.locations.root:
         with contextlib.suppress(RefusedError):
-            return control.ask(reader.place.socket, {"op": "status"}, 1)["schedule"] is False
+            return control.ask(reader.locations.socket, {"op": "status"}, 1)["schedule"] is False
     return False
 
 
 def remark_if_not_reloaded(reader: Reader) -> None:
     """Definitions apply when they are saved, so people expect it of the settings too."""
-    settings = reader.place.settings
+    settings = reader.locations.settings
     with contextlib.suppress(OSError, RefusedError):
         saved_at = os.stat(settings).st_ctime_ns // 1_000_000
-        info = control.ask(reader.place.socket, {"op": "status"}, 1)
+        info = control.ask(reader.locations.socket, {"op": "status"}, 1)
         if saved_at > info["settings_read_at"]:
             reload = reader.command("reload")
             remark(f"{settings} has changed since the scheduler read it; to apply it: {reload}")
@@ -74,4 +74,4 @@ def helpful(reader: Reader) -> Iterator[None]:
 
 def ask(reader: Reader, op: str, **fields: object) -> Row:
     with helpful(reader):
-        return control.ask(reader.place.socket, {"op": op, **fields})
+        return control.ask(reader.locations.socket, {"op": op, **fields})

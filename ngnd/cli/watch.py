@@ -43,7 +43,7 @@ class Watch:
         reader, request = self._reader, {"op": "trigger", "task": task, **fields}
         if reader.path == MEMORY:
             return self._wait_blind(task, request)
-        run = reader.run(control.ask(reader.place.socket, request)["run"])
+        run = reader.run(control.ask(reader.locations.socket, request)["run"])
         while (run := self._follow(run))["retried"]:
             while (latest := queries.attempts(reader.db, run))[-1]["id"] == run["id"]:
                 self._rest(output.POLL)
@@ -82,7 +82,7 @@ class Watch:
             self._remarked = True
 
     def _wait_blind(self, task: str, request: Row) -> Row:
-        for reply in control.replies(self._reader.place.socket, request | {"wait": True}):
+        for reply in control.replies(self._reader.locations.socket, request | {"wait": True}):
             if "done" in reply:
                 remark(f"{task}: {reply['status']}; with no history, there is no more to show")
                 return {"id": reply["done"], "task": task, "status": reply["status"]}

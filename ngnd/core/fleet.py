@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from ngnd.core.run import Trigger
+from ngnd.core.run import RunCause
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
 
 
-class Bid(NamedTuple):
+class ClaimRequest(NamedTuple):
     task: Task
     scheduled_for: Instant
     run_id: int  # of the first attempt, on the bidding host
-    trigger: Trigger = "schedule"
+    trigger: RunCause = "schedule"
     needs: tuple[str, ...] = ()  # the shared tasks that it comes `after`
     renews: bool = False  # this scheduler has won the fire, and asks whether it still has it
 
 
-class Verdict(NamedTuple):
+class ClaimResult(NamedTuple):
     # won:   run it, then release it.
     # taken: another scheduler has this fire and accounts for it; no row is written here.
     # wait:  it is busy elsewhere and the task may wait (overlap: queue or replace, lock_wait);

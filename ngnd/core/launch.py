@@ -21,7 +21,7 @@ class Launch(NamedTuple):
     env: Mapping[str, str] | None = None  # of whoever asked for this run, to pass on
 
 
-class Handle(Protocol):
+class RunHandle(Protocol):
     """The engine's grip on one prepared run. No method blocks, or calls back before it returns."""
 
     def start(self, now: Instant) -> None:
@@ -57,7 +57,7 @@ class RunEvents(Protocol):
 
     def gone(self, run_id: int) -> None: ...
 
-    def broke(self, run_id: int) -> None:
+    def prepare_failed(self, run_id: int) -> None:
         """A prepared run was lost before it started, and may be prepared again."""
 
 

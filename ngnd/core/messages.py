@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     Message = dict[str, Any]
 
-    class Brief(TypedDict):
+    class JobContext(TypedDict):
         """What a job is told about its run."""
 
         # {type: python, path, code, root_only: whether its helpers must be root's alone},

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from ngnd.core.task import Breaker, Retry, Task
 from ngnd.core.timing import Calendar, Instant, Millis
 
-WRONG_CLOCK = 3 * 3_600_000  # a step back by more than this is a correction
+CLOCK_CORRECTION_MS = 3 * 3_600_000  # a step back by more than this is a correction
 MAX_CATCH_UP = 100
 MAX_WAITING = 200  # fires of one task
 LEAST_GRACE = 500  # no start is exactly on time

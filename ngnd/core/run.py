@@ -9,15 +9,15 @@ from ngnd.core.timing import Instant
 
 Status = Literal["pending", "running", "success", "failure", "skipped"]
 Reason = Literal["exit", "status", "throw", "timeout", "unknown", "oom", "killed", "spawn", "lost"]
-Trigger = Literal["schedule", "catch_up", "manual", "after", "reboot", "once", "live"]
+RunCause = Literal["schedule", "catch_up", "manual", "after", "reboot", "once", "live"]
 
-BY_HAND = ("manual", "once", "live")
+MANUAL_CAUSES = ("manual", "once", "live")
 
 STILL_RUNNING = "previous run still in progress"
 CIRCUIT_OPEN = "circuit open after repeated failures"
 PAUSED = "paused"
 MISSED = "missed"
-CALLED_OFF = "called off"
+CANCELLED = "called off"
 BACKLOG = "too many fires are waiting"
 UNCLAIMED = "could not be claimed"
 ALL_TASKS = "*"  # the key of a pause that covers every task
@@ -54,7 +54,7 @@ class Run:
     id: int
     task: str
     scheduled_for: Instant
-    trigger: Trigger = "schedule"
+    trigger: RunCause = "schedule"
     attempt: int = 1
     retry_of: int | None = None
     status: Status = "pending"
@@ -84,7 +84,7 @@ class Run:
 
 
 @dataclass(slots=True)
-class Standing:
+class TaskState:
     """What the engine remembers of a task across restarts and retention."""
 
     cursor: Instant = 0  # every fire up to here is accounted for

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ngnd.core.place import Place
+from ngnd.core.locations import Locations
 from ngnd.core.timing import Millis
 
 
@@ -37,7 +37,7 @@ class SourceSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    place: Place
+    locations: Locations
     db_path: str
     match: tuple[str, ...] = ()
     env_file: str | None = None

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ngnd.core.cron_words import describe
+from ngnd.core.cron.description import describe
 from ngnd.core.units import format_duration
 
 Row = Mapping[str, Any]  # of the history

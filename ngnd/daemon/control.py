@@ -15,11 +15,11 @@ from ngnd.core import globs
 from ngnd.core.messages import MAX_MESSAGE, encode
 from ngnd.core.policy import NEVER
 from ngnd.core.problem import InvalidError, RefusedError, refuse_if_rejected
-from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, Standing
+from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, TaskState
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.text import storable
-from ngnd.engine.ports import Listener
+from ngnd.engine.ports import EventListener
 from ngnd.system import clock
 from ngnd.system.control import short_path
 from ngnd.system.credentials import peer_uid
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 LIVE_KEY = "@live"
 
 
-class Control(Listener):
+class Control(EventListener):
     def __init__(self, daemon: Daemon) -> None:
         self.clients = 0
         self._daemon, self._engine = daemon, daemon.engine
@@ -43,7 +43,7 @@ class Control(Listener):
         """From here on clients can connect, and they wait for `open`."""
         listener = self._listener
         os.fchmod(listener.fileno(), 0o600)  # the mode that binding gives the file
-        with short_path(self._daemon.settings.place.socket) as path:
+        with short_path(self._daemon.settings.locations.socket) as path:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             listener.bind(path)
@@ -58,9 +58,9 @@ class Control(Listener):
         if self._server:
             self._server.close()
             with contextlib.suppress(OSError):
-                os.unlink(self._daemon.settings.place.socket)
+                os.unlink(self._daemon.settings.locations.socket)
 
-    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         for watcher in self._watchers:
             watcher(run)
 
@@ -102,8 +102,8 @@ class Control(Listener):
                 return await self._resume(request["task"])
             case "match":
                 await daemon.reload_sources()
-                chosen = chooser(request["pattern"], daemon.settings.place.root)
-                slots = self._engine.slots
+                chosen = task_matcher(request["pattern"], daemon.settings.locations.root)
+                slots = self._engine.tasks
                 return {"tasks": [key for key in self._keys() if chosen(slots[key].task)]}
             case "stop":
                 daemon.drain()
@@ -114,10 +114,10 @@ class Control(Listener):
         return {}
 
     def _keys(self) -> list[str]:
-        return sorted(key for key, slot in self._engine.slots.items() if slot.defined)
+        return sorted(key for key, scheduled in self._engine.tasks.items() if scheduled.defined)
 
     async def _known(self, key: str) -> str:
-        if not ((slot := self._engine.slots.get(key)) and slot.defined):
+        if not ((scheduled := self._engine.tasks.get(key)) and scheduled.defined):
             await self._daemon.reload_sources()  # it may have been saved a moment ago
             if key not in (keys := self._keys()):
                 refuse_if_rejected(key, self._daemon.problems)
@@ -135,21 +135,21 @@ class Control(Listener):
             self._watchers.remove(watcher)
 
     async def _run(self, request: Message) -> AsyncIterator[Message]:
-        engine, books, live = self._engine, self._daemon.books, request["op"] == "live"
+        engine, store, live = self._engine, self._daemon.store, request["op"] == "live"
         task = await self._draft(request["code"]) if live else None
         key = task.key if task else await self._known(request["task"])
         once, env = request.get("trigger") == "once", request.get("env")
         with self._endings() as ended:
-            run = engine.try_out(task) if task else engine.trigger(key, once=once, env=env)
+            run = engine.run_draft(task) if task else engine.trigger(key, once=once, env=env)
             first = run.id
-            await books.settled()
+            await store.settled()
             yield {"run": first}
             while live or request.get("wait"):
                 run = await ended.get()
                 if first not in (run.id, run.retry_of):
                     continue
                 retries = [a.run.id for a in engine.open if a.run.retry_of == first]
-                await books.settled()
+                await store.settled()
                 if not run.retried:
                     yield {"done": run.id, "status": run.status}
                     return
@@ -160,9 +160,9 @@ class Control(Listener):
         from ngnd.sources.check import read_task_file
 
         settings = self._daemon.settings
-        if settings.place.root is None:
+        if settings.locations.root is None:
             raise RefusedError("the live editor is for projects only")
-        path = os.path.join(settings.place.definitions, "_live.py")
+        path = os.path.join(settings.locations.definitions, "_live.py")
         task = await asyncio.to_thread(read_task_file, path, settings, code=code, timing="@manual")
         if reason := self._daemon.host.veto(task):
             raise RefusedError(reason)
@@ -170,7 +170,7 @@ class Control(Listener):
 
     async def _kill(self, request: Message) -> list[int]:
         key, run_id = request.get("task"), request.get("run")
-        if key is not None and key not in self._engine.slots:
+        if key is not None and key not in self._engine.tasks:
             await self._known(key)
         if key is None and run_id is None:
             raise RefusedError("name a task or a run")
@@ -179,7 +179,7 @@ class Control(Listener):
             while any(a.run.id in killed and not a.run.over for a in self._engine.open):
                 with contextlib.suppress(TimeoutError):  # a fire that another host took just goes
                     await asyncio.wait_for(ended.get(), 1)
-        await self._daemon.books.settled()
+        await self._daemon.store.settled()
         return killed
 
     async def _pause(self, request: Message) -> Message:
@@ -193,7 +193,7 @@ class Control(Listener):
         return {}
 
     async def _resume(self, key: str) -> Message:
-        pauses = self._engine.world.pauses
+        pauses = self._engine.context.pauses
         if key != ALL_TASKS and key not in pauses:
             await self._known(key)
             if ALL_TASKS in pauses:
@@ -203,7 +203,7 @@ class Control(Listener):
         return {"resumed": keys}
 
 
-def chooser(pattern: str, root: str | None) -> Callable[[Task], bool]:
+def task_matcher(pattern: str, root: str | None) -> Callable[[Task], bool]:
     """Matches a task by its key, or by its file's path below the project or its tasks folder."""
     matches = globs.matcher([pattern.removeprefix("./")])
 

@@ -13,32 +13,32 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import ngnd
+from ngnd.core.definitions.reconcile import Change
 from ngnd.core.problem import Problem, RefusedError
-from ngnd.core.reconcile import Change
 from ngnd.core.run import Pause
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
-from ngnd.daemon import premises
-from ngnd.daemon.control import Control, chooser
+from ngnd.daemon import state_dir
+from ngnd.daemon.control import Control, task_matcher
 from ngnd.daemon.journal_entries import JournalEntries
 from ngnd.daemon.status_line import StatusLine
 from ngnd.engine.engine import Engine
 from ngnd.engine.loop import Loop
-from ngnd.engine.ports import Listener
-from ngnd.engine.state import World
-from ngnd.executor.host import Host
-from ngnd.executor.nursery import Nursery
+from ngnd.engine.ports import EventListener
+from ngnd.engine.state import EngineContext
+from ngnd.executor.host import HostCapabilities
+from ngnd.executor.pool import SupervisorPool
 from ngnd.executor.supervised import SupervisedExecutor
 from ngnd.notify.notifier import Notifier
 from ngnd.sources.catalog import Catalog
 from ngnd.sources.settings_file import load_settings
-from ngnd.store.books import Books
+from ngnd.store.sqlite_store import SqliteStore
 from ngnd.system import clock, memory, service
 from ngnd.system.identity import boot_id
 
 if TYPE_CHECKING:
-    from ngnd.coordinator.arbiter import FleetArbiter
     from ngnd.core.messages import Message
+    from ngnd.fleet.coordinator import DatabaseCoordinator
 
 log = logging.getLogger("ngnd")
 
@@ -49,15 +49,17 @@ NEED_RESTART = ("db_path", "executor", "coordinator", "port")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Role:
+class DaemonMode:
     schedule: str | bool = True  # all tasks, those that match a pattern, or none
     extra: Sequence[Task] = ()  # in place of the sources' tasks
-    listeners: Sequence[Listener] = ()
+    listeners: Sequence[EventListener] = ()
     on_ready: Callable[[Message], None] | None = None
 
 
 class Daemon:
-    def __init__(self, settings: Settings, role: Role, host: Host, nursery: Nursery) -> None:
+    def __init__(
+        self, settings: Settings, role: DaemonMode, host: HostCapabilities, pool: SupervisorPool
+    ) -> None:
         self.settings, self.host, self._role = settings, host, role
         self.problems: list[Problem] = []
         self._loop = asyncio.get_running_loop()
@@ -69,71 +71,73 @@ class Daemon:
         self._settings_problems: list[Problem] = []
         self._reloading = asyncio.Lock()
         self._stop_metrics: Callable[[], None] = lambda: None
-        self._arbiter: FleetArbiter | None = None
-        self.books = Books(
-            os.path.join(settings.place.state, "ledger.sqlite"),
-            premises.history_file(settings, self._name, host.executor),
+        self._coordinator: DatabaseCoordinator | None = None
+        self.store = SqliteStore(
+            os.path.join(settings.locations.state, "ledger.sqlite"),
+            state_dir.history_file(settings, self._name, host.executor),
             settings.retention,
             boot,
         )
-        self.books.on_trouble = self._storage_trouble
-        self._executor = SupervisedExecutor(host, premises.surroundings(settings), nursery)
-        left, pattern = self.books.memory, role.schedule
-        world = World(
+        self.store.on_health_error = self._storage_health_error
+        self._executor = SupervisedExecutor(host, state_dir.executor_config(settings), pool)
+        left, pattern = self.store.memory, role.schedule
+        context = EngineContext(
             now=clock.now,
             executor=self._executor,
-            books=self.books,
+            store=self.store,
             host=self._name,
             max_running=settings.max_running or MAX_RUNNING,
             boot=boot,
             last_id=left.last_id,
-            standings=left.standings,
+            task_states=left.task_states,
             pauses=left.pauses,
         )
-        chosen = chooser(pattern, settings.place.root) if isinstance(pattern, str) else None
-        self.engine = Engine(world, chosen or (lambda task: bool(pattern)))
+        chosen = (
+            task_matcher(pattern, settings.locations.root) if isinstance(pattern, str) else None
+        )
+        self.engine = Engine(context, chosen or (lambda task: bool(pattern)))
         self.engine.on_idle = self.idle
         self._notifier = Notifier(settings, self._name)
-        self._status = StatusLine(self.engine, premises.posting(settings, self.troubles))
+        self._status = StatusLine(self.engine, state_dir.posting(settings, self.health_errors))
         self._control = Control(self)
         self._catalog = Catalog(settings, changed=self._changed, veto=host.veto)
-        notifier = cast(Listener, self._notifier)
-        world.listeners = [notifier, self._status, self._control, *role.listeners]
+        notifier = cast(EventListener, self._notifier)
+        context.listeners = [notifier, self._status, self._control, *role.listeners]
 
     async def serve(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._executor.close)
             stack.callback(self._notifier.close)
-            stack.push_async_callback(self.books.close)
+            stack.push_async_callback(self.store.close)
             live_url = self._open_doors(stack)
             await self._take_over(stack)
-            await self.books.settled()
+            await self.store.settled()
             self._control.bind()
             stack.callback(self._control.close)
             self._status.ready()  # before the first scope: systemd orders those after us
             stack.callback(Loop(self.engine).close)
-            left, world = self.books.memory, self.engine.world
-            self.engine.begin(new_boot=left.boot not in ("", world.boot))
+            left, context = self.store.memory, self.engine.context
+            self.engine.begin(new_boot=left.boot not in ("", context.boot))
             left.runs.clear()
             self._status.send()
-            await self.books.settled()
+            await self.store.settled()
             await self._control.open()
             if self._role.on_ready:
                 self._role.on_ready(self.status() | {"live_url": live_url})
             self.idle()
             gc.freeze()  # what is loaded by now stays, and no collection need stop to look at it
-            memory.give_back()
+            memory.release_free_memory()
             await self._finished.wait()
             service.notify(STOPPING=1)
             self.engine.halt(call_off=False)
             self._executor.stop_listening()
-            await self.books.settled()
+            await self.store.settled()
 
     def _open_doors(self, stack: contextlib.AsyncExitStack) -> str | None:
-        world = self.engine.world
-        if self._executor.around.journal:
+        context = self.engine.context
+        if self._executor.config.journal:
             entries = JournalEntries()
-            world.listeners = [entries, *world.listeners]
+            context.listeners = [entries, *context.listeners]
             self._executor.on_wake = entries.flush  # so that a start comes before its output
             stack.callback(entries.close)
         if self.settings.coordinator:
@@ -155,32 +159,32 @@ class Daemon:
         if settings.metrics_listen:
             from ngnd.daemon import metrics_server
 
-            self._stop_metrics = metrics_server.start(settings, self.troubles)
+            self._stop_metrics = metrics_server.start(settings, self.health_errors)
         else:
             self._stop_metrics = lambda: None
         stop()
 
     def _join_fleet(self, url: str, stack: contextlib.AsyncExitStack) -> None:
-        from ngnd.coordinator import open_arbiter
+        from ngnd.fleet import open_coordinator
 
         settings, engine = self.settings, self.engine
 
         def learn(key: str, failures: int, last_success_at: int | None) -> None:
-            if standing := engine.learn(key, failures, last_success_at):
-                self._notifier.learned(key, standing)
+            if task_state := engine.learn(key, failures, last_success_at):
+                self._notifier.learned(key, task_state)
 
         def kill(run_id: int) -> None:
             engine.kill(run_id=run_id, detail="killed from another host")
 
-        arbiter = engine.world.arbiter = self._arbiter = open_arbiter(
-            url, host=self._name, state=settings.place.state, retention=settings.retention
+        coordinator = engine.context.coordinator = self._coordinator = open_coordinator(
+            url, host=self._name, state=settings.locations.state, retention=settings.retention
         )
-        arbiter.on_standing, arbiter.on_kill = learn, kill
-        arbiter.on_lost = self._notifier.lost
-        arbiter.on_trouble = lambda text: self._notifier.trouble(text, "coordinator")
-        arbiter.on_pause = lambda key, pause: self._apply_pauses([key], pause)
-        stack.callback(arbiter.close)
-        stack.push_async_callback(arbiter.flush)
+        coordinator.on_task_state, coordinator.on_kill = learn, kill
+        coordinator.on_lost = self._notifier.lost
+        coordinator.on_health_error = lambda text: self._notifier.health_error(text, "coordinator")
+        coordinator.on_pause = lambda key, pause: self._apply_pauses([key], pause)
+        stack.callback(coordinator.close)
+        stack.push_async_callback(coordinator.flush)
 
     async def _take_over(self, stack: contextlib.AsyncExitStack) -> None:
         """Load the tasks, and find the runs that the last scheduler left."""
@@ -192,10 +196,10 @@ class Daemon:
         else:
             stack.callback(self._catalog.close)
             await self._catalog.start()
-        self.engine.recover(self.books.memory.runs, self._executor)
+        self.engine.recover(self.store.memory.runs, self._executor)
         await self._executor.adopted(ADOPTION)
-        if self._arbiter:
-            self._arbiter.resume(attempt.fire_id for attempt in self.engine.open)
+        if self._coordinator:
+            self._coordinator.resume(attempt.fire_id for attempt in self.engine.open)
 
     # What changes while it runs
 
@@ -215,13 +219,13 @@ class Daemon:
         for file in sorted({old.file for old in known} - {new.file for new in problems}):
             log.info("%s: the problem is gone", file)
         self.problems = self._status.problems = problems
-        self.books.problems(problems)
+        self.store.problems(problems)
         self._status.send()
 
-    def _storage_trouble(self) -> None:
-        text = "; ".join(self.books.troubles.values()) or None
+    def _storage_health_error(self) -> None:
+        text = "; ".join(self.store.health_errors.values()) or None
         log.log(logging.ERROR if text else logging.INFO, text or "the history can be written again")
-        self._notifier.trouble(text)
+        self._notifier.health_error(text)
         self._status.send()
 
     async def reload(self, *, allow_empty: bool = False) -> None:
@@ -229,7 +233,7 @@ class Daemon:
             if not self._role.extra:
                 await self._reload_settings()
                 await self._catalog.reload(self.settings, allow_empty)
-        await self.books.settled()
+        await self.store.settled()
         self._status.send()
 
     async def reload_sources(self) -> None:
@@ -240,35 +244,36 @@ class Daemon:
     async def _reload_settings(self) -> None:
         old, self._settings_read_at = self.settings, clock.now()
         try:
-            new = await asyncio.to_thread(load_settings, old.place)
+            new = await asyncio.to_thread(load_settings, old.locations)
             if new.metrics_listen != old.metrics_listen and self._role.schedule:
                 self._serve_metrics(new)
         except RefusedError as error:
-            why = str(error).removeprefix(old.place.settings).lstrip(": ")
+            why = str(error).removeprefix(old.locations.settings).lstrip(": ")
             self._settings_problems = [
-                Problem(old.place.settings, None, None, f"the old settings stay: {why}")
+                Problem(old.locations.settings, None, None, f"the old settings stay: {why}")
             ]
             return
         fixed = {
             name: was for name in NEED_RESTART if (was := getattr(old, name)) != getattr(new, name)
         }
         self._settings_problems = [
-            Problem(old.place.settings, None, name, "this change takes a restart") for name in fixed
+            Problem(old.locations.settings, None, name, "this change takes a restart")
+            for name in fixed
         ]
         self.settings = new = replace(new, **fixed)
-        self._executor.around = premises.surroundings(new)
-        self.books.history.policy = new.retention
-        if self._arbiter:
-            self._arbiter.pruning.policy = new.retention
+        self._executor.config = state_dir.executor_config(new)
+        self.store.history.policy = new.retention
+        if self._coordinator:
+            self._coordinator.pruning.policy = new.retention
         self._notifier.configure(new)
         self.engine.limit(new.max_running or MAX_RUNNING)
 
     async def set_pauses(self, keys: Sequence[str], pause: Pause | None) -> None:
         self._apply_pauses(keys, pause)
-        for key in keys if self._arbiter else ():
-            assert self._arbiter
-            self._arbiter.pause(key, pause)
-        await self.books.settled()
+        for key in keys if self._coordinator else ():
+            assert self._coordinator
+            self._coordinator.pause(key, pause)
+        await self.store.settled()
 
     def _apply_pauses(self, keys: Sequence[str], pause: Pause | None) -> None:
         if pause is None:
@@ -278,9 +283,9 @@ class Daemon:
                 self.engine.pause(key, pause)
         self._status.send()
 
-    def troubles(self) -> list[str]:
-        fleet = self._arbiter.troubles() if self._arbiter else []
-        return [*self.books.troubles.values(), *self._notifier.troubles(), *fleet]
+    def health_errors(self) -> list[str]:
+        fleet = self._coordinator.health_errors() if self._coordinator else []
+        return [*self.store.health_errors.values(), *self._notifier.health_errors(), *fleet]
 
     def status(self) -> Message:
         return {
@@ -291,7 +296,7 @@ class Daemon:
             "settings_read_at": self._settings_read_at,
             "version": ngnd.__version__,
             "schedule": self._role.schedule,
-            "troubles": self.troubles(),
+            "troubles": self.health_errors(),
         }
 
     # Stopping

@@ -9,10 +9,10 @@ from __future__ import annotations
 import asyncio
 
 from ngnd.core import words
-from ngnd.core.run import PAUSED, Outcome, Run, Standing
+from ngnd.core.run import PAUSED, Outcome, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.core.units import format_duration
-from ngnd.engine.ports import Listener
+from ngnd.engine.ports import EventListener
 from ngnd.system import journal
 
 STARTED = "6e676e64a1f04c1b9d3e57c20b8a4101"
@@ -20,7 +20,7 @@ ENDED = "6e676e64a1f04c1b9d3e57c20b8a4102"
 SKIPPED = "6e676e64a1f04c1b9d3e57c20b8a4103"
 
 
-class JournalEntries(Listener):
+class JournalEntries(EventListener):
     def __init__(self) -> None:
         self._journal = journal.Journal()
         self._loop = asyncio.get_running_loop()
@@ -30,7 +30,7 @@ class JournalEntries(Listener):
         attempt = f", attempt {run.attempt}" if run.attempt > 1 else ""
         self._send(run, STARTED, journal.INFO, f"started{attempt}", within=1)
 
-    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         if run.status == "skipped":
             if run.skip_reason != PAUSED or run.fires == 1:
                 detail = f" ({run.detail})" if run.detail else ""

@@ -12,8 +12,8 @@ import os
 import socket
 from collections.abc import Callable
 
+from ngnd.core.locations import Locations
 from ngnd.core.loopback import ADDRESS
-from ngnd.core.place import Place
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.daemon.listener import serve
@@ -22,9 +22,9 @@ from ngnd.sources.settings_file import LIVE_PORT
 MAX_CODE = 1 << 20  # bytes
 
 
-def pass_file(place: Place) -> str:
+def pass_file(locations: Locations) -> str:
     """Where the URL and token are kept. On a command line, `ps` would show them to anyone."""
-    return os.path.join(place.state, "live.json")
+    return os.path.join(locations.state, "live.json")
 
 
 def start(settings: Settings) -> tuple[str, Callable[[], None]]:
@@ -33,7 +33,7 @@ def start(settings: Settings) -> tuple[str, Callable[[], None]]:
     listener = _listen(settings.port)
     url = f"http://{ADDRESS}:{listener.getsockname()[1]}"
     token = os.urandom(24).hex()  # importing secrets would load OpenSSL
-    path = pass_file(settings.place)
+    path = pass_file(settings.locations)
     with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         os.fchmod(file.fileno(), 0o600)
         json.dump({"url": url, "token": token}, file)
@@ -41,7 +41,7 @@ def start(settings: Settings) -> tuple[str, Callable[[], None]]:
     def handle(link: socket.socket) -> None:
         from ngnd.daemon.live_request import LiveRequest
 
-        LiveRequest(link, token, settings.place.socket, MAX_CODE)
+        LiveRequest(link, token, settings.locations.socket, MAX_CODE)
 
     stop_serving = serve(listener, handle, "live")
 

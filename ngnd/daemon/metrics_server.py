@@ -21,7 +21,7 @@ from ngnd.system.sqlite import MEMORY, open_readonly
 _REST = 20  # times what a page took to make: scrapers get a twentieth of the scheduler's time
 
 
-def start(settings: Settings, troubles: Callable[[], list[str]]) -> Callable[[], None]:
+def start(settings: Settings, health_errors: Callable[[], list[str]]) -> Callable[[], None]:
     """Returns a function that stops it. `troubles` is called on the server's threads."""
     if settings.metrics_listen is None:
         return lambda: None
@@ -34,13 +34,13 @@ def start(settings: Settings, troubles: Callable[[], list[str]]) -> Callable[[],
         raise RefusedError(
             f"metrics_listen: cannot listen on {host}:{port} ({why}); choose another address"
         ) from None
-    page = _Page(settings.db_path, troubles)
+    page = _Page(settings.db_path, health_errors)
     return serve(listener, lambda link: _Request(link, page), "metrics")
 
 
 class _Page:
-    def __init__(self, path: str, troubles: Callable[[], list[str]]) -> None:
-        self._path, self._troubles = path, troubles
+    def __init__(self, path: str, health_errors: Callable[[], list[str]]) -> None:
+        self._path, self._health_errors = path, health_errors
         self._lock = threading.Lock()
         self._body, self._fresh_until = b"", 0.0
 
@@ -53,14 +53,14 @@ class _Page:
             return self._body
 
     def _make(self) -> str:
-        troubles = len(self._troubles())
+        health_errors = len(self._health_errors())
         if self._path != MEMORY:
             try:
                 with contextlib.closing(open_readonly(self._path)) as db:
-                    return render(db, clock.now(), up=True, troubles=troubles)
+                    return render(db, clock.now(), up=True, health_errors=health_errors)
             except sqlite3.Error:
-                troubles += 1
-        return render(None, clock.now(), up=True, troubles=troubles)
+                health_errors += 1
+        return render(None, clock.now(), up=True, health_errors=health_errors)
 
 
 class _Request(HttpRequest):

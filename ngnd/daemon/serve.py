@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING
 
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
-from ngnd.daemon import premises
-from ngnd.daemon.daemon import Daemon, Role
-from ngnd.engine.ports import Listener
-from ngnd.executor.host import Host, survey
-from ngnd.executor.nursery import Nursery
+from ngnd.daemon import state_dir
+from ngnd.daemon.daemon import Daemon, DaemonMode
+from ngnd.engine.ports import EventListener
+from ngnd.executor.host import HostCapabilities, probe_host
+from ngnd.executor.pool import SupervisorPool
 from ngnd.system import journal, memory
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def serve(
     *,
     schedule: str | bool = True,
     extra: Sequence[Task] = (),
-    listeners: Sequence[Listener] = (),
+    listeners: Sequence[EventListener] = (),
     on_ready: Callable[[Message], None] | None = None,
 ) -> int:
     """Block until stopped. Raises RefusedError if it cannot start."""
@@ -45,27 +45,31 @@ def serve(
             import tempfile
 
             state = stack.enter_context(tempfile.TemporaryDirectory(prefix="ngn-"))
-            settings = replace(settings, place=settings.place._replace(state=state, runtime=state))
-        stack.callback(os.close, premises.occupy(settings, on_demand=schedule is False))
-        nursery = Nursery()  # first, as jobs get the limits that we started with
-        nursery.start()
-        stack.callback(nursery.close)
+            settings = replace(
+                settings, locations=settings.locations._replace(state=state, runtime=state)
+            )
+        stack.callback(os.close, state_dir.lock_state_dir(settings, on_demand=schedule is False))
+        pool = SupervisorPool()  # first, as jobs get the limits that we started with
+        pool.start()
+        stack.callback(pool.close)
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         # A tick must not wait long for a thread that is parsing or writing.
         sys.setswitchinterval(0.0005)
         gc.set_threshold(20_000, 20, 100)
         gc.enable()
-        host = survey(settings.executor)
+        host = probe_host(settings.executor)
         if host.why_no_scopes and settings.executor == "auto" and on_ready is None:
             log.info("using the process executor: %s", host.why_no_scopes)
-        role = Role(schedule=schedule, extra=extra, listeners=listeners, on_ready=on_ready)
-        asyncio.run(_serve(settings, role, host, nursery))
+        role = DaemonMode(schedule=schedule, extra=extra, listeners=listeners, on_ready=on_ready)
+        asyncio.run(_serve(settings, role, host, pool))
     return 0
 
 
-async def _serve(settings: Settings, role: Role, host: Host, nursery: Nursery) -> None:
-    loop, daemon = asyncio.get_running_loop(), Daemon(settings, role, host, nursery)
+async def _serve(
+    settings: Settings, role: DaemonMode, host: HostCapabilities, pool: SupervisorPool
+) -> None:
+    loop, daemon = asyncio.get_running_loop(), Daemon(settings, role, host, pool)
     reloads: set[asyncio.Task[None]] = set()
 
     def reload() -> None:

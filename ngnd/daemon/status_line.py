@@ -7,19 +7,19 @@ import time
 from collections.abc import Callable, Sequence
 
 from ngnd.core.problem import Problem
-from ngnd.core.run import ALL_TASKS, Outcome, Run, Standing
+from ngnd.core.run import ALL_TASKS, Outcome, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.engine.engine import Engine
-from ngnd.engine.ports import Listener
+from ngnd.engine.ports import EventListener
 from ngnd.system import service
 
 SOON, REST = 0.2, 5.0  # seconds before a new line, and between two
 
 
-class StatusLine(Listener):
-    def __init__(self, engine: Engine, troubles: Callable[[], Sequence[str]]) -> None:
+class StatusLine(EventListener):
+    def __init__(self, engine: Engine, health_errors: Callable[[], Sequence[str]]) -> None:
         self.problems: Sequence[Problem] = ()
-        self._engine, self._troubles = engine, troubles
+        self._engine, self._health_errors = engine, health_errors
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
@@ -36,7 +36,7 @@ class StatusLine(Listener):
     def started(self, task: Task, run: Run) -> None:
         self.stale()
 
-    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         self.stale()
 
     def stale(self) -> None:
@@ -51,14 +51,16 @@ class StatusLine(Listener):
         service.notify(STATUS=self.text())
 
     def text(self) -> str:
-        engine, pauses = self._engine, self._engine.world.pauses
-        slots = [slot for slot in engine.slots.values() if slot.defined]
+        engine, pauses = self._engine, self._engine.context.pauses
+        slots = [scheduled for scheduled in engine.tasks.values() if scheduled.defined]
         running = sum(attempt.run.status == "running" for attempt in engine.open)
-        failing = sum(slot.standing.failures > 0 and slot.task.enabled for slot in slots)
+        failing = sum(
+            scheduled.task_state.failures > 0 and scheduled.task.enabled for scheduled in slots
+        )
         counts = f"{len(slots)} task{'s' * (len(slots) != 1)}, {running} running, {failing} failing"
         if pauses:
             counts += f", {'all' if ALL_TASKS in pauses else len(pauses)} paused"
-        parts = [counts, *self._troubles()]
+        parts = [counts, *self._health_errors()]
         if self.problems:
             files = len({problem.file for problem in self.problems})
             parts.append(f"{files} rejected: {str(self.problems[0])[:300]}")

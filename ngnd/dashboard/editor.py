@@ -68,11 +68,11 @@ def _send(site: Site, code: bytes) -> int:
 
 def _credentials(site: Site) -> tuple[int | None, str]:
     """Read for each run, since the token is new whenever `ngn run` starts."""
-    assert site.place and site.live
+    assert site.locations and site.live
     # After a crash the file stays, and the port may by now be someone else's.
     visit().order({"op": "status"}, PATIENCE)
     try:
-        with open(pass_file(site.place)) as file:
+        with open(pass_file(site.locations)) as file:
             kept = json.load(file)
     except (OSError, ValueError):
         raise RefusedError("this scheduler has no live endpoint; start it by ngn run") from None

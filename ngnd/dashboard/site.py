@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 
 from flask import abort, g, request
 
-from ngnd.core.place import Place
+from ngnd.core.locations import Locations
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS
 from ngnd.store import queries, schema
@@ -28,7 +28,9 @@ PAGE = 50  # rows
 @dataclass(frozen=True, slots=True)
 class Site:
     history: str
-    place: Place | None = None  # None unless its scheduler is the one that writes this history
+    locations: Locations | None = (
+        None  # None unless its scheduler is the one that writes this history
+    )
     live: str | None = None  # the live endpoint's URL
 
     def open(self) -> sqlite3.Connection:
@@ -80,9 +82,9 @@ class Visit:
         return self.pauses.get(key) or self.pauses.get(ALL_TASKS)
 
     def order(self, message: Row, seconds: float) -> Row:
-        if self.site.place is None:
+        if self.site.locations is None:
             raise RefusedError("this history was opened by --db alone; add its project's --root")
-        return control.ask(self.site.place.socket, message, seconds)
+        return control.ask(self.site.locations.socket, message, seconds)
 
     def link(self, path: str, **args: object) -> str:
         """A page's address. Keys go in the query, as a browser would tidy `a/../b` in a path."""

@@ -10,36 +10,36 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ngnd.core.definitions.reconcile import Reconciler
 from ngnd.core.problem import SOURCE_KEY, InvalidError, Problem, RefusedError
-from ngnd.core.reconcile import Reconciler
 from ngnd.core.settings import Retention
 from ngnd.core.timing import Instant, Millis
 from ngnd.embed import parts
-from ngnd.embed.books import NoBooks
-from ngnd.embed.own_coordinator import OwnArbiter
+from ngnd.embed.custom_coordinator import CustomCoordinator
+from ngnd.embed.null_store import NullStore
 from ngnd.embed.plan import Plan
 from ngnd.embed.reading import Reader
 from ngnd.embed.reporter import Reporter
 from ngnd.embed.targets import Targets
 from ngnd.embed.types import ScheduleStatus, moment
-from ngnd.engine.agenda import Agenda, Timer
 from ngnd.engine.engine import Engine
 from ngnd.engine.loop import Loop
-from ngnd.engine.state import World
+from ngnd.engine.state import EngineContext
+from ngnd.engine.timers import Timer, TimerQueue
 from ngnd.runtime.results import describe
 from ngnd.system import clock
 from ngnd.system.identity import boot_id
 
 if TYPE_CHECKING:
-    from ngnd.coordinator.arbiter import FleetArbiter
-    from ngnd.store.books import Books
+    from ngnd.fleet.coordinator import DatabaseCoordinator
+    from ngnd.store.sqlite_store import SqliteStore
 
 FIRST_READ = 10.0  # seconds that start() waits for the source; the read goes on without it
 ADOPTION = 3.0
 POLL = 0.02  # seconds between looks at the runs in flight, while stopping
 
 
-class _CoarseAgenda(Agenda):
+class _CoarseTimerQueue(TimerQueue):
     """Puts each tick off until a multiple of `step`."""
 
     def __init__(self, step: Millis) -> None:
@@ -51,10 +51,12 @@ class _CoarseAgenda(Agenda):
         at: Instant,
         action: Callable[[], None],
         *,
-        sharp: bool = False,
+        precise: bool = False,
         relative: bool = False,
     ) -> Timer:
-        return super().add(at + -at % self._step * sharp, action, sharp=sharp, relative=relative)
+        return super().add(
+            at + -at % self._step * precise, action, precise=precise, relative=relative
+        )
 
 
 class Assembly:
@@ -72,47 +74,47 @@ class Assembly:
         self.going = False
         self._plan = plan
         self._exits = contextlib.AsyncExitStack()
-        self._errands = parts.Errands()
+        self._background_tasks = parts.BackgroundTasks()
         self._targets = Targets(plan)
         self._reader = Reader(plan, self._targets.veto)
-        for each in (self._errands, self._targets, self._reader):
+        for each in (self._background_tasks, self._targets, self._reader):
             self._exits.callback(each.close)
         self._reconciler = Reconciler(to_empty="sync(allow_empty=True)")
         self._reading = asyncio.Lock()
         self._problems: list[Problem] = []
         self._last_sync: tuple[Instant, bool] | None = None
-        self._books: Books | None = None
-        self._fleet: FleetArbiter | None = None
+        self._store: SqliteStore | None = None
+        self._fleet: DatabaseCoordinator | None = None
 
     async def _open(self) -> None:
         plan, reader = self._plan, self._reader
         await reader.open()
         self._targets.share(vars(reader.context))
         if plan.executor == "scope" or plan.history:
-            await self._errands.workers.call(self._targets.survey)
-        self._reporter = Reporter(plan, plan.hook(reader.context).functions, self._errands)
-        world = World(
+            await self._background_tasks.workers.call(self._targets.probe_host)
+        self._reporter = Reporter(plan, plan.hook(reader.context).functions, self._background_tasks)
+        context = EngineContext(
             now=clock.now,
             executor=self._targets,
-            books=NoBooks(),
+            store=NullStore(),
             host=socket.gethostname(),
             listeners=[self._reporter],
-            agenda=_CoarseAgenda(plan.tick) if plan.tick else Agenda(),
+            timers=_CoarseTimerQueue(plan.tick) if plan.tick else TimerQueue(),
         )
-        state = self._open_history(world, plan.history) if plan.history else None
-        self._engine = Engine(world)
-        self._open_coordinator(world, state)
+        state = self._open_history(context, plan.history) if plan.history else None
+        self._engine = Engine(context)
+        self._open_coordinator(context, state)
         self._exits.callback(Loop(self._engine, early=0).close)  # a guest does not spin
         self.going = True
         await asyncio.wait([self._read_soon(allow_empty=False)], timeout=FIRST_READ)
-        await self._resume(world)
+        await self._resume(context)
         if plan.sync:
-            self._errands.start(self._keep_reading(plan.sync / 1000), awaited=False)
+            self._background_tasks.start(self._keep_reading(plan.sync / 1000), awaited=False)
 
-    def _open_history(self, world: World, path: str) -> str:
+    def _open_history(self, context: EngineContext, path: str) -> str:
         """Returns the folder beside it that holds the ledger and the spools."""
-        from ngnd.store.books import Books
         from ngnd.store.history import HistoryFile
+        from ngnd.store.sqlite_store import SqliteStore
 
         state = f"{path}.state"
         self._targets.spools = os.path.join(state, "spools")
@@ -124,44 +126,49 @@ class Assembly:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise RefusedError(f"another schedule writes to {path}; give each its own") from None
-        file = HistoryFile(path=path, host=world.host, executor=self._targets.survey().executor)
-        world.boot = boot_id()
-        books = Books(os.path.join(state, "ledger.sqlite"), file, Retention(), world.boot)
-        self._exits.push_async_callback(books.close)
-        world.books = self._books = books
-        memory = books.memory
-        world.last_id, world.standings, world.pauses = (
+        file = HistoryFile(
+            path=path, host=context.host, executor=self._targets.probe_host().executor
+        )
+        context.boot = boot_id()
+        store = SqliteStore(os.path.join(state, "ledger.sqlite"), file, Retention(), context.boot)
+        self._exits.push_async_callback(store.close)
+        context.store = self._store = store
+        memory = store.memory
+        context.last_id, context.task_states, context.pauses = (
             memory.last_id,
-            memory.standings,
+            memory.task_states,
             memory.pauses,
         )
         return state
 
-    def _open_coordinator(self, world: World, state: str | None) -> None:
+    def _open_coordinator(self, context: EngineContext, state: str | None) -> None:
         coordinator = self._plan.coordinator
         if isinstance(coordinator, str):
-            from ngnd.coordinator import open_arbiter
+            from ngnd.fleet import open_coordinator
 
-            engine, fleet = self._engine, open_arbiter(coordinator, host=world.host, state=state)
+            engine, fleet = (
+                self._engine,
+                open_coordinator(coordinator, host=context.host, state=state),
+            )
             fleet.on_kill = lambda run: engine.kill(run_id=run, detail="killed from another host")
-            fleet.on_standing = engine.learn
+            fleet.on_task_state = engine.learn
             fleet.on_pause = lambda key, p: engine.pause(key, p) if p else engine.resume([key])
             self._exits.callback(fleet.close)
-            world.arbiter = self._fleet = fleet
+            context.coordinator = self._fleet = fleet
         elif coordinator is not None:
             own = parts.make(coordinator, self._reader.context)
-            world.arbiter = OwnArbiter(own, self._errands, self._reporter)
+            context.coordinator = CustomCoordinator(own, self._background_tasks, self._reporter)
 
-    async def _resume(self, world: World) -> None:
+    async def _resume(self, context: EngineContext) -> None:
         """Take up what the history's last writer left, and begin."""
-        engine, memory = self._engine, self._books.memory if self._books else None
+        engine, memory = self._engine, self._store.memory if self._store else None
         if memory and memory.runs:
             engine.recover(memory.runs, self._targets)
             await self._targets.supervised.adopted(ADOPTION)
             await asyncio.sleep(0)  # for the handlers' runs, which are lost
         if self._fleet:
             self._fleet.resume(attempt.fire_id for attempt in engine.open)
-        engine.begin(new_boot=bool(memory and memory.boot not in ("", world.boot)))
+        engine.begin(new_boot=bool(memory and memory.boot not in ("", context.boot)))
 
     # Reading the source
 
@@ -169,7 +176,7 @@ class Assembly:
         await asyncio.wait([self._read_soon(allow_empty=allow_empty)])
 
     def _read_soon(self, *, allow_empty: bool) -> asyncio.Task[None]:
-        return self._errands.start(self._read(allow_empty), awaited=False)
+        return self._background_tasks.start(self._read(allow_empty), awaited=False)
 
     async def _keep_reading(self, seconds: float) -> None:
         while True:
@@ -192,17 +199,19 @@ class Assembly:
             self._engine.update(change.updated, change.removed)
             self._last_sync = clock.now(), not reconciler.failing(name)
             known, self._problems = set(self._problems), list(change.problems)
-            if self._books:
-                self._books.problems(change.problems)
+            if self._store:
+                self._store.problems(change.problems)
         # A bad entry is news once. A failing source is news each time.
         news = [p for p in change.problems if p not in known or p.key == SOURCE_KEY]
         if news:
-            await asyncio.wait([self._errands.start(self._report(news, thrown))], timeout=1)
+            await asyncio.wait(
+                [self._background_tasks.start(self._report(news, thrown))], timeout=1
+            )
 
     async def _report(self, problems: list[Problem], thrown: BaseException | None) -> None:
         for problem in problems:
             raw = thrown if problem.key == SOURCE_KEY else None
-            await self._reporter.trouble(problem.key, str(problem), raw)
+            await self._reporter.health_error(problem.key, str(problem), raw)
 
     # Stopping
 
@@ -214,7 +223,7 @@ class Assembly:
                 await asyncio.wait_for(self._landed(), patience)
             self._kill_all()
             await self._landed()
-            await self._errands.finish()
+            await self._background_tasks.finish()
             if self._fleet:
                 await self._fleet.flush()
         finally:
@@ -234,15 +243,15 @@ class Assembly:
         await self._exits.aclose()
 
     def status(self) -> ScheduleStatus:
-        slots = [slot for slot in [*self._engine.slots.values()] if slot.defined]
+        slots = [scheduled for scheduled in [*self._engine.tasks.values()] if scheduled.defined]
         at, ok = self._last_sync or (None, None)
-        troubles = [*map(str, self._problems)]
-        troubles += self._fleet.troubles() if self._fleet else ()
-        troubles += [*self._books.troubles.values()] if self._books else ()
+        health_errors = [*map(str, self._problems)]
+        health_errors += self._fleet.health_errors() if self._fleet else ()
+        health_errors += [*self._store.health_errors.values()] if self._store else ()
         return ScheduleStatus(
             running=self.going,
             last_sync_at=moment(at) if at else None,
             last_sync_ok=ok,
-            tasks=[self._reporter.status(slot, going=self.going) for slot in slots],
-            problems=troubles,
+            tasks=[self._reporter.status(scheduled, going=self.going) for scheduled in slots],
+            problems=health_errors,
         )

@@ -43,11 +43,13 @@ class Combined(Hook):
         self.functions = [parts.method(parts.make(h, context), "notify") for h in self.members]
 
     async def notify(self, event: TaskEvent, /) -> None:
-        errands = parts.Errands()
+        background_tasks = parts.BackgroundTasks()
         try:
-            await asyncio.gather(*(parts.Caller(f, errands).tell(event) for f in self.functions))
+            await asyncio.gather(
+                *(parts.Caller(f, background_tasks).tell(event) for f in self.functions)
+            )
         finally:
-            errands.close()
+            background_tasks.close()
 
 
 class LoggerHook(Hook):

@@ -13,7 +13,7 @@ from typing import Any
 from ngnd.core.problem import RefusedError
 from ngnd.runtime.registry import wants_context
 from ngnd.runtime.results import describe
-from ngnd.system.threads import Workers
+from ngnd.system.threads import ThreadPool
 
 PATIENCE = 10.0  # seconds for one call
 MAX_CALLS = 32  # of one part at a time, so that one that hangs does not take every thread
@@ -50,11 +50,11 @@ def is_async(function: Callable[..., object]) -> bool:
     )
 
 
-class Errands:
+class BackgroundTasks:
     """The tasks that a schedule has started on the program's loop, and their threads."""
 
     def __init__(self) -> None:
-        self.workers = Workers("ngnd-hook")
+        self.workers = ThreadPool("ngnd-hook")
         self._awaited: set[asyncio.Task[Any]] = set()
         self._others: set[asyncio.Task[Any]] = set()
 
@@ -80,9 +80,9 @@ class Errands:
 class Caller:
     """Calls one function of the program's, sync or async."""
 
-    def __init__(self, function: Callable[..., object], errands: Errands) -> None:
+    def __init__(self, function: Callable[..., object], background_tasks: BackgroundTasks) -> None:
         self.name: str = getattr(function, "__qualname__", type(function).__qualname__)
-        self._function, self._errands = function, errands
+        self._function, self._background_tasks = function, background_tasks
         self._on_loop = is_async(function)
         self._room = asyncio.Semaphore(MAX_CALLS)
         self._waiting = 0
@@ -96,7 +96,7 @@ class Caller:
             await self._room.acquire()
         finally:
             self._waiting -= 1
-        call = self._errands.start(self._call(arguments), awaited=False)
+        call = self._background_tasks.start(self._call(arguments), awaited=False)
         call.add_done_callback(lambda _: self._room.release())
         await asyncio.wait([call], timeout=PATIENCE)
         return call.result() if call.done() else (None, too_slow())
@@ -110,7 +110,7 @@ class Caller:
         limit = asyncio.timeout(PATIENCE)
         try:
             # A thread cannot be stopped, so it keeps its room until it returns.
-            result = call() if self._on_loop else await self._errands.workers.call(call)
+            result = call() if self._on_loop else await self._background_tasks.workers.call(call)
             if inspect.isawaitable(result):
                 async with limit:
                     result = await result

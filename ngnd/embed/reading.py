@@ -13,11 +13,11 @@ from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-from ngnd.core import place
-from ngnd.core.definition import Definition, DefinitionError, file_error
-from ngnd.core.fields import parse_defaults
+from ngnd.core import locations
+from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
+from ngnd.core.definitions.fields import parse_defaults
+from ngnd.core.definitions.reconcile import Entry, Rejected, require_list
 from ngnd.core.problem import InvalidError, Problem
-from ngnd.core.reconcile import Entry, Rejected, require_list
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import After, FromEnd, Reboot
@@ -28,7 +28,7 @@ from ngnd.executor.inline import UNENFORCED
 from ngnd.runtime.registry import wants_context
 from ngnd.runtime.results import describe
 from ngnd.sources.loader import Loader, Veto
-from ngnd.system.threads import Workers
+from ngnd.system.threads import ThreadPool
 
 T = TypeVar("T")
 
@@ -52,9 +52,9 @@ class Reader:
         self._plan, self._veto = plan, veto
         self.name = getattr(plan.source, "__name__", type(plan.source).__name__)
         self.context = SimpleNamespace()
-        self._home = Workers("ngnd-source", alone=True)
-        self._spare = Workers("ngnd-source")
-        self._busy: list[Workers] = []  # once for each call that has not returned
+        self._home = ThreadPool("ngnd-source", alone=True)
+        self._spare = ThreadPool("ngnd-source")
+        self._busy: list[ThreadPool] = []  # once for each call that has not returned
         self._folder = os.getcwd()
 
     async def open(self) -> None:
@@ -165,7 +165,7 @@ class _Loader(Loader):
 
     def __init__(self, plan: Plan, name: str, folder: str, veto: Veto) -> None:
         settings = Settings(
-            place=place.project(folder),
+            locations=locations.project(folder),
             db_path="",
             handlers="the registry",
             defaults=parse_defaults(plan.defaults, "Schedule"),

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ngnd.core.run import MISSED, UNCLAIMED, Outcome, Run, Standing
+from ngnd.core.run import MISSED, UNCLAIMED, Outcome, Run, TaskState
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant, label
-from ngnd.embed.parts import Caller, Errands
+from ngnd.embed.parts import BackgroundTasks, Caller
 from ngnd.embed.plan import Plan
 from ngnd.embed.types import (
     TaskDefinition,
@@ -18,11 +18,11 @@ from ngnd.embed.types import (
     TaskStatus,
     definition_of,
     event_of,
+    health_error_event,
     moment,
-    trouble_event,
 )
-from ngnd.engine.ports import Listener
-from ngnd.engine.state import Slot
+from ngnd.engine.ports import EventListener
+from ngnd.engine.state import ScheduledTask
 from ngnd.system import clock
 
 log = logging.getLogger("ngnd")
@@ -37,21 +37,21 @@ class _Tally:
     skips: int = 0
 
 
-class Reporter(Listener):
+class Reporter(EventListener):
     def __init__(
-        self, plan: Plan, hooks: Sequence[Callable[..., object]], errands: Errands
+        self, plan: Plan, hooks: Sequence[Callable[..., object]], background_tasks: BackgroundTasks
     ) -> None:
-        self._registry, self._errands = plan.registry, errands
-        self._hooks = [Caller(hook, errands) for hook in hooks]
-        self._on_error = Caller(plan.on_error, errands) if plan.on_error else None
-        self._not_found = Caller(plan.not_found, errands) if plan.not_found else None
+        self._registry, self._background_tasks = plan.registry, background_tasks
+        self._hooks = [Caller(hook, background_tasks) for hook in hooks]
+        self._on_error = Caller(plan.on_error, background_tasks) if plan.on_error else None
+        self._not_found = Caller(plan.not_found, background_tasks) if plan.not_found else None
         self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
         self._retrying: dict[int, TaskEvent] = {}  # by fire: its latest failed attempt
 
     def started(self, task: Task, run: Run) -> None:
         self._tallies[run.task].last_run_at = run.started_at
 
-    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         tally, ok = self._tallies[run.task], run.status == "success"
         if run.status == "skipped":
             tally.skips += run.fires
@@ -80,7 +80,7 @@ class Reporter(Listener):
         if not (self._hooks or self._on_error):  # a failure is never silent
             error = event.raw if isinstance(event.raw, BaseException) else None
             log.error("%s failed (%s): %r", run.task, event.reason, event.detail, exc_info=error)
-        self._errands.start(self._failed(task, event, final=not run.retried))
+        self._background_tasks.start(self._failed(task, event, final=not run.retried))
 
     async def _failed(self, task: Task, event: TaskEvent, *, final: bool) -> None:
         target = task.target
@@ -94,17 +94,17 @@ class Reporter(Listener):
 
     def _notify(self, event: TaskEvent) -> None:
         for hook in self._hooks:
-            self._errands.start(hook.tell(event))
+            self._background_tasks.start(hook.tell(event))
 
-    async def trouble(self, key: str | None, detail: str, raw: object = None) -> None:
+    async def health_error(self, key: str | None, detail: str, raw: object = None) -> None:
         """Report a fault of the source, an entry or the coordinator."""
         log.warning("%s", detail)
         if self._on_error:
-            event = trouble_event(key, clock.now(), detail, raw)
+            event = health_error_event(key, clock.now(), detail, raw)
             await self._on_error.tell(event, TaskDefinition(event.key))
 
-    def status(self, slot: Slot, *, going: bool) -> TaskStatus:
-        task, due = slot.task, slot.next_due
+    def status(self, scheduled: ScheduledTask, *, going: bool) -> TaskStatus:
+        task, due = scheduled.task, scheduled.next_due
         tally = self._tallies.get(task.key) or _Tally()
         return TaskStatus(
             key=task.key,
@@ -112,7 +112,7 @@ class Reporter(Listener):
             expression=label(task.timing),
             timezone=task.timezone,
             next_at=moment(due) if due and going else None,
-            running=any(fire.run.started_at or fire.run.attempt > 1 for fire in slot.fires),
+            running=any(fire.run.started_at or fire.run.attempt > 1 for fire in scheduled.fires),
             last_run_at=moment(tally.last_run_at) if tally.last_run_at else None,
             last_ok=tally.last_ok,
             runs=tally.runs,

@@ -9,8 +9,8 @@ from dataclasses import replace
 from types import MethodType
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, get_args, overload
 
-from ngnd.core import values
-from ngnd.core.fields import parse_defaults
+from ngnd.core.definitions import values
+from ngnd.core.definitions.fields import parse_defaults
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.timing import Millis
 from ngnd.embed import parts

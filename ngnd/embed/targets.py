@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ngnd.core.launch import AdoptionEvents, Handle, Launch, RunEvents
+from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Outcome, Run
 from ngnd.core.task import FileTarget, HandlerTarget, Task
@@ -20,7 +20,7 @@ from ngnd.runtime.results import describe, storable
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
-    from ngnd.executor.host import Host
+    from ngnd.executor.host import HostCapabilities
     from ngnd.executor.supervised import SupervisedExecutor
 
 CLAIM_LEAD = 250  # ms: with a history, a claim has to reach the disk before its tick
@@ -32,7 +32,7 @@ class Targets:
         self._plan = plan
         self._work: dict[str, Work] = {}
         self._inline = InlineExecutor(self._work.get, self._judge)
-        self._host: Host | None = None
+        self._host: HostCapabilities | None = None
         self._supervised: SupervisedExecutor | None = None
 
     def share(self, tokens: Mapping[str, object]) -> None:
@@ -41,26 +41,28 @@ class Targets:
             assert handler
             self._work[key] = Work(functools.partial(handler, tokens), is_async(handler.function))
 
-    def survey(self) -> Host:
+    def probe_host(self) -> HostCapabilities:
         """This blocks the first time. A program that has only handlers never comes here."""
         from ngnd.executor import host, supervised  # noqa: F401 (so the loop need not load it)
 
-        self._host = self._host or host.survey(self._plan.executor)
+        self._host = self._host or host.probe_host(self._plan.executor)
         return self._host
 
     def veto(self, task: Task) -> str | None:
         try:
-            return None if isinstance(task.target, HandlerTarget) else self.survey().veto(task)
+            return None if isinstance(task.target, HandlerTarget) else self.probe_host().veto(task)
         except RefusedError as error:
             return str(error)
 
     @property
     def supervised(self) -> SupervisedExecutor:
         if self._supervised is None:
-            from ngnd.executor.specs import Surroundings
+            from ngnd.executor.specs import ExecutorConfig
             from ngnd.executor.supervised import SupervisedExecutor
 
-            self._supervised = SupervisedExecutor(self.survey(), Surroundings(spools=self.spools))
+            self._supervised = SupervisedExecutor(
+                self.probe_host(), ExecutorConfig(spools=self.spools)
+            )
         return self._supervised
 
     def lead(self, task: Task, crowd: int) -> Millis:
@@ -68,13 +70,13 @@ class Targets:
             return self.supervised.lead(task, crowd)
         return self._inline.lead(task, crowd) + (CLAIM_LEAD if self._plan.history else 0)
 
-    def prepare(self, launch: Launch, events: RunEvents) -> Handle:
+    def prepare(self, launch: Launch, events: RunEvents) -> RunHandle:
         if isinstance(launch.task.target, HandlerTarget):
             return self._inline.prepare(launch, events)
         tap: Any = _Tap(launch.task, events)
         return self.supervised.prepare(launch, tap)
 
-    def adopt(self, run: Run, events: AdoptionEvents) -> Handle:
+    def adopt(self, run: Run, events: AdoptionEvents) -> RunHandle:
         return (self._inline if run.address == INLINE else self.supervised).adopt(run, events)
 
     def _judge(self, result: object, error: BaseException | None) -> Outcome:

@@ -112,7 +112,7 @@ def event_of(run: Run, outcome: Outcome) -> TaskEvent:
     )
 
 
-def trouble_event(key: str | None, now: Instant, detail: str, raw: object = None) -> TaskEvent:
+def health_error_event(key: str | None, now: Instant, detail: str, raw: object = None) -> TaskEvent:
     """For a fault that is no run's."""
     reason: Reason = "throw" if isinstance(raw, BaseException) else "unknown"
     return TaskEvent(key or SOURCE_KEY, moment(now), moment(now), 0, 1, False, reason, detail, raw)

@@ -7,26 +7,28 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ngnd.core import policy
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import ALL_TASKS, PAUSED, Pause, Run, Standing, Trigger
+from ngnd.core.run import ALL_TASKS, PAUSED, Pause, Run, RunCause, TaskState
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import After, FromEnd, Instant, Manual, Millis, Reboot, label
-from ngnd.engine.adoption import AdoptingRunner
 from ngnd.engine.ports import Adopter
-from ngnd.engine.state import Attempt, Phase, Slot, World
+from ngnd.engine.recovery import AdoptingRunner
+from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
 from ngnd.engine.ticker import Ticker
 
 
 class Engine:
     """Call `update` with the tasks, `recover` with any open runs, and then `begin`."""
 
-    def __init__(self, world: World, schedules: Callable[[Task], bool] = lambda task: True) -> None:
-        self.world = world
-        self.slots: dict[str, Slot] = {}
+    def __init__(
+        self, context: EngineContext, schedules: Callable[[Task], bool] = lambda task: True
+    ) -> None:
+        self.context = context
+        self.tasks: dict[str, ScheduledTask] = {}
         self.on_idle: Callable[[], None] = lambda: None  # the last open fire is over
         self._schedules = schedules
-        self._runner = AdoptingRunner(world, self._settled)
-        self._ticker = Ticker(world, self._runner)
-        self._followers: dict[str, set[Slot]] = {}  # by the key that they come after
+        self._runner = AdoptingRunner(context, self._settled)
+        self._ticker = Ticker(context, self._runner)
+        self._followers: dict[str, set[ScheduledTask]] = {}  # by the key that they come after
         self._going = False
         self._sweep_at = policy.NEVER
 
@@ -43,82 +45,93 @@ class Engine:
 
     def update(self, tasks: Iterable[Task], removed: Iterable[str] = ()) -> None:
         for key in removed:
-            if (slot := self.slots.get(key)) and slot.defined and slot.task.cascade != "keep":
-                self._remove(slot)
-        if len(self.world.standings) > self._sweep_at:
+            if (
+                (scheduled := self.tasks.get(key))
+                and scheduled.defined
+                and scheduled.task.cascade != "keep"
+            ):
+                self._remove(scheduled)
+        if len(self.context.task_states) > self._sweep_at:
             self._sweep()
         for task in tasks:
-            slot = self._slot(task)
-            if not slot.defined or slot.task != task:
-                self._define(slot, task)
+            scheduled = self._scheduled_task(task)
+            if not scheduled.defined or scheduled.task != task:
+                self._define(scheduled, task)
 
-    def _slot(self, task: Task) -> Slot:
-        if (slot := self.slots.get(task.key)) is None:
-            standing = self.world.standings.setdefault(task.key, Standing())
-            slot = self.slots[task.key] = Slot(task, standing)
-        return slot
+    def _scheduled_task(self, task: Task) -> ScheduledTask:
+        if (scheduled := self.tasks.get(task.key)) is None:
+            task_state = self.context.task_states.setdefault(task.key, TaskState())
+            scheduled = self.tasks[task.key] = ScheduledTask(task, task_state)
+        return scheduled
 
-    def _define(self, slot: Slot, task: Task) -> None:
-        self._unplan(slot)
-        was_enabled = slot.defined and slot.task.enabled
-        slot.task, slot.defined = task, True
-        slot.jitter = policy.jitter_of(task, self.world.host)
-        slot.version = self.world.books.define(task, self.world.now())
+    def _define(self, scheduled: ScheduledTask, task: Task) -> None:
+        self._unplan(scheduled)
+        was_enabled = scheduled.defined and scheduled.task.enabled
+        scheduled.task, scheduled.defined = task, True
+        scheduled.jitter = policy.jitter_of(task, self.context.host)
+        scheduled.version = self.context.store.define(task, self.context.now())
         for key in _upstream(task):
-            self._followers.setdefault(key, set()).add(slot)
-        self.world.tell("defined", task)
+            self._followers.setdefault(key, set()).add(scheduled)
+        self.context.tell("defined", task)
         if self._going:
-            self._plan(slot)
+            self._plan(scheduled)
         if was_enabled and not task.enabled:
-            self._call_off([fire for fire in slot.fires if not fire.by_hand], "it was disabled")
+            self._call_off(
+                [fire for fire in scheduled.fires if not fire.is_manual], "it was disabled"
+            )
 
-    def _remove(self, slot: Slot) -> None:
-        self._unplan(slot)
-        slot.defined = False
-        self._forget(slot.task.key, slot.standing)
-        self._call_off(slot.fires, "its definition is gone", kill=slot.task.cascade == "stop")
+    def _remove(self, scheduled: ScheduledTask) -> None:
+        self._unplan(scheduled)
+        scheduled.defined = False
+        self._forget(scheduled.task.key, scheduled.task_state)
+        self._call_off(
+            scheduled.fires, "its definition is gone", kill=scheduled.task.cascade == "stop"
+        )
 
-    def _forget(self, key: str, standing: Standing) -> None:
-        standing.timing = standing.boot = ""
-        self.world.books.stand(key, standing, None)
-        self.world.books.undefine(key)
-        self.world.tell("undefined", key)
+    def _forget(self, key: str, task_state: TaskState) -> None:
+        task_state.timing = task_state.boot = ""
+        self.context.store.save_task_state(key, task_state, None)
+        self.context.store.undefine(key)
+        self.context.tell("undefined", key)
 
     def _sweep(self) -> None:
         """Drop what is left of removed tasks, once no clock step can bring their fires back."""
-        standings, long_ago = self.world.standings, self.world.now() - policy.WRONG_CLOCK
-        for key, standing in list(standings.items()):
-            if not ((slot := self.slots.get(key)) and (slot.defined or slot.fires)):
-                self.slots.pop(key, None)
-                if standing.cursor < long_ago:
-                    del standings[key]
-                    self.world.books.stand(key, None, None)
-        self._sweep_at = len(standings) * 5 // 4 + 100
+        task_states, long_ago = (
+            self.context.task_states,
+            self.context.now() - policy.CLOCK_CORRECTION_MS,
+        )
+        for key, task_state in list(task_states.items()):
+            if not ((scheduled := self.tasks.get(key)) and (scheduled.defined or scheduled.fires)):
+                self.tasks.pop(key, None)
+                if task_state.cursor < long_ago:
+                    del task_states[key]
+                    self.context.store.save_task_state(key, None, None)
+        self._sweep_at = len(task_states) * 5 // 4 + 100
 
-    def _unplan(self, slot: Slot) -> None:
-        self._ticker.settle_up(slot)
-        self._ticker.unplan(slot)
-        for key in _upstream(slot.task):
-            self._followers.get(key, set()).discard(slot)
+    def _unplan(self, scheduled: ScheduledTask) -> None:
+        self._ticker.settle_up(scheduled)
+        self._ticker.unplan(scheduled)
+        for key in _upstream(scheduled.task):
+            self._followers.get(key, set()).discard(scheduled)
             if not self._followers.get(key):
                 self._followers.pop(key, None)
 
-    def _plan(self, slot: Slot, *, new_boot: bool = False) -> None:
-        task, standing, now = slot.task, slot.standing, self.world.now()
+    def _plan(self, scheduled: ScheduledTask, *, new_boot: bool = False) -> None:
+        task, task_state, now = scheduled.task, scheduled.task_state, self.context.now()
         if not self._schedules(task):
             return
         timing = sys.intern(f"{label(task.timing)} {task.timezone}") if task.enabled else ""
-        if timing != standing.timing:  # it owes nothing for the time before
-            standing.timing, standing.cursor = timing, max(standing.cursor, now)
-            standing.satisfied = ()
-        seen, at_boot = standing.boot, task.enabled and isinstance(task.timing, Reboot)
-        standing.boot = self.world.boot if at_boot else ""
+        if timing != task_state.timing:  # it owes nothing for the time before
+            task_state.timing, task_state.cursor = timing, max(task_state.cursor, now)
+            task_state.satisfied = ()
+        seen, at_boot = task_state.boot, task.enabled and isinstance(task.timing, Reboot)
+        task_state.boot = self.context.boot if at_boot else ""
         if task.enabled:
-            self._ticker.plan(slot)
+            self._ticker.plan(scheduled)
         else:
-            self.world.stand(slot)
-        if at_boot and seen != self.world.boot and (seen or new_boot):
-            self._fire_now(slot, "reboot")
+            self.context.save_task_state(scheduled)
+        if at_boot and seen != self.context.boot and (seen or new_boot):
+            self._fire_now(scheduled, "reboot")
 
     def _call_off(self, fires: Iterable[Attempt], why: str, *, kill: bool = False) -> None:
         for attempt in reversed(list(fires)):
@@ -130,32 +143,34 @@ class Engine:
 
     def recover(self, runs: Iterable[Run], adopter: Adopter) -> None:
         for run in runs:
-            slot = self._slot(Task(key=run.task, timing=Manual(), target=FileTarget(())))
-            self._runner.recover(slot, run, adopter)
+            scheduled = self._scheduled_task(
+                Task(key=run.task, timing=Manual(), target=FileTarget(()))
+            )
+            self._runner.recover(scheduled, run, adopter)
 
     def begin(self, *, new_boot: bool = False) -> None:
         self._going = True
         for attempt in self.open:
             if attempt.run.trigger == "after":
-                attempt.needs = self._shared_upstream(attempt.slot)
+                attempt.needs = self._shared_upstream(attempt.scheduled)
         self._runner.begin()
-        for key, standing in self.world.standings.items():
-            if standing.timing and not (key in self.slots and self.slots[key].defined):
-                self._forget(key, standing)
-        for key, pause in self.world.pauses.items():
+        for key, task_state in self.context.task_states.items():
+            if task_state.timing and not (key in self.tasks and self.tasks[key].defined):
+                self._forget(key, task_state)
+        for key, pause in self.context.pauses.items():
             self._await_end(key, pause)
-        for slot in self.slots.values():
-            if slot.defined and slot.next_fire is None:
-                self._plan(slot, new_boot=new_boot)
-        for slot in self.slots.values():
-            self._follow(slot)
+        for scheduled in self.tasks.values():
+            if scheduled.defined and scheduled.next_fire is None:
+                self._plan(scheduled, new_boot=new_boot)
+        for scheduled in self.tasks.values():
+            self._follow(scheduled)
         self._sweep()
 
     def halt(self, *, call_off: bool) -> None:
         """Fire no more. Fires that wait are called off, or else left for the next scheduler."""
         self._going = False
-        for slot in self.slots.values():
-            self._ticker.unplan(slot)
+        for scheduled in self.tasks.values():
+            self._ticker.unplan(scheduled)
         if call_off:
             self._call_off(self._newest_last(), "the scheduler is stopping")
 
@@ -163,58 +178,65 @@ class Engine:
         return sorted(self.open, key=lambda attempt: attempt.run.id)
 
     def clock_stepped(self, step: Millis) -> None:
-        self.world.agenda.shift(step)
-        for slot in self.slots.values():
-            if slot.next_fire is not None:
-                self._ticker.unplan(slot)
-                self._ticker.plan(slot)
+        self.context.timers.shift(step)
+        for scheduled in self.tasks.values():
+            if scheduled.next_fire is not None:
+                self._ticker.unplan(scheduled)
+                self._ticker.plan(scheduled)
 
     def limit(self, max_running: int | None) -> None:
-        self.world.max_running = max_running
-        self._runner.gates.fill()
+        self.context.max_running = max_running
+        self._runner.admission.fill()
 
     # What an operator asks for
 
     def trigger(self, key: str, *, once: bool = False, env: Mapping[str, str] | None = None) -> Run:
         """Fire a task now. With `once`, the run takes no notice of the task's next fire."""
-        return self._by_hand(self.slots[key], "once" if once else "manual", env)
+        return self._by_hand(self.tasks[key], "once" if once else "manual", env)
 
-    def _by_hand(self, slot: Slot, trigger: Trigger, env: Mapping[str, str] | None = None) -> Run:
+    def _by_hand(
+        self, scheduled: ScheduledTask, trigger: RunCause, env: Mapping[str, str] | None = None
+    ) -> Run:
         if not self._going:
             raise RefusedError("the scheduler is stopping")
-        return self._fire_now(slot, trigger, env=env).run
+        return self._fire_now(scheduled, trigger, env=env).run
 
-    def try_out(self, task: Task) -> Run:
+    def run_draft(self, task: Task) -> Run:
         """Fire a task that no source holds."""
-        slot = self._slot(task)
-        slot.task, slot.version = task, self.world.books.define(task, self.world.now())
-        self.world.books.undefine(task.key)
-        return self._by_hand(slot, "live")
+        scheduled = self._scheduled_task(task)
+        scheduled.task, scheduled.version = (
+            task,
+            self.context.store.define(task, self.context.now()),
+        )
+        self.context.store.undefine(task.key)
+        return self._by_hand(scheduled, "live")
 
     def _fire_now(
         self,
-        slot: Slot,
-        trigger: Trigger,
+        scheduled: ScheduledTask,
+        trigger: RunCause,
         *,
         env: Mapping[str, str] | None = None,
         needs: tuple[str, ...] = (),
     ) -> Attempt:
-        attempt = Attempt(slot, slot.task, self._run_now(slot, trigger), env=env, needs=needs)
-        if isinstance(slot.task.timing, FromEnd):
-            self._ticker.unplan(slot)
-        if not attempt.by_hand:
-            attempt.run.due_at += slot.jitter
+        attempt = Attempt(
+            scheduled, scheduled.task, self._run_now(scheduled, trigger), env=env, needs=needs
+        )
+        if isinstance(scheduled.task.timing, FromEnd):
+            self._ticker.unplan(scheduled)
+        if not attempt.is_manual:
+            attempt.run.due_at += scheduled.jitter
         self._runner.fire(attempt)
         return attempt
 
-    def _run_now(self, slot: Slot, trigger: Trigger) -> Run:
+    def _run_now(self, scheduled: ScheduledTask, trigger: RunCause) -> Run:
         # A fire is named by its time. Scheduled ones fall on even milliseconds, so these do not.
-        now = self.world.now()
+        now = self.context.now()
         fire = now - 1 | 1
-        if abs(slot.last_by_hand - fire) < 1000:
-            fire = max(fire, slot.last_by_hand + 2)
-        slot.last_by_hand = fire
-        return self.world.new_run(slot, fire, now, trigger)
+        if abs(scheduled.last_by_hand - fire) < 1000:
+            fire = max(fire, scheduled.last_by_hand + 2)
+        scheduled.last_by_hand = fire
+        return self.context.new_run(scheduled, fire, now, trigger)
 
     def kill(self, *, key: str | None = None, run_id: int | None = None, detail: str) -> list[int]:
         """End a task's fires, or one fire, or all; returns the ids of their runs."""
@@ -229,57 +251,63 @@ class Engine:
         return [attempt.run.id for attempt in chosen]
 
     def pause(self, key: str, pause: Pause) -> None:
-        slots = [slot for name, slot in self.slots.items() if key in (name, ALL_TASKS)]
-        for slot in slots:
-            self._ticker.settle_up(slot)
-        self.world.pauses[key] = pause
-        self.world.books.pause(key, pause)
+        slots = [scheduled for name, scheduled in self.tasks.items() if key in (name, ALL_TASKS)]
+        for scheduled in slots:
+            self._ticker.settle_up(scheduled)
+        self.context.pauses[key] = pause
+        self.context.store.pause(key, pause)
         self._await_end(key, pause)
-        for slot in slots:
-            self._runner.withdraw(slot)
-            for attempt in reversed(slot.fires):
-                if not attempt.by_hand and attempt.phase in (Phase.QUEUED, Phase.WAITING):
+        for scheduled in slots:
+            self._runner.withdraw(scheduled)
+            for attempt in reversed(scheduled.fires):
+                if not attempt.is_manual and attempt.phase in (Phase.QUEUED, Phase.WAITING):
                     self._runner.skip(attempt, PAUSED, pause.reason or None)
 
     def _await_end(self, key: str, pause: Pause) -> None:
         def expire() -> None:
-            if self.world.pauses.get(key) is pause:
+            if self.context.pauses.get(key) is pause:
                 self.resume([key], pause.until)
 
         if pause.until is not None:
-            self.world.agenda.add(pause.until, expire)
+            self.context.timers.add(pause.until, expire)
 
     def resume(self, keys: Sequence[str], since: Instant | None = None) -> None:
-        slots = [slot for key, slot in self.slots.items() if key in keys or ALL_TASKS in keys]
-        for slot in slots:
-            self._ticker.settle_up(slot, since)
+        slots = [
+            scheduled for key, scheduled in self.tasks.items() if key in keys or ALL_TASKS in keys
+        ]
+        for scheduled in slots:
+            self._ticker.settle_up(scheduled, since)
         for key in keys:
-            self.world.pauses.pop(key, None)
-            self.world.books.pause(key, None)
-        for slot in slots:
-            if slot.standing.paused_row and not self.world.pause_of(slot.task.key):
-                slot.standing.paused_row = ()
-                self.world.stand(slot)
+            self.context.pauses.pop(key, None)
+            self.context.store.pause(key, None)
+        for scheduled in slots:
+            if scheduled.task_state.paused_row and not self.context.pause_of(scheduled.task.key):
+                scheduled.task_state.paused_row = ()
+                self.context.save_task_state(scheduled)
 
-    def learn(self, key: str, failures: int, last_success_at: Instant | None) -> Standing | None:
+    def learn(self, key: str, failures: int, last_success_at: Instant | None) -> TaskState | None:
         """Another scheduler has ended one of this task's fires."""
-        if (slot := self.slots.get(key)) is None:
+        if (scheduled := self.tasks.get(key)) is None:
             return None
-        standing = slot.standing
-        standing.failures, standing.held_back = failures, 0
-        standing.last_success_at = last_success_at
-        self.world.stand(slot)
-        return standing
+        task_state = scheduled.task_state
+        task_state.failures, task_state.held_back = failures, 0
+        task_state.last_success_at = last_success_at
+        self.context.save_task_state(scheduled)
+        return task_state
 
     # What follows from a fire's end
 
-    def _settled(self, slot: Slot, run: Run) -> None:
-        if run.ended_at and isinstance(slot.task.timing, FromEnd) and slot.standing.timing:
-            slot.standing.cursor = max(slot.standing.cursor, run.ended_at)
-            self.world.stand(slot)
-            if self._going and slot.defined and self._schedules(slot.task):
-                self._ticker.unplan(slot)
-                self._ticker.plan(slot)
+    def _settled(self, scheduled: ScheduledTask, run: Run) -> None:
+        if (
+            run.ended_at
+            and isinstance(scheduled.task.timing, FromEnd)
+            and scheduled.task_state.timing
+        ):
+            scheduled.task_state.cursor = max(scheduled.task_state.cursor, run.ended_at)
+            self.context.save_task_state(scheduled)
+            if self._going and scheduled.defined and self._schedules(scheduled.task):
+                self._ticker.unplan(scheduled)
+                self._ticker.plan(scheduled)
         failed = run.status == "failure" or (run.status == "skipped" and run.attempt > 1)
         if failed or run.status == "success":
             self._tell_followers(run, failed=failed)
@@ -287,35 +315,39 @@ class Engine:
             self.on_idle()
 
     def _tell_followers(self, run: Run, *, failed: bool) -> None:
-        for slot in sorted(self._followers.get(run.task, ()), key=lambda slot: slot.task.key):
-            if not (slot.task.enabled and self._schedules(slot.task)):
+        for scheduled in sorted(
+            self._followers.get(run.task, ()), key=lambda scheduled: scheduled.task.key
+        ):
+            if not (scheduled.task.enabled and self._schedules(scheduled.task)):
                 continue
-            others = tuple(key for key in slot.standing.satisfied if key != run.task)
-            slot.standing.satisfied = others if failed else (*others, run.task)
-            self.world.stand(slot)
+            others = tuple(key for key in scheduled.task_state.satisfied if key != run.task)
+            scheduled.task_state.satisfied = others if failed else (*others, run.task)
+            self.context.save_task_state(scheduled)
             if failed:
                 reason = f'"{run.task}" failed'
-                self._runner.miss(slot, self._run_now(slot, "after"), f"run {run.id}", reason)
-            self._follow(slot)
+                self._runner.miss(
+                    scheduled, self._run_now(scheduled, "after"), f"run {run.id}", reason
+                )
+            self._follow(scheduled)
 
-    def _follow(self, slot: Slot) -> None:
-        keys, satisfied = _upstream(slot.task), slot.standing.satisfied
-        if not (keys and self._going and slot.defined and self._schedules(slot.task)):
+    def _follow(self, scheduled: ScheduledTask) -> None:
+        keys, satisfied = _upstream(scheduled.task), scheduled.task_state.satisfied
+        if not (keys and self._going and scheduled.defined and self._schedules(scheduled.task)):
             return
         # In a fleet, shared tasks may have succeeded elsewhere: one here is reason enough to ask.
-        shared = self._shared_upstream(slot)
+        shared = self._shared_upstream(scheduled)
         local = all(key in satisfied for key in keys if key not in shared)
         if local and (not shared or any(key in satisfied for key in shared)):
-            slot.standing.satisfied = ()
-            self.world.stand(slot)
-            self._fire_now(slot, "after", needs=shared)
+            scheduled.task_state.satisfied = ()
+            self.context.save_task_state(scheduled)
+            self._fire_now(scheduled, "after", needs=shared)
 
-    def _shared_upstream(self, slot: Slot) -> tuple[str, ...]:
-        shares = self.world.arbiter_of
+    def _shared_upstream(self, scheduled: ScheduledTask) -> tuple[str, ...]:
+        shares = self.context.coordinator_of
         return tuple(
             key
-            for key in _upstream(slot.task)
-            if shares(slot.task) and key in self.slots and shares(self.slots[key].task)
+            for key in _upstream(scheduled.task)
+            if shares(scheduled.task) and key in self.tasks and shares(self.tasks[key].task)
         )
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ngnd.core.run import Run
-from ngnd.engine.agenda import Timer
-from ngnd.engine.state import Attempt, World
+from ngnd.engine.state import Attempt, EngineContext
+from ngnd.engine.timers import Timer
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -17,8 +17,8 @@ INNER = "\0"  # marks a lock that only the threads of one run contend for
 
 
 class Locks:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, context: EngineContext) -> None:
+        self._context = context
         self._held: dict[str, Run] = {}
         self._waiters: dict[str, dict[Hashable, Callable[[], None]]] = {}
         self._waiting_on: dict[Hashable, str] = {}
@@ -56,7 +56,7 @@ class Locks:
 
     def _note(self, name: str, run: Run | None) -> None:
         if not name.startswith(INNER):
-            self._world.books.lock(name, run, self._world.now())
+            self._context.store.lock(name, run, self._context.now())
 
 
 @dataclass(slots=True, eq=False)
@@ -69,8 +69,8 @@ class Request:
 class JobLocks:
     """Serves `ctx.lock`."""
 
-    def __init__(self, world: World, locks: Locks) -> None:
-        self._world = world
+    def __init__(self, context: EngineContext, locks: Locks) -> None:
+        self._context = context
         self._locks = locks
         self._requests: dict[int, dict[int, Request]] = {}
 
@@ -100,8 +100,8 @@ class JobLocks:
 
         try_now()
         if not request.granted and wait is not None:
-            until = self._world.now() + wait
-            request.patience = self._world.agenda.add(until, give_up, relative=True)
+            until = self._context.now() + wait
+            request.patience = self._context.timers.add(until, give_up, relative=True)
 
     def unlock(self, run_id: int, number: int) -> None:
         if request := self._requests.get(run_id, {}).pop(number, None):

@@ -15,18 +15,18 @@ STEP = 100  # ms: a smaller change of the clock changes no plan
 class Loop:
     def __init__(self, engine: Engine, early: int = EARLY) -> None:
         self._engine, self._early = engine, early
-        self._agenda = engine.world.agenda
+        self._timers = engine.context.timers
         self._loop = asyncio.get_running_loop()
         self._alarm = clock.Alarm()
         self._offset = clock.offset()
-        self._agenda.changed = self._arm_soon
+        self._timers.changed = self._arm_soon
         self._arming: asyncio.Handle | None = None
         self._ringing = False
         self._loop.add_reader(self._alarm.fd, self._ring)
         self._arm()
 
     def close(self) -> None:
-        self._agenda.changed = lambda: None
+        self._timers.changed = lambda: None
         if self._arming:
             self._arming.cancel()
         self._loop.remove_reader(self._alarm.fd)
@@ -38,8 +38,8 @@ class Loop:
 
     def _arm(self) -> None:
         self._arming = None
-        timer = self._agenda.first()
-        self._alarm.set(timer.at * 1_000_000 - self._early * timer.sharp if timer else None)
+        timer = self._timers.first()
+        self._alarm.set(timer.at * 1_000_000 - self._early * timer.precise if timer else None)
         self._notice_step()
 
     def _notice_step(self) -> None:
@@ -61,8 +61,8 @@ class Loop:
 
     def _run(self) -> None:
         self._notice_step()
-        if timer := self._agenda.first():
+        if timer := self._timers.first():
             tick = timer.at * 1_000_000
             while 0 < tick - time.time_ns() <= self._early:
                 pass
-            self._agenda.run(clock.now())
+            self._timers.run(clock.now())

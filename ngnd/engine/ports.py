@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from ngnd.core.fleet import Bid, Verdict
-from ngnd.core.launch import AdoptionEvents, Handle, Launch, RunEvents
-from ngnd.core.run import Outcome, Pause, Run, Standing
+from ngnd.core.fleet import ClaimRequest, ClaimResult
+from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
+from ngnd.core.run import Outcome, Pause, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 
@@ -23,7 +23,7 @@ class Executor(Protocol):
     def lead(self, task: Task, crowd: int) -> Millis:
         """How long before its tick to prepare a run, if `crowd` runs share that tick."""
 
-    def prepare(self, launch: Launch, events: RunEvents) -> Handle:
+    def prepare(self, launch: Launch, events: RunEvents) -> RunHandle:
         """Get a run ready, but do not start it. `events.ready` follows, after this returns.
 
         A handle with `instant = True` is ready as soon as it is made, and does not say so.
@@ -31,11 +31,11 @@ class Executor(Protocol):
 
 
 class Adopter(Protocol):
-    def adopt(self, run: Run, events: AdoptionEvents) -> Handle:
+    def adopt(self, run: Run, events: AdoptionEvents) -> RunHandle:
         """Find a run that an earlier scheduler claimed: `resumed`, `ended` or `broke` follows."""
 
 
-class Books(Protocol):
+class Store(Protocol):
     """Where the engine writes. Writes keep their order; those of one step are all or nothing."""
 
     def claim(self, run: Run, done: Callable[[str | None], None]) -> None:
@@ -47,7 +47,9 @@ class Books(Protocol):
     def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
         """Write the run's row. `done` is called once the history has it."""
 
-    def stand(self, key: str, standing: Standing | None, next_at: Instant | None) -> None:
+    def save_task_state(
+        self, key: str, task_state: TaskState | None, next_at: Instant | None
+    ) -> None:
         """Note a task's standing, or with None forget it."""
 
     def define(self, task: Task, now: Instant) -> str | None:
@@ -62,17 +64,19 @@ class Books(Protocol):
     def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
         """Write a run's logs, timings and stored keys."""
 
-    def recall(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
+    def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
         """Read a stored key, as of every record so far."""
 
 
-class Arbiter(Protocol):
+class ClaimCoordinator(Protocol):
     """Decides between schedulers that share their tasks."""
 
     def delay(self, key: str, scheduled_for: Instant) -> Millis:
         """How long to hold back this bid, so that work spreads over the hosts. Never blocks."""
 
-    def claim(self, bids: Sequence[Bid], done: Callable[[Sequence[Verdict]], None]) -> None:
+    def claim(
+        self, bids: Sequence[ClaimRequest], done: Callable[[Sequence[ClaimResult]], None]
+    ) -> None:
         """Bid for one tick's fires. `done` always follows, later, with a verdict for each."""
 
     def release(self, task: Task, run: Run, outcome: Outcome) -> None:
@@ -82,7 +86,7 @@ class Arbiter(Protocol):
         """This scheduler wrote a skipped row for fires that it did not win."""
 
 
-class Listener:
+class EventListener:
     """Told what happens, on the engine's thread. It must return at once."""
 
     def defined(self, task: Task) -> None:
@@ -97,7 +101,7 @@ class Listener:
     def logged(self, task: Task, run: Run, records: Sequence[Message]) -> None:
         """A run has written to its log."""
 
-    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         """A row is final, skipped ones too. Unless `run.retried`, so is its fire.
 
         After a crash this may come a second time for one run id.

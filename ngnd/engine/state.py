@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ngnd.core.launch import Handle
-from ngnd.core.run import ALL_TASKS, BY_HAND, Outcome, Pause, Run, Standing, Trigger
+from ngnd.core.launch import RunHandle
+from ngnd.core.run import ALL_TASKS, MANUAL_CAUSES, Outcome, Pause, Run, RunCause, TaskState
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.engine.agenda import Agenda, Timer
 from ngnd.engine.almanac import Almanac
-from ngnd.engine.ports import Arbiter, Books, Executor, Listener
+from ngnd.engine.ports import ClaimCoordinator, EventListener, Executor, Store
+from ngnd.engine.timers import Timer, TimerQueue
 
 log = logging.getLogger("ngnd")
 
@@ -30,11 +30,11 @@ class Phase(enum.Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class ScheduledTask:
     """A task's place in the engine. It outlives the definition, so a comeback finds its runs."""
 
     task: Task
-    standing: Standing
+    task_state: TaskState
     defined: bool = False
     version: str | None = None
     jitter: Millis = 0
@@ -51,11 +51,11 @@ class Slot:
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    slot: Slot
+    scheduled: ScheduledTask
     task: Task
     run: Run
     phase: Phase = Phase.AHEAD
-    handle: Handle | None = None
+    handle: RunHandle | None = None
     claimed: bool = False
     written: bool = False  # it has a row
     adopted: bool = False
@@ -71,8 +71,8 @@ class Attempt:
     patience: Timer | None = None  # gives up on a lock or a bid
 
     @property
-    def by_hand(self) -> bool:
-        return self.run.trigger in BY_HAND
+    def is_manual(self) -> bool:
+        return self.run.trigger in MANUAL_CAUSES
 
     @property
     def fire_id(self) -> int:
@@ -86,38 +86,42 @@ class Attempt:
 
 
 @dataclass(slots=True, kw_only=True)
-class World:
+class EngineContext:
     now: Callable[[], Instant]
     executor: Executor
-    books: Books
+    store: Store
     host: str
-    listeners: Sequence[Listener] = ()
-    arbiter: Arbiter | None = None
+    listeners: Sequence[EventListener] = ()
+    coordinator: ClaimCoordinator | None = None
     max_running: int | None = None
     boot: str = ""
     # What the last scheduler left.
     last_id: int = 0
-    standings: dict[str, Standing] = field(default_factory=dict)
+    task_states: dict[str, TaskState] = field(default_factory=dict)
     pauses: dict[str, Pause] = field(default_factory=dict)
-    agenda: Agenda = field(default_factory=Agenda)
+    timers: TimerQueue = field(default_factory=TimerQueue)
     almanac: Almanac = field(default_factory=Almanac)
 
     def new_id(self) -> int:
         self.last_id += 1
         return self.last_id
 
-    def new_run(self, slot: Slot, fire: Instant, due: Instant, trigger: Trigger) -> Run:
-        return Run(self.new_id(), slot.task.key, fire, trigger, due_at=due, version=slot.version)
+    def new_run(
+        self, scheduled: ScheduledTask, fire: Instant, due: Instant, trigger: RunCause
+    ) -> Run:
+        return Run(
+            self.new_id(), scheduled.task.key, fire, trigger, due_at=due, version=scheduled.version
+        )
 
     def pause_of(self, key: str) -> Pause | None:
         return self.pauses.get(key) or self.pauses.get(ALL_TASKS)
 
-    def arbiter_of(self, task: Task, trigger: Trigger = "schedule") -> Arbiter | None:
+    def coordinator_of(self, task: Task, trigger: RunCause = "schedule") -> ClaimCoordinator | None:
         shared = not task.each_host and trigger not in ("reboot", "live")
-        return self.arbiter if shared else None
+        return self.coordinator if shared else None
 
-    def stand(self, slot: Slot) -> None:
-        self.books.stand(slot.task.key, slot.standing, slot.next_due)
+    def save_task_state(self, scheduled: ScheduledTask) -> None:
+        self.store.save_task_state(scheduled.task.key, scheduled.task_state, scheduled.next_due)
 
     def tell(self, event: str, *arguments: Any) -> None:
         for listener in self.listeners:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from ngnd.core import policy
-from ngnd.core.run import Trigger
+from ngnd.core.run import RunCause
 from ngnd.core.timing import Calendar, FromEnd, Instant
-from ngnd.engine.agenda import Timer
 from ngnd.engine.runner import Runner
-from ngnd.engine.state import Attempt, Phase, Slot, World
+from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
+from ngnd.engine.timers import Timer
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class Tick:
 
     due: Instant
     ticker: Ticker
-    slots: dict[Slot, None] = field(default_factory=dict)
+    tasks: dict[ScheduledTask, None] = field(default_factory=dict)
     timer: Timer | None = None  # for its warm-up, and then for itself
 
     def __call__(self) -> None:
@@ -32,44 +32,44 @@ class Tick:
 
 
 class Ticker:
-    def __init__(self, world: World, runner: Runner) -> None:
-        self._world = world
+    def __init__(self, context: EngineContext, runner: Runner) -> None:
+        self._context = context
         self._runner = runner
         self._ticks: dict[Instant, Tick] = {}
 
     @property
     def next_due(self) -> tuple[Instant, str] | None:
         due = min(self._ticks, default=None)
-        return None if due is None else (due, next(iter(self._ticks[due].slots)).task.key)
+        return None if due is None else (due, next(iter(self._ticks[due].tasks)).task.key)
 
-    def unplan(self, slot: Slot) -> None:
-        self._runner.withdraw(slot)
-        if (due := slot.next_due) is not None and (tick := self._ticks.get(due)):
-            tick.slots.pop(slot, None)
-            if not tick.slots:
+    def unplan(self, scheduled: ScheduledTask) -> None:
+        self._runner.withdraw(scheduled)
+        if (due := scheduled.next_due) is not None and (tick := self._ticks.get(due)):
+            tick.tasks.pop(scheduled, None)
+            if not tick.tasks:
                 del self._ticks[due]
                 tick.disarm()
-        slot.next_fire = None
+        scheduled.next_fire = None
 
-    def plan(self, slot: Slot) -> None:
-        now, standing, timing = self._world.now(), slot.standing, slot.task.timing
-        if standing.cursor - now > policy.WRONG_CLOCK:
-            standing.peak, standing.cursor = standing.cursor, now
-        elif standing.cursor < standing.peak <= now:  # the correction was the mistake
-            standing.peak, standing.cursor = 0, standing.peak
+    def plan(self, scheduled: ScheduledTask) -> None:
+        now, task_state, timing = self._context.now(), scheduled.task_state, scheduled.task.timing
+        if task_state.cursor - now > policy.CLOCK_CORRECTION_MS:
+            task_state.peak, task_state.cursor = task_state.cursor, now
+        elif task_state.cursor < task_state.peak <= now:  # the correction was the mistake
+            task_state.peak, task_state.cursor = 0, task_state.peak
         if isinstance(timing, Calendar):
-            slot.next_fire = self._world.almanac.first_after(timing, standing.cursor)
-        elif isinstance(timing, FromEnd) and not slot.fires:
-            slot.next_fire = standing.cursor + timing.interval
-        self._world.stand(slot)
-        if (due := slot.next_due) is not None:
-            self._join(slot, due, now)
+            scheduled.next_fire = self._context.almanac.first_after(timing, task_state.cursor)
+        elif isinstance(timing, FromEnd) and not scheduled.fires:
+            scheduled.next_fire = task_state.cursor + timing.interval
+        self._context.save_task_state(scheduled)
+        if (due := scheduled.next_due) is not None:
+            self._join(scheduled, due, now)
 
-    def _join(self, slot: Slot, due: Instant, now: Instant) -> None:
+    def _join(self, scheduled: ScheduledTask, due: Instant, now: Instant) -> None:
         if (tick := self._ticks.get(due)) is None:
             tick = self._ticks[due] = Tick(due, self)
-        tick.slots[slot] = None
-        lead = self._world.executor.lead(slot.task, len(tick.slots)) if due > now else 0
+        tick.tasks[scheduled] = None
+        lead = self._context.executor.lead(scheduled.task, len(tick.tasks)) if due > now else 0
         # Never right after the last tick, whose jobs are still starting.
         at = due - min(lead, max(0, due - now) * 4 // 5)
         if tick.timer is None or at < tick.timer.at:
@@ -77,7 +77,7 @@ class Ticker:
 
     def _arm(self, tick: Tick, at: Instant) -> None:
         tick.disarm()
-        tick.timer = self._world.agenda.add(at, tick, sharp=at == tick.due)
+        tick.timer = self._context.timers.add(at, tick, precise=at == tick.due)
 
     def ring(self, tick: Tick) -> None:
         if tick.timer and tick.timer.at < tick.due:
@@ -87,85 +87,99 @@ class Ticker:
             self._strike(tick.due)
 
     def _warm_up(self, tick: Tick) -> None:
-        world = self._world
-        room = len(tick.slots) if world.max_running is None else world.max_running
-        for slot in tick.slots:
-            task = slot.task
-            in_vain = slot.skipping and (slot.fires or slot.standing.failures)
-            if slot.ahead or in_vain or world.pause_of(task.key) or world.arbiter_of(task):
+        context = self._context
+        room = len(tick.tasks) if context.max_running is None else context.max_running
+        for scheduled in tick.tasks:
+            task = scheduled.task
+            in_vain = scheduled.skipping and (scheduled.fires or scheduled.task_state.failures)
+            if (
+                scheduled.ahead
+                or in_vain
+                or context.pause_of(task.key)
+                or context.coordinator_of(task)
+            ):
                 continue
             if (room := room - 1) < 0:
                 return
-            assert slot.next_fire is not None
-            slot.ahead = self._attempt(slot, slot.next_fire, "schedule")
-            self._runner.prepare(slot.ahead)
+            assert scheduled.next_fire is not None
+            scheduled.ahead = self._attempt(scheduled, scheduled.next_fire, "schedule")
+            self._runner.prepare(scheduled.ahead)
 
-    def _attempt(self, slot: Slot, fire: Instant, trigger: Trigger) -> Attempt:
-        due = fire + slot.jitter if trigger == "schedule" else self._world.now()
-        return Attempt(slot, slot.task, self._world.new_run(slot, fire, due, trigger))
+    def _attempt(self, scheduled: ScheduledTask, fire: Instant, trigger: RunCause) -> Attempt:
+        due = fire + scheduled.jitter if trigger == "schedule" else self._context.now()
+        return Attempt(
+            scheduled, scheduled.task, self._context.new_run(scheduled, fire, due, trigger)
+        )
 
     def _strike(self, due: Instant) -> None:
         tick = self._ticks.pop(due)
         tick.disarm()
-        now = self._world.now()
+        now = self._context.now()
         owed = []
-        for slot in tick.slots:
-            owed += self._owed(slot, now, prompt=now - due < policy.LEAST_GRACE)
-            slot.next_fire = None
+        for scheduled in tick.tasks:
+            owed += self._owed(scheduled, now, prompt=now - due < policy.LEAST_GRACE)
+            scheduled.next_fire = None
         self._runner.fire_together(owed)
-        for slot in tick.slots:
-            self._note_overruns(slot, owed_from=due)
-            if slot.next_fire is None:
-                self.plan(slot)
+        for scheduled in tick.tasks:
+            self._note_overruns(scheduled, owed_from=due)
+            if scheduled.next_fire is None:
+                self.plan(scheduled)
 
-    def _owed(self, slot: Slot, now: Instant, *, prompt: bool) -> list[Attempt]:
+    def _owed(self, scheduled: ScheduledTask, now: Instant, *, prompt: bool) -> list[Attempt]:
         """Move the cursor up to now, and account for each fire that it passes."""
-        task, standing, fire = slot.task, slot.standing, slot.next_fire
+        task, task_state, fire = scheduled.task, scheduled.task_state, scheduled.next_fire
         assert fire is not None
         if not prompt and isinstance(task.timing, Calendar):
-            if (pause := self._world.pause_of(task.key)) and pause.until:
-                now = min(now, max(pause.until, fire + slot.jitter))  # later fires are not paused
-            backlog = policy.backlog(task, task.timing, fire - 1, now - slot.jitter)
-            if backlog.late != (fire,) or not policy.within_grace(task, fire + slot.jitter, now):
-                return self._catch_up(slot, fire, backlog, now)
-        attempt, slot.ahead = slot.ahead or self._attempt(slot, fire, "schedule"), None
-        standing.cursor = fire
+            if (pause := self._context.pause_of(task.key)) and pause.until:
+                now = min(
+                    now, max(pause.until, fire + scheduled.jitter)
+                )  # later fires are not paused
+            backlog = policy.backlog(task, task.timing, fire - 1, now - scheduled.jitter)
+            if backlog.late != (fire,) or not policy.within_grace(
+                task, fire + scheduled.jitter, now
+            ):
+                return self._catch_up(scheduled, fire, backlog, now)
+        attempt, scheduled.ahead = (
+            scheduled.ahead or self._attempt(scheduled, fire, "schedule"),
+            None,
+        )
+        task_state.cursor = fire
         return [attempt]
 
     def _catch_up(
-        self, slot: Slot, first: Instant, backlog: policy.Backlog, now: Instant
+        self, scheduled: ScheduledTask, first: Instant, backlog: policy.Backlog, now: Instant
     ) -> list[Attempt]:
-        self._runner.withdraw(slot)
-        slot.standing.cursor = backlog.latest
+        self._runner.withdraw(scheduled)
+        scheduled.task_state.cursor = backlog.latest
         if backlog.missed:
-            run = self._world.new_run(slot, first, first + slot.jitter, "schedule")
+            run = self._context.new_run(scheduled, first, first + scheduled.jitter, "schedule")
             run.fires = backlog.missed
             since = datetime.fromtimestamp(first // 1000, UTC).isoformat()
             fires = "1 fire at" if run.fires == 1 else f"{run.fires} fires from"
             why = "the scheduler was stopped or held up, or the clock jumped"
-            self._runner.miss(slot, run, f"{fires} {since}: {why}")
+            self._runner.miss(scheduled, run, f"{fires} {since}: {why}")
         alone = len(backlog.late) == 1
         return [
             self._attempt(
-                slot,
+                scheduled,
                 fire,
                 "schedule"
-                if alone and policy.within_grace(slot.task, fire + slot.jitter, now)
+                if alone and policy.within_grace(scheduled.task, fire + scheduled.jitter, now)
                 else "catch_up",
             )
             for fire in backlog.late
         ]
 
-    def _note_overruns(self, slot: Slot, owed_from: Instant) -> None:
-        for attempt in slot.fires:
+    def _note_overruns(self, scheduled: ScheduledTask, owed_from: Instant) -> None:
+        for attempt in scheduled.fires:
             started = attempt.run.started_at
             if attempt.phase is Phase.RUNNING and started and started < owed_from:
                 if not attempt.overran:
-                    self._world.tell("overran", attempt.task, attempt.run)
+                    self._context.tell("overran", attempt.task, attempt.run)
                 attempt.overran = True
 
-    def settle_up(self, slot: Slot, until: Instant | None = None) -> None:
+    def settle_up(self, scheduled: ScheduledTask, until: Instant | None = None) -> None:
         """Strike a tick that has come but whose timer has not, before a change to its task."""
-        due = slot.next_due
-        if due in self._ticks and due is not None and due <= (until or self._world.now()):
+        due = scheduled.next_due
+        if due in self._ticks and due is not None and due <= (until or self._context.now()):
             self._strike(due)

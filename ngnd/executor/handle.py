@@ -155,7 +155,7 @@ class Supervised:
             self._announce_birth()
         elif op == "idle" and self._link and self.pid:
             self._loop.remove_reader(self._link.fileno())
-            self._owner.nursery.rest(self._link, self.pid)
+            self._owner.pool.rest(self._link, self.pid)
             self._link = self.address = None
             self.tidy()
         elif self._over:
@@ -171,7 +171,7 @@ class Supervised:
             events.recorded(run_id, message["items"])
         elif op == "unstarted":
             self._over = True
-            events.broke(run_id)
+            events.prepare_failed(run_id)
         elif op == "end":
             self._over = True
             events.ended(run_id, Outcome(**message))
@@ -198,7 +198,7 @@ class Supervised:
             self._owner.mop_up(self, self._lose)
         else:
             self._over = True
-            self._events.broke(self.run.id)
+            self._events.prepare_failed(self.run.id)
 
     def _lose(self, detail: str) -> None:
         self._over = True

@@ -15,7 +15,7 @@ BUBBLEWRAP = "/usr/local/bin:/usr/bin:/bin"
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class HostCapabilities:
     manager: Manager | None  # None: the process executor
     why_no_scopes: str | None
     controllers: frozenset[str]  # the cgroup controllers that a scope can have
@@ -41,7 +41,7 @@ class Host:
         return None
 
 
-def survey(executor: str = "auto") -> Host:
+def probe_host(executor: str = "auto") -> HostCapabilities:
     """Raises RefusedError if `executor` is `scope` and there can be none."""
     try:
         if executor == "process":
@@ -55,5 +55,5 @@ def survey(executor: str = "auto") -> Host:
     except OSError as error:
         if executor == "scope":
             raise RefusedError(f"executor: scope: {error}") from None
-        return Host(None, str(error), frozenset())
-    return Host(manager, None, frozenset(controllers))
+        return HostCapabilities(None, str(error), frozenset())
+    return HostCapabilities(manager, None, frozenset(controllers))

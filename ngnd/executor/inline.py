@@ -12,7 +12,7 @@ from ngnd.core.run import Outcome, Reason, Run
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant, Manual, Millis
 from ngnd.core.units import format_duration
-from ngnd.system.threads import Workers
+from ngnd.system.threads import ThreadPool
 
 INLINE = "inline"
 LEAD = 20  # ms
@@ -41,7 +41,7 @@ class InlineExecutor:
     ) -> None:
         self.find, self.judge = find, judge
         self.loop = asyncio.get_running_loop()
-        self.workers = Workers("ngnd-handler")
+        self.workers = ThreadPool("ngnd-handler")
         self.lingering: dict[str, int] = {}
         self.deadlines: dict[_Call, float] = {}
         self._watch: asyncio.TimerHandle | None = None

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from ngnd.core.launch import Launch
 from ngnd.executor.specs import scope_properties
 from ngnd.system import clock, scope
-from ngnd.system.threads import Workers
+from ngnd.system.threads import ThreadPool
 
 HURRIED, AT_LEISURE = 0.002, 0.025  # seconds before a look, as the tick is near or far
 PER_MOVE = 0.0003  # and at least this for each, or looking would keep a processor busy
@@ -46,7 +46,7 @@ class Scopes:
     def __init__(self, manager: scope.Manager) -> None:
         self._manager = manager
         self._loop = asyncio.get_running_loop()
-        self._calls = Workers("ngn-dbus", alone=True)
+        self._calls = ThreadPool("ngn-dbus", alone=True)
         self._moves: dict[Move, None] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._inquiring = False

@@ -25,7 +25,7 @@ BACKSTOP = 300_000  # ms past the timeout at which systemd ends a scope whose su
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Surroundings:
+class ExecutorConfig:
     """What all of one scheduler's runs have in common."""
 
     spools: str | None = None  # without this folder, runs cannot be adopted
@@ -39,12 +39,12 @@ class Surroundings:
     tail: int = TAIL
 
 
-def spec(launch: Launch, around: Surroundings) -> Spec:
+def spec(launch: Launch, config: ExecutorConfig) -> Spec:
     task, run = launch.task, launch.run
     target, limits, box = task.target, task.limits, task.sandbox
     plain = isinstance(target, FileTarget)
-    usual = os.path.basename(around.env_file or "") == ".env"  # which need not exist
-    env_files = ((around.env_file, not usual), (task.env_file, True))
+    usual = os.path.basename(config.env_file or "") == ".env"  # which need not exist
+    env_files = ((config.env_file, not usual), (task.env_file, True))
     own_env = {
         "NGN_TASK": task.key,
         "NGN_RUN_ID": str(run.id),
@@ -57,19 +57,19 @@ def spec(launch: Launch, around: Surroundings) -> Spec:
         unit=run.unit,
         address=None,
         spool=None,
-        journal=around.journal,
+        journal=config.journal,
         refusal=None,
         argv=_argv(task),
-        brief=None if plain else _brief(launch, around),
+        brief=None if plain else _brief(launch, config),
         condition=list(task.condition) if task.condition else None,
         success_codes=list(task.success_codes),
         user=task.user,
         group=task.group,
         trusted=task.origin.trusted,
         cwd=task.cwd,
-        data_root=around.data_root,
-        data_folder=_data_folder(task, around),
-        inherit_env=around.inherit_env,
+        data_root=config.data_root,
+        data_folder=_data_folder(task, config),
+        inherit_env=config.inherit_env,
         callers_env=None if launch.env is None else inheritable(launch.env),
         env_files=[(path, needed) for path, needed in env_files if path],
         env=dict(task.env) | own_env,
@@ -95,10 +95,10 @@ def spec(launch: Launch, around: Surroundings) -> Spec:
             writable=list(box.writable),
             readable=list(box.readable),
             network=box.network,
-            hidden=list(around.hidden),
+            hidden=list(config.hidden),
         ),
         allow_setuid=task.allow_setuid,
-        tail=2 * limits.output if task.notify and task.notify.output else around.tail,
+        tail=2 * limits.output if task.notify and task.notify.output else config.tail,
     )
 
 
@@ -113,12 +113,12 @@ def inheritable(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not name.startswith(SYSTEMD_VARIABLES)}
 
 
-def _data_folder(task: Task, around: Surroundings) -> str:
+def _data_folder(task: Task, config: ExecutorConfig) -> str:
     """Tasks that stand in one folder share one, so that they can share a database."""
     file = task.target.path if isinstance(task.target, PythonTarget) else task.origin.file
-    folder, top = os.path.dirname(file), around.definitions
+    folder, top = os.path.dirname(file), config.definitions
     inside = top is not None and f"{folder}/".startswith(f"{top}/")
-    if around.data_root:
+    if config.data_root:
         return os.path.relpath(folder, top) if inside else "."
     if not (inside or isinstance(task.target, PythonTarget)):
         folder = task.cwd or os.getcwd()
@@ -126,21 +126,21 @@ def _data_folder(task: Task, around: Surroundings) -> str:
     return os.path.join(folder, "_data") if task.sandbox and task.sandbox.strict else folder
 
 
-def _brief(launch: Launch, around: Surroundings) -> dict[str, Any]:
+def _brief(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
     task, run = launch.task, launch.run
     name = task.key.replace("/", "_")
     target: dict[str, Any]
     match task.target:
         case PythonTarget(path, code):
             target = {"type": "python", "path": path, "code": code}
-            target["root_only"] = bool(around.data_root and task.origin.source)  # the service's
+            target["root_only"] = bool(config.data_root and task.origin.source)  # the service's
             name = os.path.splitext(os.path.basename(path))[0]
         case ApiTarget(url, method, headers, body):
             target = {"type": "api", "url": url, "method": method, "headers": headers, "body": body}
         case HandlerTarget(key):
-            registry, path = around.handlers or ("", "/")
+            registry, path = config.handlers or ("", "/")
             target = {"type": "handler", "key": key, "registry": registry, "path": path}
-            target["root_only"] = bool(around.data_root and around.handlers)
+            target["root_only"] = bool(config.data_root and config.handlers)
     return {
         "target": target,
         "task": task.key,

@@ -17,10 +17,10 @@ from ngnd.core.run import Run
 from ngnd.core.task import FileTarget, Task
 from ngnd.executor import specs
 from ngnd.executor.handle import Supervised
-from ngnd.executor.host import Host
-from ngnd.executor.nursery import Nursery
+from ngnd.executor.host import HostCapabilities
+from ngnd.executor.pool import SupervisorPool
 from ngnd.executor.scopes import RETRY_AFTER, Move, Scopes
-from ngnd.executor.specs import Surroundings
+from ngnd.executor.specs import ExecutorConfig
 from ngnd.system import scope, spool
 from ngnd.system.credentials import peer_uid
 from ngnd.system.identity import boot_id
@@ -33,11 +33,13 @@ HUSH, HUSH_PER_JOB, LONGEST_HUSH = 0.002, 0.0006, 0.5
 
 
 class SupervisedExecutor:
-    def __init__(self, host: Host, around: Surroundings, nursery: Nursery | None = None) -> None:
-        self.around = around
+    def __init__(
+        self, host: HostCapabilities, config: ExecutorConfig, pool: SupervisorPool | None = None
+    ) -> None:
+        self.config = config
         self.on_wake: Callable[[], None] = lambda: None  # a tick's supervisors are about to
         self.loop = asyncio.get_running_loop()
-        self._host, self.nursery = host, nursery or Nursery()
+        self._host, self.pool = host, pool or SupervisorPool()
         self._scopes = Scopes(host.manager) if host.manager else None
         self._boot = boot_id()[:8]
         self._handles: set[Supervised] = set()
@@ -71,9 +73,9 @@ class SupervisedExecutor:
 
     def _bear(self, handle: Supervised, launch: Launch) -> None:
         # A process can never lose no-new-privileges, which a veteran may have.
-        veteran = None if launch.task.allow_setuid else self.nursery.veteran()
+        veteran = None if launch.task.allow_setuid else self.pool.veteran()
         try:
-            link, handle.pid = veteran or (self.nursery.bear(), None)
+            link, handle.pid = veteran or (self.pool.bear(), None)
         except OSError as error:
             handle.fail(f"no supervisor could be started: {error.strerror}")
             return
@@ -102,13 +104,13 @@ class SupervisedExecutor:
         if handle.discarded:
             self.discarded(handle)
             return
-        if self.around.spools:
+        if self.config.spools:
             handle.address = f"ngn-{self._boot}-{handle.pid}-{os.urandom(8).hex()}"
         detail = f"systemd gave it no scope: {no_scope}"
         refusal = {"status": "failure", "reason": "spawn", "detail": detail} if no_scope else None
         own = {"address": handle.address, "spool": self.spool_of(handle), "refusal": refusal}
         try:
-            handle.brief({**specs.spec(launch, self.around), **own})
+            handle.brief({**specs.spec(launch, self.config), **own})
         except OSError as error:
             handle.fail(f"no supervisor could be started: {error.strerror}")
 
@@ -133,7 +135,7 @@ class SupervisedExecutor:
             handle.tidy()
 
     def spool_of(self, handle: Supervised) -> str | None:
-        folder = self.around.spools
+        folder = self.config.spools
         return os.path.join(folder, handle.address) if folder and handle.address else None
 
     def forget(self, handle: Supervised) -> None:
@@ -170,8 +172,8 @@ class SupervisedExecutor:
                 for handle in list(self._handles):
                     if handle.heard:
                         await handle.heard.wait()
-        if self.around.spools:
-            self.loop.call_later(2, self._sweep, self.around.spools)
+        if self.config.spools:
+            self.loop.call_later(2, self._sweep, self.config.spools)
         if self._scopes:
             self._scopes.stop_empty_ones()
 
@@ -203,7 +205,7 @@ class SupervisedExecutor:
             handle.tell_started()
             handle.close()
         self._line.clear()
-        self.nursery.close()
+        self.pool.close()
         if self._scopes:
             self._scopes.close()
 

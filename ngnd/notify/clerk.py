@@ -36,10 +36,10 @@ class Clerk:
     def __init__(
         self, settings: Settings, host: str, inbox: SimpleQueue[Errand], fallback: Sequence[str]
     ) -> None:
-        self.troubles: list[str] = []
+        self.health_errors: list[str] = []
         self._settings, self._inbox, self._fallback = settings, inbox, fallback
-        self._writer = Writer(host, settings.place.root)
-        self._outbox = Outbox(settings.place.state)
+        self._writer = Writer(host, settings.locations.root)
+        self._outbox = Outbox(settings.locations.state)
         found = self._outbox.sync() or self._outbox.sync()  # the first may only clear away damage
         self._post = Post(self._outbox, self._route, lambda call: inbox.put(lambda _: call()))
         self._tasks = TaskWatch(self._outbox, self._writer, self._send)
@@ -96,11 +96,11 @@ class Clerk:
         # A success that is waiting in the inbox may be what keeps a task from being stale.
         watches = [self._tasks.check, self._scheduler.check] if self._inbox.empty() else []
         checks = [self._attend(duty) for duty in (*watches, self._sync, self._post.step)]
-        troubles = self._post.troubles() + ([self._fault] if self._fault else [])
+        health_errors = self._post.health_errors() + ([self._fault] if self._fault else [])
         if self._outbox.error:
-            troubles.append(f"alerts are kept in memory only: {self._outbox.error}")
+            health_errors.append(f"alerts are kept in memory only: {self._outbox.error}")
             checks.append(self._outbox.now() + _DISK_RETRY)
-        self.troubles = troubles
+        self.health_errors = health_errors
         return min((at for at in checks if at is not None), default=None)
 
     def configure(self, settings: Settings, fallback: Sequence[str]) -> None:
@@ -159,8 +159,8 @@ class Clerk:
         by_key = {task.key: task.notify.to for task in tasks if task.notify}
         by_file: dict[str, set[str]] = {}
         for task in tasks:
-            for place in (task.origin.file, task.origin.source):
-                by_file.setdefault(place, set()).update(by_key[task.key])
+            for locations in (task.origin.file, task.origin.source):
+                by_file.setdefault(locations, set()).update(by_key[task.key])
 
         def to(problem: Problem) -> Sequence[str]:
             named = by_key.get(problem.key or "") or sorted(by_file.get(problem.file, ()))
@@ -168,8 +168,8 @@ class Clerk:
 
         self._scheduler.problems(problems, to)
 
-    def trouble(self, part: Part, text: str | None) -> None:
-        self._scheduler.trouble(part, text, self._fallback or sorted(self._named()))
+    def health_error(self, part: Part, text: str | None) -> None:
+        self._scheduler.health_error(part, text, self._fallback or sorted(self._named()))
 
     def _named(self) -> set[str]:
         return {to for task in self._tasks.tasks.values() if task.notify for to in task.notify.to}
@@ -208,6 +208,6 @@ class Clerk:
             return None
         if only and not (isinstance(channel, Mail) and only in channel.to):
             return None
-        service = self._settings.place.root is None
+        service = self._settings.locations.root is None
         send = partial(deliver, channel, Alert(**letter), service=service, only=only)
         return lane.partition(":")[0], send

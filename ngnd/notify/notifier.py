@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from ngnd.core.problem import Problem
-from ngnd.core.run import Outcome, Run, Standing
+from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.notify import OUTBOX
@@ -37,7 +37,7 @@ class Notifier:
         self._watched: set[str] = set()
         self._fault: str | None = None
         self._closing = threading.Event()
-        if os.path.exists(os.path.join(settings.place.state, OUTBOX)):
+        if os.path.exists(os.path.join(settings.locations.state, OUTBOX)):
             self._tell(lambda clerk: None)
 
     def defined(self, task: Task) -> None:
@@ -60,9 +60,9 @@ class Notifier:
     def logged(self, task: Task, run: Run, records: Sequence[object]) -> None:
         """Output reaches an alert with the outcome, not as it is written."""
 
-    def ended(self, task: Task, run: Run, outcome: Outcome, standing: Standing) -> None:
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         if task.notify or task.ping:
-            row, failures = copy(run), standing.failures
+            row, failures = copy(run), task_state.failures
             self._tell(lambda clerk: clerk.ended(task, row, outcome.tail, failures))
 
     def overran(self, task: Task, run: Run) -> None:
@@ -70,9 +70,9 @@ class Notifier:
             row = copy(run)
             self._tell(lambda clerk: clerk.overran(task, row))
 
-    def learned(self, key: str, standing: Standing) -> None:
+    def learned(self, key: str, task_state: TaskState) -> None:
         """Another host of the fleet has ended one of the task's fires."""
-        failures, success = standing.failures, standing.last_success_at
+        failures, success = task_state.failures, task_state.last_success_at
         if key in self._watched:
             self._tell(lambda clerk: clerk.learned(key, failures, success))
 
@@ -87,20 +87,20 @@ class Notifier:
             current = tuple(problems)
             self._tell(lambda clerk: clerk.problems(current))
 
-    def trouble(self, text: str | None, part: Part = "history") -> None:
+    def health_error(self, text: str | None, part: Part = "history") -> None:
         """Why the history or the coordinator is out, or None once it is back."""
         if self._thread or (text and _fallback(self._settings)):
-            self._tell(lambda clerk: clerk.trouble(part, text))
+            self._tell(lambda clerk: clerk.health_error(part, text))
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         if self._thread:
             self._tell(lambda clerk: clerk.configure(settings, _fallback(settings)))
 
-    def troubles(self) -> list[str]:
+    def health_errors(self) -> list[str]:
         if fault := self._fault:
             return [f"no alerts are being sent: {fault}; see the log"]
-        return list(self._clerk.troubles) if self._clerk else []
+        return list(self._clerk.health_errors) if self._clerk else []
 
     def close(self) -> None:
         if self._thread:

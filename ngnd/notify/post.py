@@ -53,7 +53,7 @@ class Post:
         self._lanes: dict[str, Lane] = {}
         self._ailing: dict[str, Lane] = {}
         self._refused: dict[str, tuple[int, str]] = {}  # by lane: how many were given up, and why
-        self._agenda: list[tuple[int, str]] = []
+        self._timers: list[tuple[int, str]] = []
         self._under_way: Counter[str] = Counter()
         self._turns: dict[str, deque[Lane]] = {}
 
@@ -97,17 +97,17 @@ class Post:
 
     def step(self) -> int | None:
         """Send what is due. Returns when to step again."""
-        while self._agenda:
-            due, name = self._agenda[0]
+        while self._timers:
+            due, name = self._timers[0]
             lane = self._lanes.get(name)
             if lane and lane.due == due and due > self._outbox.now():
                 return due
-            heapq.heappop(self._agenda)
+            heapq.heappop(self._timers)
             if lane and lane.due == due:
                 self._dispatch(lane)
         return None
 
-    def troubles(self) -> list[str]:
+    def health_errors(self) -> list[str]:
         lines, pings = [], []
         for lane in self._ailing.values():
             if lane.name.startswith(PING):
@@ -143,7 +143,7 @@ class Post:
     def _plan(self, lane: Lane, wait: int) -> None:
         if lane.slips and not lane.busy:
             lane.due = self._outbox.now() + wait
-            heapq.heappush(self._agenda, (lane.due, lane.name))
+            heapq.heappush(self._timers, (lane.due, lane.name))
 
     def _dispatch(self, lane: Lane) -> None:
         lane.due, lane.busy = None, False

@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from ngnd.core.channels import Channel, Command, Mail
-from ngnd.core.place import SERVICE_USER
+from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import InvalidError
 from ngnd.notify.alert import Alert
 from ngnd.system.accounts import find_user, own_user

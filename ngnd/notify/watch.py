@@ -204,7 +204,7 @@ class SchedulerWatch:
         self._unheard = []
         return None
 
-    def trouble(self, part: Part, text: str | None, to: Sequence[str]) -> None:
+    def health_error(self, part: Part, text: str | None, to: Sequence[str]) -> None:
         if not to or bool(text) == bool(self._outbox.notes.get(part)):
             return
         self._outbox.note(part, True if text else None)

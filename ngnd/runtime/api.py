@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from http.client import HTTPResponse
 
-    from ngnd.core.messages import Brief, Message
+    from ngnd.core.messages import JobContext, Message
     from ngnd.runtime.channel import Channel
 
 MAX_BODY = 64 << 10  # bytes of the response that are kept
@@ -30,7 +30,7 @@ UNSENDABLE = "the request cannot be sent: look for a line break or a stray sign 
 
 
 class ApiCall:
-    def __init__(self, brief: Brief, channel: Channel) -> None:
+    def __init__(self, brief: JobContext, channel: Channel) -> None:
         self._channel = channel
         self._secrets = channel.secrets
         self._unknown: set[str] = set()

@@ -13,12 +13,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ngnd.core.messages import Brief, Message
+    from ngnd.core.messages import JobContext, Message
     from ngnd.runtime.channel import Channel
 
 
 class Attempt:
-    def __init__(self, brief: Brief, channel: Channel) -> None:
+    def __init__(self, brief: JobContext, channel: Channel) -> None:
         self.brief = brief
         self.channel = channel
         self.caller = Caller()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from threading import Condition
     from typing import Any
 
-    from ngnd.core.messages import Brief, Message
+    from ngnd.core.messages import JobContext, Message
 
 LOG_PIECE = MAX_MESSAGE // 16  # characters, each of which may take 12 bytes of JSON
 PATIENCE = 0.1  # seconds between looks at whether a wait should be given up
@@ -44,7 +44,7 @@ class Channel:
         """Whether this is a child process, which does not speak for the run."""
         return os.getpid() != self._pid
 
-    def brief(self) -> Brief:
+    def brief(self) -> JobContext:
         while not (messages := self._read()):
             pass
         self.secrets = {name: os.environ.get(name, "") for name in messages[0]["secrets"]}

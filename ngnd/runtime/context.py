@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, MutableMapping
 
-    from ngnd.core.messages import Brief
+    from ngnd.core.messages import JobContext
     from ngnd.runtime.channel import Channel
     from ngnd.runtime.database import Database, TaskDatabase
     from ngnd.runtime.locks import Lock
@@ -108,7 +108,7 @@ class KeyValues:
 
 
 class Meta:
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: JobContext) -> None:
         self.key: str = brief["task"]
         self.description: str = brief["description"]
         self.file: str = brief["target"]["path"]
@@ -120,7 +120,7 @@ class Meta:
 class TaskContext:
     """What a task can use: see ngn-tasks(7)."""
 
-    def __init__(self, brief: Brief, channel: Channel) -> None:
+    def __init__(self, brief: JobContext, channel: Channel) -> None:
         self.log: Log = Log(channel)
         self.timing: Timings = Timings(channel)
         self.kv: KeyValues = KeyValues(channel)

@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ngnd.core.messages import Brief
+    from ngnd.core.messages import JobContext
 
 
 def main() -> int:
@@ -34,7 +34,7 @@ def main() -> int:
     return run() if os.read(GATE_FD, 1) else 0
 
 
-def _prepare(brief: Brief, channel: Channel) -> Callable[[], int]:
+def _prepare(brief: JobContext, channel: Channel) -> Callable[[], int]:
     kind = brief["target"]["type"]
     if kind == "api":
         from ngnd.runtime.api import ApiCall

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from datetime import timedelta
     from typing import Literal
 
-    from ngnd.core.messages import Brief
+    from ngnd.core.messages import JobContext
 
     Duration = str | timedelta | Literal[0]
 
@@ -85,7 +85,7 @@ class Signal:
 class RunInfo:
     """Times are Unix milliseconds."""
 
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: JobContext) -> None:
         self.id: int = brief["run_id"]
         self.scheduled_at: int = brief["scheduled_for"]
         self.next_at: int | None = brief["next_at"]

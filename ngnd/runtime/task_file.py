@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
 
-    from ngnd.core.messages import Brief
+    from ngnd.core.messages import JobContext
     from ngnd.runtime.channel import Channel
 
 PACKAGE = "ngn_tasks"  # the task's folder, for `from . import helper`
@@ -25,7 +25,7 @@ SKIPPED = "should_skip returned true"
 
 
 class TaskFile(Attempt):
-    def __init__(self, brief: Brief, channel: Channel) -> None:
+    def __init__(self, brief: JobContext, channel: Channel) -> None:
         super().__init__(brief, channel)
         path, source = brief["target"]["path"], brief["target"]["code"].removeprefix("\ufeff")
         self._ctx = TaskContext(brief, channel)

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from ngnd.core.definition import Definition
+from ngnd.core.definitions.definition import Definition
+from ngnd.core.definitions.reconcile import Change, Reconciler, disabled
 from ngnd.core.problem import Problem
-from ngnd.core.reconcile import Change, Reconciler, disabled
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import Task
 from ngnd.sources.follow_folder import FolderFollower
@@ -39,7 +39,7 @@ class Catalog:
     def __init__(self, settings: Settings, *, changed: Callable[[Change], None], veto: Veto):
         self._settings, self._changed, self._veto = settings, changed, veto
         self._relay = Relay(changed)
-        self._last_good = LastGood(settings.place.state)
+        self._last_good = LastGood(settings.locations.state)
         self._followers: dict[str, Follower] = {}
         self._moving = False  # to other sources, so that keys are defined twice for a moment
         self._first_readings: dict[str, asyncio.Task[None]] = {}
@@ -204,7 +204,7 @@ class Catalog:
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    with contextlib.closing(threads.Workers("catalog")) as workers:
+    with contextlib.closing(threads.ThreadPool("catalog")) as workers:
         return await workers.call(work)
 
 

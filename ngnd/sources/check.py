@@ -7,12 +7,12 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from ngnd.core.definition import Definition, DefinitionError, file_error
-from ngnd.core.fields import ALIASES, FIELDS
-from ngnd.core.place import SERVICE_DEFINITIONS_DB, project
+from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
+from ngnd.core.definitions.fields import ALIASES, FIELDS
+from ngnd.core.definitions.python_exports import python_definitions
+from ngnd.core.definitions.reconcile import Entry, Reconciler, Rejected
+from ngnd.core.locations import SERVICE_DEFINITIONS_DB, project
 from ngnd.core.problem import InvalidError, Problem
-from ngnd.core.python_exports import python_definitions
-from ngnd.core.reconcile import Entry, Reconciler, Rejected
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import Task
 from ngnd.sources.files import MAX_FILE, why_unreadable
@@ -126,11 +126,13 @@ def _named(path: str, loader: Loader) -> list[Entry]:
 
 
 def _entries(path: str, data: bytes, loader: Loader) -> list[Entry]:
-    full, place = os.path.abspath(path), loader.settings.place
+    full, locations = os.path.abspath(path), loader.settings.locations
     match _kind(full, data, loader):
         case "settings":
             is_elsewhere = os.path.basename(full) == "ngn.yaml" and not full.startswith("/etc/")
-            parse_settings(data, project(os.path.dirname(full)) if is_elsewhere else place, path)
+            parse_settings(
+                data, project(os.path.dirname(full)) if is_elsewhere else locations, path
+            )
             return []
         case "lines":
             parsers = [partial(_one_line, line) for line in lines_of(data, path)]
@@ -154,7 +156,7 @@ def _kind(path: str, data: bytes, loader: Loader) -> str:
         return "python"
     if not loader.source.location:
         names = {name.decode() for name in _TOP_NAME.findall(data)}
-        of_settings = options(loader.settings.place).keys() - {"env_file"}
+        of_settings = options(loader.settings.locations).keys() - {"env_file"}
         of_tasks = (FIELDS.keys() | ALIASES.keys()) - {"env_file"}
         if os.path.basename(path) == "ngn.yaml" or (names & of_settings and not names & of_tasks):
             return "settings"

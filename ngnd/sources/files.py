@@ -10,7 +10,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from ngnd.core.problem import InvalidError
-from ngnd.system.paths import Step, trail
+from ngnd.system.paths import Step, walk_path
 
 MAX_FILE = 4 << 20
 
@@ -66,7 +66,7 @@ def why_unreadable(error: Exception) -> str:
 def owned_file(path: str) -> Iterator[tuple[Step, os.stat_result]]:
     """The ordinary file that a path leads to, held, unless a third party's link chose it."""
     links: list[tuple[str, int]] = []
-    with contextlib.closing(trail(path)) as steps:
+    with contextlib.closing(walk_path(path)) as steps:
         for step in steps:
             if not (status := step.status):
                 break

@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ngnd.core.definition import Definition, file_error
+from ngnd.core.definitions.definition import Definition, file_error
+from ngnd.core.definitions.yaml_text import yaml_definitions
 from ngnd.core.globs import matcher
 from ngnd.core.problem import InvalidError
-from ngnd.core.yaml_text import yaml_definitions
 from ngnd.sources.files import Probe, read_file, why_unreadable
 from ngnd.system.trust import only_root_can_change, others_can_change
 
@@ -132,7 +132,7 @@ class FolderParser:
             # What a save leaves on a full disk, so it is no request to remove anything.
             raise file_error(entry.path, None, "is empty; write a task in it, or delete it")
         if entry.path.lower().endswith(".py"):
-            from ngnd.core.python_exports import python_definitions
+            from ngnd.core.definitions.python_exports import python_definitions
 
             return python_definitions(entry.data, entry.path, entry.key)
         return yaml_definitions(entry.data, entry.path, entry.key)

@@ -6,8 +6,8 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
+from ngnd.core.definitions.reconcile import Entry
 from ngnd.core.problem import InvalidError
-from ngnd.core.reconcile import Entry
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.folder import TaskFile
 from ngnd.sources.follower import SAVE_GAP, Follower, Step
@@ -43,7 +43,7 @@ class FolderFollower(Follower):
             found |= self._read_saved(now)
             self._post(found)
         watcher.saved = set() if self._failure else watcher.saved
-        state = self._failure or watcher.trouble
+        state = self._failure or watcher.health_error
         if (afresh or state != self.reported) and self._folder.path not in self._missing:
             self.report(state)
         self._first = False

@@ -9,9 +9,9 @@ import sqlite3
 import time
 from collections.abc import Callable
 
-from ngnd.core.place import SERVICE_DEFINITIONS_DB
+from ngnd.core.definitions.reconcile import Entry
+from ngnd.core.locations import SERVICE_DEFINITIONS_DB
 from ngnd.core.problem import InvalidError
-from ngnd.core.reconcile import Entry
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.follower import SAVE_GAP, Follower, Step
 from ngnd.sources.loader import Loader
@@ -53,7 +53,7 @@ class ListFollower(Follower):
         self.rows = len(rows)
         entries = self._reader.load(rows)
         if self.rows > _MANY:
-            memory.give_back()
+            memory.release_free_memory()
         return entries
 
     def deliver(self, entries: list[Entry] | str, allow_empty: bool) -> None:
@@ -78,8 +78,8 @@ class _LocalFollower(ListFollower):
 
     def deliver(self, entries: list[Entry] | str, allow_empty: bool) -> None:
         super().deliver(entries, allow_empty)
-        if self.watcher.trouble and not self.failures:
-            self.report(self.watcher.trouble)
+        if self.watcher.health_error and not self.failures:
+            self.report(self.watcher.health_error)
 
     def close(self) -> None:
         self.watcher.close()

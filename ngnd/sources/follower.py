@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ngnd.core.reconcile import Change, Reconciler
+from ngnd.core.definitions.reconcile import Change, Reconciler
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.loader import Loader
 

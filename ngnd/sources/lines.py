@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 
-from ngnd.core.definition import Block, Definition, DefinitionError, file_error
+from ngnd.core.definitions.definition import Block, Definition, DefinitionError, file_error
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.suggest import did_you_mean
 from ngnd.sources.files import owned_file, read_file

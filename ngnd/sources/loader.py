@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ngnd.core.assemble import is_python_file
 from ngnd.core.channels import find_channel
-from ngnd.core.definition import Definition, DefinitionError, PartError
-from ngnd.core.fields import Defaults, build_task
-from ngnd.core.place import SERVICE_USER
+from ngnd.core.definitions.assemble import is_python_file
+from ngnd.core.definitions.definition import Definition, DefinitionError, PartError
+from ngnd.core.definitions.fields import Defaults, build_task
+from ngnd.core.definitions.reconcile import Entry, Rejected, judge, rejection
+from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import InvalidError, Problem
-from ngnd.core.reconcile import Entry, Rejected, judge, rejection
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import FileTarget, HandlerTarget, Origin, Task
 from ngnd.sources.files import why_unreadable
@@ -44,7 +44,7 @@ class Loader:
         self._account = functools.cache(find_user)
         self._is_barred = functools.lru_cache(256)(is_barred)
         self._uid = os.geteuid()
-        self._root = settings.place.root
+        self._root = settings.locations.root
         service_user = SERVICE_USER if self._root is None else None
         self._usual_user = source.users[0] if source.users else service_user
 
@@ -158,7 +158,7 @@ class Loader:
                 _within("notify.to", lambda to: find_channel(to, self.settings.channels), name)
         if isinstance(task["target"], HandlerTarget) and not self.settings.handlers:
             message = (
-                f"a handler needs `handlers: module:registry` in {self.settings.place.settings}"
+                f"a handler needs `handlers: module:registry` in {self.settings.locations.settings}"
             )
             raise PartError(("target",), message)
 

@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ngnd.core.definition import Definition
+from ngnd.core.definitions.definition import Definition
+from ngnd.core.definitions.reconcile import Entry
 from ngnd.core.problem import InvalidError
-from ngnd.core.reconcile import Entry
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
 from ngnd.sources.loader import Loader
 from ngnd.sources.rows import RowParser, read_json
@@ -20,7 +20,9 @@ from ngnd.system.trust import only_root_can_change
 
 def folder_of(loader: Loader) -> FolderSource:
     source = loader.source
-    return FolderSource(source.location, source.match, root_only=loader.settings.place.root is None)
+    return FolderSource(
+        source.location, source.match, root_only=loader.settings.locations.root is None
+    )
 
 
 def file_entries(loader: Loader, file: TaskFile) -> list[Entry]:
@@ -91,7 +93,7 @@ def _read_sqlite(loader: Loader) -> list[Any]:
     database = SqliteSource(source.location, source.query, source.timeout)
     if source.users and os.geteuid() == 0:
         return database.read_as_owner(source.users[0])
-    is_root_s_own = loader.settings.place.root is None and not source.users
+    is_root_s_own = loader.settings.locations.root is None and not source.users
     if is_root_s_own and (reason := only_root_can_change(source.location)):
         raise InvalidError(reason)
     return database.read_packed()

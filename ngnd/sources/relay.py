@@ -7,7 +7,7 @@ import functools
 from collections import deque
 from collections.abc import Callable
 
-from ngnd.core.reconcile import Change
+from ngnd.core.definitions.reconcile import Change
 from ngnd.system import threads
 
 SLICE = 50  # tasks, which the engine takes in under a millisecond

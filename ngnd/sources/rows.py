@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from ngnd.core.definition import Block, Definition, DefinitionError
-from ngnd.core.field_kinds import KEY
-from ngnd.core.fields import FIELDS
+from ngnd.core.definitions.definition import Block, Definition, DefinitionError
+from ngnd.core.definitions.field_kinds import KEY
+from ngnd.core.definitions.fields import FIELDS
+from ngnd.core.definitions.reconcile import require_list
+from ngnd.core.definitions.values import Schema
 from ngnd.core.problem import InvalidError, Problem
-from ngnd.core.reconcile import require_list
-from ngnd.core.values import Schema
 
 MAX_PARTS = 1_000_000  # of JSON, counted before parsing: each may take 80 bytes
 DEFAULT_QUERY = (

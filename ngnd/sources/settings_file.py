@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ngnd.core import values as v
 from ngnd.core.channels import find_channel, parse_channel
-from ngnd.core.definition import Block, DefinitionError, PartError, file_error
-from ngnd.core.fields import parse_defaults
-from ngnd.core.place import Place
+from ngnd.core.definitions import values as v
+from ngnd.core.definitions.definition import Block, DefinitionError, PartError, file_error
+from ngnd.core.definitions.fields import parse_defaults
+from ngnd.core.definitions.values import Kind
+from ngnd.core.definitions.yaml_text import documents
+from ngnd.core.locations import Locations
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.settings import Retention, Settings
 from ngnd.core.urls import is_postgres, sqlite_path
-from ngnd.core.values import Kind
-from ngnd.core.yaml_text import documents
 from ngnd.sources.files import read_file, why_unreadable
 from ngnd.sources.source_settings import MATCH, all_sources, full_path, source_list
 from ngnd.system.sqlite import MEMORY
@@ -34,28 +34,34 @@ class SettingsError(RefusedError):
         self.problems = cause.problems
 
 
-def load_settings(place: Place, only: str | None = None) -> Settings:
+def load_settings(locations: Locations, only: str | None = None) -> Settings:
     """`only` reads one option and passes over the rest."""
     try:
         try:
-            data, _ = read_file(place.settings)
-            if place.root is None and not only and (why := only_root_can_change(place.settings)):
+            data, _ = read_file(locations.settings)
+            if (
+                locations.root is None
+                and not only
+                and (why := only_root_can_change(locations.settings))
+            ):
                 raise InvalidError(why)
         except (OSError, InvalidError) as error:
-            if not isinstance(error, FileNotFoundError) or os.path.islink(place.settings):
-                raise file_error(place.settings, None, why_unreadable(error)) from None
+            if not isinstance(error, FileNotFoundError) or os.path.islink(locations.settings):
+                raise file_error(locations.settings, None, why_unreadable(error)) from None
             data = b""
-        return parse_settings(data, place, place.settings, only)
+        return parse_settings(data, locations, locations.settings, only)
     except DefinitionError as error:
         raise SettingsError(error) from None
 
 
-def parse_settings(data: bytes, place: Place, file: str, only: str | None = None) -> Settings:
+def parse_settings(
+    data: bytes, locations: Locations, file: str, only: str | None = None
+) -> Settings:
     found = documents(data, file) or [(1, Block(1))]
     line, block = found[-1]
     if len(found) > 1 or not isinstance(block, Block):
         raise file_error(file, line, "settings are one mapping, of lines such as `max_running: 4`")
-    kinds = options(place)
+    kinds = options(locations)
     values: dict[str, Any] = {}
     errors = [] if only else list(v.repeats(block))
     problems = []
@@ -75,24 +81,24 @@ def parse_settings(data: bytes, place: Place, file: str, only: str | None = None
             errors.append(error)
     if not errors and not problems:
         try:
-            return _settings(values, place)
+            return _settings(values, locations)
         except PartError as error:
             errors.append(error)
     raise DefinitionError([*(error.problem(block, file, None) for error in errors), *problems])
 
 
-def options(place: Place) -> Mapping[str, Kind]:
+def options(locations: Locations) -> Mapping[str, Kind]:
     def in_a_project(value: object) -> object:
-        if place.root is None and value not in ("scope", None):
+        if locations.root is None and value not in ("scope", None):
             raise InvalidError("is for projects only; the service runs scopes, and opens no editor")
         return value
 
     return {
-        "db_path": v.LINE.then(lambda text: _db_path(text, place)),
+        "db_path": v.LINE.then(lambda text: _db_path(text, locations)),
         "match": MATCH,
-        "env_file": v.or_none(v.LINE.then(lambda path: full_path(path, place))),
+        "env_file": v.or_none(v.LINE.then(lambda path: full_path(path, locations))),
         "executor": v.choice("auto", "scope", "process").then(in_a_project),
-        "sources": source_list(place),
+        "sources": source_list(locations),
         "handlers": v.LINE.then(_handlers),
         "defaults": v.record({"FIELD": v.TEXT}),  # a mapping is read as a task's fields are
         "max_running": v.or_none(v.integer(1, 100_000)),
@@ -101,29 +107,29 @@ def options(place: Place) -> Mapping[str, Kind]:
             v.record(RETENTION_PARTS).then(lambda parts: Retention(**parts)),
         ),
         "channels": v.named(r"\w[\w.-]{0,99}", "letters, digits and . _ -", Kind(_channel, {})),
-        "coordinator": v.LINE.then(lambda url: _coordinator(url, place)),
+        "coordinator": v.LINE.then(lambda url: _coordinator(url, locations)),
         "metrics_listen": v.or_none(v.LINE.then(_listen)),
         "port": v.or_none(v.integer(0, 65535)).then(in_a_project),
     }
 
 
-def _settings(values: dict[str, Any], place: Place) -> Settings:
-    usual: dict[str, Any] = {"db_path": place.history, "executor": "scope"}
-    if place.root is not None:
-        usual |= {"executor": "auto", "port": LIVE_PORT, "env_file": f"{place.root}/.env"}
-    values["sources"] = all_sources(place, values.get("match", ()), values.get("sources", ()))
+def _settings(values: dict[str, Any], locations: Locations) -> Settings:
+    usual: dict[str, Any] = {"db_path": locations.history, "executor": "scope"}
+    if locations.root is not None:
+        usual |= {"executor": "auto", "port": LIVE_PORT, "env_file": f"{locations.root}/.env"}
+    values["sources"] = all_sources(locations, values.get("match", ()), values.get("sources", ()))
     notify = values.get("defaults", {}).get("notify")
     for name in (notify.value or {}).get("to", ()) if notify else ():
         try:
             find_channel(name, values.get("channels", {}))
         except InvalidError as error:
             raise PartError(("defaults", "notify", "to"), str(error)) from None
-    return Settings(place=place, **usual | values)
+    return Settings(locations=locations, **usual | values)
 
 
-def _db_path(text: str, place: Place) -> str:
+def _db_path(text: str, locations: Locations) -> str:
     if text in (MEMORY, f"file:{MEMORY}"):
-        if place.root is None:
+        if locations.root is None:
             raise InvalidError("must be a file, since the service always keeps a history")
         return MEMORY
     if url := re.fullmatch(r"file:(?://(?:localhost)?(?=/))?(.*)", text):
@@ -132,7 +138,7 @@ def _db_path(text: str, place: Place) -> str:
         text = v.line(unquote(url[1]))
     elif "://" in text:
         raise InvalidError("must be an SQLite file; for many hosts, see `coordinator`")
-    return full_path(text, place)
+    return full_path(text, locations)
 
 
 def _handlers(name: str) -> str:
@@ -149,11 +155,11 @@ def _channel(raw: object, typed: bool) -> object:
     return parse_channel("channel", raw)
 
 
-def _coordinator(url: str, place: Place) -> str:
+def _coordinator(url: str, locations: Locations) -> str:
     if is_postgres(url):
         return url
     if path := sqlite_path(url):
-        return f"sqlite:{full_path(path, place)}"
+        return f"sqlite:{full_path(path, locations)}"
     raise InvalidError("must be a postgresql:// URL, or sqlite:PATH")
 
 

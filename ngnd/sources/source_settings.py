@@ -8,26 +8,26 @@ from collections.abc import Mapping, Sequence
 from glob import escape
 from typing import Any
 
-from ngnd.core import values as v
-from ngnd.core.definition import PartError
+from ngnd.core.definitions import values as v
+from ngnd.core.definitions.definition import PartError
+from ngnd.core.definitions.values import Kind
 from ngnd.core.globs import spelled_out
-from ngnd.core.place import SERVICE_DEFINITIONS_DB, SERVICE_USER, Place
+from ngnd.core.locations import SERVICE_DEFINITIONS_DB, SERVICE_USER, Locations
 from ngnd.core.problem import InvalidError
 from ngnd.core.settings import SourceSettings
 from ngnd.core.urls import is_postgres
-from ngnd.core.values import Kind
 
 
-def full_path(path: str, place: Place) -> str:
-    if place.root is not None:
-        return os.path.normpath(os.path.join(place.root, os.path.expanduser(path)))
+def full_path(path: str, locations: Locations) -> str:
+    if locations.root is not None:
+        return os.path.normpath(os.path.join(locations.root, os.path.expanduser(path)))
     if not path.startswith("/"):
         raise InvalidError("must be a full path, starting with /")
     return os.path.normpath(path)
 
 
-def source_options(place: Place) -> Mapping[str, Mapping[str, Kind]]:
-    path = {"path": v.LINE.then(lambda text: full_path(text, place))}
+def source_options(locations: Locations) -> Mapping[str, Mapping[str, Kind]]:
+    path = {"path": v.LINE.then(lambda text: full_path(text, locations))}
     remote = {"sync": v.duration(100), "timeout": v.duration(100)}
     own = {
         "folder": path,
@@ -42,13 +42,13 @@ def source_options(place: Place) -> Mapping[str, Mapping[str, Kind]]:
     return {kind: {"type": v.choice(kind)} | parts | common for kind, parts in own.items()}
 
 
-def source_list(place: Place) -> Kind:
+def source_list(locations: Locations) -> Kind:
     one = v.variants(
         {
             kind: v.record(parts, ["path" if "path" in parts else "url"])
-            for kind, parts in source_options(place).items()
+            for kind, parts in source_options(locations).items()
         }
-    ).then(lambda parts: _source(parts, place))
+    ).then(lambda parts: _source(parts, locations))
     return Kind(lambda raw, typed: v.items(one, raw, typed, 50), {})
 
 
@@ -66,10 +66,10 @@ def public_name(location: str) -> str:
     return found[1] + ("..." if "@" in found[3] else found[2])
 
 
-def _source(parts: dict[str, Any], place: Place) -> SourceSettings:
+def _source(parts: dict[str, Any], locations: Locations) -> SourceSettings:
     location = parts.pop("path", None) or parts.pop("url")
     parts.setdefault("name", public_name(location))
-    if place.root is None and parts["type"] != "folder":
+    if locations.root is None and parts["type"] != "folder":
         parts.setdefault("users", (SERVICE_USER,))
     for grant in ("channels", "locks", "ping"):
         if grant in parts and "users" not in parts:
@@ -85,7 +85,7 @@ MATCH = (
 
 
 def all_sources(
-    place: Place, match: Sequence[str], more: Sequence[SourceSettings]
+    locations: Locations, match: Sequence[str], more: Sequence[SourceSettings]
 ) -> tuple[SourceSettings, ...]:
     sources = [
         SourceSettings(
@@ -93,11 +93,11 @@ def all_sources(
             type="folder",
             location=folder,
             match=tuple(patterns),
-            optional=bool(more) and not match and place.root is not None,
+            optional=bool(more) and not match and locations.root is not None,
         )
-        for folder, patterns in _folders(place, match).items()
+        for folder, patterns in _folders(locations, match).items()
     ]
-    if place.root is None:
+    if locations.root is None:
         database = SERVICE_DEFINITIONS_DB
         sources.append(SourceSettings(name=database, type="sqlite", location=database))
     for index, source in enumerate(more):
@@ -108,18 +108,18 @@ def all_sources(
     return tuple(sources)
 
 
-def _folders(place: Place, match: Sequence[str]) -> dict[str, list[str]]:
+def _folders(locations: Locations, match: Sequence[str]) -> dict[str, list[str]]:
     """The folders that patterns reach into. Keys count from `tasks`, whatever the pattern."""
-    base = place.root or place.definitions
-    folders: dict[str, list[str]] = {} if match else {place.definitions: []}
+    base = locations.root or locations.definitions
+    folders: dict[str, list[str]] = {} if match else {locations.definitions: []}
     for pattern in match:
         relative = os.path.normpath(pattern).removeprefix(f"{base}/")
         if relative.startswith(("/", "..", "!")):
             raise PartError(("match",), f"must name files below {base}")
         top, slash, _ = relative.partition("/")
-        is_fixed = place.root is not None and slash and top == escape(top)
+        is_fixed = locations.root is not None and slash and top == escape(top)
         folder = os.path.join(base, top) if is_fixed else base
-        if place.root is not None and not is_fixed:
+        if locations.root is not None and not is_fixed:
             message = "must start with a folder of the project, as in tasks/**/*.py"
             raise PartError(("match",), message)
         folders.setdefault(folder, []).append(f"{escape(base)}/{relative}")

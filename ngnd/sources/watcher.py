@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ngnd.sources.files import is_open_for_writing
 from ngnd.sources.folder import is_passed_over
 from ngnd.system import inotify as i
-from ngnd.system.paths import trail
+from ngnd.system.paths import walk_path
 
 # A writer that neither writes nor closes for this long is taken to be done.
 ABANDONED = 30.0
@@ -33,7 +33,7 @@ class Watcher:
         self.rescan = False  # folders or links have changed
         self.overflowed = False  # so anything may have
         self.newly_watched: set[str] = set()  # folders, since `begin`
-        self.trouble: str | None = None
+        self.health_error: str | None = None
         self._bell, self._wants = bell, wants
         self._inotify: i.Inotify | None = None
         self._watches: dict[tuple[str, int], int] = {}
@@ -48,7 +48,7 @@ class Watcher:
         self._earlier |= set(self._watches.values())
         self._listened, self.newly_watched = set(self._folders), set()
         self._watches, self._folders, self._names = {}, {}, {}
-        self.rescan, self.overflowed, self.trouble = False, False, None
+        self.rescan, self.overflowed, self.health_error = False, False, None
 
     def end(self) -> None:
         for watch in self._earlier - set(self._watches.values()):
@@ -66,7 +66,7 @@ class Watcher:
         """Watch every folder and link that a path depends on."""
         seen = None
         # Once more if anything changed on the way before its watch was there.
-        while (steps := list(trail(path))) and seen != (
+        while (steps := list(walk_path(path))) and seen != (
             seen := [(step.name, step.status and step.status.st_ino) for step in steps]
         ):
             for step in steps:
@@ -135,7 +135,7 @@ class Watcher:
                 self._watches[path, mask] = self._inotify.watch(path, mask)
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                    self.trouble = (
+                    self.health_error = (
                         "cannot be watched, so edits need `ngn reload`; raise the sysctls"
                         " fs.inotify.max_user_watches and max_user_instances"
                     )

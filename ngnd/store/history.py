@@ -16,7 +16,7 @@ import ngnd
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Retention
 from ngnd.store import retention, schema
-from ngnd.store.entries import Entries
+from ngnd.store.history_batch import HistoryBatch
 from ngnd.system import clock, memory
 from ngnd.system.identity import process_identity
 from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
@@ -33,7 +33,7 @@ ORPHANS = """
     WHERE id = ?
 """
 
-Job = Entries | Callable[[], None] | None
+Job = HistoryBatch | Callable[[], None] | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,17 +51,17 @@ class History:
         self,
         file: HistoryFile,
         policy: Retention,
-        written: Callable[[list[Entries]], None],
-        trouble: Callable[[str | None], None],
+        written: Callable[[list[HistoryBatch]], None],
+        health_error: Callable[[str | None], None],
     ) -> None:
         self.policy = policy
-        self._file, self._written, self._trouble = file, written, trouble
+        self._file, self._written, self._health_error = file, written, health_error
         self._db: sqlite3.Connection | None = None
         self._inode = 0
         self._jobs = queue.SimpleQueue[Job]()
-        self._waiting: deque[Entries] = deque()
+        self._waiting: deque[HistoryBatch] = deque()
         self._waiting_size = self._written_size = self._untrimmed = 0
-        self._present = Entries()  # for a file that is new or behind
+        self._present = HistoryBatch()  # for a file that is new or behind
         self._introduced = self._behind = False
         self._allowance = 0  # bytes beyond which to prune without waiting
         self._failing_since: float | None = None
@@ -91,10 +91,10 @@ class History:
         self._thread.start()
         return last_id
 
-    def add(self, entries: Entries) -> None:
+    def add(self, entries: HistoryBatch) -> None:
         self._jobs.put(entries)
 
-    def recall(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
+    def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
         def read() -> None:
             try:
                 sql = "SELECT value FROM kvs WHERE task = ? AND key = ?"
@@ -146,7 +146,7 @@ class History:
             with contextlib.suppress(queue.Empty):
                 while not closing:
                     job = self._jobs.get(timeout=wait)
-                    if isinstance(job, Entries):
+                    if isinstance(job, HistoryBatch):
                         self._queue(job)
                     elif job:
                         job()
@@ -157,10 +157,10 @@ class History:
             self._work()
         self._leave()
 
-    def _queue(self, entries: Entries) -> None:
+    def _queue(self, entries: HistoryBatch) -> None:
         self._present.absorb(entries)
         if self._failing_since:  # only their latest state matters, and the present has that
-            entries.locks, entries.standings, self._behind = {}, {}, True
+            entries.locks, entries.task_states, self._behind = {}, {}, True
             if self._waiting_size > MAX_WAITING:
                 entries.drop_output()
         self._waiting_size += entries.size
@@ -199,7 +199,7 @@ class History:
         self._written(batches)
         if not self._waiting and self._untrimmed > LARGE:
             self._untrimmed = 0
-            memory.give_back()
+            memory.release_free_memory()
 
     def _introduce(self, db: sqlite3.Connection) -> None:
         """Replace what an earlier scheduler said of the present."""
@@ -236,7 +236,7 @@ class History:
     def _complain(self, complaint: str | None) -> None:
         if complaint != self._complaint:
             self._complaint = complaint
-            self._trouble(complaint)
+            self._health_error(complaint)
 
     def _prune(self) -> None:
         """Only in the wake of a write: an idle history does not grow."""

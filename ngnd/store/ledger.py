@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import Pause, Run, Standing
+from ngnd.core.run import Pause, Run, TaskState
 from ngnd.system.sqlite import open_readonly, open_writable
 
 VERSION = 1
@@ -31,15 +31,15 @@ SCHEMA = f"""
     COMMIT;
 """
 
-Record = TypeVar("Record", Run, Standing, Pause)
+Record = TypeVar("Record", Run, TaskState, Pause)
 Snapshot = dict[str, Any]
 Changes = dict[tuple[str, int | str], Any]  # by table and id; None deletes
 
-_NAMES = {kind: [each.name for each in fields(kind)] for kind in (Run, Standing, Pause)}
+_NAMES = {kind: [each.name for each in fields(kind)] for kind in (Run, TaskState, Pause)}
 _GETTERS = {kind: attrgetter(*names) for kind, names in _NAMES.items()}
 
 
-def snapshot(record: Run | Standing | Pause) -> Snapshot:
+def snapshot(record: Run | TaskState | Pause) -> Snapshot:
     return dict(zip(_NAMES[type(record)], _GETTERS[type(record)](record), strict=True))
 
 
@@ -50,11 +50,11 @@ def _revive(kind: type[Record], text: str) -> Record:
 
 
 @dataclass(slots=True)
-class Memory:
+class RecoveredState:
     """What the last scheduler left."""
 
     runs: list[Run] = field(default_factory=list)
-    standings: dict[str, Standing] = field(default_factory=dict)
+    task_states: dict[str, TaskState] = field(default_factory=dict)
     pauses: dict[str, Pause] = field(default_factory=dict)
     last_id: int = 0
     boot: str = ""
@@ -82,13 +82,13 @@ class Ledger:
                 fix = f"it needs {2 * RESERVE >> 20} MB on its disk"
             raise RefusedError(f"{path}: {error}; {fix}") from None
 
-    def _read(self) -> Memory:
+    def _read(self) -> RecoveredState:
         def table(name: str) -> list[tuple[Any, str]]:
             return self._db.execute(f"SELECT id, value FROM {name} ORDER BY id").fetchall()
 
-        return Memory(
+        return RecoveredState(
             [_revive(Run, text) for _, text in table("runs")],
-            {key: _revive(Standing, text) for key, text in table("standings")},
+            {key: _revive(TaskState, text) for key, text in table("standings")},
             {key: _revive(Pause, text) for key, text in table("pauses")},
             **{name: json.loads(text) for name, text in table("facts")},
         )

@@ -29,11 +29,13 @@ _COUNTERS = {"success": "successes", "failure": "failures", "skipped": "skips"}
 Family = tuple[str, str, Any]  # a name, its help, and a number, or numbers by task and then status
 
 
-def collect(db: sqlite3.Connection | None, now: int, *, up: bool, troubles: int) -> list[Family]:
+def collect(
+    db: sqlite3.Connection | None, now: int, *, up: bool, health_errors: int
+) -> list[Family]:
     """With no history, only what is known without one."""
     families: list[Family] = [
         ("up", "1 if the scheduler is running.", int(up)),
-        ("troubles", "Faults that ngn status lists under Trouble.", troubles),
+        ("troubles", "Faults that ngn status lists under Trouble.", health_errors),
     ]
     if db is not None:
         db.execute("BEGIN")  # one moment's truth
@@ -44,9 +46,9 @@ def collect(db: sqlite3.Connection | None, now: int, *, up: bool, troubles: int)
     return [(f"ngn_{name}", text, value) for name, text, value in families]
 
 
-def render(db: sqlite3.Connection | None, now: int, *, up: bool, troubles: int) -> str:
+def render(db: sqlite3.Connection | None, now: int, *, up: bool, health_errors: int) -> str:
     lines, label = [], functools.cache(_label)
-    for name, text, value in collect(db, now, up=up, troubles=troubles):
+    for name, text, value in collect(db, now, up=up, health_errors=health_errors):
         kind = "counter" if name.endswith("_total") else "gauge"
         lines.append(f"# HELP {name} {text}\n# TYPE {name} {kind}\n")
         if not isinstance(value, dict):

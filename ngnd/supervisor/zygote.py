@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 
-from ngnd.supervisor.career import work
+from ngnd.supervisor.main import work
 from ngnd.system import credentials
 
 FREE_DESCRIPTORS_FROM = 10  # those below are kept clear for laying out a job's

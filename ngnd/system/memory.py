@@ -15,6 +15,6 @@ def share_one_heap() -> None:
         _libc.mallopt(M_ARENA_MAX, 1)
 
 
-def give_back() -> None:
+def release_free_memory() -> None:
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

@@ -23,7 +23,7 @@ class Step:
         self.last = final and not self.is_link
 
 
-def trail(path: str) -> Generator[Step, None, None]:
+def walk_path(path: str) -> Generator[Step, None, None]:
     """Each name that is looked up on the way to a full path, through all links.
 
     It holds each folder open, so that none can be swapped for a link along the way.

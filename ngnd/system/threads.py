@@ -16,7 +16,7 @@ Done = Callable[[Any, BaseException | None], None]
 LINGER = 70  # seconds that an idle thread stays, which is enough for work that comes each minute
 
 
-class Workers:
+class ThreadPool:
     """A pool that grows only while calls wait, so no hung call delays another.
 
     If it is `alone`, all calls are made in turn by one thread.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from ngnd.system.paths import trail
+from ngnd.system.paths import walk_path
 
 TYPE_CHECKING = False  # spares a job that imports a helper the import of typing
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def only_root_can_change(path: str, root: int = 0) -> str | None:
     """
     if reason := others_can_change("/", os.stat("/"), root, passing=True):
         return reason
-    for step in trail(path if os.path.isabs(path) else os.path.join(os.getcwd(), path)):
+    for step in walk_path(path if os.path.isabs(path) else os.path.join(os.getcwd(), path)):
         if step.status is None:
             break
         reason = others_can_change(step.path, step.status, root, passing=not step.last)
@@ -50,7 +50,7 @@ def is_barred(user: User, path: str, wanted: int = os.R_OK) -> bool:
 
     It stops at the first closed folder, so it tells nothing about what lies inside.
     """
-    for step in trail(path):
+    for step in walk_path(path):
         if user.uid == 0 or not (status := step.status):
             break
         if step.is_link:

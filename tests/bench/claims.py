@@ -12,7 +12,7 @@ import multiprocessing
 import tempfile
 import time
 
-from ngnd.coordinator.pace import Pace
+from ngnd.fleet.pace import Pace
 from tests.support import postgres
 from tests.support.arbiters import Host, at, task
 

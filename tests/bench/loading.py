@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from ngnd.core.place import project
+from ngnd.core.locations import project
 from ngnd.sources.catalog import Catalog
 from ngnd.sources.settings_file import load_settings
 

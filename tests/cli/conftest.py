@@ -14,7 +14,7 @@ from tests.support.terminals import Running
 @pytest.fixture
 def db(project):
     """The project's history, empty and open for writing."""
-    with contextlib.closing(histories.create(project.place.history)) as connection:
+    with contextlib.closing(histories.create(project.locations.history)) as connection:
         yield connection
 
 

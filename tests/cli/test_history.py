@@ -64,14 +64,14 @@ def test_without_a_history_readers_say_how_to_start_and_make_none(project):
     assert (runs.returncode, runs.stdout, logs.returncode) == (0, "[]\n", 1)
     assert f"ngn --root {project.root} run" in runs.stderr
     assert "no history yet" in logs.stderr
-    assert not os.path.exists(project.place.history)
+    assert not os.path.exists(project.locations.history)
 
 
 def test_a_file_that_is_not_a_history_is_named(project):
     project.write("ngn.sqlite", "not a database at all, but long enough to be taken for one" * 5)
     done = project.ngn("runs")
     assert done.returncode == 1
-    assert f"cannot read {project.place.history}" in done.stderr
+    assert f"cannot read {project.locations.history}" in done.stderr
 
 
 def test_readers_follow_db_path_and_do_not_wait_for_a_writer(project, report):
@@ -84,7 +84,7 @@ def test_readers_follow_db_path_and_do_not_wait_for_a_writer(project, report):
 
 
 def test_show_has_what_it_takes_to_find_the_cause(project, report):
-    histories.build(project.place.history)
+    histories.build(project.locations.history)
     failed = report("runs", "backup", "--limit", 1)[0]
     text = project.ngn("show", failed["id"]).stdout
     for fact in (

@@ -9,7 +9,8 @@ from typing import get_args
 
 import pytest
 
-from ngnd.cli import main, sql
+from ngnd.cli import main
+from ngnd.cli.commands import sql
 from ngnd.core import run
 from ngnd.daemon import journal_entries
 from tests.support import histories
@@ -50,7 +51,7 @@ def test_tables_and_columns_are_those_of_the_schema(db):
 def test_every_status_reason_and_trigger_is_explained():
     others = ("ALL_TASKS", "BY_HAND")
     skips = [text for name, text in vars(run).items() if name.isupper() and name not in others]
-    words = [*get_args(run.Status), *get_args(run.Reason), *get_args(run.Trigger), *skips]
+    words = [*get_args(run.Status), *get_args(run.Reason), *get_args(run.RunCause), *skips]
     assert [word for word in [*words, run.lock_held("NAME")] if f"`{word}`" not in HISTORY] == []
 
 
@@ -64,7 +65,7 @@ def test_every_journal_field_is_explained():
 
 @pytest.mark.parametrize("page", [NGN, HISTORY], ids=["ngn", "history"])
 def test_examples_run(project, page):
-    histories.build(project.place.history, 200)
+    histories.build(project.locations.history, 200)
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
     # With no scheduler and a failing task, status is right to exit 1.
     script = script.replace("ngn status\n", "! ngn status\n")

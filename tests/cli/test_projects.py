@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from ngnd.core import place
+from ngnd.core import locations
 from ngnd.core.problem import RefusedError
 from ngnd.sources.settings_file import load_settings
 from tests.support import wait_for
@@ -58,7 +58,7 @@ def test_init_writes_its_flags_and_overwrites_nothing(tmp_path):
     root = tmp_path / "new"
     flags = ["--db", "a: b.sqlite", "--port", "4600", "--match", "jobs/*.py", "--env-file", "é.env"]
     assert ngn(tmp_path, "init", "--root", "new", *flags).returncode == 0
-    settings = load_settings(place.project(str(root)))
+    settings = load_settings(locations.project(str(root)))
     assert (settings.db_path, settings.port) == (str(root / "a: b.sqlite"), 4600)
     assert (settings.match, settings.env_file) == (("jobs/*.py",), str(root / "é.env"))
     before = [(root / name).read_text() for name in ("ngn.yaml", ".gitignore")]

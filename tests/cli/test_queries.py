@@ -102,7 +102,7 @@ COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELE
 
 def test_the_console_keeps_to_its_limits(project, db):
     def ask(sql, seconds=60):
-        with contextlib.closing(open_readonly(project.place.history)) as reading:
+        with contextlib.closing(open_readonly(project.locations.history)) as reading:
             return console.query(reading, sql, rows=3, size=10_000, seconds=seconds)
 
     assert ask("SELECT 1 AS a") == (["a"], [(1,)], False)

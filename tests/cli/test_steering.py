@@ -89,13 +89,13 @@ def test_a_run_that_outlasts_its_next_fire_fails_status(project, report, overlap
 def test_status_names_a_history_that_cannot_be_written(project, report):
     define(project, "job", "true", schedule="* * * * * *", overlap="allow")
     project.start()
-    intruder = sqlite3.connect(project.place.history, isolation_level=None, timeout=30)
+    intruder = sqlite3.connect(project.locations.history, isolation_level=None, timeout=30)
     intruder.execute("BEGIN IMMEDIATE")
-    troubles = wait_for(lambda: report("status")["troubles"], "a trouble")
+    health_errors = wait_for(lambda: report("status")["troubles"], "a trouble")
     done = project.ngn("status")
     intruder.close()
     assert done.returncode == 1
-    assert "locked" in troubles[0]
+    assert "locked" in health_errors[0]
     assert "locked" in done.stdout
 
 

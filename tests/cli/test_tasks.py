@@ -60,7 +60,7 @@ def test_check_warns_of_missing_paths_and_unread_files(project):
 def test_check_reports_bad_settings(project, report):
     project.configure("max_running: lots")
     [error] = report("check")["errors"]
-    assert error.items() >= {"file": project.place.settings, "line": 2}.items()
+    assert error.items() >= {"file": project.locations.settings, "line": 2}.items()
     assert error["field"] == "max_running"
 
 
@@ -111,7 +111,7 @@ def test_explain_says_where_each_value_comes_from(project, report):
     file = project.write("tasks/backup.yaml", BACKUP)
     fields = report("explain", "backup")["fields"]
     assert fields["timeout"] == {"value": "20m", "origin": f"{file}:5"}
-    assert project.place.settings in fields["retry"]["origin"]
+    assert project.locations.settings in fields["retry"]["origin"]
     assert fields["overlap"] == {"value": "skip", "origin": "default"}
     project.start()
     assert report("explain", "backup")["fields"] == fields
@@ -180,7 +180,7 @@ def test_list_says_the_same_of_any_text_with_the_scheduler_up_or_down(project, r
 
 
 def test_schema_is_json_schema_with_every_field(project):
-    from ngnd.core.fields import FIELDS
+    from ngnd.core.definitions.fields import FIELDS
 
     text = project.ngn("schema").stdout
     assert "$schema" in json.loads(text)

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from ngnd.core.cron import check_zone, from_label, parse_cron
+from ngnd.core.cron.expression import check_zone, from_label, parse_cron
 from ngnd.core.problem import InvalidError
 from ngnd.core.timing import After, Every, FromEnd, Manual, Reboot, label
 

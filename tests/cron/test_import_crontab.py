@@ -9,7 +9,7 @@ import yaml
 
 from ngnd.cli import crontabs
 from ngnd.cli.main import main
-from ngnd.core.yaml_text import yaml_definitions
+from ngnd.core.definitions.yaml_text import yaml_definitions
 from tests.support.project import BIN
 
 

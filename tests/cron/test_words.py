@@ -1,6 +1,6 @@
 import pytest
 
-from ngnd.core.cron_words import describe
+from ngnd.core.cron.description import describe
 
 WORDS = {
     "* * * * * *": "every second",

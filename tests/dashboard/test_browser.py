@@ -229,7 +229,7 @@ def test_markup_is_text_and_any_key_has_its_pages(tab, open_ui, project):
 def test_the_editor_runs_code_as_a_limited_run(tab, open_ui, project):
     project.configure("port: 0\ndefaults: {kill_after: 100ms}")
     project.start()
-    url = json.loads(Path(pass_file(project.place)).read_text())["url"]
+    url = json.loads(Path(pass_file(project.locations)).read_text())["url"]
 
     def run(code):
         tab.get_by_label("Code").fill(code)

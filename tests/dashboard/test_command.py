@@ -33,7 +33,7 @@ def test_orders_go_only_to_the_scheduler_that_writes_the_history_shown(project, 
     copy = shutil.copy(busy_history, project.root / "copy.sqlite")
     with serving("--root", project.root, "--db", copy) as (link, _):
         assert "Pause all" not in first_page(link)
-    with serving("--root", project.root, "--db", project.place.history) as (link, _):
+    with serving("--root", project.root, "--db", project.locations.history) as (link, _):
         assert "Pause all" in first_page(link)
 
 

@@ -19,12 +19,12 @@ from tests.support import wait_for
 
 
 def settings_of(project, port):
-    Path(project.place.state).mkdir(exist_ok=True)
-    return Settings(place=project.place, db_path=project.place.history, port=port)
+    Path(project.locations.state).mkdir(exist_ok=True)
+    return Settings(locations=project.locations, db_path=project.locations.history, port=port)
 
 
 def send(project, body=b"", method="POST", **headers):
-    kept = json.loads(Path(live.pass_file(project.place)).read_text())
+    kept = json.loads(Path(live.pass_file(project.locations)).read_text())
     with contextlib.closing(http.client.HTTPConnection(urlsplit(kept["url"]).netloc)) as link:
         link.request(method, "/run", body, {"Authorization": f"Bearer {kept['token']}", **headers})
         response = link.getresponse()
@@ -37,7 +37,7 @@ def endpoint(project):
     url, stop = live.start(settings_of(project, 0))
     yield url
     stop()
-    assert not Path(live.pass_file(project.place)).exists()
+    assert not Path(live.pass_file(project.locations)).exists()
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_refusals(project, endpoint, request_, status, words):
 
 
 def test_the_token_is_in_a_private_file_and_not_in_the_url(project, endpoint):
-    assert stat.S_IMODE(Path(live.pass_file(project.place)).stat().st_mode) == 0o600
+    assert stat.S_IMODE(Path(live.pass_file(project.locations)).stat().st_mode) == 0o600
     assert endpoint == f"http://127.0.0.1:{urlsplit(endpoint).port}"
 
 
@@ -79,7 +79,7 @@ def test_only_the_default_port_is_given_up_when_busy(project, monkeypatch):
 def test_a_project_may_do_without_it(project):
     project.configure("port: none")
     assert project.start().ask("status")
-    assert not Path(live.pass_file(project.place)).exists()
+    assert not Path(live.pass_file(project.locations)).exists()
 
 
 def test_it_loads_no_http_server_until_it_is_used():

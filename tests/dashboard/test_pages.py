@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ngnd.core import place
+from ngnd.core import locations
 from ngnd.dashboard import console, versions
 from ngnd.dashboard.site import Site
 from ngnd.store import insights
@@ -45,7 +45,7 @@ def listed_runs(pages):
 
 
 def test_before_there_is_a_history_pages_are_empty_and_no_file_is_made(tmp_path):
-    project = place.project(str(tmp_path))
+    project = locations.project(str(tmp_path))
     visitor = Visitor(Site(project.history, project))
     assert "No tasks yet" in visitor.page("")
     assert "There are no runs" in visitor.page("runs")

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from ngnd.core import place
+from ngnd.core import locations
 from ngnd.sources.check import check
 from ngnd.sources.settings_file import load_settings
 from tests.support import need
@@ -40,7 +40,7 @@ def load(tmp_path):
         (tmp_path / "tasks").mkdir(exist_ok=True)
         (tmp_path / "tasks" / name).write_bytes(data)
         (tmp_path / "ngn.yaml").write_text(textwrap.dedent(settings))
-        return check(load_settings(place.project(str(tmp_path))))
+        return check(load_settings(locations.project(str(tmp_path))))
 
     return load
 

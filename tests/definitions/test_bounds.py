@@ -2,7 +2,7 @@
 
 import pytest
 
-from ngnd.core.chains import MAX_CYCLES, refusals
+from ngnd.core.definitions.dependencies import MAX_CYCLES, refusals
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import After

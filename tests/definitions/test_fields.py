@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 import yaml
 
-from ngnd.core.definition import Definition, DefinitionError
-from ngnd.core.fields import FIELDS, build_task
-from ngnd.core.schema import json_schema
+from ngnd.core.definitions.definition import Definition, DefinitionError
+from ngnd.core.definitions.fields import FIELDS, build_task
+from ngnd.core.definitions.json_schema import json_schema
 from ngnd.core.task import (
     ApiTarget,
     Breaker,

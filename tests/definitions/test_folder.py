@@ -174,7 +174,7 @@ def test_the_last_good_version_survives_a_restart_and_can_be_disabled(watched, d
     wait_for(lambda: not watched.tasks["k"].enabled)
     watched.write("tasks/job.yaml", text + damage)
     assert not watched.start().tasks["k"].enabled
-    mode = os.stat(f"{watched.place.state}/last-good.sqlite").st_mode
+    mode = os.stat(f"{watched.locations.state}/last-good.sqlite").st_mode
     assert stat.S_IMODE(mode) == 0o600
 
 
@@ -220,13 +220,13 @@ def test_a_veto_rejects_an_edit(watched):
 
 def test_last_good_versions_that_cannot_be_saved_are_saved_later(watched, monkeypatch, caplog):
     monkeypatch.setattr(last_good, "_RETRY", 0.05)
-    obstacle = Path(watched.place.state)
+    obstacle = Path(watched.locations.state)
     obstacle.touch()
     watched.define("job.yaml")
     assert list(watched.start().tasks) == ["job"]
     wait_for(lambda: "cannot save" in caplog.text)
     obstacle.unlink()
-    wait_for(lambda: last_good.LastGood(watched.place.state).load())
+    wait_for(lambda: last_good.LastGood(watched.locations.state).load())
 
 
 def test_damaged_last_good_versions_are_set_aside(watched):

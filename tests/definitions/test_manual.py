@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from ngnd.core import field_kinds, place
-from ngnd.core.fields import ALIASES, FIELDS, build_task
+from ngnd.core import locations
+from ngnd.core.definitions import field_kinds
+from ngnd.core.definitions.fields import ALIASES, FIELDS, build_task
+from ngnd.core.definitions.yaml_text import documents, yaml_definitions
 from ngnd.core.task import Origin
-from ngnd.core.yaml_text import documents, yaml_definitions
 from ngnd.sources.check import check
 from ngnd.sources.rows import RowParser
 from ngnd.sources.settings_file import RETENTION_PARTS, options, parse_settings
@@ -21,7 +22,7 @@ from ngnd.sources.sqlite import SqliteSource, create_database
 TOP = Path(__file__).parents[2]
 DEFINITIONS = (TOP / "man/ngn.d.5.md").read_text()
 SETTINGS = (TOP / "man/ngn.yaml.5.md").read_text()
-PROJECT = place.project("/p")
+PROJECT = locations.project("/p")
 
 
 def blocks(text, language):
@@ -59,7 +60,9 @@ def test_a_yaml_example_loads(example):
     (_, first), *_ = documents(example.encode(), "example")
     if isinstance(first, dict) and first.keys() <= options(PROJECT).keys():
         is_service = example.startswith("# /etc/")
-        assert parse_settings(example.encode(), place.SERVICE if is_service else PROJECT, "example")
+        assert parse_settings(
+            example.encode(), locations.SERVICE if is_service else PROJECT, "example"
+        )
         return
     for definition in yaml_definitions(example.encode(), "example", "example"):
         assert build_task(definition.fields, Origin("", "example"), key=definition.key, typed=True)

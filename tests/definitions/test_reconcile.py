@@ -1,7 +1,7 @@
 import random
 
+from ngnd.core.definitions.reconcile import MAX_PROBLEMS, Reconciler, Rejected
 from ngnd.core.problem import Problem
-from ngnd.core.reconcile import MAX_PROBLEMS, Reconciler, Rejected
 from ngnd.core.task import FileTarget, Origin, Task
 from ngnd.core.timing import After, Manual
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from ngnd.core.reconcile import Change
+from ngnd.core.definitions.reconcile import Change
 from ngnd.sources.relay import SLICE, Relay
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from ngnd.core import place
-from ngnd.core.definition import DefinitionError
+from ngnd.core import locations
+from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.globs import matcher
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Retention
@@ -13,7 +13,7 @@ from ngnd.sources.check import check, read_task_file
 from ngnd.sources.locate import history_path, locate
 from ngnd.sources.settings_file import load_settings, parse_settings
 
-PROJECT = place.project("/p")
+PROJECT = locations.project("/p")
 
 
 def parsed(text, where=PROJECT):
@@ -21,7 +21,7 @@ def parsed(text, where=PROJECT):
 
 
 def test_each_place_has_its_defaults():
-    project, service = parsed("# nothing"), parsed("", place.SERVICE)
+    project, service = parsed("# nothing"), parsed("", locations.SERVICE)
     assert (project.executor, project.port, project.env_file) == ("auto", 4545, "/p/.env")
     assert (service.executor, service.port, service.env_file) == ("scope", None, None)
     assert [source.location for source in project.sources] == ["/p/tasks"]
@@ -88,24 +88,24 @@ def test_a_bad_option_is_named(text, message):
 )
 def test_some_settings_are_for_projects_only(text):
     with pytest.raises(DefinitionError, match=text.partition(":")[0]):
-        parsed(text, place.SERVICE)
+        parsed(text, locations.SERVICE)
 
 
 def test_the_service_confines_other_sources_to_its_own_user():
     text = "sources: [{type: postgres, url: 'postgresql://u:hunter2@db/shop?password=hunter2'}]"
-    source = parsed(text, place.SERVICE).sources[-1]
+    source = parsed(text, locations.SERVICE).sources[-1]
     assert (source.name, source.users, source.sync) == ("postgresql://db/shop", ("ngn",), 60_000)
     assert "hunter2" not in repr(source)
 
 
 def test_a_project_is_chosen_by_root_or_by_one_s_own_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert locate(None) == place.SERVICE
-    assert locate(".") == place.project(str(tmp_path))
+    assert locate(None) == locations.SERVICE
+    assert locate(".") == locations.project(str(tmp_path))
     (tmp_path / "ngn.yaml").touch()
     assert locate(None) == locate(".")
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert locate(None) == place.SERVICE
+    assert locate(None) == locations.SERVICE
     with pytest.raises(RefusedError):
         locate("missing")
 
@@ -145,7 +145,7 @@ def test_named_folders_and_missing_files(tmp_path):
     (tmp_path / "tasks/sub").mkdir(parents=True)
     for name in ("a.yaml", "sub/b.yaml"):
         (tmp_path / "tasks" / name).write_text("every: 1m\ncommand: x")
-    settings = load_settings(place.project(str(tmp_path)))
+    settings = load_settings(locations.project(str(tmp_path)))
     tasks, problems = check(settings, [f"{tmp_path}/tasks/sub", f"{tmp_path}/missing.yaml"])
     assert [task.key for task in tasks] == ["sub/b"]
     assert [problem.message for problem in problems] == [

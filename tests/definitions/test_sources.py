@@ -13,8 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from ngnd.core.definition import DefinitionError
-from ngnd.core.fields import build_task
+from ngnd.core.definitions.definition import DefinitionError
+from ngnd.core.definitions.fields import build_task
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, HandlerTarget, Origin, Retry
 from ngnd.sources import catalog, http, relay, sqlite_query

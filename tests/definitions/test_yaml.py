@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from ngnd.core.definition import DefinitionError
-from ngnd.core.yaml_text import yaml_definitions
+from ngnd.core.definitions.definition import DefinitionError
+from ngnd.core.definitions.yaml_text import yaml_definitions
 
 CLEAN = 'description: Büro\nschedule: "0 1 * * *"\ncommand: |\n  one\n  two\ntimeout: 5m\n'
 

@@ -1,6 +1,6 @@
 import random
 
-from ngnd.core.cron import parse_cron
+from ngnd.core.cron.expression import parse_cron
 from ngnd.core.timing import Every
 from ngnd.engine.almanac import Almanac
 

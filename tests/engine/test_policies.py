@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from ngnd.core import policy
-from ngnd.core.cron import parse_cron
+from ngnd.core.cron.expression import parse_cron
 from ngnd.core.run import Pause
 from ngnd.core.task import Breaker, FileTarget, Retry, Task
 from ngnd.core.timing import After, Every, FromEnd, Manual, Reboot
@@ -57,7 +57,7 @@ def test_a_run_that_ends_just_before_the_tick_does_not_cost_the_fire():
 def test_a_timer_that_wakes_early_starts_nothing():
     sim = running(task())
     sim.advance(999)
-    sim.engine.world.agenda.run(sim.now())
+    sim.engine.context.timers.run(sim.now())
     assert sim.starts == []
     sim.advance(500)
     assert sim.started("job") == [1000]
@@ -71,7 +71,7 @@ def test_retries_back_off_and_point_at_the_first_attempt():
     waits = [later - earlier for earlier, later in pairwise(sim.started("job"))]
     assert waits == [2000, 4000, 8000, 16_000, 30_000, 30_000]
     assert [(row.attempt, row.retry_of) for row in sim.rows()[:2]] == [(1, None), (2, first.id)]
-    assert sim.disk.standings["job"].failures == 1
+    assert sim.disk.task_states["job"].failures == 1
 
 
 def test_no_retry_runs_into_the_next_fire():
@@ -175,7 +175,7 @@ def test_jitter_is_fixed_and_survives_reloads_and_restarts():
 @pytest.mark.parametrize("timing", [Reboot(), After(("first",))], ids=["reboot", "after"])
 def test_jitter_delays_a_fire_that_has_no_tick_and_outlasts_a_restart(timing):
     sim = running(task("first", Manual()), task(timing=timing, jitter=HOUR))
-    delay = sim.engine.slots["job"].jitter
+    delay = sim.engine.tasks["job"].jitter
     assert delay > 10 * SECOND
     sim.advance(500)
     sim.cut_power()
@@ -327,4 +327,4 @@ def test_tasks_that_come_and_go_leave_nothing_behind():
         sim.define(task(f"job-{number}", Every(DAY)))
         sim.remove(f"job-{number}")
         sim.advance(5 * MINUTE)
-    assert len(sim.engine.slots) < 200 and len(sim.disk.standings) < 200
+    assert len(sim.engine.tasks) < 200 and len(sim.disk.task_states) < 200

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ngnd.core.cron import parse_cron
+from ngnd.core.cron.expression import parse_cron
 from ngnd.core.run import Pause
 from ngnd.core.task import Breaker, FileTarget, Retry, Task
 from ngnd.core.timing import After, Every, FromEnd, Manual
@@ -75,7 +75,7 @@ class Ordeal(Simulation):
     def act(self):
         pick = self.random.choice
         actions = [self.edit, self.edit, self.reschedule, self.take_away, self.toggle_pause]
-        actions += [self.restart, self.jump, self.by_hand, self.lose_supervisor]
+        actions += [self.restart, self.jump, self.is_manual, self.lose_supervisor]
         if pick([True, False]):  # aim for the moment just before a tick
             self.advance((-self.now() - pick([1, 5, 150, 280])) % 1000)
         else:
@@ -83,8 +83,8 @@ class Ordeal(Simulation):
         action, key = pick(actions), pick(STEADY + FICKLE)
         if action in (self.reschedule, self.take_away):
             key = pick(FICKLE)
-        slot = self.engine.slots.get(key)
-        if slot and slot.ahead and slot.ahead.claimed:
+        scheduled = self.engine.tasks.get(key)
+        if scheduled and scheduled.ahead and scheduled.ahead.claimed:
             self.between[action.__name__] += 1
         action(key)
 
@@ -112,7 +112,7 @@ class Ordeal(Simulation):
         else:
             self.engine.pause(key, Pause(self.now()))
         self.paused ^= {key}
-        self.books.flush()  # the command returns only once this is done
+        self.store.flush()  # the command returns only once this is done
 
     def restart(self, key):
         cut = self.power_cuts and self.random.random() < 0.2
@@ -125,7 +125,7 @@ class Ordeal(Simulation):
             self.note_edit(each)
         self.step_clock(self.random.choice([-20_000, -1500, -200, 300, 1500, 20_000, 3_600_000]))
 
-    def by_hand(self, key):
+    def is_manual(self, key):
         if key in self.tasks:
             self.engine.trigger(key)
         if self.random.random() < 0.5:
@@ -144,7 +144,7 @@ class Ordeal(Simulation):
                 for row in self.disk.history.values()
                 if row.task == key and row.attempt == 1 and row.trigger != "manual"
             ]
-            cursor = self.disk.standings[key].cursor
+            cursor = self.disk.task_states[key].cursor
             assert sum(row.fires for row in rows) == self.tasks[key].timing.count(START, cursor)
             assert len({row.scheduled_for for row in rows}) == len(rows)
 
@@ -154,14 +154,14 @@ class Ordeal(Simulation):
         assert reasons <= {"missed", *["too many fires are waiting"] * bool(self.max_running)}
 
     def finish(self):
-        ahead = max(each.cursor for each in self.disk.standings.values()) - self.now()
+        ahead = max(each.cursor for each in self.disk.task_states.values()) - self.now()
         self.advance(max(ahead, 0) + 30_000)
         self.engine.halt(call_off=True)
         self.advance(10_000)
         assert not self.engine.open and not self.disk.ledger
         rows = self.disk.history
         assert all(row.over for row in rows.values())
-        assert self.disk.standings[BYSTANDER.key].cursor > self.now() - 12_000
+        assert self.disk.task_states[BYSTANDER.key].cursor > self.now() - 12_000
         started = {start.run_id: start for start in self.starts}
         assert len(started) == len(self.starts)
         for run_id, start in started.items():

@@ -7,16 +7,16 @@ from collections import Counter
 
 import pytest
 
-from ngnd.coordinator import open_arbiter, passes, pruning
-from ngnd.coordinator.bids import longest_hold
-from ngnd.coordinator.console import Console
-from ngnd.coordinator.links import open_link
-from ngnd.core.cron import parse_cron
+from ngnd.core.cron.expression import parse_cron
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import MISSED, PAUSED, STILL_RUNNING, UNCLAIMED, Pause
 from ngnd.core.settings import Retention
 from ngnd.core.task import Retry
 from ngnd.core.timing import After, FromEnd
+from ngnd.fleet import open_coordinator, passes, pruning
+from ngnd.fleet.bids import longest_hold
+from ngnd.fleet.client import FleetClient
+from ngnd.fleet.links import open_link
 from ngnd.system import clock
 from tests.support.arbiters import QUICK, Host, at, fires, on_a_loop, select, task, until
 
@@ -86,7 +86,7 @@ async def test_overlap_allow(url):
     assert await b.bid(job, at(2)) == "won"
     a.release(job, at(0), "failure")
     await a.end(job, at(1), "failure")
-    await until(lambda: b.standings.get("job") == (2, None))
+    await until(lambda: b.task_states.get("job") == (2, None))
 
 
 @on_a_loop
@@ -158,12 +158,12 @@ async def test_work_spreads_over_the_hosts_that_are_up(url):
     hosts = [Host(url, name) for name in "abc"]
 
     def firsts(live):
-        lines = [[host.arbiter.delay("job", at(n)) for host in live] for n in range(300)]
+        lines = [[host.coordinator.delay("job", at(n)) for host in live] for n in range(300)]
         return Counter(line.index(0) for line in lines if line.count(0) == 1)
 
     await until(lambda: firsts(hosts).total() >= 299)
     assert min(firsts(hosts)[n] for n in range(3)) > 50
-    await hosts.pop().arbiter.flush()
+    await hosts.pop().coordinator.flush()
     await until(lambda: firsts(hosts).total() >= 299)
 
 
@@ -197,7 +197,7 @@ async def test_kill_gives_up_a_silent_hosts_run_and_its_word_corrects_that(url, 
     job, a, b = task(timeout=None), Host(url, "a", state=tmp_path), Host(url, "b")
     assert await a.bid(job, at(0)) == "won"
     fall_silent(url, a)
-    with contextlib.closing(Console(url, QUICK)) as console:
+    with contextlib.closing(FleetClient(url, QUICK)) as console:
         assert [run["silent"] for run in console.status()["open"]] == [True]
         console.kill("job")
         assert [run["reason"] for run in console.status()["failing"]] == ["lost"]
@@ -371,19 +371,19 @@ async def test_failures_in_a_row_are_counted_across_hosts(url):
     await a.run(JOB, at(2), "failure")
     await a.end(JOB, at(2), "failure")  # said twice, as after a crash
     await c.flush()
-    await until(lambda: c.standings.get("job") == (2, at(0) + 500))
+    await until(lambda: c.task_states.get("job") == (2, at(0) + 500))
 
 
 @pytest.mark.parametrize("key", ["job", "*"])
 @on_a_loop
 async def test_a_pause_holds_on_every_host_and_any_can_lift_it(url, key):
     a, b, pause = Host(url, "a"), Host(url, "b"), Pause(at(0), None, "moving house")
-    a.arbiter.pause(key, pause)
+    a.coordinator.pause(key, pause)
     await a.flush()
     assert await b.verdict(JOB, at(1)) == ("skip", PAUSED, "moving house")
     assert b.pauses == {key: pause}
     await b.run(JOB, at(2), trigger="manual")
-    b.arbiter.pause(key, None)
+    b.coordinator.pause(key, None)
     assert await b.bid(JOB, at(3)) == "won"
     await until(lambda: a.pauses == {key: None})
 
@@ -410,7 +410,7 @@ async def test_tables_from_a_newer_release_are_left_alone(url):
 @on_a_loop
 async def test_a_bad_url_is_refused_without_its_password(bad):
     with pytest.raises(RefusedError, match="postgresql://user") as refusal:
-        open_arbiter(bad, host="a", state=None)
+        open_coordinator(bad, host="a", state=None)
     assert "hun" not in str(refusal.value) and "ter2" not in str(refusal.value)
 
 
@@ -437,11 +437,11 @@ async def test_a_lost_run_is_counted_and_told_once_and_cannot_be_renewed(url, tm
     assert await a.bid(JOB, at(0)) == "won"
     fall_silent(url, a)
     if how == "kill":
-        with contextlib.closing(Console(url, QUICK)) as console:
+        with contextlib.closing(FleetClient(url, QUICK)) as console:
             console.kill("job")
     else:
         write(url, "UPDATE ngn_fires SET hold_until = 1")
-    await until(lambda: b.standings == c.standings == {"job": (1, None)})
+    await until(lambda: b.task_states == c.task_states == {"job": (1, None)})
     await until(lambda: fires(url, "teller") == [(None,)])
     [(key, why, failures)] = b.lost + c.lost
     assert (key, failures) == ("job", 1) and why.startswith("run 1 on a: its host")
@@ -454,7 +454,7 @@ async def test_a_lost_run_is_counted_and_told_once_and_cannot_be_renewed(url, tm
 @on_a_loop
 async def test_a_nul_in_a_pause_reason_stops_nothing(url):
     a, b = Host(url, "a"), Host(url, "b")
-    a.arbiter.pause("other", Pause(at(0), None, "a\0b \\u0000 \\\0"))
+    a.coordinator.pause("other", Pause(at(0), None, "a\0b \\u0000 \\\0"))
     assert await a.bid(JOB, at(0)) == "won"
     await until(lambda: b.pauses)
     assert b.pauses["other"].reason == "a b \\u0000 \\ "

@@ -34,9 +34,9 @@ async def connected(url, name, **options):
 async def impatient(host):
     """Only while it cannot succeed, so that a loaded machine is not taken for an outage."""
     await host.flush()
-    host.arbiter._line._seconds = 1
+    host.coordinator._line._seconds = 1
     yield
-    host.arbiter._line._seconds = 30
+    host.coordinator._line._seconds = 30
 
 
 @on_a_loop
@@ -61,14 +61,14 @@ async def test_a_host_that_is_cut_off_skips_says_so_and_later_accounts_for_it(ur
             await asyncio.sleep(0)
         assert bid.result() == "skip"
         a.skip(JOB, at(second), reason=UNCLAIMED)
-    [trouble] = a.arbiter.troubles()
-    assert postgres.PASSWORD not in trouble + verdict.detail + caplog.text
+    [health_error] = a.coordinator.health_errors()
+    assert postgres.PASSWORD not in health_error + verdict.detail + caplog.text
     proxy.mend()
-    await until(lambda: not a.arbiter.troubles())
+    await until(lambda: not a.coordinator.health_errors())
     await until(lambda: sum(n for (n,) in fires(url, "fires")) == 50)
     await until(lambda: set(fires(url, "status, skip_reason")) == {("skipped", UNCLAIMED)})
-    assert a.troubles[-2] and a.troubles[-1] is None
-    assert postgres.PASSWORD not in str(a.troubles)
+    assert a.health_errors[-2] and a.health_errors[-1] is None
+    assert postgres.PASSWORD not in str(a.health_errors)
     assert len(fires(url)) < 20  # they were merged while they waited
 
 
@@ -134,7 +134,7 @@ async def test_a_table_locked_by_someone_else_is_not_waited_for(url):
         with psycopg.connect(url) as other:
             other.execute("LOCK TABLE ngn_fleet")
             assert await a.bid(JOB, at(0)) == "skip"
-    await until(lambda: not a.arbiter.troubles())
+    await until(lambda: not a.coordinator.health_errors())
     assert await a.bid(JOB, at(1)) == "won"
 
 
@@ -143,9 +143,9 @@ async def test_a_message_that_is_overtaken_does_not_free_a_later_claim(url, prox
     a = await connected(proxy.reroute(url), "a", beat=0.01)
     async with impatient(a):
         proxy.cut()
-        await until(a.arbiter.troubles)
+        await until(a.coordinator.health_errors)
     deliver = proxy.bypass()
-    await until(lambda: not a.arbiter.troubles())
+    await until(lambda: not a.coordinator.health_errors())
     assert await a.bid(JOB, at(0)) == "won"
     deliver()
     sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"

@@ -14,14 +14,14 @@ from pathlib import Path
 import pytest
 
 from ngnd.core.channels import parse_channel
-from ngnd.core.fields import parse_defaults
-from ngnd.core.place import project
+from ngnd.core.definitions.fields import parse_defaults
+from ngnd.core.locations import project
 from ngnd.core.problem import SOURCE_KEY, Problem
-from ngnd.core.run import Outcome, Run, Standing
+from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import FileTarget, Notify, Origin, Task
 from ngnd.core.timing import Manual
-from ngnd.engine.ports import Listener
+from ngnd.engine.ports import EventListener
 from ngnd.notify import clerk, outbox, post, watch
 from ngnd.notify.notifier import Notifier
 from ngnd.system import clock
@@ -32,12 +32,12 @@ HOUR = 3_600_000
 
 class Scheduler:
     def __init__(self, root, web):
-        self.web, self.tasks, self.standings, self.ids = web, {}, {}, itertools.count(1)
+        self.web, self.tasks, self.task_states, self.ids = web, {}, {}, itertools.count(1)
         channels = {
             name: parse_channel(name, {"webhook": f"{web.url}/{name}/hunter2"})
             for name in ("ops", "other")
         }
-        self.settings = Settings(place=project(str(root)), db_path="", channels=channels)
+        self.settings = Settings(locations=project(str(root)), db_path="", channels=channels)
         self.notifier = Notifier(self.settings, "web-1")
 
     def define(self, key="job", to=("ops",), ping=None, **notify):
@@ -52,14 +52,14 @@ class Scheduler:
         self.notifier.defined(self.tasks[key])
 
     def end(self, status, key="job", output="", **fields):
-        standing = self.standings.setdefault(key, Standing())
+        task_state = self.task_states.setdefault(key, TaskState())
         run = Run(next(self.ids), key, 0, status=status, **{"started_at": 1, **fields})
         if status == "failure":
             run.reason, run.exit_code = "exit", 3
-            standing.failures += not run.retried
+            task_state.failures += not run.retried
         elif status == "success":
-            standing.failures = 0
-        self.last = self.tasks[key], run, Outcome(status=status, tail=output), standing
+            task_state.failures = 0
+        self.last = self.tasks[key], run, Outcome(status=status, tail=output), task_state
         self.notifier.ended(*self.last)
 
     def restart(self, meanwhile=lambda: None):
@@ -90,15 +90,15 @@ def scheduler(tmp_path, web, caplog, monkeypatch):
 
 
 def test_it_has_every_method_of_a_listener():
-    assert {name for name in vars(Listener) if not name.startswith("_")} <= set(vars(Notifier))
+    assert {name for name in vars(EventListener) if not name.startswith("_")} <= set(vars(Notifier))
 
 
 def test_it_costs_nothing_until_it_is_used(tmp_path):
     code = f"""if 1:
         import sys, threading
         from ngnd.notify.notifier import *
-        from ngnd.core.place import project
-        notifier = Notifier(Settings(place=project({str(tmp_path)!r}), db_path=""), "h")
+        from ngnd.core.locations import project
+        notifier = Notifier(Settings(locations=project({str(tmp_path)!r}), db_path=""), "h")
         notifier.defined(Task(key="a", timing=None, target=None))
         notifier.problems([Problem("f", 1, None, "bad")])
         notifier.undefined("a")
@@ -162,7 +162,9 @@ def test_a_spell_of_overruns_alerts_once(scheduler, web):
         run = Run(next(scheduler.ids), "job", 0, status="success")
         if late:
             scheduler.notifier.overran(scheduler.tasks["job"], run)
-        scheduler.notifier.ended(scheduler.tasks["job"], run, Outcome(status="success"), Standing())
+        scheduler.notifier.ended(
+            scheduler.tasks["job"], run, Outcome(status="success"), TaskState()
+        )
     assert scheduler.heard() == ["overrun", "overrun"]
 
 
@@ -212,12 +214,12 @@ def test_a_disabled_task_is_not_stale(scheduler, web, monkeypatch):
 def test_a_fleet_alerts_once(scheduler, web):
     web.up()
     scheduler.define()
-    scheduler.notifier.learned("job", Standing(failures=1))
+    scheduler.notifier.learned("job", TaskState(failures=1))
     scheduler.end("failure")
     scheduler.end("success")
     assert scheduler.heard() == []
     scheduler.end("failure")
-    scheduler.notifier.learned("job", Standing(last_success_at=clock.now() + 1000))
+    scheduler.notifier.learned("job", TaskState(last_success_at=clock.now() + 1000))
     assert scheduler.heard() == ["failure", "recovery"]
 
 
@@ -247,8 +249,8 @@ def test_what_belongs_to_no_task_goes_to_the_default_channels(scheduler, web):
     assert "5000 definitions were rejected" in web.alerts[0]["subject"]
     defaults = parse_defaults({"notify": {"to": "ops"}}, "ngn.yaml")
     scheduler.notifier.configure(replace(scheduler.settings, defaults=defaults))
-    for trouble in ("disk full", "still full", None, None):
-        scheduler.notifier.trouble(trouble)
+    for health_error in ("disk full", "still full", None, None):
+        scheduler.notifier.health_error(health_error)
     assert scheduler.heard() == ["rejected", "rejected", "history", "recovery"]
 
 
@@ -275,11 +277,13 @@ def test_past_the_limit_old_output_goes_first(scheduler, web, monkeypatch):
     scheduler.define(output=True)
     for status, output in [("success", "a"), ("failure", "b"), *(("failure", x) for x in "cdefg")]:
         scheduler.end(status, output=output)
-    wait_for(lambda: "4 waiting, 3 dropped" in str(scheduler.notifier.troubles()), "the trouble")
+    wait_for(
+        lambda: "4 waiting, 3 dropped" in str(scheduler.notifier.health_errors()), "the trouble"
+    )
     web.up()
     scheduler.notifier.configure(scheduler.settings)
     wait_for(lambda: [alert["output"] for alert in web.alerts] == list("abfg"), "what was kept")
-    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
 
 
 def test_removing_a_channel_discards_its_alerts_once_no_task_names_it(scheduler, web):
@@ -288,10 +292,12 @@ def test_removing_a_channel_discards_its_alerts_once_no_task_names_it(scheduler,
     scheduler.end("failure")
     settings = replace(scheduler.settings, channels={})
     scheduler.notifier.configure(settings)
-    wait_for(lambda: "not among the channels" in str(scheduler.notifier.troubles()), "the trouble")
+    wait_for(
+        lambda: "not among the channels" in str(scheduler.notifier.health_errors()), "the trouble"
+    )
     scheduler.define(to=())
     scheduler.notifier.configure(settings)
-    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
 
 
 def test_it_works_from_memory_while_it_cannot_write(scheduler, web):
@@ -304,11 +310,11 @@ def test_it_works_from_memory_while_it_cannot_write(scheduler, web):
         scheduler.end("failure")
         scheduler.end("failure")
         heard = scheduler.heard()
-        troubles = scheduler.notifier.troubles()
+        health_errors = scheduler.notifier.health_errors()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert heard == ["failure"]
-    assert "in memory only" in troubles[0]
+    assert "in memory only" in health_errors[0]
     scheduler.restart()
     scheduler.end("success")
     assert scheduler.heard() == ["failure", "recovery"]
@@ -316,7 +322,7 @@ def test_it_works_from_memory_while_it_cannot_write(scheduler, web):
 
 def test_the_outbox_is_private_and_a_damaged_one_is_set_aside(scheduler, web):
     web.up()
-    state = Path(scheduler.settings.place.state)
+    state = Path(scheduler.settings.locations.state)
     scheduler.define()
     scheduler.restart(lambda: (state / "alerts.sqlite").write_bytes(b"rubbish" * 999))
     scheduler.end("failure")
@@ -361,15 +367,15 @@ def test_a_crowd_of_pings_all_arrive_and_a_wrong_url_is_a_trouble(scheduler, web
         scheduler.define(f"t{number}", to=(), ping=f"{web.url}/{number}/hunter2")
         scheduler.end("success", f"t{number}")
     wait_for(lambda: len(web.calls) == 99, "the pings")
-    troubles = wait_for(scheduler.notifier.troubles, "the trouble")
-    assert troubles == ["pings for t0 are not getting through: the server answered 404"]
+    health_errors = wait_for(scheduler.notifier.health_errors, "the trouble")
+    assert health_errors == ["pings for t0 are not getting through: the server answered 404"]
     scheduler.notifier.undefined("t0")
-    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
 
 
 def test_an_old_success_heard_again_after_a_restart_is_no_news(scheduler, web, monkeypatch):
     web.up()
-    clocks, elsewhere = Clocks(monkeypatch), Standing(last_success_at=clock.now() + 60_000)
+    clocks, elsewhere = Clocks(monkeypatch), TaskState(last_success_at=clock.now() + 60_000)
     scheduler.define(stale=3 * HOUR)
     scheduler.notifier.learned("job", elsewhere)
     for expected in ([], ["stale"], ["stale"]):
@@ -377,7 +383,7 @@ def test_an_old_success_heard_again_after_a_restart_is_no_news(scheduler, web, m
         scheduler.notifier.learned("job", elsewhere)
         scheduler.heard()
         assert scheduler.heard() == expected
-    scheduler.notifier.learned("job", Standing(last_success_at=clock.now() + 61_000))
+    scheduler.notifier.learned("job", TaskState(last_success_at=clock.now() + 61_000))
     assert scheduler.heard() == ["stale", "recovery"]
 
 
@@ -388,8 +394,8 @@ def test_a_coordinator_that_is_out_alerts_once(scheduler, web):
     )
     scheduler.restart()
     for text in (None, "refused", "refused", None):
-        scheduler.notifier.trouble(text, "coordinator")
-        scheduler.notifier.trouble(None)
+        scheduler.notifier.health_error(text, "coordinator")
+        scheduler.notifier.health_error(None)
     assert scheduler.heard() == ["coordinator", "recovery"]
 
 
@@ -402,7 +408,7 @@ def test_refused_content_is_cut_down_and_at_last_dropped(scheduler, web):
         scheduler.end("failure", key, output="poison", detail="poison")
         scheduler.end("success", key)
     assert scheduler.heard() == ["failure", "recovery", "recovery"]
-    assert scheduler.notifier.troubles() == [
+    assert scheduler.notifier.health_errors() == [
         "alerts to ops were refused for their content: the server answered 400 (1 dropped)"
     ]
 
@@ -415,8 +421,8 @@ def test_a_greylisted_recipient_is_tried_again_alone(scheduler, mailbox):
     scheduler.define()
     scheduler.end("failure")
     scheduler.end("success")
-    trouble = "b@x (451 try again later) (2 waiting)"
-    wait_for(lambda: trouble in str(scheduler.notifier.troubles()), "the trouble")
+    health_error = "b@x (451 try again later) (2 waiting)"
+    wait_for(lambda: health_error in str(scheduler.notifier.health_errors()), "the trouble")
     scheduler.notifier.configure(scheduler.settings)  # a reload must not discard them
     scheduler.notifier.problems([])
     scheduler.restart(mailbox.greylist.clear)
@@ -433,8 +439,10 @@ def test_a_fault_in_the_thread_is_a_trouble_and_loses_nothing(tmp_path, web, mon
         patch.setattr(*part, lambda *args: 1 / 0)
         scheduler.define()
         scheduler.end("failure")
-        wait_for(lambda: "ZeroDivisionError" in str(scheduler.notifier.troubles()), "the trouble")
+        wait_for(
+            lambda: "ZeroDivisionError" in str(scheduler.notifier.health_errors()), "the trouble"
+        )
     assert scheduler.heard() == ["failure"]
     scheduler.notifier.configure(scheduler.settings)
-    wait_for(lambda: not scheduler.notifier.troubles(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
     scheduler.notifier.close()

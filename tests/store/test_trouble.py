@@ -39,7 +39,7 @@ def refusal(project):
 def test_a_locked_history_stops_no_job_and_loses_no_outcome(project, restart):
     project.write("tasks/pulse.yaml", PULSE)
     project.start()
-    with contextlib.closing(sqlite3.connect(project.place.history, timeout=30)) as intruder:
+    with contextlib.closing(sqlite3.connect(project.locations.history, timeout=30)) as intruder:
         intruder.execute("BEGIN IMMEDIATE")
         wait_for(lambda: "locked by another program" in project.ngn("status").stdout)
         assert project.ngn("status").returncode == 1
@@ -68,18 +68,18 @@ def test_a_damaged_history_is_left_alone_while_jobs_go_on(project):
 
 def test_a_history_from_a_newer_release_is_refused(project):
     project.start().stop()
-    with contextlib.closing(sqlite3.connect(project.place.history)) as db:
+    with contextlib.closing(sqlite3.connect(project.locations.history)) as db:
         db.execute(f"PRAGMA user_version = {schema.VERSION + 1}")
     assert "newer release" in refusal(project)
 
 
 def test_two_schedulers_cannot_share_a_history(project, tmp_path):
-    other = Project(tmp_path / "other", f"db_path: {project.start().place.history}")
+    other = Project(tmp_path / "other", f"db_path: {project.start().locations.history}")
     assert "its own db_path" in refusal(other)
 
 
 def test_somebody_elses_database_is_refused(project):
-    with contextlib.closing(sqlite3.connect(project.place.history)) as db:
+    with contextlib.closing(sqlite3.connect(project.locations.history)) as db:
         db.execute("CREATE TABLE customers (name)")
     before = (project.root / "ngn.sqlite").read_bytes()
     assert "not a history" in refusal(project)
@@ -143,7 +143,7 @@ def test_the_daemon_holds_the_file_to_its_cap(project):
 
 def test_a_run_that_the_ledger_has_forgotten_does_not_stay_running(project):
     project.start().stop()
-    with contextlib.closing(sqlite3.connect(project.place.history)) as db, db:
+    with contextlib.closing(sqlite3.connect(project.locations.history)) as db, db:
         histories.insert(db, "task_runs", id=9, task="old", status="running", scheduled_for=1)
     assert project.start().runs("old")[0]["reason"] == "lost"
 

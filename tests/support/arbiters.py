@@ -9,14 +9,14 @@ import time
 
 import pytest
 
-from ngnd.coordinator.arbiter import FleetArbiter
-from ngnd.coordinator.links import open_link
-from ngnd.coordinator.pace import Pace
-from ngnd.core.fleet import Bid
+from ngnd.core.fleet import ClaimRequest
 from ngnd.core.run import MISSED, Outcome, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import Every
+from ngnd.fleet.coordinator import DatabaseCoordinator
+from ngnd.fleet.links import open_link
+from ngnd.fleet.pace import Pace
 from ngnd.system import clock
 
 QUICK = Pace(beat=0.1, busy_beat=0.05, silence=60, patience=30, grace=20, settle=0)
@@ -44,7 +44,7 @@ def on_a_loop(test):
                 await asyncio.wait_for(test(*args, **fixtures), 120)
             finally:
                 while Host.living:
-                    Host.living.pop().arbiter.close()
+                    Host.living.pop().coordinator.close()
                 await asyncio.sleep(0)
 
         asyncio.run(whole())
@@ -79,21 +79,21 @@ class Host:
     living = []  # noqa: RUF012
 
     def __init__(self, url, name, *, state=None, retention=None, holding=(), first_id=1, **pace):
-        self.arbiter = FleetArbiter(
+        self.coordinator = DatabaseCoordinator(
             url,
             host=name,
             state=state and str(state),
             retention=retention or Retention(),
             pace=QUICK._replace(**pace),
         )
-        self.killed, self.pauses, self.standings = [], {}, {}
-        self.arbiter.on_kill = self.killed.append
-        self.arbiter.on_pause = self.pauses.__setitem__
-        self.arbiter.on_standing = lambda key, *rest: self.standings.__setitem__(key, rest)
-        self.lost, self.troubles = [], []
-        self.arbiter.on_lost = lambda *facts: self.lost.append(facts)
-        self.arbiter.on_trouble = self.troubles.append
-        self.arbiter.resume(holding)
+        self.killed, self.pauses, self.task_states = [], {}, {}
+        self.coordinator.on_kill = self.killed.append
+        self.coordinator.on_pause = self.pauses.__setitem__
+        self.coordinator.on_task_state = lambda key, *rest: self.task_states.__setitem__(key, rest)
+        self.lost, self.health_errors = [], []
+        self.coordinator.on_lost = lambda *facts: self.lost.append(facts)
+        self.coordinator.on_health_error = self.health_errors.append
+        self.coordinator.resume(holding)
         self._ids = itertools.count(first_id)
         self.ids = {}  # by key and fire
         Host.living.append(self)
@@ -105,10 +105,10 @@ class Host:
 
     async def bid_all(self, pairs, trigger="schedule"):
         answer = asyncio.get_running_loop().create_future()
-        bids = [Bid(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
+        bids = [ClaimRequest(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
         if trigger == "after":
             bids = [bid._replace(needs=bid.task.timing.keys) for bid in bids]
-        self.arbiter.claim(bids, answer.set_result)
+        self.coordinator.claim(bids, answer.set_result)
         assert not answer.done()
         return await answer
 
@@ -120,13 +120,15 @@ class Host:
 
     async def renew(self, task, fire):
         answer = asyncio.get_running_loop().create_future()
-        self.arbiter.claim([Bid(task, fire, self._id(task, fire), renews=True)], answer.set_result)
+        self.coordinator.claim(
+            [ClaimRequest(task, fire, self._id(task, fire), renews=True)], answer.set_result
+        )
         return (await answer)[0].kind
 
     def release(self, task, fire, status="success", **facts):
         facts = {"started_at": fire, "ended_at": fire + 500, **facts}
         run = Run(self._id(task, fire), task.key, fire, status=status, **facts)
-        self.arbiter.release(task, run, Outcome(status=status))
+        self.coordinator.release(task, run, Outcome(status=status))
 
     async def end(self, task, fire, status="success", **facts):
         self.release(task, fire, status, **facts)
@@ -139,11 +141,11 @@ class Host:
     def skip(self, task, fire, count=1, reason=MISSED):
         run = Run(self._id(task, fire), task.key, fire, status="skipped", skip_reason=reason)
         run.fires, run.ended_at = count, max(clock.now(), fire + count * 1000)
-        self.arbiter.passed(task, run)
+        self.coordinator.passed(task, run)
 
     async def flush(self):
-        await self.arbiter.flush(leaving=False)
+        await self.coordinator.flush(leaving=False)
 
     def die(self):
         Host.living.remove(self)
-        self.arbiter.close()
+        self.coordinator.close()

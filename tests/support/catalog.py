@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from ngnd.core import place
+from ngnd.core import locations
 from ngnd.sources.catalog import Catalog
 from ngnd.sources.settings_file import load_settings
 from tests.support import wait_for
@@ -21,9 +21,9 @@ class Watched:
         self.root = Path(root)
         self.folder = self.root / "tasks"
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.place = place.project(str(root))
+        self.locations = locations.project(str(root))
         if service:
-            self.place = self.place._replace(root=None)
+            self.locations = self.locations._replace(root=None)
         self.catalog = None
         self.veto = lambda task: None
         self._loop = asyncio.new_event_loop()
@@ -42,8 +42,8 @@ class Watched:
         return self.write(f"tasks/{name}", TASK.format(program))
 
     def settings(self):
-        settings = load_settings(self.place)
-        ours = [one for one in settings.sources if one.location != place.SERVICE_DEFINITIONS_DB]
+        settings = load_settings(self.locations)
+        ours = [one for one in settings.sources if one.location != locations.SERVICE_DEFINITIONS_DB]
         return replace(settings, sources=tuple(ours))
 
     def start(self):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ngnd.core import place
+from ngnd.core import locations
 from ngnd.core.problem import RefusedError
 from ngnd.system import control
 from ngnd.system.sqlite import open_readonly
@@ -23,7 +23,7 @@ BIN = Path(sys.executable).parent
 class Project:
     def __init__(self, root, settings=""):
         self.root = Path(root)
-        self.place = place.project(str(root))
+        self.locations = locations.project(str(root))
         self.daemon = None
         (self.root / "tasks").mkdir(parents=True, exist_ok=True)
         self.configure(settings)
@@ -80,7 +80,7 @@ class Project:
                     process.kill()
 
     def ask(self, op, **fields):
-        return control.ask(self.place.socket, {"op": op, **fields}, timeout=60)
+        return control.ask(self.locations.socket, {"op": op, **fields}, timeout=60)
 
     def ngn(self, *args, **options):
         return subprocess.run(
@@ -89,7 +89,7 @@ class Project:
         )
 
     def rows(self, sql, *args):
-        with contextlib.closing(open_readonly(self.place.history)) as history:
+        with contextlib.closing(open_readonly(self.locations.history)) as history:
             history.row_factory = sqlite3.Row
             return [dict(row) for row in history.execute(sql, args)]
 
@@ -101,7 +101,7 @@ class Project:
         """Apply what has been saved, run the task to its end, and return its last attempt's row."""
         self.ask("reload")
         request = {"op": "trigger", "task": key, "wait": True}
-        *_, last = control.replies(self.place.socket, request, timeout=120)
+        *_, last = control.replies(self.locations.socket, request, timeout=120)
         return self.rows("SELECT * FROM task_runs WHERE id = ?", last["done"])[0]
 
     def logs(self, run_id):

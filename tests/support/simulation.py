@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ngnd.core.run import Outcome
 from ngnd.engine.engine import Engine
-from ngnd.engine.state import World
+from ngnd.engine.state import EngineContext
 
 START = 1_800_000_000_000
 
@@ -70,7 +70,7 @@ class Job:
         """Its supervisor is killed before the start."""
         if self.record is None and not self.gone and self.events:
             self.gone = True
-            self.sim.later(1, lambda: self.events.broke(self.run.id))
+            self.sim.later(1, lambda: self.events.prepare_failed(self.run.id))
 
     def discard(self):
         assert self.record is None, "discarded after its start"
@@ -93,15 +93,15 @@ class Job:
 class Disk:
     ledger: dict = field(default_factory=dict)
     history: dict = field(default_factory=dict)
-    standings: dict = field(default_factory=dict)
+    task_states: dict = field(default_factory=dict)
     pauses: dict = field(default_factory=dict)
     last_id: int = 0
 
 
-class Books:
+class SqliteStore:
     def __init__(self, sim):
         self.sim, self.disk = sim, sim.disk
-        self.runs, self.standings, self.pauses, self.done = {}, {}, {}, []
+        self.runs, self.task_states, self.pauses, self.done = {}, {}, {}, []
         self.due = False
 
     def soon(self):
@@ -120,10 +120,10 @@ class Books:
                 old = disk.history.get(run_id)
                 assert not (old and old.over) or run.fires > old.fires, "an outcome was replaced"
                 disk.history[run_id] = copy.copy(run)
-        disk.standings |= copy.deepcopy(self.standings)
-        disk.standings = {key: each for key, each in disk.standings.items() if each}
+        disk.task_states |= copy.deepcopy(self.task_states)
+        disk.task_states = {key: each for key, each in disk.task_states.items() if each}
         disk.pauses = {key: pause for key, pause in (disk.pauses | self.pauses).items() if pause}
-        self.runs, self.standings, self.pauses, self.done, self.due = {}, {}, {}, [], False
+        self.runs, self.task_states, self.pauses, self.done, self.due = {}, {}, {}, [], False
         for callback in done:
             self.sim.later(0, callback)
 
@@ -142,8 +142,8 @@ class Books:
         self.done += [done] if done else []
         self.soon()
 
-    def stand(self, key, standing, next_at):
-        self.standings[key] = standing
+    def save_task_state(self, key, task_state, next_at):
+        self.task_states[key] = task_state
         self.soon()
 
     def pause(self, key, pause):
@@ -182,7 +182,7 @@ class Simulation:
     def advance(self, span):
         end = self.elapsed + span
         while True:
-            timer = self.engine and self.engine.world.agenda.first()
+            timer = self.engine and self.engine.context.timers.first()
             ring = max(timer.at - self.offset, self.elapsed) if timer else end + 1
             event = self._events[0][0] if self._events else end + 1
             if min(ring, event) > end:
@@ -191,7 +191,7 @@ class Simulation:
             if event <= ring:
                 heapq.heappop(self._events)[3]()
             else:
-                self.engine.world.agenda.run(self.now())
+                self.engine.context.timers.run(self.now())
         self.elapsed = end
 
     def lead(self, task, crowd):
@@ -211,27 +211,27 @@ class Simulation:
             return Job(self, type("Launch", (), {"task": None, "run": run}), None)
         job.run, job.events = run, events
         if job.record is None:
-            self.later(0, lambda: events.broke(run.id))
+            self.later(0, lambda: events.prepare_failed(run.id))
         else:
             self.later(0, lambda: (events.resumed(run.id, job.record.at), job.report()))
         return job
 
     def start(self, listeners=(), *, new_boot=False):
-        disk = copy.deepcopy(Disk(self.disk.ledger, {}, self.disk.standings, self.disk.pauses))
-        self.books = Books(self)
-        world = World(
+        disk = copy.deepcopy(Disk(self.disk.ledger, {}, self.disk.task_states, self.disk.pauses))
+        self.store = SqliteStore(self)
+        context = EngineContext(
             now=self.now,
             executor=self,
-            books=self.books,
+            store=self.store,
             host="host",
             boot=self.boot,
             listeners=listeners,
             max_running=self.max_running,
             last_id=self.disk.last_id,
-            standings=disk.standings,
+            task_states=disk.task_states,
             pauses=disk.pauses,
         )
-        engine = Engine(world)
+        engine = Engine(context)
         engine.update(self.tasks.values())
         engine.recover([disk.ledger[run_id] for run_id in sorted(disk.ledger)], self)
         self.advance(0)

@@ -1,0 +1,75 @@
+"""ngn add"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from ngnd.cli.commands.init import write_new
+from ngnd.cli.history import Reader
+from ngnd.cli.terminal import clean, remark
+from ngnd.core.definitions.field_kinds import checked_key
+from ngnd.core.definitions.values import line
+from ngnd.core.problem import RefusedError
+
+PYTHON = """\
+# Hooks, queues, locks and the rest of ctx: man ngn-tasks
+
+timing = "* * * * *"  # minute, hour, day, month, weekday, in UTC; a sixth field in front is seconds
+ngn = {"timeout": "5m"}  # any other field of ngn.d(5)
+
+
+def task(ctx):
+    runs = int(ctx.kv.get("runs") or 0) + 1
+    ctx.kv.set("runs", str(runs))
+    ctx.log.info(f"hello from run number {runs}")
+    return {"runs": runs}  # kept with the run
+"""
+YAML = """\
+# All fields: man ngn.d
+
+schedule: "* * * * *"  # minute, hour, day, month, weekday; a sixth field in front is seconds
+command: echo "hello from $NGN_TASK"
+timeout: 5m
+#timezone: Europe/Berlin
+#limits: {memory: 512M}
+#retry: 2
+"""
+TEMPLATES = {".py": PYTHON, ".yaml": YAML, ".yml": YAML}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "name",
+        metavar="NAME",
+        help="a file below tasks/: NAME or NAME.py for Python, NAME.yaml for a command",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    reader = Reader(args.root)
+    reader.require_project()
+    key, extension = _split(args.name)
+    stem = os.path.join(reader.locations.definitions, key)
+    for taken in (stem + other for other in TEMPLATES):
+        if os.path.lexists(taken):
+            raise RefusedError(f"{os.path.relpath(taken)} is already there; choose another name")
+    os.makedirs(os.path.dirname(stem), 0o755, exist_ok=True)
+    write_new(stem + extension, TEMPLATES[extension])
+    print(clean(f"created {os.path.relpath(stem + extension)}"))
+    remark(f"Try it: {reader.command('run:once', key)}")
+    return 0
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The task's key, and its file's extension."""
+    key, extension = os.path.splitext(os.path.normpath(name).removeprefix("tasks/"))
+    if extension.lower() in (".ts", ".js", ".sh", ".json", ".toml"):
+        raise RefusedError(f"a task file is .py or .yaml; write {key}.py or {key}.yaml")
+    if extension.lower() not in TEMPLATES:
+        key, extension = key + extension, ".py"
+    if os.path.isabs(key) or ".." in key.split("/"):
+        raise RefusedError(f"{name} is not below tasks/; give a name such as reports/daily")
+    if any(part.startswith((".", "_")) for part in key.split("/")):
+        raise RefusedError(f"{name} would be passed over: names that start with . or _ are")
+    return checked_key(line(key)), extension.lower()

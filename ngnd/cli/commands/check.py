@@ -1,0 +1,119 @@
+"""ngn check"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from ngnd.cli import scheduler
+from ngnd.cli.defined import as_row, read_definitions
+from ngnd.cli.history import Reader
+from ngnd.cli.table import print_table
+from ngnd.cli.terminal import add_json_flag, print_json, remark
+from ngnd.core import words
+from ngnd.core.problem import Problem, RefusedError
+from ngnd.core.task import FileTarget, Task
+from ngnd.sources.folder import is_passed_over
+from ngnd.sources.settings_file import load_settings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A file that is named is read whatever its extension. Exits 1 on any error."
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="files or folders (default: every source)"
+    )
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    gc.disable()  # tasks hold no cycles, and there may be very many
+    reader = Reader(args.root)
+    found, problems = read_definitions(reader.locations, args.paths)
+    refused = _refused_here(reader, found)
+    if not (args.paths or reader.locations.root):
+        # These are the host's own. Any others may be meant for another host, and get a warning.
+        problems += refused.values()
+        found, refused = [task for task in found if task.key not in refused], {}
+    warnings = [
+        *(f"this host would refuse {key}: {at.field}: {at.message}" for key, at in refused.items()),
+        *_missing_paths(found),
+        *(() if args.paths else _unread_files(reader.locations.definitions)),
+    ]
+    for warning in warnings:
+        remark(f"warning: {warning}")
+    tasks = [as_row(task, reader.now) for task in found]
+    if args.json:
+        print_json({"tasks": tasks, "errors": [problem._asdict() for problem in problems]})
+        return 1 if problems else 0
+    if tasks and not problems:
+        schedule = cache(words.schedule)
+        rows = [
+            (
+                task["key"],
+                schedule(task["schedule"], task["timezone"]),
+                words.relative(task["next_at"], reader.now) if task["enabled"] else "disabled",
+            )
+            for task in tasks
+        ]
+        print_table(["TASK", "SCHEDULE", "NEXT"], rows, squeeze=(1, 0))
+    for problem in problems:
+        remark(str(problem))
+    errors = words.count(len(problems), "error") if problems else "no errors"
+    remark(f"{words.count(len(tasks), 'valid task')}, {errors}")
+    if not args.paths:
+        scheduler.remark_if_not_reloaded(reader)
+    return 1 if problems else 0
+
+
+def _refused_here(reader: Reader, tasks: Sequence[Task]) -> dict[str, Problem]:
+    """The tasks that ask for more than this host can enforce."""
+    from ngnd.executor.host import HostCapabilities, probe_host
+
+    barest = HostCapabilities(None, None, frozenset())
+    doubtful = [task for task in tasks if barest.veto(task)]
+    if not doubtful or (reader.locations.root is None and os.getuid() != 0):
+        return {}  # the service's scopes are not this user's to ask about
+    refused = {}
+    with contextlib.suppress(RefusedError):
+        host = probe_host(load_settings(reader.locations, only="executor").executor)
+        for task in doubtful:
+            if reason := host.veto(task):
+                field, _, message = reason.partition(": ")
+                at = task.origin
+                refused[task.key] = Problem(at.file, at.line, field, message, task.key)
+    return refused
+
+
+def _missing_paths(tasks: Sequence[Task]) -> Iterator[str]:
+    """What would stop a run from starting. No error, as it may be there by then."""
+
+    @cache
+    def is_missing(path: str) -> bool:
+        try:
+            os.stat(path)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
+
+    for task in tasks:
+        program = task.target.argv[0] if isinstance(task.target, FileTarget) else None
+        paths = [("its program", program), ("cwd", task.cwd), ("env_file", task.env_file)]
+        paths += [(f"secrets.{name}", path) for name, path in task.secrets]
+        for what, path in paths if task.enabled else ():
+            if path and path.startswith("/") and is_missing(path):
+                yield f"{task.key} cannot start yet: {what} {path} does not exist"
+
+
+def _unread_files(folder: str) -> Iterator[str]:
+    """Files named as in /etc/cron.d or another .d folder, which would never run, in silence."""
+    with contextlib.suppress(OSError):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            name = entry.name
+            astray = os.path.splitext(name)[1] in ("", ".conf", ".cron") and not name.isupper()
+            inert = entry.is_file() and not entry.stat().st_mode & 0o111
+            if astray and inert and not is_passed_over(name):
+                yield f"{entry.path} is not read; a definition's name ends in .yaml or .py"

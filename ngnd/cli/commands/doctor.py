@@ -1,0 +1,218 @@
+"""ngn doctor"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from ngnd.cli import crontabs
+from ngnd.cli.table import wrap
+from ngnd.cli.terminal import add_json_flag, paint, print_json
+from ngnd.core.channels import MAILTO, Mail, Webhook
+from ngnd.core.definitions.redaction import without_passwords
+from ngnd.core.importers.crontab import Job
+from ngnd.core.importers.crontab_tasks import doubles
+from ngnd.core.settings import Settings
+from ngnd.core.task import Task
+from ngnd.executor.host import HostCapabilities, probe_host
+from ngnd.sources.check import check
+from ngnd.sources.locate import locate
+from ngnd.sources.settings_file import load_settings
+
+_MARKS = {"ok": ("✓", "green"), "limited": ("!", "yellow"), "fault": ("✗", "red")}
+_MOST = 10  # findings of one name; JSON has them all
+_NAME_WIDTH = 11
+_LIMITS = {"memory": "memory", "tasks": "pids", "cpu": "cpu", "io_weight": "io"}
+
+
+class Finding(NamedTuple):
+    name: str
+    state: Literal["ok", "limited", "fault"]  # limited: a lack that no task suffers from yet
+    detail: str
+    fix: str | None = None
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Changes nothing. Exits 1 if the settings or a task need what this host lacks,\n"
+        "or if cron runs a task's command too."
+    )
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = load_settings(locate(args.root))
+    host = probe_host("process" if settings.executor == "process" else "auto")
+    tasks, _ = check(settings)
+    twice = _also_in_cron(tasks)
+    findings = [
+        *_enforcement(settings, host, tasks),
+        _sandbox(host, needed=any(task.sandbox for task in tasks)),
+        *_privacy(settings),
+        *_mail(settings, tasks),
+        *_clock(),
+        *_cron(twice),
+    ]
+    ok = all(finding.state != "fault" for finding in findings)
+    if args.json:
+        print_json(
+            {
+                "ok": ok,
+                "executor": host.executor,
+                "checks": [finding._asdict() for finding in findings],
+                "also_in_cron": [
+                    {"key": task.key, "file": job.file, "line": job.line} for task, job in twice
+                ],
+            }
+        )
+    else:
+        _print(findings)
+    return 0 if ok else 1
+
+
+def _enforcement(
+    settings: Settings, host: HostCapabilities, tasks: Sequence[Task]
+) -> list[Finding]:
+    if settings.locations.root is None and os.geteuid() != 0:
+        detail = "the service runs as root, so only root can try out its scopes and limits"
+        return [Finding("scopes", "limited", detail, "sudo ngn doctor")]
+    return [*_scopes(settings, host), *_limits(host), *_tasks(host, tasks)]
+
+
+def _scopes(settings: Settings, host: HostCapabilities) -> Iterator[Finding]:
+    if host.manager is None:
+        needed = settings.executor == "scope"
+        result = "the scheduler cannot start" if needed else "runs are tracked as process trees"
+        fix = "in a container, use a project folder (ngn init)" if needed else None
+        if "D-Bus" in (host.why_no_scopes or ""):
+            fix = "install dbus" if os.geteuid() == 0 else "sudo loginctl enable-linger $USER"
+        detail = f"none, so {result}: {host.why_no_scopes}"
+        yield Finding("scopes", "fault" if needed else "limited", detail, fix)
+        return
+    yield Finding("scopes", "ok", "each run gets a systemd scope, and is killed whole")
+    if settings.locations.root and os.geteuid() != 0:
+        user = crontabs.caller()
+        if not os.path.exists(f"/var/lib/systemd/linger/{user}"):
+            fix = f"sudo loginctl enable-linger {user}"
+            yield Finding("linger", "limited", "runs end when you log out", fix)
+
+
+def _limits(host: HostCapabilities) -> Iterator[Finding]:
+    for limit, controller in _LIMITS.items():
+        if controller in host.controllers:
+            where = ", on disks with the bfq scheduler or io.cost" if controller == "io" else ""
+            yield Finding(limit, "ok", f"enforced by the kernel{where}")
+            continue
+        if host.manager is None:
+            fix = None  # it follows from the finding on scopes
+        elif os.geteuid() != 0:
+            fix = f"sudo systemctl edit user@.service, add Delegate={controller} under [Service]"
+        else:
+            fix = f"enable the {controller} cgroup controller, or give it to this container"
+        sampled = limit in ("memory", "tasks")
+        detail = "enforced by sampling, so a burst can get past it" if sampled else None
+        yield Finding(limit, "limited", detail or "a task with this limit is refused", fix)
+
+
+def _sandbox(host: HostCapabilities, *, needed: bool) -> Finding:
+    state: Literal["limited", "fault"] = "fault" if needed else "limited"
+    if not host.bubblewrap:
+        return Finding("sandbox", state, "bubblewrap is missing", "apt install bubblewrap")
+    flags = "--ro-bind / / --dev /dev --proc /proc --unshare-pid --unshare-net true"
+    # As an ordinary user, which most jobs are, and whom more hosts refuse than they do root.
+    trial = _ask([host.bubblewrap, *flags.split()], user=65534 if os.geteuid() == 0 else None)
+    if trial.returncode == 0:
+        return Finding("sandbox", "ok", "bubblewrap works")
+    fix = "allow unprivileged user namespaces (sysctl user.max_user_namespaces, or AppArmor)"
+    return Finding("sandbox", state, f"bubblewrap fails: {trial.stdout.strip()}", fix)
+
+
+def _tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Finding]:
+    for task in tasks:
+        if why := host.veto(task):
+            why = why.removesuffix("; see `ngn doctor`")
+            yield Finding("refused", "fault", f"{task.key}: {why}")
+
+
+def _privacy(settings: Settings) -> Iterator[Finding]:
+    path = settings.locations.settings
+    urls = [settings.coordinator or "", *(source.location for source in settings.sources)]
+    secret = any(without_passwords(url) != url for url in urls)
+    secret |= any(source.headers for source in settings.sources)
+    secret |= any(
+        isinstance(one, Webhook) or (isinstance(one, Mail) and one.smtp and one.smtp.password)
+        for one in settings.channels.values()
+    )
+    if secret and os.stat(path).st_mode & 0o004:
+        detail = "anyone can read the passwords, webhooks or headers in them"
+        yield Finding("settings", "limited", detail, f"chmod o-r {path}")
+
+
+def _mail(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
+    channels = list(settings.channels.values())
+    if any(to.startswith(MAILTO) for task in tasks if task.notify for to in task.notify.to):
+        channels.append(Mail(()))
+    programs = {one.sendmail for one in channels if isinstance(one, Mail) and not one.smtp}
+    for program in sorted(programs):
+        if not os.access(program, os.X_OK):
+            fix = "apt install default-mta, or use a mail channel with `smtp`"
+            yield Finding("mail", "fault", f"alerts need {program}, which is missing", fix)
+
+
+def _clock() -> Iterator[Finding]:
+    answer = _ask(["timedatectl", "show", "--value", "-p", "NTPSynchronized"]).stdout.strip()
+    if answer == "yes":
+        yield Finding("clock", "ok", "in step with a time server")
+    elif answer == "no":
+        yield Finding(
+            "clock", "limited", "not in step with a time server", "timedatectl set-ntp on"
+        )
+
+
+def _also_in_cron(tasks: Sequence[Task]) -> list[tuple[Task, Job]]:
+    if not any(map(os.path.exists, crontabs.DAEMONS)):
+        return []
+    items = (item for tab in crontabs.installed() for item in tab.read())
+    return list(doubles(tasks, [item for item in items if isinstance(item, Job)]))
+
+
+def _cron(twice: Sequence[tuple[Task, Job]]) -> Iterator[Finding]:
+    for task, job in twice:
+        where = job.file if crontabs.is_system(job.file) else f"crontab -e -u {job.user}"
+        fix = f"take out line {job.line} in {where}"
+        yield Finding("cron", "fault", f"cron also runs the command of {task.key}", fix)
+    if not twice:
+        seen = "" if os.geteuid() == 0 else " that you may read"
+        yield Finding("cron", "ok", f"no task's command is also in a crontab{seen}")
+
+
+def _ask(argv: Sequence[str], user: int | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=10,
+            cwd="/",
+            user=user,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(argv, 1, str(error))
+
+
+def _print(findings: Sequence[Finding]) -> None:
+    margin = _NAME_WIDTH + 2
+    for name in dict.fromkeys(finding.name for finding in findings):
+        group = [finding for finding in findings if finding.name == name]
+        for finding in group[:_MOST]:
+            text = finding.detail + (f"\nTo mend it: {finding.fix}" if finding.fix else "")
+            lines = ("\n" + " " * margin).join(wrap(text, margin))
+            print(paint(*_MARKS[finding.state]), f"{name:<{_NAME_WIDTH}}{lines}")
+        if len(group) > _MOST:
+            print(f"{'':<{margin}}and {len(group) - _MOST:,} more; --json has all")

@@ -1,0 +1,131 @@
+"""ngn import-crontab"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator
+
+import yaml
+
+from ngnd.cli import crontabs
+from ngnd.cli.crontabs import Crontab
+from ngnd.cli.terminal import one_line, remark
+from ngnd.core import words
+from ngnd.core.cron.expression import check_zone
+from ngnd.core.importers import crontab_tasks
+from ngnd.core.importers.crontab import Job, Remark
+from ngnd.core.problem import InvalidError
+
+_MOST_COMMENTS = 5  # a longer block is about the file, not the job
+_RETIRED = re.compile(r"#+\s*(@[a-z]+\s|[0-9*]\S*\s+[0-9*]|m\s+h\s)")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="*", metavar="FILE", help="a crontab, or - for stdin")
+    whose = parser.add_mutually_exclusive_group()
+    whose.add_argument("--system", action="store_true", help="each line names its user")
+    whose.add_argument("--user", metavar="NAME", help="whose crontab it is (default: yours)")
+    parser.add_argument("--timezone", metavar="ZONE", help="cron's zone (default: this host's)")
+    parser.epilog = (
+        "With no FILE, reads what is piped in, or else what is installed: the user's\n"
+        "crontab, or with --system /etc/crontab and /etc/cron.d. Prints YAML, and\n"
+        "exits 1 if a line could not be carried over. See man ngn-crontab."
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    tabs = list(_crontabs(args))
+    found = [item for tab in tabs for item in tab.read()]
+    jobs = [item for item in found if isinstance(item, Job)]
+    remarks = [item for item in found if isinstance(item, Remark)]
+    host = crontab_tasks.Host(
+        timezone=check_zone(args.timezone) if args.timezone else crontabs.timezone(),
+        variables=crontabs.pam_variables(),
+        accounts=crontabs.accounts(job.user for job in jobs),
+        mailer=os.path.exists("/usr/sbin/sendmail"),
+        anacron=os.path.exists("/usr/sbin/anacron"),
+    )
+    texts = []
+    for job, key in zip(jobs, crontab_tasks.keys(jobs), strict=True):
+        try:
+            texts.append(_yaml(job, crontab_tasks.definition(job, key, host)))
+        except InvalidError as error:
+            remarks.append(Remark(job.file, job.line, str(error), fatal=True))
+        else:
+            remarks += (Remark(job.file, job.line, say) for say in crontab_tasks.remarks(job, host))
+    if not all(tab.public for tab in tabs):
+        _keep_private()
+    sys.stdout.buffer.write(("\n".join(texts) or "[]\n").encode())
+    for item in sorted(remarks):
+        remark(str(item))
+    if not host.mailer and any(job.variables.get("MAILTO") for job in jobs):
+        remark("There is no /usr/sbin/sendmail for MAILTO; install one, or use a channel.")
+    lost = sum(item.fatal for item in remarks)
+    remark(_summary(jobs, len(texts), lost, host.timezone))
+    return 1 if lost else 0
+
+
+def _crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
+    def user(path: str) -> str | None:
+        if args.system or (not args.user and crontabs.is_system(path)):
+            return None
+        return str(args.user or crontabs.spool_owner(path) or crontabs.caller())
+
+    paths = args.files
+    if not paths and sys.stdin and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
+        piped = crontabs.from_stream(sys.stdin.buffer, "stdin", user("-"))
+        # Under ssh or Ansible stdin is an empty pipe, and a flag says what was meant.
+        if piped.text or not (args.system or args.user):
+            yield piped
+            return
+    if not (paths or args.system):
+        yield crontabs.of_user(args.user or crontabs.caller())
+        return
+    for path in paths or crontabs.system_files():
+        if path == "-":
+            yield crontabs.from_stream(sys.stdin.buffer, "stdin", user(path))
+        elif crontabs.passed_over(path):
+            remark(f"{path}: passed over, as cron does not read a file with such a name")
+        else:
+            yield crontabs.from_file(path, user(path))
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.Node:
+        style = None if text.isprintable() else '"'  # on one line, and with nothing hidden
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _yaml(job: Job, fields: dict[str, object]) -> str:
+    comments = job.comments if len(job.comments) <= _MOST_COMMENTS else ()
+    kept = [line for line in comments if line.strip("# \t") and not _RETIRED.match(line)]
+    head = "".join(f"{one_line(line)}\n" for line in kept if line.replace("\t", "").isprintable())
+    return head + yaml.dump(
+        [fields], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30
+    )
+
+
+def _keep_private() -> None:
+    """Crontabs hold passwords, and a shell's `>` makes a file that anyone can read."""
+    status = os.fstat(sys.stdout.fileno())
+    if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077 and status.st_uid == os.geteuid():
+        os.fchmod(sys.stdout.fileno(), status.st_mode & 0o700)
+        remark("The output file is now readable by you alone, since a crontab may hold secrets.")
+
+
+def _summary(jobs: list[Job], made: int, lost: int, timezone: str) -> str:
+    left = f"; {words.count(lost, 'line')} not imported" if lost else ""
+    if not made:
+        return f"No tasks{left}."
+    users = ", ".join(sorted({job.user for job in jobs}))
+    return (
+        f"{words.count(made, 'task')}, run as {users}, in {timezone}{left}."
+        " Cron runs them too until you take them out of its files; ngn doctor checks."
+    )

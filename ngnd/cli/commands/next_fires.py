@@ -1,0 +1,142 @@
+"""ngn next"""
+
+from __future__ import annotations
+
+import argparse
+import heapq
+from collections.abc import Iterator
+from datetime import UTC, datetime, tzinfo
+from itertools import islice
+
+from ngnd.cli import arguments, times
+from ngnd.cli.defined import Defined
+from ngnd.cli.history import Reader
+from ngnd.cli.table import print_table
+from ngnd.cli.terminal import add_json_flag, print_json, remark
+from ngnd.core import words
+from ngnd.core.cron.expression import from_label, parse_cron
+from ngnd.store import queries
+from ngnd.store.queries import Row
+
+MOST = 100_000
+
+Fire = tuple[int, str, str]  # when, the task's key, its time zone
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("task", nargs="?", metavar="TASK", help="only this task's (default: all)")
+    which.add_argument("--cron", metavar="EXPR", help="try out an expression; quote it")
+    parser.add_argument("--timezone", metavar="ZONE", help="the expression's time zone (UTC)")
+    parser.add_argument(
+        "--after",
+        type=arguments.iso_time,
+        metavar="ISO",
+        help="count from then; without an offset it is in the schedule's zone",
+    )
+    parser.add_argument(
+        "--count", type=arguments.whole_number, default=5, metavar="N", help="how many (5)"
+    )
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.timezone is not None and args.cron is None:
+        args.misuse("--timezone goes with --cron; a task has its own")
+    if args.count > MOST:
+        args.misuse(f"--count is at most {MOST:,}")
+    now = times.now()
+    if args.cron is None:
+        reader = Reader(args.root)
+        defined = Defined(reader)
+        fires = _of_tasks(reader, defined, args)
+        if fires and not args.json:
+            defined.remark_if_down()
+    else:
+        cron = parse_cron(args.cron, args.timezone or "UTC")
+        task = {"key": "", "schedule": cron.expression, "timezone": cron.timezone, "next_at": None}
+        fires = list(islice(_fires(task, _start(args.after, cron.timezone, now)), args.count))
+        if not args.json:
+            remark(words.schedule(cron.expression, cron.timezone))
+    if args.json:
+        print_json([_iso(_when(at, zone)) for at, _, zone in fires])
+    elif fires:
+        _print_fires(fires, now, keys=args.cron is None and args.task is None)
+    return 0
+
+
+def _of_tasks(reader: Reader, defined: Defined, args: argparse.Namespace) -> list[Fire]:
+    resuming = {pause["task"] for pause in defined.pauses if pause["until"]}
+    if args.task is not None:
+        tasks = [defined.get(args.task)]
+        _remark_on(tasks[0], defined.pause_of(args.task), reader.now)
+    elif defined.live and not args.after and "*" not in resuming:
+        # No other can come sooner than these, but for those whose pause may end first.
+        tasks = queries.upcoming(reader.db, reader.now, args.count)
+        resuming -= {task["key"] for task in tasks}
+        tasks += [
+            row for key in resuming if (row := queries.task(reader.db, key)) and row["defined"]
+        ]
+    else:
+        tasks = defined.all("key, enabled, schedule, timezone, next_at")
+    streams = []
+    for task in tasks:
+        start = _start(args.after, task["timezone"] if args.task else "UTC", reader.now)
+        pause = defined.pause_of(task["key"])
+        if task["enabled"] and (pause is None or pause["until"]):
+            streams.append(_fires(task, max(start, pause["until"] - 1) if pause else start))
+    fires = list(islice(heapq.merge(*streams), args.count))
+    if not fires and args.task is None and args.count:
+        remark("no fires are coming")
+    return fires
+
+
+def _remark_on(task: Row, pause: Row | None, now: int) -> None:
+    remark(f"{task['key']}: {words.schedule(task['schedule'], task['timezone'])}")
+    if not task["enabled"]:
+        remark("it is disabled, so it does not fire")
+    elif pause:
+        remark(f"it is paused {times.pause(pause, now)}")
+    elif not (calendar := from_label(task["schedule"], task["timezone"])):
+        remark("its fires have no fixed times")
+    elif (due := task["next_at"]) and due > now and calendar.last_until(due) != due:
+        remark(f"with its jitter, the next run starts at {times.moment(due, now)}")
+
+
+def _fires(task: Row, at: int) -> Iterator[Fire]:
+    if calendar := from_label(task["schedule"], task["timezone"]):
+        while True:
+            at = calendar.first_after(at)
+            yield at, task["key"], task["timezone"]
+    elif task["next_at"] and task["next_at"] > at:
+        yield task["next_at"], task["key"], task["timezone"]
+
+
+def _zone(name: str) -> tzinfo:
+    if name == "UTC":
+        return UTC
+    from zoneinfo import ZoneInfo
+
+    return ZoneInfo(name)
+
+
+def _start(after: datetime | None, zone: str, now: int) -> int:
+    if after is None:
+        return now
+    return round(after.replace(tzinfo=after.tzinfo or _zone(zone)).timestamp() * 1000)
+
+
+def _when(at: int, zone: str) -> datetime:
+    return datetime.fromtimestamp(at // 1000, _zone(zone)).replace(microsecond=at % 1000 * 1000)
+
+
+def _iso(when: datetime) -> str:
+    return when.isoformat(timespec="milliseconds" if when.microsecond else "seconds")
+
+
+def _print_fires(fires: list[Fire], now: int, *, keys: bool) -> None:
+    rows = []
+    for at, key, zone in fires:
+        when = _when(at, zone)
+        rows.append([f"{when:%a}", _iso(when), words.relative(at, now), *[key] * keys])
+    print_table([], rows, squeeze=(3,) * keys)

@@ -1,0 +1,36 @@
+"""ngn notify-test"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from ngnd.cli import scheduler
+from ngnd.cli.history import Reader
+from ngnd.cli.terminal import clean
+from ngnd.core.channels import find_channel
+from ngnd.core.problem import RefusedError
+from ngnd.notify.alert import Writer
+from ngnd.notify.senders import UndeliveredError, deliver
+from ngnd.sources.settings_file import load_settings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("channel", metavar="CHANNEL", help="one of `channels`, or mailto:ADDRESS")
+    parser.epilog = "Sends once, from this process, with the settings as they are saved."
+
+
+def run(args: argparse.Namespace) -> int:
+    reader = Reader(args.root)
+    locations = reader.locations
+    channel = find_channel(args.channel, load_settings(locations).channels)
+    alert = Writer(os.uname().nodename, locations.root).alert(
+        "test", "a trial alert", "someone ran ngn notify-test; nothing is wrong"
+    )
+    try:
+        deliver(channel, alert, service=locations.root is None, talk=True)
+    except UndeliveredError as error:
+        raise RefusedError(f"cannot deliver to {args.channel}: {error}") from None
+    print(clean(f"{args.channel} accepted the alert"))
+    scheduler.remark_if_not_reloaded(reader)
+    return 0

@@ -1,0 +1,73 @@
+"""ngn run"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+
+from ngnd.cli.history import Reader
+from ngnd.cli.live_lines import LiveLines
+from ngnd.cli.terminal import remark
+from ngnd.core import words
+from ngnd.core.settings import Settings
+from ngnd.core.task import Task
+from ngnd.sources.settings_file import load_settings
+from ngnd.store.queries import Row
+
+EXECUTORS = {
+    "scope": "each run gets a systemd scope",
+    "process": "no systemd scopes; see ngn doctor",
+}
+STOPPING = "Ctrl-C waits for runs to end, and a second one kills them."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = STOPPING
+    parser.add_argument(
+        "--match", metavar="GLOB", help="schedule only the tasks whose key or file matches"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    reader = Reader(args.root)
+    root = reader.require_project()
+
+    def headline(tasks: list[Task]) -> str:
+        from ngnd.daemon.control import task_matcher
+
+        chosen = filter(task_matcher(args.match, root), tasks) if args.match else tasks
+        number = sum(task.enabled for task in chosen)
+        text = f"Scheduling {words.count(number, 'task')} in {root}"
+        if args.match:
+            return f"{text}, matching {args.match}"
+        return text if tasks else f"{text}; add one with: {reader.command('add', 'hello')}"
+
+    ui = reader.command("ui", "--live")
+    return foreground(load_settings(reader.locations), headline, schedule=args.match or True, ui=ui)
+
+
+def foreground(
+    settings: Settings,
+    headline: Callable[[list[Task]], str],
+    *,
+    schedule: str | bool = True,
+    extra: Sequence[Task] = (),
+    ui: str | None = None,
+) -> int:
+    """Be the scheduler until stopped. An `extra` task is not recorded, so its output is shown."""
+    from ngnd.daemon.serve import serve  # not for --help or a completion
+
+    lines = LiveLines(all_output=bool(extra))
+
+    def greet(info: Row) -> None:
+        remark(headline(list(lines.tasks.values())))
+        remark(f"Executor: {info['executor']} ({EXECUTORS[info['executor']]})")
+        if ui and info["live_url"]:
+            remark(f"Dashboard: {ui} {info['live_url']}")
+        remark(f"{STOPPING}\n")
+        lines.begin()
+
+    try:
+        return serve(settings, schedule=schedule, extra=extra, listeners=[lines], on_ready=greet)
+    finally:
+        lines.close()

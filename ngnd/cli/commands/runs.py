@@ -1,0 +1,96 @@
+"""ngn runs"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from ngnd.cli import arguments, times
+from ngnd.cli.history import NoHistoryError, Reader
+from ngnd.cli.table import Cell, print_table
+from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, remark
+from ngnd.core import words
+from ngnd.store import queries
+from ngnd.store.queries import Row
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", nargs="?", metavar="TASK", help="only this task's runs")
+    parser.add_argument(
+        "--limit", type=arguments.whole_number, default=20, metavar="N", help="how many (20)"
+    )
+    parser.add_argument(
+        "--status",
+        choices=queries.STATUSES,
+        metavar="STATUS",
+        help=f"only those with this status: {', '.join(queries.STATUSES)}",
+    )
+    parser.add_argument(
+        "--since",
+        type=arguments.past_instant,
+        metavar="WHEN",
+        help="only those scheduled since then: 2h, 7d, or 2030-01-31T02:30",
+    )
+    parser.add_argument("--fleet", action="store_true", help="all hosts', from the coordinator")
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    reader = Reader(args.root)
+    nothing = "no runs match" if args.status or args.since else "no runs yet"
+    try:
+        rows = _find(reader, args)
+    except NoHistoryError as error:
+        rows, nothing = [], str(error)
+    shown = rows[: args.limit]
+    if args.json:
+        print_json(shown)
+    elif shown:
+        print_runs(shown, reader.now, hosts=args.fleet)
+    if not rows:
+        remark(nothing)
+    elif len(rows) > args.limit and not args.json and (args.since or args.status):
+        remark(f"these are the newest {args.limit}; --limit shows more")
+    return 0
+
+
+def _find(reader: Reader, args: argparse.Namespace) -> list[Row]:
+    wanted = {"task": args.task, "status": args.status, "since": args.since}
+    if args.fleet:
+        from ngnd.cli import fleet
+        from ngnd.sources.settings_file import load_settings
+
+        return fleet.runs(load_settings(reader.locations), **wanted, limit=args.limit + 1)
+    if args.task is not None:
+        reader.require_task(args.task)
+    return queries.runs(reader.db, **wanted, limit=args.limit + 1)
+
+
+def print_runs(runs: Sequence[Row], now: int, *, hosts: bool = False, indent: str = "") -> None:
+    header = ["RUN", "TASK", "STATUS", "WHEN", "AGO", "TOOK", *["HOST"] * hosts, "NOTE"]
+    rows: list[list[Cell]] = []
+    for run in runs:
+        at = run["started_at"] or run["scheduled_for"]
+        rows.append(
+            [
+                str(run["id"]),
+                run["task"],
+                (run["status"], STATUS_STYLES.get(run["status"])),
+                times.clock(at, now),
+                (words.roughly(now - at), "dim"),
+                words.took(run, now),
+                *[run["host"] or "-"] * hosts,
+                _note(run),
+            ]
+        )
+    print_table(header, rows, right=(0, 4, 5), squeeze=(len(header) - 1, 1), indent=indent)
+
+
+def _note(run: Row) -> str:
+    notes = [words.why(run).partition("\n")[0][:200]]
+    if run.get("retried") or run["attempt"] > 1:
+        notes.insert(0, f"try {run['attempt']}")
+    elif run.get("trigger", "schedule") != "schedule":
+        notes.append(f"({run['trigger']})")
+    separator = ": " if notes[0].startswith("try ") else " "
+    return separator.join(filter(None, notes))

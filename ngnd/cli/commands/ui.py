@@ -1,0 +1,91 @@
+"""ngn ui: serve the dashboard on loopback."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+import signal
+import socket
+import sys
+from typing import TYPE_CHECKING
+
+from ngnd.cli.history import Reader
+from ngnd.cli.terminal import remark
+from ngnd.core.loopback import ADDRESS, foreign
+from ngnd.core.problem import RefusedError
+from ngnd.system.sqlite import MEMORY
+
+if TYPE_CHECKING:
+    from ngnd.dashboard.site import Site
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--db", metavar="FILE", help="show this history instead")
+    parser.add_argument(
+        "--port", type=_port, default=3000, help="listen here; 0 takes a free one (default: 3000)"
+    )
+    parser.add_argument(
+        "--live", metavar="URL", type=_live_url, help="add the editor; ngn run prints the URL"
+    )
+
+
+def _port(text: str) -> int:
+    if not (re.fullmatch("[0-9]{1,5}", text) and int(text) <= 65535):
+        raise argparse.ArgumentTypeError("give a number from 0 to 65535")
+    return int(text)
+
+
+def _live_url(text: str) -> str:
+    found = re.fullmatch("http://([^/]+:([0-9]+))/?", text)
+    if not found or foreign(found[1], None) or not _port(found[2]):
+        raise argparse.ArgumentTypeError(f"give the URL that ngn run prints: http://{ADDRESS}:PORT")
+    return text
+
+
+def run(args: argparse.Namespace) -> int:
+    import logging
+
+    from waitress.server import create_server
+
+    from ngnd.dashboard.app import MAX_REQUEST, create
+
+    site = _site(args)
+    app = create(site)
+    try:
+        listener = socket.create_server((ADDRESS, args.port))
+    except OSError as error:
+        raise RefusedError(
+            f"cannot listen on {ADDRESS}:{args.port} ({os.strerror(error.errno or 0)}); "
+            "choose another with --port"
+        ) from None
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of every short wait
+    server = create_server(app, sockets=[listener], threads=8, max_request_body_size=MAX_REQUEST)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    remark(f"Showing {site.history}. Open this link, and keep it to yourself. Ctrl-C stops.")
+    print(f"http://{ADDRESS}:{listener.getsockname()[1]}/?token={app.token}", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        server.run()
+    return 0
+
+
+def _site(args: argparse.Namespace) -> Site:
+    from ngnd.dashboard.site import Site
+
+    reader = Reader(args.root)
+    own = True
+    if args.db:
+        os.stat(
+            args.db
+        )  # a file that was named must be there; the project's own may be yet to come
+        try:
+            own = os.path.samefile(args.db, reader.path)
+        except (OSError, RefusedError):
+            own = False
+        reader.path = os.path.abspath(args.db)
+    if reader.path == MEMORY or reader.has_history:
+        reader.db.close()  # opening it refuses whatever cannot be shown
+    if args.live and not (own and reader.locations.root):
+        raise RefusedError("--live needs a project and its own history; give --root, and no --db")
+    return Site(reader.path, reader.locations if own else None, args.live)

@@ -1,0 +1,1 @@
+"""Cron expressions: parsing them, finding their fires, and describing them."""

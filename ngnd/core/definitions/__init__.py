@@ -1,0 +1,1 @@
+"""Parsing and validating definitions, and turning them into tasks."""

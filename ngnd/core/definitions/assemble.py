@@ -1,0 +1,166 @@
+"""The rules between fields, which turn their values into a task's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ngnd.core.cron.expression import parse_cron
+from ngnd.core.definitions.definition import PartError
+from ngnd.core.definitions.values import shared
+from ngnd.core.problem import InvalidError
+from ngnd.core.task import (
+    ApiTarget,
+    FileTarget,
+    HandlerTarget,
+    Limits,
+    Notify,
+    PythonTarget,
+    Target,
+)
+from ngnd.core.timing import Every, FromEnd, Manual, Reboot, Timing
+
+_WHEN = ("schedule", "every", "after")
+_WHAT = ("command", "target")
+RIVALS = {name: group for group in (_WHEN, _WHAT) for name in group}  # one of each group
+
+_BASH = ("bash", "-e", "-o", "pipefail", "-c")
+_DAY = 86_400_000
+_CALL_TIMEOUT = 30_000
+_REBOOT = Reboot()
+_WORDS: dict[str, Timing] = {"@manual": Manual(), "@reboot": _REBOOT}
+
+Values = dict[str, Any]
+
+
+def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None) -> Values:
+    """Task's arguments. A field that could have no effect is refused, unless it is a default:
+    then it is taken out of `values`."""
+    timing = _timing(values)
+    target = _target(values, script)
+    task: Values = {"timing": timing, "target": target}
+    for name in list(values):
+        if name in RIVALS:
+            continue
+        if not (reason := _idle(name, values, timing, target)):
+            task[name] = values[name]
+        elif name in own:
+            raise PartError((name,), reason)
+        else:
+            del values[name]
+    _check_together(values, target)
+
+    shell = task.pop("shell", None)
+    if "condition" in task:
+        task["condition"] = _argv(task["condition"], shell)
+    if isinstance(target, FileTarget):
+        if "python" in task:
+            task["target"] = FileTarget((task["python"], *target.argv))
+    elif not script:
+        task.setdefault("timeout", _CALL_TIMEOUT)
+    for name in ("env", "secrets"):
+        if name in task:
+            task[name] = tuple(task[name].items())
+    if "limits" in task:
+        task["limits"] = shared(Limits(**task["limits"]))
+    if task.get("notify") is not None:
+        task["notify"] = shared(Notify(**task["notify"]))
+    if timing is _REBOOT:
+        task["each_host"] = True
+    return task
+
+
+def _one_of(group: tuple[str, ...], values: Values, example: str) -> str:
+    given = [*filter(group.__contains__, values)]
+    if not given:
+        raise PartError(group[:1], f"is missing; {example}")
+    if len(given) > 1:
+        raise PartError(given[1:2], f"cannot go with {given[0]}; keep one")
+    return given[0]
+
+
+def _timing(values: Values) -> Timing:
+    name = _one_of(_WHEN, values, 'give one such as "30 2 * * *" or "@manual", or use every')
+    timing: Timing = values[name]
+    if name != "schedule":
+        return timing
+    expression = values[name]
+    try:
+        return _WORDS.get(expression.lower()) or parse_cron(
+            expression, values.get("timezone", "UTC")
+        )
+    except InvalidError as error:
+        raise PartError.below(name, error) from None
+
+
+def _target(values: Values, script: PythonTarget | None) -> Target:
+    if script:
+        for name in _WHAT:
+            if name in values:
+                raise PartError((name,), "cannot be set in a task file, which is its own target")
+        return script
+    if _one_of(_WHAT, values, "say what to run, or give a target") == "command":
+        return FileTarget(_argv(values["command"], values.get("shell")))
+    target: Target = values["target"]
+    return target
+
+
+def _argv(command: str | tuple[str, ...], shell: str | None) -> tuple[str, ...]:
+    if isinstance(command, tuple):
+        return command
+    return (*shell.split(), "-c", command) if shell else (*_BASH, command)
+
+
+def _idle(name: str, values: Values, timing: Timing, target: Target) -> str | None:
+    """Why a field would have no effect on this task."""
+    value = values[name]
+    is_code = isinstance(target, (PythonTarget, HandlerTarget))
+    match name:
+        case "shell" if not any(isinstance(values.get(f), str) for f in ("command", "condition")):
+            return "is only for a command or condition written as text; a list needs no shell"
+        case "python" if not is_code and not is_python_file(target):
+            return "is only for a .py target; name the interpreter in the command instead"
+        case "budget" if not is_code:
+            return "is only for Python task files and handlers; use timeout"
+        case "success_codes" if not isinstance(target, FileTarget | PythonTarget):
+            return "is only for a command, a file target or a task file"
+        case "stdin" if isinstance(target, ApiTarget):
+            return "is not sent by an api target; use the target's body"
+        case "lock_wait" if value and not values.get("exclusive"):
+            return "has no lock to wait for; name one in exclusive"
+        case "timezone" if value != "UTC" and _at_midnight(timing):
+            return "has no effect on every, whose days start in UTC; use schedule for local times"
+        case "grace" if isinstance(timing, FromEnd):
+            return "is about missing a fixed time; counted from the end, a late fire always runs"
+        case "each_host" if not value and timing is _REBOOT:
+            return "is always true for @reboot; leave it out"
+    return None
+
+
+def _at_midnight(timing: Timing) -> bool:
+    return isinstance(timing, Every) and timing.interval % _DAY == 0
+
+
+def is_python_file(target: Target) -> bool:
+    return isinstance(target, FileTarget) and target.argv[0].endswith(".py")
+
+
+def _check_together(values: Values, target: Target) -> None:
+    sandbox = values.get("sandbox")
+    if sandbox and values.get("allow_setuid"):
+        raise PartError(("allow_setuid",), "cannot go with a sandbox; turn one of them off")
+    if (notify := values.get("notify")) is not None and "to" not in notify:
+        raise PartError(("notify",), "needs `to`, the channels to tell")
+    secrets = values.get("secrets", ())
+    for name in secrets:
+        if name in values.get("env", ()):
+            raise PartError(("secrets", name), "is in env too; keep one")
+    if not isinstance(target, ApiTarget):
+        return
+    if sandbox and sandbox.strict and not sandbox.network:
+        raise PartError(("sandbox",), "leaves an api target no network; add {network: true}")
+    for text in (target.url, *(value for _, value in target.headers)):
+        for name in re.findall(r"\$\{(\w{1,64})\}", text):
+            if name not in secrets:
+                raise PartError(("target",), f"uses ${{{name}}}, which is not in secrets; add it")

@@ -1,0 +1,159 @@
+"""The values that are particular to a task's fields."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ngnd.core.cron.expression import check_zone
+from ngnd.core.definitions import values as v
+from ngnd.core.definitions.definition import PartError
+from ngnd.core.definitions.values import Kind
+from ngnd.core.problem import SOURCE_KEY, InvalidError
+from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
+from ngnd.core.timing import After, Every, FromEnd
+
+MAX_KEY = 100
+_SET_BY_US = ("NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT")
+
+
+def checked_key(key: str) -> str:
+    if len(key) > MAX_KEY:
+        raise InvalidError(f"is over {MAX_KEY} characters; give a shorter `key`")
+    if key.isdigit():
+        raise InvalidError(f"{key} would be taken for a run's number; give a `key` with a letter")
+    if key in (SOURCE_KEY, "*"):
+        raise InvalidError(f"{key} has a meaning of its own; give another `key`")
+    if key != key.strip():
+        raise InvalidError("starts or ends with a space; take it out")
+    return key
+
+
+def _command(raw: object, typed: bool) -> str | tuple[str, ...]:
+    is_list = isinstance(raw, (list, tuple))
+    command = v.items(v.TEXT, raw, typed) if is_list else v.text(raw)
+    if not command or not (command[0] if is_list else str(command)).strip():
+        raise InvalidError("is empty; say what to run")
+    return command
+
+
+def _umask(raw: object, typed: bool) -> int:
+    if not isinstance(raw, str) or not re.fullmatch(r"(0o|0)?[0-7]{2,3}|0", raw):
+        raise InvalidError('must be octal digits as text, such as "027"')
+    return int(raw, 8)
+
+
+def _percent(raw: object, typed: bool) -> int:
+    found = re.fullmatch(r"([0-9]{1,6}) ?%", raw.strip()) if isinstance(raw, str) else None
+    if not found or not int(found[1]):
+        raise InvalidError("must be a whole share of one core, such as 50% or 200%")
+    return int(found[1])
+
+
+def _variables(variables: dict[str, str]) -> dict[str, str]:
+    for name in _SET_BY_US:
+        if name in variables:
+            raise PartError((name,), "is set for each run; choose another name")
+    return variables
+
+
+def _retry(parts: dict[str, Any]) -> Retry:
+    if "delay" in parts and "attempts" not in parts:
+        raise PartError(("delay",), "has nothing to delay; set `attempts` to 2 or more")
+    return Retry(**parts)
+
+
+def _api(parts: dict[str, Any]) -> ApiTarget:
+    headers = tuple(parts.get("headers", {}).items())
+    return ApiTarget(parts["url"], parts.get("method", "POST"), headers, parts.get("body"))
+
+
+def _api_url(raw: object, typed: bool) -> str:
+    """A secret may stand for the whole URL, or for its start."""
+    return v.line(raw) if isinstance(raw, str) and raw.startswith("${") else v.web_url(raw)
+
+
+def _plain_sandbox(raw: object, typed: bool) -> Sandbox | None:
+    if raw is False or (isinstance(raw, str) and raw.lower() in ("off", "false", "no")):
+        return None
+    word = v.choice("system", "strict", "none").read(raw, typed)
+    return None if word == "none" else Sandbox(strict=word == "strict")
+
+
+KEY = v.LINE.then(checked_key)
+ZONE = v.LINE.then(str.strip).then(check_zone).remembered()
+SCHEDULE = Kind(lambda raw, typed: " ".join(v.text(raw, limit=1000).split()), v.LINE.schema)
+AFTER = v.some(KEY).then(v.not_empty).then(After)
+_INTERVAL = v.duration(100)
+EVERY = v.either(
+    _INTERVAL.then(Every),
+    v.record({"interval": _INTERVAL, "from": v.choice("start", "end")}, ["interval"]).then(
+        lambda parts: (FromEnd if parts.get("from") == "end" else Every)(parts["interval"])
+    ),
+).remembered()
+
+_WORDS = {"type": "array", "items": v.TEXT.schema}
+COMMAND = Kind(_command, {"anyOf": [v.TEXT.schema, _WORDS | {"minItems": 1}]})
+_FILE = {
+    "type": v.choice("file"),
+    "path": v.LINE,
+    "args": Kind(lambda raw, typed: v.items(v.TEXT, raw, typed), _WORDS),
+}
+_API = {
+    "type": v.choice("api"),
+    "url": Kind(_api_url, v.LINE.schema),
+    "method": v.choice("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "PURGE"),
+    "headers": v.HEADERS,
+    "body": v.LONG_TEXT,
+}
+TARGET = v.variants(
+    {
+        "file": v.record(_FILE, ["type", "path"]).then(
+            lambda parts: FileTarget((parts["path"], *parts.get("args", ())))
+        ),
+        "api": v.record(_API, ["type", "url"]).then(_api),
+        "handler": v.record({"type": v.choice("handler"), "key": v.LINE}, ["type", "key"]).then(
+            lambda parts: HandlerTarget(parts["key"])
+        ),
+    }
+)
+
+_VARIABLE = (r"[A-Za-z_][A-Za-z0-9_]{0,255}", "letters, digits and _, and no digit first")
+ENV = v.named(*_VARIABLE, v.TEXT).then(_variables)
+SECRETS = v.named(*_VARIABLE, v.LINE).then(_variables)
+UMASK = Kind(_umask, {"type": ["string", "integer"]})
+
+LIMIT_PARTS = {
+    "memory": v.or_none(v.size(1 << 20)),
+    "cpu": v.or_none(Kind(_percent, {"type": "string", "pattern": "^[0-9]+ ?%$"})),
+    "tasks": v.or_none(v.integer(1, 4_000_000)),
+    "io_weight": v.or_none(v.integer(1, 10_000)),
+    "open_files": v.or_none(v.integer(8, 1 << 30)),
+    "output": v.size(0, 32 << 20),
+}
+
+_PATHS = v.some(v.LINE)
+SANDBOX_PARTS = {"writable": _PATHS, "readable": _PATHS, "network": v.FLAG}
+SANDBOX = v.either(
+    Kind(_plain_sandbox, {"enum": ["system", "strict", "none"]}),
+    v.record(SANDBOX_PARTS).then(lambda parts: Sandbox(True, **parts)),
+)
+
+_BREAKER = v.record({"after": v.integer(1, 10_000), "max_skip": v.integer(1, 10_000)}, ["after"])
+RETRY_PARTS = {
+    "attempts": v.integer(1, 1001),
+    "delay": v.duration(0),
+    "breaker": _BREAKER.then(lambda parts: Breaker(**parts)),
+}
+RETRY = v.either(
+    v.integer(0, 1000).then(lambda extra: Retry(extra + 1)), v.record(RETRY_PARTS).then(_retry)
+).remembered()
+
+NOTIFY_PARTS = {
+    "to": v.some(v.LINE).then(v.not_empty),
+    "failures": v.integer(1, 10_000),
+    "recovery": v.FLAG,
+    "overrun": v.FLAG,
+    "stale": v.or_none(v.duration()),
+    "output": v.FLAG,
+}

@@ -1,0 +1,232 @@
+"""The table of fields, and the way from a definition's fields to a task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ngnd.core.definitions import field_kinds as kinds
+from ngnd.core.definitions import values as v
+from ngnd.core.definitions.assemble import RIVALS, assemble
+from ngnd.core.definitions.definition import Block, DefinitionError, PartError
+from ngnd.core.definitions.redaction import Shown, hide, hide_in_target, hide_values, show
+from ngnd.core.definitions.values import Kind
+from ngnd.core.problem import InvalidError
+from ngnd.core.suggest import did_you_mean
+from ngnd.core.task import Origin, PythonTarget, Task
+
+
+class Field(NamedTuple):
+    kind: Kind
+    summary: str
+    default: str = ""  # in words
+    conceal: Callable[[Any], object] | None = None  # what the history gets in place of the value
+
+
+_WAIT = v.duration(0)
+
+FIELDS: Mapping[str, Field] = {
+    "key": Field(kinds.KEY, "The task's identity across edits", "the file's path"),
+    "description": Field(v.TEXT, "What the task is for"),
+    "enabled": Field(v.FLAG, "False keeps the task known but unscheduled", "true"),
+    "schedule": Field(kinds.SCHEDULE, "A cron expression, @reboot or @manual"),
+    "every": Field(kinds.EVERY, "An interval, in place of a schedule"),
+    "after": Field(kinds.AFTER, "Tasks that must all succeed first, in place of a schedule"),
+    "timezone": Field(kinds.ZONE, "The IANA time zone of the schedule", "UTC"),
+    "jitter": Field(_WAIT, "A delay up to this long, fixed per task and host", "0s"),
+    "grace": Field(_WAIT, "How late the latest fire may still run", "60s"),
+    "catch_up": Field(v.choice("none", "last", "all"), "Which older missed fires run", "none"),
+    "target": Field(kinds.TARGET, "The file, api or handler to run", conceal=hide_in_target),
+    "command": Field(kinds.COMMAND, "Text for the shell, or a list to run as it is"),
+    "shell": Field(v.LINE, "The shell that runs text, with -c", "bash -e -o pipefail"),
+    "success_codes": Field(
+        v.some(v.integer(0, 255)).then(v.not_empty), "Exit codes that count as success", "[0]"
+    ),
+    "condition": Field(kinds.COMMAND, "A command that runs first; exit 1 skips the fire"),
+    "user": Field(v.LINE, "The account to run as", "ngn, or the project's starter"),
+    "group": Field(v.LINE, "The main group to run with", "the user's own"),
+    "cwd": Field(v.LINE, "The working directory", "the project, or the user's home"),
+    "env": Field(kinds.ENV, "Variables for the job", conceal=hide_values),
+    "env_file": Field(v.LINE, "A file of NAME=value lines, read at each run"),
+    "stdin": Field(v.LONG_TEXT, "Text for the job's standard input", conceal=hide),
+    "umask": Field(kinds.UMASK, "The mask for new files, in octal", "022"),
+    "nice": Field(v.integer(-20, 19), "CPU priority, from -20 (first) to 19 (last)"),
+    "python": Field(v.LINE, "The interpreter for a .py or handler target", "the scheduler's"),
+    "secrets": Field(kinds.SECRETS, "Variables read from files at each run, and masked"),
+    "timeout": Field(
+        v.or_none(v.duration()), "How long one attempt may last", "24h; 30s for api and handler"
+    ),
+    "kill_after": Field(_WAIT, "The time between TERM and KILL", "10s"),
+    "leftovers": Field(
+        v.choice("kill", "wait"), "What becomes of processes that outlive the main one", "kill"
+    ),
+    "limits": Field(v.record(kinds.LIMIT_PARTS), "The most that a run may use", "output: 1M"),
+    "sandbox": Field(kinds.SANDBOX, "What the job may see and change", "none"),
+    "allow_setuid": Field(v.FLAG, "Lets sudo, sendmail and the like gain privileges", "false"),
+    "overlap": Field(
+        v.choice("skip", "allow", "queue", "replace"),
+        "What a fire does while the last one is still running",
+        "skip",
+    ),
+    "exclusive": Field(v.some(v.LINE), "Locks to hold for the whole fire"),
+    "lock_wait": Field(_WAIT, "How long a fire waits for its locks", "0s"),
+    "retry": Field(kinds.RETRY, "Extra tries, or attempts, delay and breaker", "0"),
+    "budget": Field(v.duration(), "Brings a Python run's cooperative deadline closer"),
+    "cascade": Field(
+        v.choice("drain", "stop", "keep"), "What happens when the definition disappears", "drain"
+    ),
+    "notify": Field(v.or_none(v.record(kinds.NOTIFY_PARTS)), "Whom to alert, and when"),
+    "ping": Field(v.or_none(v.URL), "A URL told of each start and outcome", conceal=hide),
+    "each_host": Field(v.FLAG, "Under a coordinator, run on every host", "false"),
+}
+MAX_FIELDS = 100
+ALIASES = {"expression": "schedule", "timing": "schedule"}
+
+# What people write who come from other schedulers, or who lost an indent.
+_HINTS = {
+    name: f"; did you mean {field}?"
+    for field, names in {
+        "key": "name id",
+        "schedule": "cron when",
+        "every": "interval",
+        "command": "run cmd exec script",
+        "timezone": "tz",
+        "env": "environment",
+        "cwd": "dir workdir working_directory",
+        "retry": "retries",
+        "enabled: false": "disabled",
+    }.items()
+    for name in names.split()
+} | {
+    name: f" here; it goes under {field}"
+    for field, names in {
+        "limits": kinds.LIMIT_PARTS,
+        "sandbox": kinds.SANDBOX_PARTS,
+        "retry": kinds.RETRY_PARTS,
+        "notify": ("to", "failures", "recovery", "overrun", "stale"),
+        "target": ("type", "path", "args", "url", "method", "headers", "body"),
+    }.items()
+    for name in names
+}
+
+
+class Default(NamedTuple):
+    value: Any
+    shown: Shown
+
+
+Defaults = Mapping[str, Default]
+
+
+# Each field's value, what to show of it, the alias that stood for it, and the faults.
+_Read = tuple[dict[str, Any], dict[str, Shown], dict[str, str], list[PartError]]
+
+
+def build_task(
+    fields: Mapping[str, Any],
+    origin: Origin,
+    *,
+    defaults: Defaults | None = None,
+    key: str | None = None,
+    typed: bool = False,
+    script: PythonTarget | None = None,
+    finish: Callable[[dict[str, Any], Mapping[str, Any]], None] | None = None,
+) -> Task:
+    """Check a definition. `key` stands in for a missing one; `script` is a task file's code.
+
+    `finish` gets the task's arguments and its own fields' values, to amend or raise PartError.
+    """
+    own, shown, spelled, errors = _read(fields, origin.file, origin.line, typed)
+    if "key" not in own and not (errors and any(error.path == ("key",) for error in errors)):
+        try:
+            own["key"] = _fallback_key(key)
+        except PartError as error:
+            errors.append(error)
+    if not errors:
+        try:
+            values = _with_defaults(own, shown, defaults, script) if defaults else own.copy()
+            arguments = assemble(values, own, script)
+            if finish:
+                finish(arguments, own)
+            for name in shown.keys() - values.keys() if defaults else ():
+                del shown[name]
+            return Task(origin=origin, shown=show(shown), **arguments)
+        except PartError as error:
+            error.path = tuple(spelled.get(str(step), step) for step in error.path)
+            errors.append(error)
+    raise DefinitionError(
+        error.problem(fields, origin.file, origin.line, own.get("key")) for error in errors
+    )
+
+
+def parse_defaults(fields: Mapping[str, Any], file: str, typed: bool = False) -> Defaults:
+    values, shown, _, errors = _read(fields, f"defaults in {file}", None, typed)
+    if "key" in values:
+        errors.append(PartError(("key",), "cannot have a default, since each task needs its own"))
+    if errors:
+        raise DefinitionError(error.problem(fields, file, None) for error in errors)
+    return {name: Default(value, shown[name]) for name, value in values.items()}
+
+
+def _read(fields: Mapping[str, Any], file: str, line: int | None, typed: bool) -> _Read:
+    read: _Read = {}, {}, {}, []
+    values, shown, spelled, errors = read
+    if len(fields) > MAX_FIELDS:
+        errors.append(PartError((), f"this is not a task: it has over {MAX_FIELDS} fields"))
+        return read
+    lines = {}
+    if isinstance(fields, Block):
+        lines = fields.lines
+        errors.extend(v.repeats(fields) if fields.repeats else ())
+    for written, raw in fields.items():
+        name = ALIASES.get(written, written)
+        if (field := FIELDS.get(name)) is None:
+            hint = _HINTS.get(name) or did_you_mean(str(name), FIELDS) or "; see man ngn.d"
+            errors.append(v.unknown(fields, written, FIELDS, hint))
+            continue
+        if raw is None and not typed:
+            continue
+        if name in values:
+            first = spelled.get(name, name)
+            at = f" on line {lines[first]}" if first in lines else ""
+            errors.append(PartError((written,), f"means the same as {first}{at}; keep one"))
+            continue
+        try:
+            values[name] = v.read_field(written, field.kind, raw, typed)
+        except PartError as error:
+            errors.append(error)
+            continue
+        if name != written:
+            spelled[name] = written
+        number = lines.get(written, line)
+        shown[name] = (
+            field.conceal(raw) if field.conceal else raw,
+            f"{file}:{number}" if number else file,
+        )
+    return read
+
+
+def _fallback_key(key: str | None) -> str:
+    if key is None:
+        raise PartError(("key",), "is missing; only a task alone in its file may go without")
+    try:
+        return kinds.checked_key(v.line(key))
+    except InvalidError as error:
+        raise PartError.below("key", error) from None
+
+
+def _with_defaults(
+    own: Mapping[str, Any], shown: dict[str, Shown], defaults: Defaults, script: object
+) -> dict[str, Any]:
+    """A task's own value wins. Mappings such as `limits` and `env` are joined name by name."""
+    values = dict(own)
+    for name, default in defaults.items():
+        if name not in own:
+            rivals = RIVALS.get(name, ())
+            if not any(rival in own for rival in rivals) and not (script and "command" in rivals):
+                values[name], shown[name] = default
+        elif isinstance(own[name], dict) and isinstance(default.value, dict):
+            values[name] = default.value | own[name]
+            (written, where), (under, their_place) = shown[name], default.shown
+            shown[name] = (under | written, f"{where}, and {their_place}")
+    return values

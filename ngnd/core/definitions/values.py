@@ -1,0 +1,335 @@
+"""The kinds of value that fields and settings take. Each reads a value and describes itself.
+
+No message here repeats text, which may be a secret: only numbers, durations and fixed words.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from ngnd.core.definitions.definition import Blank, Block, PartError
+from ngnd.core.problem import InvalidError
+from ngnd.core.suggest import did_you_mean
+from ngnd.core.units import parse_duration, parse_size
+
+MAX_TEXT = 131_000  # bytes; Linux takes no longer argument or variable
+MAX_LONG_TEXT = 1 << 20
+MAX_ITEMS = 1000
+MAX_DURATION = 100 * 365 * 86_400_000
+
+NO_BREAK_SPACE = "the line has a no-break space, as pasted text can; type a plain one"
+
+SHORT = 100  # characters of a value that is worth remembering
+
+Schema = dict[str, Any]
+
+
+class Kind(NamedTuple):
+    read: Callable[[Any, bool], Any]  # the value as written, and whether a person typed it
+    schema: Schema
+
+    def then(self, convert: Callable[[Any], Any]) -> Kind:
+        read = self.read
+        return Kind(lambda raw, typed: convert(read(raw, typed)), self.schema)
+
+    def remembered(self) -> Kind:
+        """For a value that cannot change and that many tasks write alike: it is read only once."""
+        read = self.read
+        read_key = lru_cache(maxsize=256, typed=True)(read)
+
+        def read_once(raw: Any, typed: bool) -> Any:
+            is_small = type(raw) is int or (type(raw) is str and len(raw) <= SHORT)
+            return read_key(raw, typed) if is_small else read(raw, typed)
+
+        return Kind(read_once, self.schema)
+
+
+# An equal value that was seen lately, so that thousands of tasks hold one copy of it.
+shared: Callable[[Any], Any] = lru_cache(maxsize=512)(lambda value: value)
+
+
+def is_blank(raw: object) -> bool:
+    return raw is None or type(raw) is Blank
+
+
+def _shape(raw: object) -> str:
+    shapes = {dict: "a mapping", list: "a list", tuple: "a list", bool: "true or false"}
+    shapes |= {str: "text", int: "a number", float: "a fraction"}
+    return next((name for kind, name in shapes.items() if isinstance(raw, kind)), "this")
+
+
+def text(raw: object, typed: bool = True, limit: int = MAX_TEXT) -> str:
+    if type(raw) is str and len(raw) <= SHORT and raw.isprintable():
+        return shared(raw)  # type: ignore[no-any-return]
+    if type(raw) is int and abs(raw) < 1 << 64:
+        return str(raw)
+    if not isinstance(raw, str):
+        raise InvalidError(f"needs text, not {_shape(raw)}; put the value in quotes")
+    if "\0" in raw:
+        raise InvalidError("has a NUL character; take it out")
+    try:
+        size = len(raw) if raw.isascii() else len(raw.encode())
+    except UnicodeEncodeError:
+        raise InvalidError("is not valid Unicode; save it as UTF-8") from None
+    if size > limit:
+        raise InvalidError(f"is over {limit:,} bytes; keep it in a file of its own")
+    return str(raw)
+
+
+def line(raw: object, typed: bool = True) -> str:
+    value = text(raw, limit=8192)
+    if not value.strip():
+        raise InvalidError("is empty; give it a value, or leave it out")
+    if not value.isprintable():
+        raise InvalidError("has a line break or an invisible character; take it out")
+    return value
+
+
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True)
+_TRUTH |= dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def flag(raw: object, typed: bool = True) -> bool:
+    if isinstance(raw, str | int) and (word := str(raw).strip().lower()) in _TRUTH:
+        return _TRUTH[word]
+    raise InvalidError("must be true or false")
+
+
+def _number(raw: object) -> int | None:
+    if isinstance(raw, str):
+        return int(raw) if re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", raw) else None
+    if isinstance(raw, float) and raw.is_integer():
+        raw = int(raw)
+    return raw if type(raw) is int and abs(raw) < 10**18 else None
+
+
+def integer(least: int, most: int) -> Kind:
+    def read(raw: object, typed: bool) -> int:
+        if (number := _number(raw)) is None or not least <= number <= most:
+            raise InvalidError(f"must be a whole number from {least} to {most}")
+        return number
+
+    return Kind(read, {"type": "integer", "minimum": least, "maximum": most})
+
+
+def _quantity(parse: Callable[[str], int], units: str, fault: Callable[[int], str | None]) -> Kind:
+    """A number with its unit, or in a row a bare one. `units` are the two to suggest."""
+
+    def read(raw: object, typed: bool) -> int:
+        amount = _number(raw)
+        if amount is None:
+            amount = parse(line(raw).strip())
+        elif typed and amount > 0:
+            advice = " or ".join(f"{amount}{unit}" for unit in units)
+            raise InvalidError(f"{amount} has no unit; write {advice}")
+        if message := fault(amount):
+            raise InvalidError(message)
+        return amount
+
+    return Kind(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"}).remembered()
+
+
+def duration(least: int = 1) -> Kind:
+    def fault(millis: int) -> str | None:
+        return None if least <= millis <= MAX_DURATION else f"must be from {least}ms to 100 years"
+
+    return _quantity(parse_duration, "sm", fault)
+
+
+def size(least: int, most: int = 1 << 60) -> Kind:
+    def fault(count: int) -> str | None:
+        if count < least:
+            return f"must be at least {least:,} bytes"
+        return f"must be at most {most:,} bytes" if count > most else None
+
+    return _quantity(parse_size, "MG", fault)
+
+
+def choice(*words: str) -> Kind:
+    known = {word.lower(): word for word in words}
+
+    def read(raw: object, typed: bool) -> str:
+        word = raw.strip().lower() if isinstance(raw, str) else ""
+        if word not in known:
+            listed = " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+            raise InvalidError(f"must be {listed}{did_you_mean(word, words)}")
+        return known[word]
+
+    return Kind(read, {"enum": list(words)})
+
+
+def or_none(kind: Kind) -> Kind:
+    """`none` turns off what a default would turn on."""
+
+    def read(raw: object, typed: bool) -> Any:
+        is_none = isinstance(raw, str) and raw.strip().lower() == "none"
+        return None if is_none else kind.read(raw, typed)
+
+    return Kind(read, {"anyOf": [kind.schema, {"const": "none"}]})
+
+
+def items(kind: Kind, raw: Any, typed: bool, most: int = MAX_ITEMS) -> tuple[Any, ...]:
+    if not isinstance(raw, (list, tuple)):
+        raise InvalidError(f"needs a list, not {_shape(raw)}; write it as [a, b]")
+    if len(raw) > most:
+        raise InvalidError(f"has over {most:,} items")
+    found = []
+    try:
+        for item in raw:
+            found.append(kind.read(item, typed))
+    except InvalidError as error:
+        raise PartError.below(len(found), error) from None
+    return tuple(found)
+
+
+def some(kind: Kind) -> Kind:
+    """One value or a list of them, less repeats."""
+
+    def read(raw: object, typed: bool) -> tuple[Any, ...]:
+        if isinstance(raw, list | tuple):
+            return tuple(dict.fromkeys(items(kind, raw, typed)))
+        return (kind.read(raw, typed),)
+
+    return Kind(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema}]})
+
+
+def not_empty(values: Collection[Any]) -> Collection[Any]:
+    if not values:
+        raise InvalidError("is an empty list; name at least one, or leave it out")
+    return values
+
+
+def either(plain: Kind, mapping: Kind) -> Kind:
+    """A short form, or a mapping that spells it out."""
+
+    def read(raw: object, typed: bool) -> Any:
+        return (mapping if isinstance(raw, dict) else plain).read(raw, typed)
+
+    return Kind(read, {"anyOf": [plain.schema, mapping.schema]})
+
+
+def read_part(name: str | int, kind: Kind, raw: object, typed: bool) -> Any:
+    try:
+        return kind.read(raw, typed)
+    except InvalidError as error:
+        raise PartError.below(name, error) from None
+
+
+def repeats(raw: object) -> Iterator[PartError]:
+    if isinstance(raw, Block) and raw.repeats:
+        for name, again in raw.repeats.items():
+            where = f", on lines {raw.lines[name]} and {again}" if again else ""
+            yield PartError(_if_a_name(name), f"is given twice{where}; keep one", again or None)
+
+
+def _if_a_name(name: object) -> tuple[str, ...]:
+    """A slip of the pen can put a secret where a name belongs."""
+    return (name,) if isinstance(name, str) and re.fullmatch(r"[\w-]{1,40}", name) else ()
+
+
+def unknown(raw: object, name: object, known: Collection[str], hint: str = "") -> PartError:
+    at = raw.lines.get(str(name)) if isinstance(raw, Block) else None
+    if "\xa0" in str(name):
+        return PartError((), NO_BREAK_SPACE, at)
+    if not _if_a_name(name):
+        return PartError((), "this is not a known name; write `name: value`, with a space", at)
+    hint = hint or did_you_mean(str(name), known) or f"; there are {', '.join(known)}"
+    return PartError(_if_a_name(name), f"is not known{hint}", at)
+
+
+def read_field(name: str, kind: Kind, raw: object, typed: bool) -> Any:
+    if is_blank(raw) and (name, raw) not in (("cwd", "~"), ("description", "")):
+        raise PartError((name,), "has no value; give it one, or leave it out")
+    return read_part(name, kind, raw, typed)
+
+
+def record(parts: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
+    """A mapping with fixed names. In a row, null is the same as leaving a name out."""
+
+    def read(raw: object, typed: bool) -> dict[str, Any]:
+        if not isinstance(raw, dict):
+            raise InvalidError(f"needs a mapping of {', '.join(parts)}; not {_shape(raw)}")
+        for error in repeats(raw):
+            raise error
+        values = {}
+        for name, value in raw.items():
+            if name not in parts:
+                raise unknown(raw, name, parts)
+            if typed or value is not None:
+                values[name] = read_field(name, parts[name], value, typed)
+        for name in required:
+            if name not in values:
+                raise PartError((), f"needs `{name}`", getattr(raw, "line", None))
+        return values
+
+    schema = {"type": "object", "additionalProperties": False, "required": list(required)}
+    return Kind(read, schema | {"properties": {name: kind.schema for name, kind in parts.items()}})
+
+
+def variants(records: Mapping[str, Kind]) -> Kind:
+    """A mapping whose `type` says which record it is."""
+    types = choice(*records)
+
+    def read(raw: object, typed: bool) -> Any:
+        if not isinstance(raw, dict) or "type" not in raw:
+            raise InvalidError(f"needs a mapping with a `type`: {', '.join(records)}")
+        return records[read_part("type", types, raw["type"], typed)].read(raw, typed)
+
+    return Kind(read, {"anyOf": [kind.schema for kind in records.values()]})
+
+
+def named(pattern: str, rule: str, kind: Kind) -> Kind:
+    """A mapping whose names are the user's own."""
+
+    def read(raw: object, typed: bool) -> dict[str, Any]:
+        if not isinstance(raw, dict):
+            raise InvalidError(f"needs a mapping, not {_shape(raw)}; write NAME: value")
+        if len(raw) > MAX_ITEMS:
+            raise InvalidError(f"has over {MAX_ITEMS:,} names")
+        for error in repeats(raw):
+            raise error
+        for name, value in raw.items():
+            at = raw.lines.get(name) if isinstance(raw, Block) else None
+            if not isinstance(name, str) or not re.fullmatch(pattern, name):
+                raise PartError((), f"a name may have only {rule}; write NAME: value", at)
+            if value is None or (is_blank(value) and not value):
+                advice = 'quote a value that has , or # in it, and write "" for an empty one'
+                raise PartError((), f"a name has no value; {advice}", at)
+        return {text(name): read_part(name, kind, value, typed) for name, value in raw.items()}
+
+    schema = {"type": "object", "propertyNames": {"pattern": f"^{pattern}$"}}
+    return Kind(read, schema | {"additionalProperties": kind.schema})
+
+
+def web_url(raw: object, typed: bool = True) -> str:
+    url = line(raw).strip()
+    try:
+        parts = urlsplit(re.sub(r"\$\{\w+\}", "1", url))
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or " " in url:
+        raise InvalidError("is not a URL; write http://HOST/PATH or https://..., with no spaces")
+    return url
+
+
+def _header_value(raw: object, typed: bool) -> str:
+    value = text(raw, limit=16_384).strip()
+    if not re.fullmatch(r"[\t -~]*", value):
+        raise InvalidError("may have only ASCII on one line; encode the rest")
+    return value
+
+
+_SCALAR = {"type": ["string", "number", "boolean"]}
+TEXT = Kind(text, _SCALAR)
+LONG_TEXT = Kind(lambda raw, typed: text(raw, limit=MAX_LONG_TEXT), _SCALAR)
+LINE = Kind(line, {"type": "string", "minLength": 1})
+FLAG = Kind(flag, {"type": "boolean"}).remembered()
+URL = Kind(web_url, {"type": "string", "pattern": "^https?://"})
+HEADERS = named(
+    r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,200}", "letters, digits and -", Kind(_header_value, _SCALAR)
+)

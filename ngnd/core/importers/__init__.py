@@ -1,0 +1,1 @@
+"""Converting other schedulers' jobs into definitions."""

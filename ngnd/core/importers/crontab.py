@@ -1,0 +1,190 @@
+"""Reading a crontab as Debian's cron reads it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from ngnd.core.cron import fields
+from ngnd.core.cron.expression import parse_cron
+from ngnd.core.problem import InvalidError
+
+MAX_LINES = 10_000  # cron's own limit
+MAX_LINE = 10_000
+MAX_VARIABLES = 200
+_FIELDS = (
+    fields.MINUTE,
+    fields.HOUR,
+    fields.DATE,
+    fields.MONTH,
+    fields.WEEKDAY,
+)
+_SETTING = re.compile(r"""("[^"=]*"|'[^'=]*'|[^\s="']+)\s*=\s*(.*)""", re.ASCII)
+_WHOLE_FILE = "Debian's cron ignores a whole file for this"
+_NOT_OBEYED = {
+    "CRON_TZ": "Debian's cron ignores CRON_TZ and cronie obeys it; Debian's was assumed."
+    " If this comes from cronie, change `timezone` in the tasks below it",
+    "TZ": "TZ is passed to the jobs, but as under cron it does not move their schedule",
+    "RANDOM_DELAY": "Debian's cron ignores RANDOM_DELAY; for a delay, add `jitter`",
+    "MAILFROM": "MAILFROM is not carried over; to name a sender, use a mail channel with `from`",
+    "CONTENT_TYPE": "CONTENT_TYPE is not carried over; output is mailed as plain UTF-8 text",
+    "LOGNAME": "cron does not let LOGNAME be changed, so it is left out",
+}
+
+
+class Job(NamedTuple):
+    file: str
+    line: int
+    schedule: str
+    user: str
+    command: str
+    stdin: str
+    cut: bool  # a % ended the command
+    variables: Mapping[str, str]
+    comments: tuple[str, ...]  # the lines right above it
+
+
+class Remark(NamedTuple):
+    file: str
+    line: int
+    text: str
+    fatal: bool = False  # the line is not carried over
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {'not imported: ' * self.fatal}{self.text}"
+
+
+def read_crontab(text: str, file: str, user: str | None) -> Iterator[Job | Remark]:
+    """With no `user`, it is a system crontab: each line names its own."""
+    lines = text.replace("\r\n", "\n").split("\n")
+    if fault := _unreadable(text, lines):
+        yield Remark(file, 1, fault, fatal=True)
+        return
+    if "\r\n" in text:
+        yield Remark(file, 1, "CRLF line ends are read as plain ones; cron would have kept the CR")
+    variables: dict[str, str] = {}
+    comments: list[str] = []
+    for number, line in enumerate(lines, 1):
+        line = line.lstrip(" \t")
+        if line.startswith("#"):
+            comments.append(line)
+            continue
+        above, comments = tuple(comments), []
+        if not line.strip():
+            continue
+        notes = [f"the last line has no line end; {_WHOLE_FILE}"] * (number == len(lines))
+        try:
+            _check_text(line)
+            if setting := _SETTING.fullmatch(line):
+                variables = _set(variables, setting[1].strip("'\""), setting[2], notes)
+            else:
+                yield Job(file, number, *_job(line, user, notes), variables, above)
+        except InvalidError as error:
+            yield Remark(file, number, str(error), fatal=True)
+        else:
+            yield from (Remark(file, number, note) for note in notes)
+
+
+def _unreadable(text: str, lines: list[str]) -> str | None:
+    if "\0" in text:
+        return "this is not UTF-8 text (UTF-16, perhaps); save it as UTF-8"
+    if re.search("\r[^\n]", text) and len(lines) <= 2:
+        return "its lines end in a bare CR; save it with LF line ends"
+    if len(lines) > MAX_LINES + 1:
+        return f"it has over {MAX_LINES:,} lines, more than cron reads; split it"
+    return None
+
+
+def _check_text(line: str) -> None:
+    if len(line) > MAX_LINE:
+        raise InvalidError(f"the line is over {MAX_LINE:,} characters; move it into a script")
+    if re.search("[\ud800-\udfff]", line):
+        raise InvalidError("the line is not UTF-8; convert the file with iconv")
+
+
+def _set(variables: dict[str, str], name: str, text: str, notes: list[str]) -> dict[str, str]:
+    value = text.rstrip(" \t")
+    if not value:
+        notes.append(f'{name}= is read as empty; {_WHOLE_FILE}, and wants {name}=""')
+    elif value[0] in "'\"":
+        if value.find(value[0], 1) != len(value) - 1:
+            raise InvalidError(f"the quotes do not close at the end of the value; {_WHOLE_FILE}")
+        value = value[1:-1]
+        if value != value.rstrip():
+            notes.append(f"{name} keeps the blanks at its end, which Debian 12's cron drops")
+    elif re.search(r"\s#", value):
+        notes.append(f"the # and what follows are part of {name}, as under cron")
+    if re.search(r"\$[A-Za-z_{(]|(^|:)~", value):
+        notes.append(f"$ and ~ are not expanded in {name}, as under cron; write the value out")
+    if name in _NOT_OBEYED:
+        notes.append(_NOT_OBEYED[name])
+    if len(variables) >= MAX_VARIABLES and name not in variables:
+        raise InvalidError(f"there are over {MAX_VARIABLES} variables; move some into a script")
+    return variables if name == "LOGNAME" else variables | {name: value}
+
+
+def _job(line: str, user: str | None, notes: list[str]) -> tuple[str, str, str, str, bool]:
+    count = 1 if line.startswith("@") else 5
+    *head, rest = re.split(r"[ \t]+", line, maxsplit=count + (user is None))
+    if len(head) < count + (user is None) or not rest:
+        then = "a user, then a command" if user is None else "a command"
+        raise InvalidError(f"this is neither NAME=value nor five time fields and {then}")
+    schedule = _schedule(head[:count], notes)
+    if re.match(r"\*(\s|$|/[0-9])", rest if user else head[-1]):
+        raise InvalidError("there is a sixth time field; cron takes five")
+    command, stdin, cut = split_input(rest)
+    if not command.strip():
+        raise InvalidError("there is no command before the %")
+    if user and command.split()[0] == "root":
+        notes.append("the command starts with `root`; if that is its user, give --system")
+    return schedule, user or head[-1], command, stdin, cut
+
+
+def split_input(text: str) -> tuple[str, str, bool]:
+    """The command, its standard input, and whether a bare % parted them."""
+    parts = [""]
+    for token in re.findall(r"\\.?|%|[^\\%]+", text):
+        if token == "%":
+            parts.append("")
+        elif token == "\\%" or (token == "\\\\" and len(parts) == 1):
+            parts[-1] += token[1]
+        else:
+            parts[-1] += token
+    stdin = "\n".join(parts[1:])
+    if stdin and not stdin.endswith("\n"):
+        stdin += "\n"
+    command = parts[0].rstrip(" \t")
+    return parts[0] if command.endswith("\\") else command, stdin, len(parts) > 1
+
+
+def _schedule(texts: list[str], notes: list[str]) -> str:
+    if texts[0].lower() == "@reboot":
+        return "@reboot"
+    if len(texts) > 1:
+        texts = [_field(field, text, notes) for field, text in zip(_FIELDS, texts, strict=True)]
+    return parse_cron(" ".join(texts)).expression
+
+
+def _field(field: fields.Field, text: str, notes: list[str]) -> str:
+    """The field, written so that it means to us what it meant to cron."""
+    items = []
+    size = field.high - field.low + 1
+    for item in text.split(","):
+        span, slash, step = item.partition("/")
+        first, dash, last = span.partition("-")
+        if "#" in item or re.fullmatch(r"(?i)l\w*|\w+(?<!ju)(?<!apri)l", item):
+            raise InvalidError(f"Debian's cron has no L or #, so {item} did not mean what it says")
+        if slash and not dash and span != "*":
+            raise InvalidError(f"write {first}-{field.high}/{step} for {item}; {_WHOLE_FILE}")
+        if dash and fields.value_of(field, first) > fields.value_of(field, last):
+            notes.append(f"{field.name} range {span} runs backward, so it matched nothing")
+            continue
+        if step.isascii() and step.isdigit() and len(step) < 10 and int(step) > size:
+            once = first if dash else f"*/{size}"
+            notes.append(f"{field.name} {item} only ever matched its first value; see `every`")
+            item = once
+        items.append(item)
+    if not items:
+        raise InvalidError(f"{field.name} range {text} runs backward, so cron never matched it")
+    return ",".join(items)

@@ -1,0 +1,160 @@
+"""Turning a crontab's jobs into definitions that behave as they did, and saying where not."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ngnd.core.channels import MAILTO, find_channel
+from ngnd.core.definitions.definition import DefinitionError
+from ngnd.core.definitions.fields import build_task
+from ngnd.core.importers.crontab import Job
+from ngnd.core.locations import SERVICE_USER
+from ngnd.core.problem import InvalidError
+from ngnd.core.task import FileTarget, Origin, Task
+from ngnd.core.timing import Manual
+
+_SHELL = "/bin/sh"
+_PATH = "/usr/bin:/bin"
+# To name a task after its work: commands that only prepare, and words that run the next.
+_PREPARES = re.compile(r"\[\[?|test|cd|command|which|sleep|export|umask|source|\.|fi|\}|true")
+_RUNS_NEXT = re.compile(
+    r"if|then|else|!|\{|exec|env|nice|ionice|nohup|time|timeout|flock|sudo|chronic|run-parts"
+    r"|(ba|da|z)?sh|(python|php|perl|ruby|node)[0-9.]*|-.*|[0-9]+[smhd]?|\w+=.*|.*\.lock"
+)
+_GUARD = r"(^|[;&{]\s*)(test|\[\[?|command -v|which) [^;|]*&&"
+
+
+class Account(NamedTuple):
+    home: str | None = None  # if it exists
+    umask: int = 0o022
+
+
+class Host(NamedTuple):
+    """What cron took from the machine."""
+
+    timezone: str
+    variables: Mapping[str, str]  # that PAM gives to every job
+    accounts: Mapping[str, Account]  # of the users that exist
+    mailer: bool
+    anacron: bool
+
+
+def keys(jobs: Sequence[Job]) -> list[str]:
+    """A key for each, which does not depend on their order."""
+    stems = [_stem(job) for job in jobs]
+    found, taken = [""] * len(jobs), dict.fromkeys(stems, 0)
+    # Only twins are told apart by their variables, which may be secret and so are never hashed.
+    twins = [(sorted(job.variables.items()), job.stdin) for job in jobs]
+    for index in sorted(range(len(jobs)), key=twins.__getitem__):
+        stem = stems[index]
+        taken[stem] += 1
+        found[index] = stem if taken[stem] == 1 else f"{stem}-{taken[stem]}"
+    return found
+
+
+def _stem(job: Job) -> str:
+    digest = hashlib.sha256(f"{job.user}\n{job.schedule}\n{job.command}".encode()).hexdigest()
+    name = "-".join(re.findall("[A-Za-z0-9_]+", f"{job.user[:32]} {_program(job.command)[:40]}"))
+    return f"{name or 'job'}-{digest[:6]}"
+
+
+def _program(command: str) -> str:
+    for part in re.split(r"[;&|()]+", re.sub(r"\$\([^()]*\)|'[^']*'", "", command)):
+        names = (word.strip('"') for word in part.split())
+        for name in (name if "=" in name else name.rpartition("/")[2] for name in names):
+            if _PREPARES.fullmatch(name):
+                break
+            if name and not _RUNS_NEXT.fullmatch(name):
+                return re.sub(r"\.(sh|py|php|pl|rb|js)$", "", name)
+    return "job"
+
+
+def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
+    """Raises InvalidError for a job that no definition can stand for."""
+    # Cron's own variables hide PAM's. With no LANG it leaves the C locale, where we set UTF-8.
+    inherited = {
+        name: value
+        for name, value in host.variables.items()
+        if name not in ("HOME", "LOGNAME", "PATH", "SHELL")
+    }
+    env = {"SHELL": _SHELL, "PATH": _PATH, "LANG": "C", **inherited, **job.variables}
+    to, account = _recipients(job, host), host.accounts.get(job.user, Account())
+    fields = {
+        "key": key,
+        "schedule": job.schedule,
+        "timezone": job.schedule != "@reboot" and host.timezone,
+        "user": job.user,
+        "command": job.command,
+        "stdin": job.stdin,
+        "shell": env["SHELL"],
+        "cwd": env.get("HOME") or account.home,
+        "umask": account.umask != Account().umask and f"{account.umask:03o}",
+        "env": env,
+        "overlap": "allow",
+        "timeout": "none",
+        "allow_setuid": True,
+        "leftovers": "wait",
+        "notify": to and {"to": to, "output": True, "recovery": False},
+    }
+    fields = {name: value for name, value in fields.items() if value}
+    try:
+        build_task(fields, Origin("", ""))
+    except DefinitionError as error:
+        raise InvalidError(str(error.problems[0])) from None
+    return fields
+
+
+def _recipients(job: Job, host: Host) -> list[str]:
+    written = job.variables.get("MAILTO", job.user if host.mailer else "")
+    names = [MAILTO + address for address in written.replace(",", " ").split()]
+    for name in names:
+        find_channel(name, {})
+    return names
+
+
+def remarks(job: Job, host: Host) -> Iterator[str]:
+    """What cron did badly here, and what will look different from now on."""
+    command = job.command
+    if job.user not in host.accounts:
+        yield f"there is no user {job.user} on this host"
+    if job.cut and _unfinished(command):
+        yield "a % cuts the command short, so it is broken under cron too; cron wanted \\%"
+    if "/run/systemd/system" in command:
+        yield "it looks for systemd, most likely to do nothing there because a timer does its work"
+    if "/usr/sbin/anacron ||" in command and host.anacron:
+        yield "it does nothing while anacron is installed"
+    if re.search(_GUARD, command) and "||" not in command and not command.startswith("if "):
+        yield "when its test is false the run counts as failed; move the test to `condition`"
+    if re.search(r"[^&>]&\s*$", command):
+        yield "it goes into the background, so the run lasts for as long as that process does"
+
+
+def _unfinished(command: str) -> bool:
+    try:
+        shlex.split(command)
+    except ValueError:
+        return True
+    unclosed = command.count("(") > command.count(")") or command.count("`") % 2 == 1
+    return unclosed or re.search(r"\bdate\b[^;|&]* \+\S*$", command) is not None
+
+
+def doubles(tasks: Iterable[Task], jobs: Iterable[Job]) -> Iterator[tuple[Task, Job]]:
+    """Scheduled tasks whose command cron runs too, wherever each sends its output."""
+    by_command: dict[str, list[Job]] = {}
+    for job in jobs:
+        by_command.setdefault(_essence(job.command), []).append(job)
+    for task in tasks:
+        if task.enabled and isinstance(task.target, FileTarget) and task.timing != Manual():
+            argv = task.target.argv
+            command = argv[-1] if argv[-2:-1] == ("-c",) else shlex.join(argv)
+            for job in by_command.get(_essence(command), ()):
+                if task.user in (job.user, SERVICE_USER, None):  # those two: nobody chose
+                    yield task, job
+
+
+def _essence(command: str) -> str:
+    return re.sub(r"( ?[12&]?>>? ?[^ >]+){1,3}$", "", " ".join(command.split()))

@@ -1,0 +1,51 @@
+"""Where an embedded engine writes: nowhere, unless the program asks for a history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from ngnd.core.run import Pause, Run, TaskState
+from ngnd.core.task import Task
+from ngnd.core.timing import Instant
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+
+class NullStore:
+    """It keeps only the task files' stored keys, and those in memory."""
+
+    def __init__(self) -> None:
+        self._stored: dict[tuple[str, str], str | None] = {}
+
+    def claim(self, run: Run, done: Callable[[str | None], None]) -> None:
+        done(None)
+
+    def withdraw(self, run: Run, done: Callable[[], None]) -> None:
+        done()
+
+    def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
+        if done:
+            done()
+
+    def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
+        self._stored |= {
+            (run.task, item["key"]): item["value"] for item in records if "key" in item
+        }
+        done()
+
+    def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
+        done(self._stored.get((task, key)))
+
+    def save_task_state(
+        self, key: str, task_state: TaskState | None, next_at: Instant | None
+    ) -> None: ...
+
+    def define(self, task: Task, now: Instant) -> None: ...
+
+    def undefine(self, key: str) -> None: ...
+
+    def pause(self, key: str, pause: Pause | None) -> None: ...
+
+    def lock(self, name: str, holder: Run | None, now: Instant) -> None: ...

@@ -1,0 +1,99 @@
+"""The shared tables. Users query `ngn_fires`: see ngn-fleet(7). Times are Unix milliseconds."""
+
+from __future__ import annotations
+
+from ngnd.fleet.links import Link, LinkError
+
+OPEN = "status IN ('pending', 'running')"
+
+STEPS = [
+    [
+        # Each writer takes its turn by updating this one row, so that no two decide at once.
+        "CREATE TABLE ngn_fleet (turn BIGINT NOT NULL)",
+        "INSERT INTO ngn_fleet VALUES (0)",
+        """CREATE TABLE ngn_hosts (
+            member  TEXT PRIMARY KEY,  -- one scheduler, across its restarts
+            host    TEXT NOT NULL,
+            version TEXT NOT NULL,
+            seen_at BIGINT NOT NULL,
+            stopped INTEGER NOT NULL,
+            serial  BIGINT NOT NULL,
+            CONSTRAINT another_scheduler_has_this_identity CHECK (serial > 0)
+        )""",
+        """CREATE TABLE ngn_fires (
+            key           TEXT NOT NULL,
+            scheduled_for BIGINT NOT NULL,
+            last_for      BIGINT NOT NULL,  -- a skipped row can stand for a stretch of fires
+            fires         BIGINT NOT NULL DEFAULT 1,
+            trigger       TEXT NOT NULL,
+            status        TEXT NOT NULL,
+            reason        TEXT,
+            detail        TEXT,
+            skip_reason   TEXT,
+            host          TEXT NOT NULL,
+            run_id        BIGINT,  -- NULL while nobody has claimed it
+            attempt       INTEGER,
+            started_at    BIGINT,
+            ended_at      BIGINT,
+            exit_code     INTEGER,
+            signal        INTEGER,
+            member        TEXT,
+            process       TEXT,
+            claimed_at    BIGINT,
+            hold_until    BIGINT,
+            locks         TEXT,  -- a JSON list
+            kill          TEXT,  -- why its host is asked to end it
+            teller        TEXT,  -- of a lost run: '' until a process takes on telling of it
+            reported      INTEGER NOT NULL DEFAULT 0,  -- its own host has told how it ended
+            PRIMARY KEY (key, scheduled_for)
+        )""",
+        f"CREATE INDEX ngn_fires_open ON ngn_fires (key, scheduled_for) WHERE {OPEN}",
+        "CREATE INDEX ngn_fires_to_kill ON ngn_fires (member) WHERE kill IS NOT NULL",
+        "CREATE INDEX ngn_fires_to_tell ON ngn_fires (teller) WHERE teller IS NOT NULL",
+        "CREATE INDEX ngn_fires_by_time ON ngn_fires (scheduled_for)",
+        """CREATE TABLE ngn_tasks (
+            key             TEXT PRIMARY KEY,
+            pruned_until    BIGINT NOT NULL DEFAULT 0,  -- no fire up to here can be claimed again
+            failures        BIGINT NOT NULL DEFAULT 0,
+            last_success_at BIGINT,
+            ended_at        BIGINT,
+            member          TEXT,  -- who ended its latest fire, and in which turn
+            turn            BIGINT NOT NULL DEFAULT 0,
+            success_turn    BIGINT NOT NULL DEFAULT 0,  -- these two decide `after`
+            began_turn      BIGINT NOT NULL DEFAULT 0
+        )""",
+        """CREATE TABLE ngn_pauses (
+            key        TEXT PRIMARY KEY,
+            since      BIGINT,  -- NULL once resumed
+            until      BIGINT,
+            reason     TEXT,
+            changed_at BIGINT NOT NULL,
+            turn       BIGINT NOT NULL
+        )""",
+    ],
+]
+
+
+def version(link: Link) -> int:
+    [found] = link.exchange([], ["SELECT 1 AS found WHERE {has_schema}"], {})
+    if not found:
+        return 0
+    [[row]] = link.exchange([], ["SELECT max(version) AS version FROM ngn_schema"], {})
+    if row["version"] > len(STEPS):
+        raise LinkError("its tables are from a newer ngnd; upgrade this host")
+    return int(row["version"])
+
+
+def migrate(link: Link) -> None:
+    """Bring the tables up to date. Of hosts that race, one makes each step, whole."""
+    while (reached := version(link)) < len(STEPS):
+        claim = [
+            "{schema_lock}",
+            "CREATE TABLE IF NOT EXISTS ngn_schema (version INTEGER PRIMARY KEY)",
+            f"INSERT INTO ngn_schema VALUES ({reached + 1})",
+        ]
+        try:
+            link.exchange([*claim, *STEPS[reached]], [], {})
+        except LinkError:
+            if version(link) == reached:
+                raise
