@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 from ngnd.cli import output, times
 from ngnd.cli.terminal import STATUS_STYLES, columns, cut, one_line, paint
 from ngnd.core import words
+from ngnd.core.events import EventListener
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.core.timing import label
-from ngnd.engine.ports import EventListener
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message

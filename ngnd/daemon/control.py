@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ngnd.core import globs
+from ngnd.core.events import EventListener
 from ngnd.core.messages import MAX_MESSAGE, encode
 from ngnd.core.policy import NEVER
 from ngnd.core.problem import InvalidError, RefusedError, refuse_if_rejected
@@ -19,7 +20,6 @@ from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, TaskState
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.text import storable
-from ngnd.engine.ports import EventListener
 from ngnd.system import clock
 from ngnd.system.control import short_path
 from ngnd.system.credentials import peer_uid

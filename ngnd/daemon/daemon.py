@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, cast
 
 import ngnd
 from ngnd.core.definitions.reconcile import Change
+from ngnd.core.events import EventListener
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.run import Pause
 from ngnd.core.settings import Settings
@@ -24,7 +25,6 @@ from ngnd.daemon.journal_entries import JournalEntries
 from ngnd.daemon.status_line import StatusLine
 from ngnd.engine.engine import Engine
 from ngnd.engine.loop import Loop
-from ngnd.engine.ports import EventListener
 from ngnd.engine.state import EngineContext
 from ngnd.executor.host import HostCapabilities
 from ngnd.executor.pool import SupervisorPool

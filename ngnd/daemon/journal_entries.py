@@ -9,10 +9,10 @@ from __future__ import annotations
 import asyncio
 
 from ngnd.core import words
+from ngnd.core.events import EventListener
 from ngnd.core.run import PAUSED, Outcome, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.core.units import format_duration
-from ngnd.engine.ports import EventListener
 from ngnd.system import journal
 
 STARTED = "6e676e64a1f04c1b9d3e57c20b8a4101"

@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ngnd.core.events import EventListener
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.daemon import state_dir
 from ngnd.daemon.daemon import Daemon, DaemonMode
-from ngnd.engine.ports import EventListener
 from ngnd.executor.host import HostCapabilities, probe_host
 from ngnd.executor.pool import SupervisorPool
 from ngnd.system import journal, memory

@@ -6,11 +6,11 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from ngnd.core.events import EventListener
 from ngnd.core.problem import Problem
 from ngnd.core.run import ALL_TASKS, Outcome, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.engine.engine import Engine
-from ngnd.engine.ports import EventListener
 from ngnd.system import service
 
 SOON, REST = 0.2, 5.0  # seconds before a new line, and between two

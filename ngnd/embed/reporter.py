@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ngnd.core.events import EventListener
 from ngnd.core.run import MISSED, UNCLAIMED, Outcome, Run, TaskState
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant, label
@@ -21,7 +22,6 @@ from ngnd.embed.types import (
     health_error_event,
     moment,
 )
-from ngnd.engine.ports import EventListener
 from ngnd.engine.state import ScheduledTask
 from ngnd.system import clock
 

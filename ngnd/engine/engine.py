@@ -72,7 +72,7 @@ class Engine:
         scheduled.version = self.context.store.define(task, self.context.now())
         for key in _upstream(task):
             self._followers.setdefault(key, set()).add(scheduled)
-        self.context.tell("defined", task)
+        self.context.publish(lambda listener: listener.defined(task))
         if self._going:
             self._plan(scheduled)
         if was_enabled and not task.enabled:
@@ -92,7 +92,7 @@ class Engine:
         task_state.timing = task_state.boot = ""
         self.context.store.save_task_state(key, task_state, None)
         self.context.store.undefine(key)
-        self.context.tell("undefined", key)
+        self.context.publish(lambda listener: listener.undefined(key))
 
     def _sweep(self) -> None:
         """Drop what is left of removed tasks, once no clock step can bring their fires back."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from ngnd.core.events import EventListener as EventListener
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
 from ngnd.core.run import Outcome, Pause, Run, TaskState
@@ -84,28 +85,3 @@ class ClaimCoordinator(Protocol):
 
     def passed(self, task: Task, run: Run) -> None:
         """This scheduler wrote a skipped row for fires that it did not win."""
-
-
-class EventListener:
-    """Told what happens, on the engine's thread. It must return at once."""
-
-    def defined(self, task: Task) -> None:
-        """A task is new or has changed, or the engine has started with it."""
-
-    def undefined(self, key: str) -> None:
-        """A task is gone."""
-
-    def started(self, task: Task, run: Run) -> None:
-        """An attempt has started."""
-
-    def logged(self, task: Task, run: Run, records: Sequence[Message]) -> None:
-        """A run has written to its log."""
-
-    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
-        """A row is final, skipped ones too. Unless `run.retried`, so is its fire.
-
-        After a crash this may come a second time for one run id.
-        """
-
-    def overran(self, task: Task, run: Run) -> None:
-        """A run was still going when its task's next fire came. Once per run."""

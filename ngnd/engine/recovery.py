@@ -82,7 +82,11 @@ class AdoptingRunner(Runner):
         outcome = replace(outcome, status=run.status, reason=run.reason, detail=run.detail)
         if run.started_at and not run.retried and (to := context.coordinator_of(attempt.task)):
             to.release(attempt.task, run, outcome)
-        context.tell("ended", attempt.task, run, outcome, attempt.scheduled.task_state)
+        context.publish(
+            lambda listener: listener.ended(
+                attempt.task, run, outcome, attempt.scheduled.task_state
+            )
+        )
 
     def resumed(self, run_id: int, started_at: Instant) -> None:
         attempt = self._handled.get(run_id)

@@ -183,7 +183,12 @@ class Runner:
     def _announce(self, attempt: Attempt) -> None:
         attempt.scheduled.skipping = False
         self._write(attempt)
-        self._context.tell("started", attempt.task, attempt.run)
+        self._context.publish(lambda listener: listener.started(attempt.task, attempt.run))
+
+    def mark_overrun(self, attempt: Attempt) -> None:
+        if not attempt.overran:
+            attempt.overran = True
+            self._context.publish(lambda listener: listener.overran(attempt.task, attempt.run))
 
     def kill(self, attempt: Attempt, detail: str) -> None:
         attempt.last_try, attempt.called_off = True, detail
@@ -254,7 +259,9 @@ class Runner:
         )
         if due:
             run.retried = True
-            self._context.tell("ended", attempt.task, run, outcome, scheduled.task_state)
+            self._context.publish(
+                lambda listener: listener.ended(attempt.task, run, outcome, scheduled.task_state)
+            )
             self._retry(attempt, due)
             return
         attempt.lingering = outcome if lingers else None
@@ -321,7 +328,7 @@ class Runner:
         context.save_task_state(attempt.scheduled)
         if not attempt.lingering:
             self._release(attempt, run, outcome)
-        context.tell("ended", attempt.task, run, outcome, task_state)
+        context.publish(lambda listener: listener.ended(attempt.task, run, outcome, task_state))
 
     def _release(self, attempt: Attempt, run: Run, outcome: Outcome) -> None:
         if coordinator := self._context.coordinator_of(attempt.task, run.trigger):
@@ -371,7 +378,9 @@ class Runner:
             last = records[-1]["seq"]
             self._context.store.record(attempt.run, records, lambda: handle.stored(last))
             if lines := [record for record in records if record["op"] == "log"]:
-                self._context.tell("logged", attempt.task, attempt.run, lines)
+                self._context.publish(
+                    lambda listener: listener.logged(attempt.task, attempt.run, lines)
+                )
 
     def asked(self, run_id: int, request: Message) -> None:
         attempt = self._handled.get(run_id)

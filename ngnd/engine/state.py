@@ -6,14 +6,14 @@ import enum
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from ngnd.core.events import EventListener
 from ngnd.core.launch import RunHandle
 from ngnd.core.run import ALL_TASKS, MANUAL_CAUSES, Outcome, Pause, Run, RunCause, TaskState
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.engine.almanac import Almanac
-from ngnd.engine.ports import ClaimCoordinator, EventListener, Executor, Store
+from ngnd.engine.ports import ClaimCoordinator, Executor, Store
 from ngnd.engine.timers import Timer, TimerQueue
 
 log = logging.getLogger("ngnd")
@@ -123,10 +123,10 @@ class EngineContext:
     def save_task_state(self, scheduled: ScheduledTask) -> None:
         self.store.save_task_state(scheduled.task.key, scheduled.task_state, scheduled.next_due)
 
-    def tell(self, event: str, *arguments: Any) -> None:
+    def publish(self, deliver: Callable[[EventListener], None]) -> None:
+        """Deliver an event to each listener. One that raises affects neither the others nor us."""
         for listener in self.listeners:
             try:
-                if hear := getattr(listener, event, None):
-                    hear(*arguments)
+                deliver(listener)
             except Exception:
-                log.exception("a listener failed on %r", event)
+                log.exception("the listener %s failed", type(listener).__name__)

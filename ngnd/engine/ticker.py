@@ -174,9 +174,7 @@ class Ticker:
         for attempt in scheduled.fires:
             started = attempt.run.started_at
             if attempt.phase is Phase.RUNNING and started and started < owed_from:
-                if not attempt.overran:
-                    self._context.tell("overran", attempt.task, attempt.run)
-                attempt.overran = True
+                self._runner.mark_overrun(attempt)
 
     def settle_up(self, scheduled: ScheduledTask, until: Instant | None = None) -> None:
         """Strike a tick that has come but whose timer has not, before a change to its task."""

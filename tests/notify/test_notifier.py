@@ -15,13 +15,13 @@ import pytest
 
 from ngnd.core.channels import parse_channel
 from ngnd.core.definitions.fields import parse_defaults
+from ngnd.core.events import EventListener
 from ngnd.core.locations import project
 from ngnd.core.problem import SOURCE_KEY, Problem
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import FileTarget, Notify, Origin, Task
 from ngnd.core.timing import Manual
-from ngnd.engine.ports import EventListener
 from ngnd.notify import clerk, outbox, post, watch
 from ngnd.notify.notifier import Notifier
 from ngnd.system import clock

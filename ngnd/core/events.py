@@ -1,0 +1,40 @@
+"""The events that the engine publishes, as the methods of a listener."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ngnd.core.run import Outcome, Run, TaskState
+from ngnd.core.task import Task
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+
+class EventListener:
+    """The base class of everything that follows the engine. Override the events that you need.
+
+    Each method is called on the engine's thread, and must return at once.
+    """
+
+    def defined(self, task: Task) -> None:
+        """A task is new or has changed, or the engine has started with it."""
+
+    def undefined(self, key: str) -> None:
+        """A task has been removed."""
+
+    def started(self, task: Task, run: Run) -> None:
+        """A run has started."""
+
+    def logged(self, task: Task, run: Run, records: Sequence[Message]) -> None:
+        """A run has written to its log."""
+
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
+        """A run has ended or been skipped. Unless `run.retried`, that is its fire's outcome too.
+
+        After a crash this may be called a second time for one run id.
+        """
+
+    def overran(self, task: Task, run: Run) -> None:
+        """A run was still going when its task's next fire came. Called once per run."""
