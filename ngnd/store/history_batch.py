@@ -5,22 +5,24 @@ from __future__ import annotations
 import sqlite3
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ngnd.core.problem import Problem
-from ngnd.core.run import Run
 from ngnd.core.task import PythonTarget, Task
 from ngnd.core.text import storable
 from ngnd.core.timing import Instant, label
-from ngnd.store.ledger import Snapshot
+from ngnd.store.records import StoredPause, StoredRun
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-RUN_COLUMNS = [
-    each.name for each in fields(Run) if each.name not in ("version", "address", "holds")
-]
+# The keys of a `StoredRun` that are columns of `task_runs`.
+RUN_COLUMNS = (
+    *("id", "task", "scheduled_for", "trigger", "attempt", "retry_of", "retried", "fires"),
+    *("status", "reason", "detail", "skip_reason", "exit_code", "signal", "result"),
+    *("due_at", "started_at", "ended_at", "unit", "executor", "cpu_ms", "memory_peak"),
+)
 CHANGING = [name for name in RUN_COLUMNS if name not in ("id", "task", "trigger", "attempt")]
 # An outcome is never replaced, except that paused fires go on sharing their row.
 SAVE_RUN = f"""
@@ -79,10 +81,10 @@ class HistoryBatch:
     versions: list[Task] = field(default_factory=list)  # those replaced within this batch
     gone: set[str] = field(default_factory=set)
     task_states: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    runs: dict[int, Snapshot] = field(default_factory=dict)
+    runs: dict[int, StoredRun] = field(default_factory=dict)
     records: list[tuple[int, str, Sequence[Message]]] = field(default_factory=list)
     locks: dict[str, tuple[str, int, Instant] | None] = field(default_factory=dict)
-    pauses: dict[str, Snapshot | None] = field(default_factory=dict)
+    pauses: dict[str, StoredPause | None] = field(default_factory=dict)
     problems: Sequence[Problem] | None = None
     done: list[Callable[[], None]] = field(default_factory=list)
 
@@ -128,11 +130,11 @@ class HistoryBatch:
         for key, pause in self.pauses.items():
             db.execute("DELETE FROM pauses WHERE task = ?", (key,))
             if pause:
-                values = pause | {"key": key}
+                values = {**pause, "key": key}
                 db.execute("INSERT INTO pauses VALUES (:key, :since, :until, :reason)", values)
         if self.problems is not None:
             db.execute("DELETE FROM problems")
-            rows = ([_storable(part) for part in problem] for problem in self.problems)
+            rows = (_problem_row(problem) for problem in self.problems)
             db.executemany("INSERT INTO problems VALUES (?, ?, ?, ?, ?)", rows)
 
     def _write_tasks(self, db: sqlite3.Connection) -> None:
@@ -156,9 +158,19 @@ def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
     return task.key, *shown, origin.source, _storable(origin.file), origin.line, now, version
 
 
-def _storable_run(run: Snapshot, host: str) -> Snapshot:
-    texts = {name: _storable(run[name]) for name in ("detail", "skip_reason", "result")}
-    return run | texts | {"host": host}
+def _problem_row(problem: Problem) -> list[object]:
+    values = (problem.file, problem.line, problem.field, problem.message, problem.key)
+    return [_storable(value) for value in values]
+
+
+def _storable_run(run: StoredRun, host: str) -> dict[str, object]:
+    return {
+        **run,
+        "detail": _storable(run["detail"]),
+        "skip_reason": _storable(run["skip_reason"]),
+        "result": _storable(run["result"]),
+        "host": host,
+    }
 
 
 def _storable(value: Any) -> Any:

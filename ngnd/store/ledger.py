@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from dataclasses import dataclass, field, fields
-from operator import attrgetter
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Pause, Run, TaskState
+from ngnd.store.records import decode_pause, decode_run, decode_task_state
 from ngnd.system.sqlite import open_readonly, open_writable
 
 VERSION = 1
@@ -31,22 +31,7 @@ SCHEMA = f"""
     COMMIT;
 """
 
-Record = TypeVar("Record", Run, TaskState, Pause)
-Snapshot = dict[str, Any]
 Changes = dict[tuple[str, int | str], Any]  # by table and id; None deletes
-
-_NAMES = {kind: [each.name for each in fields(kind)] for kind in (Run, TaskState, Pause)}
-_GETTERS = {kind: attrgetter(*names) for kind, names in _NAMES.items()}
-
-
-def snapshot(record: Run | TaskState | Pause) -> Snapshot:
-    return dict(zip(_NAMES[type(record)], _GETTERS[type(record)](record), strict=True))
-
-
-def _revive(kind: type[Record], text: str) -> Record:
-    values: Snapshot = json.loads(text)
-    values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-    return kind(**values)
 
 
 @dataclass(slots=True)
@@ -76,22 +61,26 @@ class Ledger:
             self._keeper = open_readonly(path)
             self._keeper.execute("SELECT 1 FROM facts").fetchall()
             self.memory = self._read()
-        except (sqlite3.Error, ValueError) as error:
+        except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
             fix = "if it is damaged, move it away (pauses will be forgotten)"
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                 fix = f"it needs {2 * RESERVE >> 20} MB on its disk"
             raise RefusedError(f"{path}: {error}; {fix}") from None
 
     def _read(self) -> RecoveredState:
-        def table(name: str) -> list[tuple[Any, str]]:
-            return self._db.execute(f"SELECT id, value FROM {name} ORDER BY id").fetchall()
-
+        facts = self._read_table("facts")
+        task_states, pauses = self._read_table("standings"), self._read_table("pauses")
         return RecoveredState(
-            [_revive(Run, text) for _, text in table("runs")],
-            {key: _revive(TaskState, text) for key, text in table("standings")},
-            {key: _revive(Pause, text) for key, text in table("pauses")},
-            **{name: json.loads(text) for name, text in table("facts")},
+            runs=[decode_run(stored) for stored in self._read_table("runs").values()],
+            task_states={key: decode_task_state(stored) for key, stored in task_states.items()},
+            pauses={key: decode_pause(stored) for key, stored in pauses.items()},
+            last_id=facts.get("last_id", 0),
+            boot=facts.get("boot", ""),
         )
+
+    def _read_table(self, table: str) -> dict[Any, Any]:
+        rows = self._db.execute(f"SELECT id, value FROM {table} ORDER BY id")
+        return {key: json.loads(text) for key, text in rows}
 
     def write(self, changes: Changes, *, durable: bool) -> None:
         db = self._db

@@ -19,7 +19,8 @@ from ngnd.core.task import Task
 from ngnd.core.timing import Instant
 from ngnd.store.history import History, HistoryFile
 from ngnd.store.history_batch import HistoryBatch, digest
-from ngnd.store.ledger import Changes, Ledger, snapshot
+from ngnd.store.ledger import Changes, Ledger
+from ngnd.store.records import encode_pause, encode_run, encode_task_state
 from ngnd.system import clock, threads
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ class SqliteStore:
         open_ids = {run.id for run in memory.runs}
         self._last_id = memory.last_id = self.history.open(open_ids, memory.last_id)
         self._batch = Batch({("facts", "boot"): boot})
-        self._batch.history.pauses = {key: snapshot(each) for key, each in memory.pauses.items()}
+        self._batch.history.pauses = {
+            key: encode_pause(each) for key, each in memory.pauses.items()
+        }
         self._runs: dict[int, tuple[Run, bool]] = {}  # and whether it has a row
         self._task_states: dict[str, tuple[TaskState | None, Instant | None]] = {}
         self._keys: dict[tuple[str, str], Message] = {}  # stored keys on their way to the history
@@ -105,7 +108,7 @@ class SqliteStore:
         self._soon(0)
 
     def pause(self, key: str, pause: Pause | None) -> None:
-        taken = None if pause is None else snapshot(pause)
+        taken = None if pause is None else encode_pause(pause)
         self._batch.ledger["pauses", key] = self._batch.history.pauses[key] = taken
         self._soon(0, durable=True)
 
@@ -163,14 +166,14 @@ class SqliteStore:
         ledger, entries = batch.ledger, batch.history
         entries.now = clock.now()
         for run, has_row in self._runs.values():
-            ledger["runs", run.id] = taken = snapshot(run)
+            ledger["runs", run.id] = taken = encode_run(run)
             if run.id > self._last_id:
                 ledger["facts", "last_id"] = self._last_id = run.id
             if has_row:
                 entries.runs[run.id] = taken
                 self._unwritten[run.id] = self._unwritten.get(run.id, 0) + 1
         for key, (task_state, next_at) in self._task_states.items():
-            ledger["standings", key] = None if task_state is None else snapshot(task_state)
+            ledger["standings", key] = None if task_state is None else encode_task_state(task_state)
             if task_state:
                 entries.task_states[key] = (
                     next_at,

@@ -1,0 +1,166 @@
+"""The stored form of runs, task states and pauses.
+
+The keys below are a released format: they are the JSON keys in the ledger, and a run's are also
+columns of the history. Attributes can be renamed or moved freely, but keys cannot. To add a key,
+give it a default in its decoder, because older records lack it. Unknown keys are ignored.
+
+The ledger leaves out keys whose value is None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from ngnd.core.run import Pause, Reason, Run, RunCause, Status, TaskState
+from ngnd.core.timing import Instant
+
+OPEN_STATUSES = ("pending", "running")
+
+
+class StoredRun(TypedDict):
+    """A copy of a run under its stored names, safe to hand to another thread."""
+
+    id: int
+    task: str
+    scheduled_for: Instant
+    trigger: RunCause
+    attempt: int
+    retry_of: int | None
+    status: Status
+    reason: Reason | None
+    detail: str | None
+    skip_reason: str | None
+    fires: int
+    due_at: Instant
+    started_at: Instant | None
+    ended_at: Instant | None
+    exit_code: int | None
+    signal: int | None
+    result: str | None
+    unit: str | None
+    executor: str | None
+    cpu_ms: int | None
+    memory_peak: int | None
+    retried: bool
+    version: str | None
+    address: str | None
+    holds: Sequence[str]
+
+
+def encode_run(run: Run) -> StoredRun:
+    return {
+        "id": run.id,
+        "task": run.task,
+        "scheduled_for": run.scheduled_for,
+        "trigger": run.trigger,
+        "attempt": run.attempt,
+        "retry_of": run.retry_of,
+        "status": run.status,
+        "reason": run.reason,
+        "detail": run.detail,
+        "skip_reason": run.skip_reason,
+        "fires": run.fires,
+        "due_at": run.due_at,
+        "started_at": run.started_at,
+        "ended_at": run.ended_at,
+        "exit_code": run.exit_code,
+        "signal": run.signal,
+        "result": run.result,
+        "unit": run.unit,
+        "executor": run.executor,
+        "cpu_ms": run.cpu_ms,
+        "memory_peak": run.memory_peak,
+        "retried": run.retried,
+        "version": run.version,
+        "address": run.address,
+        "holds": run.holds,
+    }
+
+
+def decode_run(stored: StoredRun) -> Run:
+    return Run(
+        id=stored["id"],
+        task=stored["task"],
+        scheduled_for=stored["scheduled_for"],
+        trigger=stored["trigger"],
+        attempt=stored["attempt"],
+        retry_of=stored.get("retry_of"),
+        status=stored["status"],
+        reason=stored.get("reason"),
+        detail=stored.get("detail"),
+        skip_reason=stored.get("skip_reason"),
+        fires=stored["fires"],
+        due_at=stored["due_at"],
+        started_at=stored.get("started_at"),
+        ended_at=stored.get("ended_at"),
+        exit_code=stored.get("exit_code"),
+        signal=stored.get("signal"),
+        result=stored.get("result"),
+        unit=stored.get("unit"),
+        executor=stored.get("executor"),
+        cpu_ms=stored.get("cpu_ms"),
+        memory_peak=stored.get("memory_peak"),
+        retried=stored["retried"],
+        version=stored.get("version"),
+        address=stored.get("address"),
+        holds=tuple(stored["holds"]),
+    )
+
+
+class StoredTaskState(TypedDict):
+    """A copy of a task's state under its stored names."""
+
+    cursor: Instant
+    peak: Instant
+    timing: str
+    boot: str
+    failures: int
+    held_back: int
+    last_success_at: Instant | None
+    satisfied: Sequence[str]
+    paused_row: Sequence[int]  # empty, or the run's id, its first fire and its count of fires
+
+
+def encode_task_state(state: TaskState) -> StoredTaskState:
+    return {
+        "cursor": state.cursor,
+        "peak": state.peak,
+        "timing": state.timing,
+        "boot": state.boot,
+        "failures": state.failures,
+        "held_back": state.held_back,
+        "last_success_at": state.last_success_at,
+        "satisfied": state.satisfied,
+        "paused_row": state.paused_row,
+    }
+
+
+def decode_task_state(stored: StoredTaskState) -> TaskState:
+    return TaskState(
+        cursor=stored["cursor"],
+        peak=stored["peak"],
+        timing=stored["timing"],
+        boot=stored["boot"],
+        failures=stored["failures"],
+        held_back=stored["held_back"],
+        last_success_at=stored.get("last_success_at"),
+        satisfied=tuple(stored["satisfied"]),
+        paused_row=tuple(stored["paused_row"]),
+    )
+
+
+class StoredPause(TypedDict):
+    """A pause under its stored names."""
+
+    since: Instant
+    until: Instant | None
+    reason: str
+
+
+def encode_pause(pause: Pause) -> StoredPause:
+    return {"since": pause.since, "until": pause.until, "reason": pause.reason}
+
+
+def decode_pause(stored: StoredPause) -> Pause:
+    return Pause(since=stored["since"], until=stored.get("until"), reason=stored["reason"])

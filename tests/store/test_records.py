@@ -1,0 +1,40 @@
+"""The ledger's stored names, which do not depend on attribute names."""
+
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from ngnd.core.problem import RefusedError
+from ngnd.store.ledger import Ledger
+
+RELEASE = Path(__file__).parents[1] / "fixtures/0.1.0"
+
+
+def edit(path, script):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+
+
+def test_unknown_names_in_the_ledger_do_not_stop_start_up(project):
+    (project.root / ".ngn").mkdir()
+    ledger = shutil.copy(RELEASE / "ledger.sqlite", project.root / ".ngn")
+    for table in ("runs", "standings", "pauses"):
+        edit(ledger, f"UPDATE {table} SET value = json_set(value, '$.from_the_future', 1)")
+    edit(ledger, "INSERT INTO facts VALUES ('from_the_future', '1')")
+    for key in ("count", "held"):
+        project.write(f"tasks/{key}.yaml", "schedule: '@manual'\ncommand: 'true'")
+    project.start()
+    assert project.trigger("count")["id"] == 3
+    assert [run["id"] for run in project.runs("held")] == [2]
+    assert project.rows("SELECT task, reason FROM pauses") == [{"task": "count", "reason": "audit"}]
+
+
+@pytest.mark.parametrize("value", ["not json", "{}", "[]", "7"])
+def test_a_damaged_record_is_refused_with_a_fix(tmp_path, value):
+    ledger = shutil.copy(RELEASE / "ledger.sqlite", tmp_path)
+    edit(ledger, f"UPDATE runs SET value = '{value}'")
+    with pytest.raises(RefusedError, match="if it is damaged, move it away"):
+        Ledger(ledger)
