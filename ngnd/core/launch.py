@@ -14,15 +14,29 @@ if TYPE_CHECKING:
 
 
 class Launch(NamedTuple):
+    """What an executor needs in order to prepare one run."""
+
     task: Task
-    run: Run  # the executor fills in `executor`, `unit` and `address`
+    run: Run  # the engine's record, which an executor only reads
     next_at: Instant | None
     retry_until: Instant | None  # a failure before this time would be retried
     env: Mapping[str, str] | None = None  # of whoever asked for this run, to pass on
 
 
+class Placement(NamedTuple):
+    """Where an executor has put a run."""
+
+    executor: str | None
+    unit: str | None = None  # its systemd scope
+    address: str | None = None  # by which a later scheduler can adopt it
+
+
 class RunHandle(Protocol):
-    """The engine's grip on one prepared run. No method blocks, or calls back before it returns."""
+    """Controls one prepared run. No method blocks, or calls back before it returns."""
+
+    @property
+    def placement(self) -> Placement:
+        """The engine records this after `prepare`, and again on `ready`, when it is final."""
 
     def start(self, now: Instant) -> None:
         """Start the job. This is the tick's path: do the least that will do."""
@@ -55,12 +69,15 @@ class RunEvents(Protocol):
     def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
         """If it `lingers`, the work could not be stopped, and counts as running until `gone`."""
 
-    def gone(self, run_id: int) -> None: ...
+    def gone(self, run_id: int) -> None:
+        """The work of a run that lingered has stopped at last."""
 
     def prepare_failed(self, run_id: int) -> None:
         """A prepared run was lost before it started, and may be prepared again."""
 
 
 class AdoptionEvents(RunEvents, Protocol):
+    """What an executor tells the engine about a run that an earlier scheduler prepared."""
+
     def resumed(self, run_id: int, started_at: Instant) -> None:
         """A run that is being adopted had started."""

@@ -42,6 +42,7 @@ class Runner:
         launch = Launch(task, run, next_at, retry_until, attempt.env)
         self._handled[run.id] = attempt
         attempt.handle = self._context.executor.prepare(launch, self)
+        run.executor, run.unit, run.address = attempt.handle.placement
         if getattr(attempt.handle, "instant", False):
             self.ready(run.id)
 
@@ -62,7 +63,9 @@ class Runner:
     def ready(self, run_id: int) -> None:
         if (attempt := self._handled.get(run_id)) is None:
             return
-        handle = attempt.handle
+        handle, run = attempt.handle, attempt.run
+        assert handle
+        run.executor, run.unit, run.address = handle.placement
 
         def claimed(error: str | None) -> None:
             if attempt.handle is not handle:

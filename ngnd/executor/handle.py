@@ -10,10 +10,11 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ngnd.core.launch import RunEvents
+from ngnd.core.launch import Placement, RunEvents
 from ngnd.core.messages import Decoder, encode
 from ngnd.core.run import Outcome, Run
 from ngnd.core.spec import GO
+from ngnd.executor import wire
 from ngnd.system import spool
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ GET_READY = 80  # seconds; longer than a supervisor itself waits for an interpre
 class Supervised:
     def __init__(self, owner: SupervisedExecutor, run: Run, events: RunEvents) -> None:
         self.run = run
+        self.placement = Placement(run.executor, run.unit, run.address)
         self.address = run.address
         self.pid: int | None = None
         self.discarded = False
@@ -163,19 +165,21 @@ class Supervised:
         elif op == "ready":
             if self._patience:
                 self._patience.cancel()
-            self.run.address = self.address  # only now can a later daemon ask it what happened
+            # Only now can a later daemon ask it what happened.
+            self.placement = self.placement._replace(address=self.address)
             events.ready(run_id)
         elif op == "hello":
             self.on_hello(run_id, message["started_at"])
         elif op == "records":
-            events.recorded(run_id, message["items"])
+            if records := wire.decode_records(message):
+                events.recorded(run_id, records)
         elif op == "unstarted":
             self._over = True
             events.prepare_failed(run_id)
         elif op == "end":
             self._over = True
-            events.ended(run_id, Outcome(**message))
-        else:
+            events.ended(run_id, wire.decode_outcome(message))
+        elif op in wire.REQUEST_OPS:
             events.asked(run_id, {"op": op, **message})
         if self.heard:
             self.heard.set()

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ngnd.core.launch import Launch, RunEvents
+from ngnd.core.launch import Launch, Placement, RunEvents
 from ngnd.core.run import Outcome, Reason, Run
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant, Manual, Millis
@@ -51,7 +51,6 @@ class InlineExecutor:
         return 0 if crowd < 8 else LEAD + crowd // 20
 
     def prepare(self, launch: Launch, events: RunEvents) -> _Call:
-        launch.run.executor = launch.run.address = INLINE
         return _Call(self, launch.task, launch.run.id, events)
 
     def adopt(self, run: Run, events: RunEvents) -> _Call:
@@ -87,6 +86,7 @@ class InlineExecutor:
 
 class _Call:
     instant = True  # it is ready as soon as it is made
+    placement = Placement(INLINE, address=INLINE)
 
     def __init__(
         self, executor: InlineExecutor, task: Task, run_id: int, events: RunEvents

@@ -34,12 +34,8 @@ class Move:
     alive: Callable[[], bool]
     done: Callable[[str | None], None]  # with the reason, if it got no scope
     since: float
+    unit: str
     tries: int = 0
-
-    @property
-    def unit(self) -> str:
-        assert self.launch.run.unit
-        return self.launch.run.unit
 
 
 class Scopes:
@@ -111,7 +107,7 @@ class Scopes:
                 self._finish(move, f"it failed to start; see journalctl -u {move.unit}")
             elif name == "UnitExists":  # another scheduler's
                 run = move.launch.run
-                run.unit = scope.unit_name(run.task, run.id, next(self._suffixes))
+                move.unit = scope.unit_name(run.task, run.id, next(self._suffixes))
                 self.place(move)
 
     def _finish(self, move: Move, refusal: str | None) -> None:

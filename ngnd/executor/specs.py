@@ -39,7 +39,7 @@ class ExecutorConfig:
     tail: int = TAIL
 
 
-def spec(launch: Launch, config: ExecutorConfig) -> Spec:
+def spec(launch: Launch, config: ExecutorConfig, unit: str | None) -> Spec:
     task, run = launch.task, launch.run
     target, limits, box = task.target, task.limits, task.sandbox
     plain = isinstance(target, FileTarget)
@@ -54,7 +54,7 @@ def spec(launch: Launch, config: ExecutorConfig) -> Spec:
     return Spec(
         key=task.key,
         run_id=run.id,
-        unit=run.unit,
+        unit=unit,
         address=None,
         spool=None,
         journal=config.journal,

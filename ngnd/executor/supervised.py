@@ -12,7 +12,7 @@ import os
 import socket
 from collections.abc import Callable
 
-from ngnd.core.launch import AdoptionEvents, Launch, RunEvents
+from ngnd.core.launch import AdoptionEvents, Launch, Placement, RunEvents
 from ngnd.core.run import Run
 from ngnd.core.task import FileTarget, Task
 from ngnd.executor import specs
@@ -54,9 +54,9 @@ class SupervisedExecutor:
 
     def prepare(self, launch: Launch, events: RunEvents) -> Supervised:
         run = launch.run
-        run.executor = self._host.executor
-        run.unit = scope.unit_name(run.task, run.id) if self._host.manager else None
+        unit = scope.unit_name(run.task, run.id) if self._host.manager else None
         handle = Supervised(self, run, events)
+        handle.placement = Placement(self._host.executor, unit)
         self._handles.add(handle)
         if not self._line:
             self.loop.call_soon(self._advance)
@@ -90,7 +90,14 @@ class SupervisedExecutor:
     def _place(self, handle: Supervised, launch: Launch) -> None:
         brief = functools.partial(self._brief, handle, launch)
         if self._scopes and handle.pid and handle.connected and not handle.discarded:
-            move = Move(launch, handle.pid, lambda: handle.connected, brief, self.loop.time())
+
+            def moved(refusal: str | None) -> None:
+                handle.placement = handle.placement._replace(unit=move.unit)
+                brief(refusal)
+
+            unit = handle.placement.unit
+            assert unit
+            move = Move(launch, handle.pid, lambda: handle.connected, moved, self.loop.time(), unit)
             self._scopes.place(move)
         else:
             brief(None)
@@ -110,7 +117,7 @@ class SupervisedExecutor:
         refusal = {"status": "failure", "reason": "spawn", "detail": detail} if no_scope else None
         own = {"address": handle.address, "spool": self.spool_of(handle), "refusal": refusal}
         try:
-            handle.brief({**specs.spec(launch, self.config), **own})
+            handle.brief({**specs.spec(launch, self.config, handle.placement.unit), **own})
         except OSError as error:
             handle.fail(f"no supervisor could be started: {error.strerror}")
 
@@ -188,8 +195,8 @@ class SupervisedExecutor:
         detail = "its supervisor died, so the job was killed and its outcome is unknown"
         if boot != self._boot:
             then("the host went down, so its outcome is unknown")
-        elif self._scopes and run.unit:
-            self._scopes.empty(run.unit, lambda: then(detail))
+        elif self._scopes and (unit := handle.placement.unit):
+            self._scopes.empty(unit, lambda: then(detail))
         else:
             killing = self.loop.run_in_executor(None, _kill_session, int(pid), run.id)
             killing.add_done_callback(lambda _: then(detail))

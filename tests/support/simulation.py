@@ -9,6 +9,7 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
+from ngnd.core.launch import Placement
 from ngnd.core.run import Outcome
 from ngnd.engine.engine import Engine
 from ngnd.engine.state import EngineContext
@@ -34,12 +35,13 @@ class Job:
     def __init__(self, sim, launch, events):
         self.sim, self.events, self.task, self.run = sim, events, launch.task, launch.run
         self.address = f"job-{next(sim.serial)}"
+        self.placement = Placement(None)
         self.record = self.outcome = None
         self.gone = False
 
     def become_ready(self):
         if not self.gone:
-            self.run.address = self.address
+            self.placement = Placement(None, address=self.address)
             self.events.ready(self.run.id)
 
     def start(self, now):
