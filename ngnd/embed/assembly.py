@@ -7,13 +7,13 @@ import contextlib
 import fcntl
 import os
 import socket
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ngnd.core.definitions.reconcile import Reconciler
 from ngnd.core.problem import SOURCE_KEY, InvalidError, Problem, RefusedError
 from ngnd.core.settings import Retention
-from ngnd.core.timing import Instant, Millis
+from ngnd.core.timers import TimerQueue
+from ngnd.core.timing import Instant
 from ngnd.embed import parts
 from ngnd.embed.custom_coordinator import CustomCoordinator
 from ngnd.embed.null_store import NullStore
@@ -25,7 +25,6 @@ from ngnd.embed.types import ScheduleStatus, moment
 from ngnd.engine.engine import Engine
 from ngnd.engine.loop import Loop
 from ngnd.engine.state import EngineContext
-from ngnd.engine.timers import Timer, TimerQueue
 from ngnd.runtime.results import describe
 from ngnd.system import clock
 from ngnd.system.identity import boot_id
@@ -37,26 +36,6 @@ if TYPE_CHECKING:
 FIRST_READ = 10.0  # seconds that start() waits for the source; the read goes on without it
 ADOPTION = 3.0
 POLL = 0.02  # seconds between looks at the runs in flight, while stopping
-
-
-class _CoarseTimerQueue(TimerQueue):
-    """Puts each tick off until a multiple of `step`."""
-
-    def __init__(self, step: Millis) -> None:
-        super().__init__()
-        self._step = step
-
-    def add(
-        self,
-        at: Instant,
-        action: Callable[[], None],
-        *,
-        precise: bool = False,
-        relative: bool = False,
-    ) -> Timer:
-        return super().add(
-            at + -at % self._step * precise, action, precise=precise, relative=relative
-        )
 
 
 class Assembly:
@@ -99,7 +78,7 @@ class Assembly:
             store=NullStore(),
             host=socket.gethostname(),
             listeners=[self._reporter],
-            timers=_CoarseTimerQueue(plan.tick) if plan.tick else TimerQueue(),
+            timers=TimerQueue(plan.tick),
         )
         state = self._open_history(context, plan.history) if plan.history else None
         self._engine = Engine(context)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ngnd.core.run import Run
+from ngnd.core.timers import Timer
 from ngnd.engine.state import Attempt, EngineContext
-from ngnd.engine.timers import Timer
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message

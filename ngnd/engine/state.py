@@ -11,10 +11,10 @@ from ngnd.core.events import EventListener
 from ngnd.core.launch import RunHandle
 from ngnd.core.run import ALL_TASKS, MANUAL_CAUSES, Outcome, Pause, Run, RunCause, TaskState
 from ngnd.core.task import Task
+from ngnd.core.timers import Timer, TimerQueue
 from ngnd.core.timing import Instant, Millis
 from ngnd.engine.almanac import Almanac
 from ngnd.engine.ports import ClaimCoordinator, Executor, Store
-from ngnd.engine.timers import Timer, TimerQueue
 
 log = logging.getLogger("ngnd")
 

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 from ngnd.core import policy
 from ngnd.core.run import RunCause
+from ngnd.core.timers import Timer
 from ngnd.core.timing import Calendar, FromEnd, Instant
 from ngnd.engine.runner import Runner
 from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
-from ngnd.engine.timers import Timer
 
 
 @dataclass(slots=True)
