@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import functools
 import json
 import os
 import re
+from http.client import HTTPException, IncompleteRead, InvalidURL
 from urllib.parse import quote, unquote, urlsplit
 
-from ngnd import __version__
 from ngnd.runtime.results import describe, storable
-from ngnd.runtime.transport import Transport
+from ngnd.system.http_client import HttpRequest, RequestRefusedError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,42 +20,46 @@ if TYPE_CHECKING:
     from ngnd.core.messages import JobContext, Message
     from ngnd.runtime.channel import Channel
 
-MAX_BODY = 64 << 10  # bytes of the response that are kept
-VARIABLE = r"\$\{(\w+)\}"
-URL_SYNTAX = "%/:@!$&'()*+,;=?[]"
+MAX_KEPT_BYTES = 64 << 10  # of the response's body
+_READ_BYTES = 64 << 10
+_SECRET_REFERENCE = r"\$\{(\w+)\}"
+_URL_SYNTAX = "%/:@!$&'()*+,;=?[]"
 # The library's own messages quote the URL or the header, which the history must not hold.
-UNSENDABLE = "the request cannot be sent: look for a line break or a stray sign in url and headers"
+_UNSENDABLE = "the request cannot be sent: look for a line break or a stray sign in url and headers"
 
 
-class ApiCall:
-    def __init__(self, brief: JobContext, channel: Channel) -> None:
+class ApiTarget:
+    """Builds an api target's request before the tick; `run` sends it and reports the outcome."""
+
+    def __init__(self, context: JobContext, channel: Channel) -> None:
         self._channel = channel
         self._secrets = channel.secrets
-        self._unknown: set[str] = set()
-        self._open: Callable[[], HTTPResponse] | None = None
-        with contextlib.suppress(ValueError):
-            self._open = self._build(brief["target"])
-        "".encode("idna")  # loads the codec ahead of the tick
+        self._unknown_names: set[str] = set()
+        self._request: HttpRequest | ValueError
+        try:
+            self._request = self._build_request(context["target"])
+        except ValueError as error:
+            self._request = error  # reported at the tick, as the run's outcome
 
     def run(self) -> int:
         outcome = self._send()
-        for name in sorted(self._unknown):
+        for name in sorted(self._unknown_names):
             self._channel.log("warning", f"${{{name}}} was sent as written: it is not in secrets")
         self._channel.send({"op": "outcome", **outcome})
-        return int(outcome["status"] != "success")
+        return 0 if outcome["status"] == "success" else 1
 
     def _send(self) -> Message:
-        from http.client import HTTPException, InvalidURL
-
         try:
-            if self._open is None:
-                raise ValueError
-            with self._open() as response:
-                result = self._read(response)
+            if isinstance(self._request, ValueError):
+                raise self._request
+            self._request.connect()
+            with self._request.send() as response:
+                result = self._read_result(response)
         except OSError as error:  # first, as a refused certificate is a ValueError too
             return {"status": "failure", "reason": "throw", "detail": describe(error)}
-        except (ValueError, InvalidURL):
-            return {"status": "failure", "reason": "spawn", "detail": UNSENDABLE, "retry": False}
+        except (ValueError, InvalidURL) as error:
+            detail = str(error) if isinstance(error, RequestRefusedError) else _UNSENDABLE
+            return {"status": "failure", "reason": "spawn", "detail": detail, "retry": False}
         except HTTPException as error:
             return {"status": "failure", "reason": "throw", "detail": describe(error)}
         if 200 <= response.status < 300:
@@ -68,65 +70,66 @@ class ApiCall:
         return {"status": "failure", "reason": "status", "detail": detail, "result": result}
 
     def _expand(self, text: str, escape: Callable[[str], str] = str) -> str:
+        """`text` with each `${NAME}` replaced by that secret."""
+
         def value(match: re.Match[str]) -> str:
             if match[1] in self._secrets:
                 return escape(self._secrets[match[1]])
-            self._unknown.add(match[1])
+            self._unknown_names.add(match[1])
             return match[0]
 
-        return re.sub(VARIABLE, value, text)
+        return re.sub(_SECRET_REFERENCE, value, text)
 
-    def _build(self, target: Message) -> Callable[[], HTTPResponse]:
-        url, login = self._locate(target["url"])
-        body = None if target["body"] is None else self._expand(target["body"])
-        data = None if body is None else os.fsencode(body)
-        headers = {"User-Agent": f"ngnd/{__version__}"}
-        if login is not None:
-            headers["Authorization"] = "Basic " + base64.b64encode(login).decode()
-        if body is not None:
-            headers["Content-Type"] = _content_type(body)
+    def _build_request(self, target: Message) -> HttpRequest:
+        url = self._expand_url(target["url"])
+        headers, body = {}, None
+        if target["body"] is not None:
+            text = self._expand(target["body"])
+            headers["Content-Type"] = _content_type(text)
+            body = os.fsencode(text)
         for name, value in target["headers"]:
-            headers[name.title()] = os.fsencode(self._expand(value)).decode("latin-1")
-        return functools.partial(Transport(url).open, target["method"] or "POST", headers, data)
+            # http.client encodes a header as Latin-1, so this makes it send our bytes.
+            headers[name] = os.fsencode(self._expand(value)).decode("latin-1")
+        return HttpRequest(target["method"] or "POST", url, headers, body)
 
-    def _locate(self, template: str) -> tuple[str, bytes | None]:
-        """The URL less its login, and that. A secret is escaped to suit the part that it is in."""
-        if whole := re.match(VARIABLE, template):
-            template = self._expand(whole[0]) + template[whole.end() :]
+    def _expand_url(self, template: str) -> str:
+        """A secret is escaped to suit its part of the URL. One at the start is a URL itself."""
+        if leading := re.match(_SECRET_REFERENCE, template):
+            template = self._expand(leading[0]) + template[leading.end() :]
         parts = urlsplit(template)
-        login, at, host = parts.netloc.rpartition("@")
-        if parts.scheme not in ("http", "https") or not host:
-            raise ValueError
-        rest = self._expand(parts.path, lambda secret: quote(secret, "/:@"))
+        login, at_sign, host = parts.netloc.rpartition("@")
+        login = quote(self._expand(unquote(login)), ":")
+        path = self._expand(parts.path, lambda secret: quote(secret, "/:@"))
         if parts.query:
-            rest += "?" + self._expand(parts.query, lambda secret: quote(secret, ""))
-        host = self._expand(host).encode("idna").decode()
-        login = self._expand(unquote(login if ":" in login else login + ":"))
-        return f"{parts.scheme}://{host}{quote(rest, URL_SYNTAX)}", login.encode() if at else None
+            path += "?" + self._expand(parts.query, lambda secret: quote(secret, ""))
+        return f"{parts.scheme}://{login}{at_sign}{self._expand(host)}{quote(path, _URL_SYNTAX)}"
 
-    def _read(self, response: HTTPResponse) -> object:
-        from http.client import IncompleteRead
-
-        body = response.read(MAX_BODY)
+    def _read_result(self, response: HTTPResponse) -> object:
+        body = response.read(MAX_KEPT_BYTES)
         size = len(body)
         # Read to the end: hanging up early may cancel the work that the server is doing.
-        while more := response.read(1 << 16):
+        while more := response.read(_READ_BYTES):
             size += len(more)
         if response.length:
             raise IncompleteRead(body, response.length)
         text = body.decode(errors="replace")
-        if size > MAX_BODY:
-            self._channel.log("warning", f"kept the first {MAX_BODY} of {size} bytes of response")
-            return self._without_cut_secret(text)
+        if size > MAX_KEPT_BYTES:
+            warning = f"kept the first {MAX_KEPT_BYTES} of {size} bytes of response"
+            self._channel.log("warning", warning)
+            return self._drop_partial_secret(text)
         if response.headers.get_content_type().endswith("json"):
             with contextlib.suppress(ValueError, RecursionError):
                 return storable(json.loads(text))
         return text or None
 
-    def _without_cut_secret(self, text: str) -> str:
-        """Masking knows a whole secret only, so drop what may be the start of one."""
-        starts = (each[:end] for each in self._secrets.values() for end in range(len(each)))
-        return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
+    def _drop_partial_secret(self, text: str) -> str:
+        """Masking finds only whole secrets, so drop an ending that may be the start of one."""
+        longest = 0
+        for secret in self._secrets.values():
+            for length in range(longest + 1, len(secret)):
+                if text.endswith(secret[:length]):
+                    longest = length
+        return text[: len(text) - longest]
 
 
 def _content_type(body: str) -> str:

@@ -37,9 +37,10 @@ def main() -> int:
 def _prepare(brief: JobContext, channel: Channel) -> Callable[[], int]:
     kind = brief["target"]["type"]
     if kind == "api":
-        from ngnd.runtime.api import ApiCall
+        _skip_tls_if_unused(brief["target"]["url"])
+        from ngnd.runtime.api import ApiTarget
 
-        return ApiCall(brief, channel).run
+        return ApiTarget(brief, channel).run
     if kind == "handler":
         from ngnd.runtime.handler import Handler
 
@@ -47,3 +48,10 @@ def _prepare(brief: JobContext, channel: Channel) -> Callable[[], int]:
     from ngnd.runtime.task_file import TaskFile
 
     return TaskFile(brief, channel).run
+
+
+def _skip_tls_if_unused(url: str) -> None:
+    """`http.client` loads OpenSSL if it can, which takes longer than a plain request does."""
+    has_proxy = any(name.lower() == "http_proxy" for name in os.environ)
+    if url.startswith("http://") and not has_proxy:
+        sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # makes `import ssl` fail

@@ -15,21 +15,24 @@ from ngnd.system import web
 
 
 class HttpSource:
+    """A source that fetches a JSON list of definitions with a GET at each poll."""
+
     def __init__(
         self, url: str, headers: Mapping[str, str] | None = None, timeout: Millis = 10_000
     ) -> None:
-        self._url, self._seconds = url, timeout / 1000
+        self._url = url
+        self._timeout_s = timeout / 1000
         # Uncompressed, so that the limit on size is one on memory too.
         self._headers = {"Accept": "application/json", "Accept-Encoding": "identity"}
         self._headers |= headers or {}
 
     def read(self) -> list[Any]:
-        return [*map(read_json, self.read_packed())]
+        return [read_json(entry) for entry in self.read_packed()]
 
     def read_packed(self) -> list[str]:
         """Each entry's JSON."""
-        with web.request(self._url, self._headers, None, self._seconds) as response:
-            body = _body(response)
+        with web.request(self._url, self._headers, None, self._timeout_s) as response:
+            body = _read_body(response)
         try:
             entries = list(islice(json_items(body.decode("utf-8-sig")), MAX_ROWS + 1))
         except UnicodeDecodeError:
@@ -39,7 +42,7 @@ class HttpSource:
         return entries
 
 
-def _body(response: HTTPResponse) -> bytes:
+def _read_body(response: HTTPResponse) -> bytes:
     if response.status != 200:
         moved = "; redirects are not followed" if 300 <= response.status < 400 else ""
         raise InvalidError(f"the server answered with status {response.status}{moved}")
