@@ -75,20 +75,18 @@ def remark_if_last_good(task: Row, problems: Sequence[Problem]) -> None:
 
 
 def as_row(task: Task, now: int) -> Row:
-    from ngnd.core.timing import Calendar, label
-
     row = {
         "key": task.key,
         "defined": 1,
         "enabled": int(task.enabled),
         "description": task.description,
-        "schedule": label(task.timing),
+        "schedule": task.timing.label,
         "timezone": task.timezone,
         "source": task.origin.source,
         "file": task.origin.file,
         "line": task.origin.line,
     }
-    calendar = task.timing if task.enabled and isinstance(task.timing, Calendar) else None
+    calendar = task.timing.calendar if task.enabled else None
     return row | {"next_at": calendar and calendar.first_after(now)}
 
 
@@ -98,9 +96,9 @@ def _next_at(task: Row, now: int) -> int | None:
 
 @cache
 def _first_fire(schedule: str, timezone: str, now: int) -> int | None:
-    from ngnd.core.cron.expression import from_label
+    from ngnd.core.triggers.registry import calendar_from_label
 
-    calendar = from_label(schedule, timezone)
+    calendar = calendar_from_label(schedule, timezone)
     return calendar.first_after(now) if calendar else None
 
 

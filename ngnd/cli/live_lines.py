@@ -18,7 +18,6 @@ from ngnd.core import words
 from ngnd.core.events import EventListener
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.task import Task
-from ngnd.core.timing import label
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -53,7 +52,7 @@ class LiveLines(EventListener):
         news = "changed" if task.key in self.tasks else "added"
         self.tasks[task.key] = task
         if self._thread.is_alive():
-            when = words.schedule(label(task.timing), task.timezone) if task.enabled else "disabled"
+            when = words.schedule(task.timing.label, task.timezone) if task.enabled else "disabled"
             self._say(_line("•", task.key, one_line(f"{news}: {when}")))
 
     def undefined(self, key: str) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from ngnd.core.timing import Millis, Timing
+from ngnd.core.timing import Millis
+from ngnd.core.triggers.base import Trigger
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -96,7 +97,7 @@ class Origin:
 @dataclass(frozen=True, kw_only=True)
 class Task:
     key: str
-    timing: Timing
+    timing: Trigger
     target: Target
     origin: Origin = Origin("", "")
     # JSON for the history, {field: [value as written, where it was set]}, with secrets left out.

@@ -6,6 +6,11 @@ import re
 
 from ngnd.core.problem import InvalidError
 
+SECOND_MS = 1000
+MINUTE_MS = 60 * SECOND_MS
+HOUR_MS = 60 * MINUTE_MS
+DAY_MS = 24 * HOUR_MS
+
 _TIME_UNITS = {
     name: millis
     for names, millis in {

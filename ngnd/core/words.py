@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ngnd.core.cron.description import describe
 from ngnd.core.units import format_duration
 
 Row = Mapping[str, Any]  # of the history
@@ -55,10 +54,11 @@ def relative(at: int | None, now: int) -> str:
 
 def schedule(label: str, timezone: str) -> str:
     """`tasks.schedule` in words."""
-    if label.startswith(("every ", "after ")):
-        return label
-    is_plain = timezone == "UTC" or label in ("@reboot", "@manual")
-    return describe(label) if is_plain else f"{describe(label)} ({timezone})"
+    # Imported here, since most commands print no schedule and should start without the triggers.
+    from ngnd.core.triggers.registry import trigger_from_label
+
+    trigger = trigger_from_label(label, timezone)
+    return trigger.describe() if trigger else label
 
 
 def took(run: Row, now: int) -> str:

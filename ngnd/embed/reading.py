@@ -20,7 +20,6 @@ from ngnd.core.definitions.reconcile import Entry, Rejected, require_list
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import HandlerTarget, Task
-from ngnd.core.timing import After, FromEnd, Reboot
 from ngnd.embed import parts
 from ngnd.embed.plan import Plan
 from ngnd.embed.types import TaskDefinition
@@ -186,13 +185,13 @@ class _Loader(Loader):
 def _refusal(task: Task, plan: Plan) -> str | None:
     timing = task.timing
     if isinstance(task.target, HandlerTarget):
-        for field in UNENFORCED.intersection(json.loads(task.shown)):
-            return f"{field}: cannot be enforced on a handler inside the program; use a file target"
-    if isinstance(timing, Reboot) and not plan.history:
-        return "schedule: @reboot must remember the last boot; add .history(path)"
+        for name in UNENFORCED.intersection(json.loads(task.shown)):
+            return f"{name}: cannot be enforced on a handler inside the program; use a file target"
+    field = timing.field.name
+    if timing.must_remember and not plan.history:
+        return f"{field}: {timing.label} must remember {timing.must_remember}; add .history(path)"
     if plan.coordinator is None or isinstance(plan.coordinator, str) or task.each_host:
         return None
-    if isinstance(timing, FromEnd) or (isinstance(timing, After) and len(timing.keys) > 1):
-        field = "every" if isinstance(timing, FromEnd) else "after"
+    if timing.needs_fleet_state:
         return f"{field}: needs more than claim and release can tell; use a URL, or each_host"
     return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ngnd.core.events import EventListener
 from ngnd.core.run import MISSED, UNCLAIMED, Outcome, Run, TaskState
 from ngnd.core.task import HandlerTarget, Task
-from ngnd.core.timing import Instant, label
+from ngnd.core.timing import Instant
 from ngnd.embed.parts import BackgroundTasks, Caller
 from ngnd.embed.plan import Plan
 from ngnd.embed.types import (
@@ -109,7 +109,7 @@ class Reporter(EventListener):
         return TaskStatus(
             key=task.key,
             enabled=task.enabled,
-            expression=label(task.timing),
+            expression=task.timing.label,
             timezone=task.timezone,
             next_at=moment(due) if due and going else None,
             running=any(fire.run.started_at or fire.run.attempt > 1 for fire in scheduled.fires),

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from ngnd.core.problem import SOURCE_KEY
 from ngnd.core.run import Outcome, Reason, Run
 from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, Target, Task
-from ngnd.core.timing import Instant, label
+from ngnd.core.timing import Instant
 
 Duration = str | int | timedelta  # "30s", or a number of milliseconds
 CascadePolicy = Literal["drain", "stop", "keep"]
@@ -121,7 +121,7 @@ def health_error_event(key: str | None, now: Instant, detail: str, raw: object =
 def definition_of(task: Task) -> TaskDefinition:
     return TaskDefinition(
         key=task.key,
-        expression=label(task.timing),
+        expression=task.timing.label,
         target=_target(task.target),
         timezone=task.timezone,
         enabled=task.enabled,

@@ -9,7 +9,8 @@ from ngnd.core import policy
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS, PAUSED, Pause, Run, RunCause, TaskState
 from ngnd.core.task import FileTarget, Task
-from ngnd.core.timing import After, FromEnd, Instant, Manual, Millis, Reboot, label
+from ngnd.core.timing import Instant, Millis
+from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.engine.ports import Adopter
 from ngnd.engine.recovery import AdoptingRunner
 from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
@@ -70,7 +71,7 @@ class Engine:
         scheduled.task, scheduled.defined = task, True
         scheduled.jitter = policy.jitter_of(task, self.context.host)
         scheduled.version = self.context.store.define(task, self.context.now())
-        for key in _upstream(task):
+        for key in task.timing.upstream:
             self._followers.setdefault(key, set()).add(scheduled)
         self.context.publish(lambda listener: listener.defined(task))
         if self._going:
@@ -111,7 +112,7 @@ class Engine:
     def _unplan(self, scheduled: ScheduledTask) -> None:
         self._ticker.settle_up(scheduled)
         self._ticker.unplan(scheduled)
-        for key in _upstream(scheduled.task):
+        for key in scheduled.task.timing.upstream:
             self._followers.get(key, set()).discard(scheduled)
             if not self._followers.get(key):
                 self._followers.pop(key, None)
@@ -120,18 +121,18 @@ class Engine:
         task, task_state, now = scheduled.task, scheduled.task_state, self.context.now()
         if not self._schedules(task):
             return
-        timing = sys.intern(f"{label(task.timing)} {task.timezone}") if task.enabled else ""
+        timing = sys.intern(f"{task.timing.label} {task.timezone}") if task.enabled else ""
         if timing != task_state.timing:  # it owes nothing for the time before
             task_state.timing, task_state.cursor = timing, max(task_state.cursor, now)
             task_state.satisfied = ()
-        seen, at_boot = task_state.boot, task.enabled and isinstance(task.timing, Reboot)
-        task_state.boot = self.context.boot if at_boot else ""
-        if task.enabled:
-            self._ticker.plan(scheduled)
-        else:
+        if not task.enabled:
+            task_state.boot = ""
             self.context.save_task_state(scheduled)
-        if at_boot and seen != self.context.boot and (seen or new_boot):
-            self._fire_now(scheduled, "reboot")
+            return
+        cause = task.timing.on_load(task_state, self.context.boot, new_boot=new_boot)
+        self._ticker.plan(scheduled)
+        if cause:
+            self._fire_now(scheduled, cause)
 
     def _call_off(self, fires: Iterable[Attempt], why: str, *, kill: bool = False) -> None:
         for attempt in reversed(list(fires)):
@@ -144,7 +145,7 @@ class Engine:
     def recover(self, runs: Iterable[Run], adopter: Adopter) -> None:
         for run in runs:
             scheduled = self._scheduled_task(
-                Task(key=run.task, timing=Manual(), target=FileTarget(()))
+                Task(key=run.task, timing=ManualTrigger(), target=FileTarget(()))
             )
             self._runner.recover(scheduled, run, adopter)
 
@@ -222,7 +223,7 @@ class Engine:
         attempt = Attempt(
             scheduled, scheduled.task, self._run_now(scheduled, trigger), env=env, needs=needs
         )
-        if isinstance(scheduled.task.timing, FromEnd):
+        if scheduled.task.timing.gap_after_run_ms is not None:
             self._ticker.unplan(scheduled)
         if not attempt.is_manual:
             attempt.run.due_at += scheduled.jitter
@@ -298,47 +299,38 @@ class Engine:
     # What follows from a fire's end
 
     def _settled(self, scheduled: ScheduledTask, run: Run) -> None:
-        if (
-            run.ended_at
-            and isinstance(scheduled.task.timing, FromEnd)
-            and scheduled.task_state.timing
-        ):
-            scheduled.task_state.cursor = max(scheduled.task_state.cursor, run.ended_at)
+        task_state = scheduled.task_state
+        if task_state.timing and scheduled.task.timing.on_run_end(task_state, run):
             self.context.save_task_state(scheduled)
             if self._going and scheduled.defined and self._schedules(scheduled.task):
                 self._ticker.unplan(scheduled)
                 self._ticker.plan(scheduled)
-        failed = run.status == "failure" or (run.status == "skipped" and run.attempt > 1)
-        if failed or run.status == "success":
-            self._tell_followers(run, failed=failed)
+        self._tell_followers(run)
         if not self.open:
             self.on_idle()
 
-    def _tell_followers(self, run: Run, *, failed: bool) -> None:
+    def _tell_followers(self, run: Run) -> None:
         for scheduled in sorted(
             self._followers.get(run.task, ()), key=lambda scheduled: scheduled.task.key
         ):
             if not (scheduled.task.enabled and self._schedules(scheduled.task)):
                 continue
-            others = tuple(key for key in scheduled.task_state.satisfied if key != run.task)
-            scheduled.task_state.satisfied = others if failed else (*others, run.task)
+            reaction = scheduled.task.timing.on_upstream_end(scheduled.task_state, run)
+            if reaction is None:
+                continue
             self.context.save_task_state(scheduled)
-            if failed:
-                reason = f'"{run.task}" failed'
-                self._runner.miss(
-                    scheduled, self._run_now(scheduled, "after"), f"run {run.id}", reason
-                )
+            if reaction.skip_reason:
+                skipped = self._run_now(scheduled, "after")
+                self._runner.miss(scheduled, skipped, f"run {run.id}", reaction.skip_reason)
             self._follow(scheduled)
 
     def _follow(self, scheduled: ScheduledTask) -> None:
-        keys, satisfied = _upstream(scheduled.task), scheduled.task_state.satisfied
-        if not (keys and self._going and scheduled.defined and self._schedules(scheduled.task)):
+        task = scheduled.task
+        is_active = self._going and scheduled.defined
+        if not (task.timing.upstream and is_active and self._schedules(task)):
             return
-        # In a fleet, shared tasks may have succeeded elsewhere: one here is reason enough to ask.
         shared = self._shared_upstream(scheduled)
-        local = all(key in satisfied for key in keys if key not in shared)
-        if local and (not shared or any(key in satisfied for key in shared)):
-            scheduled.task_state.satisfied = ()
+        if task.timing.take_upstream_fire(scheduled.task_state, shared):
             self.context.save_task_state(scheduled)
             self._fire_now(scheduled, "after", needs=shared)
 
@@ -346,10 +338,6 @@ class Engine:
         shares = self.context.coordinator_of
         return tuple(
             key
-            for key in _upstream(scheduled.task)
+            for key in scheduled.task.timing.upstream
             if shares(scheduled.task) and key in self.tasks and shares(self.tasks[key].task)
         )
-
-
-def _upstream(task: Task) -> tuple[str, ...]:
-    return task.timing.keys if isinstance(task.timing, After) else ()

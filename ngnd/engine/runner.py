@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ngnd.core import policy
 from ngnd.core.launch import Launch
 from ngnd.core.run import CANCELLED, MISSED, PAUSED, UNCLAIMED, Outcome, Run
-from ngnd.core.timing import Calendar, Instant
+from ngnd.core.timing import Instant
 from ngnd.engine.admission import Admission
 from ngnd.engine.locks import JobLocks, Locks
 from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
@@ -47,18 +47,16 @@ class Runner:
             self.ready(run.id)
 
     def _next_due(self, attempt: Attempt) -> Instant | None:
-        scheduled, timing, run = attempt.scheduled, attempt.scheduled.task.timing, attempt.run
-        if (
-            run.trigger == "once"
-            or not isinstance(timing, Calendar)
-            or not scheduled.task_state.timing
-        ):
+        scheduled, run = attempt.scheduled, attempt.run
+        calendar = scheduled.task.timing.calendar
+        if run.trigger == "once" or calendar is None or not scheduled.task_state.timing:
             return None
         if run.trigger == "catch_up" or attempt.is_manual:
             return (
-                timing.first_after(max(run.due_at, scheduled.task_state.cursor)) + scheduled.jitter
+                calendar.first_after(max(run.due_at, scheduled.task_state.cursor))
+                + scheduled.jitter
             )
-        return self._context.almanac.first_after(timing, run.scheduled_for) + scheduled.jitter
+        return calendar.first_after(run.scheduled_for) + scheduled.jitter
 
     def ready(self, run_id: int) -> None:
         if (attempt := self._handled.get(run_id)) is None:

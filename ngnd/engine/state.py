@@ -13,7 +13,6 @@ from ngnd.core.run import ALL_TASKS, MANUAL_CAUSES, Outcome, Pause, Run, RunCaus
 from ngnd.core.task import Task
 from ngnd.core.timers import Timer, TimerQueue
 from ngnd.core.timing import Instant, Millis
-from ngnd.engine.almanac import Almanac
 from ngnd.engine.ports import ClaimCoordinator, Executor, Store
 
 log = logging.getLogger("ngnd")
@@ -100,7 +99,6 @@ class EngineContext:
     task_states: dict[str, TaskState] = field(default_factory=dict)
     pauses: dict[str, Pause] = field(default_factory=dict)
     timers: TimerQueue = field(default_factory=TimerQueue)
-    almanac: Almanac = field(default_factory=Almanac)
 
     def new_id(self) -> int:
         self.last_id += 1

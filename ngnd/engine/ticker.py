@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from ngnd.core import policy
 from ngnd.core.run import RunCause
 from ngnd.core.timers import Timer
-from ngnd.core.timing import Calendar, FromEnd, Instant
+from ngnd.core.timing import Instant
 from ngnd.engine.runner import Runner
 from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
 
@@ -57,10 +57,7 @@ class Ticker:
             task_state.peak, task_state.cursor = task_state.cursor, now
         elif task_state.cursor < task_state.peak <= now:  # the correction was the mistake
             task_state.peak, task_state.cursor = 0, task_state.peak
-        if isinstance(timing, Calendar):
-            scheduled.next_fire = self._context.almanac.first_after(timing, task_state.cursor)
-        elif isinstance(timing, FromEnd) and not scheduled.fires:
-            scheduled.next_fire = task_state.cursor + timing.interval
+        scheduled.next_fire = timing.next_fire(task_state, running=bool(scheduled.fires))
         self._context.save_task_state(scheduled)
         if (due := scheduled.next_due) is not None:
             self._join(scheduled, due, now)
@@ -129,12 +126,12 @@ class Ticker:
         """Move the cursor up to now, and account for each fire that it passes."""
         task, task_state, fire = scheduled.task, scheduled.task_state, scheduled.next_fire
         assert fire is not None
-        if not prompt and isinstance(task.timing, Calendar):
+        if not prompt and (calendar := task.timing.calendar):
             if (pause := self._context.pause_of(task.key)) and pause.until:
                 now = min(
                     now, max(pause.until, fire + scheduled.jitter)
                 )  # later fires are not paused
-            backlog = policy.backlog(task, task.timing, fire - 1, now - scheduled.jitter)
+            backlog = policy.backlog(task, calendar, fire - 1, now - scheduled.jitter)
             if backlog.late != (fire,) or not policy.within_grace(
                 task, fire + scheduled.jitter, now
             ):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ngnd.core.launch import Launch, Placement, RunEvents
 from ngnd.core.run import Outcome, Reason, Run
 from ngnd.core.task import HandlerTarget, Task
-from ngnd.core.timing import Instant, Manual, Millis
+from ngnd.core.timing import Instant, Millis
+from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.core.units import format_duration
 from ngnd.system.threads import ThreadPool
 
@@ -58,7 +59,10 @@ class InlineExecutor:
         lost = Outcome(status="failure", reason="lost", detail=detail)
         self.loop.call_soon(events.ended, run.id, lost)
         call = _Call(
-            self, Task(key=run.task, timing=Manual(), target=HandlerTarget("")), run.id, events
+            self,
+            Task(key=run.task, timing=ManualTrigger(), target=HandlerTarget("")),
+            run.id,
+            events,
         )
         call.over = True
         return call

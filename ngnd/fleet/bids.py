@@ -10,7 +10,7 @@ from ngnd.core import policy
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.run import CANCELLED, UNCLAIMED, lock_held
 from ngnd.core.task import Task
-from ngnd.core.timing import After, FromEnd, Instant, Millis
+from ngnd.core.timing import Instant, Millis
 from ngnd.fleet.links import Row
 from ngnd.fleet.statements import MAX_AHEAD
 
@@ -61,9 +61,9 @@ def as_row(bid: ClaimRequest, *, again: bool) -> Row:
         row["replaces"] = 1
     if task.exclusive:
         row |= {"locks": json.dumps(task.exclusive), "waits": int(task.lock_wait > 0)}
-    if isinstance(timing, FromEnd) and bid.trigger in ("schedule", "catch_up"):
-        row["rest"] = timing.interval
-    if isinstance(timing, After):
+    if timing.gap_after_run_ms and bid.trigger in ("schedule", "catch_up"):
+        row["rest"] = timing.gap_after_run_ms
+    if timing.upstream:
         row["follows"] = 1
     if bid.needs:
         row["needs"] = json.dumps(bid.needs)

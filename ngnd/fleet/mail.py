@@ -9,7 +9,7 @@ from typing import Any
 
 from ngnd.core.run import PAUSED, Pause, Run
 from ngnd.core.task import Task
-from ngnd.core.timing import Calendar, Instant, Millis, label
+from ngnd.core.timing import Instant, Millis
 from ngnd.fleet import passes
 from ngnd.fleet import statements as sql
 from ngnd.fleet.links import Row
@@ -75,10 +75,10 @@ class Mail:
         at, timing = run.scheduled_for, task.timing
         why = run.trigger, _short(run.skip_reason), _short(run.detail)
         new = Pass(
-            task.key, at, at, 1, *why, label(timing), task.timezone, self._settle + task.jitter
+            task.key, at, at, 1, *why, timing.label, task.timezone, self._settle + task.jitter
         )
-        if run.fires > 1 and isinstance(timing, Calendar):
-            last = passes.last_of(timing, at, run.fires, run.ended_at or at)
+        if run.fires > 1 and timing.calendar:
+            last = passes.last_of(timing.calendar, at, run.fires, run.ended_at or at)
             # The row that paused fires share comes again each time that it grows.
             row, told = self._paused.get(task.key, (0, 0))
             parts = new._replace(last=last).between(told + 1 if row == run.id else at, last)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 from typing import NamedTuple
 
-from ngnd.core.cron.expression import from_label
 from ngnd.core.timing import Calendar, Instant, Millis
+from ngnd.core.triggers.registry import calendar_from_label
 from ngnd.fleet.links import Row
 from ngnd.fleet.statements import MAX_AHEAD
 
@@ -29,7 +29,7 @@ class Pass(NamedTuple):
 
     @property
     def calendar(self) -> Calendar | None:
-        return from_label(self.schedule, self.timezone)
+        return calendar_from_label(self.schedule, self.timezone)
 
     def between(self, first: Instant, last: Instant) -> list[Pass]:
         """The part of it that lies in [first, last], if there is any."""

@@ -10,8 +10,8 @@ from datetime import timedelta
 from typing import Any
 
 from ngnd.core.definitions.definition import Block, Definition, DefinitionError
-from ngnd.core.definitions.field_kinds import KEY
 from ngnd.core.definitions.fields import FIELDS
+from ngnd.core.definitions.keys import KEY
 from ngnd.core.definitions.reconcile import require_list
 from ngnd.core.definitions.values import Schema
 from ngnd.core.problem import InvalidError, Problem

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ngnd.core.problem import Problem
 from ngnd.core.task import PythonTarget, Task
 from ngnd.core.text import storable
-from ngnd.core.timing import Instant, label
+from ngnd.core.timing import Instant
 from ngnd.store.records import StoredPause, StoredRun
 
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
 
 def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
     origin = task.origin
-    shown = (task.enabled, task.description, label(task.timing), task.timezone)
+    shown = (task.enabled, task.description, task.timing.label, task.timezone)
     return task.key, *shown, origin.source, _storable(origin.file), origin.line, now, version
 
 

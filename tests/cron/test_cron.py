@@ -6,9 +6,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from ngnd.core.cron.expression import check_zone, from_label, parse_cron
+from ngnd.core.cron.expression import check_zone, parse_cron
 from ngnd.core.problem import InvalidError
-from ngnd.core.timing import After, Every, FromEnd, Manual, Reboot, label
 
 LINES = Path(__file__).with_name("schedules.tsv").read_text().splitlines()[1:]
 
@@ -95,20 +94,6 @@ def test_ten_years_of_seconds_are_counted():
 def test_the_end_of_the_calendar_is_an_error_not_a_crash():
     with pytest.raises(InvalidError, match="no fire"):
         parse_cron("@daily", "Asia/Tokyo").first_after(instant("9999-12-31T00:00Z"))
-
-
-def test_labels_go_both_ways():
-    for timing in (Every(5_400_000), Every(1500), parse_cron(" 0  3 * * MON", "Asia/Tokyo")):
-        assert from_label(label(timing), "Asia/Tokyo") == timing
-    others = {
-        FromEnd(300_000): "every 5m from end",
-        After(("a", "b", "c", "d")): "after a, b, c, d",
-        Reboot(): "@reboot",
-        Manual(): "@manual",
-    }
-    for timing, text in others.items():
-        assert label(timing) == text
-        assert from_label(text, "UTC") is None
 
 
 def random_field(rng, low, high):

@@ -1,6 +1,6 @@
 import pytest
 
-from ngnd.core.cron.description import describe
+from ngnd.core import words
 
 WORDS = {
     "* * * * * *": "every second",
@@ -29,4 +29,4 @@ WORDS = {
 
 @pytest.mark.parametrize("expression", WORDS)
 def test_words(expression):
-    assert describe(expression) == WORDS[expression]
+    assert words.schedule(expression, "UTC") == WORDS[expression]

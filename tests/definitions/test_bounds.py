@@ -5,7 +5,7 @@ import pytest
 from ngnd.core.definitions.dependencies import MAX_CYCLES, refusals
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import FileTarget, Task
-from ngnd.core.timing import After
+from ngnd.core.triggers.after import AfterTrigger
 from ngnd.sources.rows import MAX_PARTS, json_items, read_json
 from ngnd.sources.source_settings import public_name
 
@@ -26,7 +26,7 @@ def test_a_source_is_named_without_its_password(url, name):
 def test_a_thicket_of_cycles_is_refused_without_walking_each():
     keys = [f"k{n}" for n in range(5000)]
     edits = {
-        key: Task(key=key, timing=After((following, "k0")), target=FileTarget(("true",)))
+        key: Task(key=key, timing=AfterTrigger((following, "k0")), target=FileTarget(("true",)))
         for key, following in zip(keys, [*keys[1:], "k0"], strict=True)
     }
     refused = refusals(edits, {}, edits.__contains__)

@@ -20,7 +20,10 @@ from ngnd.core.task import (
     Retry,
     Sandbox,
 )
-from ngnd.core.timing import Every, FromEnd, Manual, Reboot
+from ngnd.core.triggers.interval import IntervalTrigger
+from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
+from ngnd.core.triggers.manual import ManualTrigger
+from ngnd.core.triggers.reboot import RebootTrigger
 
 BASE = {"schedule": '"0 1 * * *"', "command": "[x]"}
 SETTINGS = "handlers: app:registry\nchannels: {ops: {command: cat}}\n"
@@ -40,11 +43,11 @@ GOOD = [
     ("key: Büro 1", "key", "Büro 1"),
     ("description: no", "description", "no"),
     ("enabled: No", "enabled", False),
-    ('schedule: "@Manual"', "timing", Manual()),
-    ('timing: "@reboot"', "timing", Reboot()),
+    ('schedule: "@Manual"', "timing", ManualTrigger()),
+    ('timing: "@reboot"', "timing", RebootTrigger()),
     ('expression: "@reboot"', "each_host", True),
-    ("every: 90m", "timing", Every(5_400_000)),
-    ("every: {interval: 2 min, from: end}", "timing", FromEnd(120_000)),
+    ("every: 90m", "timing", IntervalTrigger(5_400_000)),
+    ("every: {interval: 2 min, from: end}", "timing", IntervalFromEndTrigger(120_000)),
     ("timezone: Europe/Berlin", "timezone", "Europe/Berlin"),
     ("jitter: 1h30m", "jitter", 5_400_000),
     ("grace: 0s", "grace", 0),
@@ -254,7 +257,11 @@ def test_a_default_sandbox_is_never_dropped_in_silence(problem):
 def test_in_a_row_a_bare_number_is_milliseconds_and_null_is_unset():
     row = {"key": "k", "every": 1500, "command": "x", "timeout": "30000", "timezone": None}
     loaded = build_task(row, Origin("", "row"))
-    assert (loaded.timing, loaded.timeout, loaded.timezone) == (Every(1500), 30_000, "UTC")
+    assert (loaded.timing, loaded.timeout, loaded.timezone) == (
+        IntervalTrigger(1500),
+        30_000,
+        "UTC",
+    )
 
 
 def test_the_history_gets_no_secret(task):

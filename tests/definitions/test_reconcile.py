@@ -3,11 +3,12 @@ import random
 from ngnd.core.definitions.reconcile import MAX_PROBLEMS, Reconciler, Rejected
 from ngnd.core.problem import Problem
 from ngnd.core.task import FileTarget, Origin, Task
-from ngnd.core.timing import After, Manual
+from ngnd.core.triggers.after import AfterTrigger
+from ngnd.core.triggers.manual import ManualTrigger
 
 
 def good(key, file="a", run="x", after=(), trusted=True, line=1):
-    timing = After(tuple(after)) if after else Manual()
+    timing = AfterTrigger(tuple(after)) if after else ManualTrigger()
     origin = Origin("s", file, line, trusted)
     return Task(key=key, timing=timing, target=FileTarget((run,)), origin=origin)
 

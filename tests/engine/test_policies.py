@@ -5,10 +5,14 @@ from itertools import pairwise
 import pytest
 
 from ngnd.core import policy
-from ngnd.core.cron.expression import parse_cron
 from ngnd.core.run import Pause
 from ngnd.core.task import Breaker, FileTarget, Retry, Task
-from ngnd.core.timing import After, Every, FromEnd, Manual, Reboot
+from ngnd.core.triggers.after import AfterTrigger
+from ngnd.core.triggers.cron import CronTrigger
+from ngnd.core.triggers.interval import IntervalTrigger
+from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
+from ngnd.core.triggers.manual import ManualTrigger
+from ngnd.core.triggers.reboot import RebootTrigger
 from tests.support.simulation import START, Simulation
 
 SECOND, MINUTE, HOUR = 1000, 60_000, 3_600_000
@@ -17,7 +21,9 @@ YEARS_10 = 3652 * DAY
 
 
 def task(key="job", timing=None, **fields):
-    return Task(key=key, timing=timing or Every(SECOND), target=FileTarget(("true",)), **fields)
+    return Task(
+        key=key, timing=timing or IntervalTrigger(SECOND), target=FileTarget(("true",)), **fields
+    )
 
 
 def running(*tasks, takes=100, ok=True, **options):
@@ -64,7 +70,7 @@ def test_a_timer_that_wakes_early_starts_nothing():
 
 
 def test_retries_back_off_and_point_at_the_first_attempt():
-    sim = running(task(timing=Manual(), retry=Retry(7)), takes=0, ok=False)
+    sim = running(task(timing=ManualTrigger(), retry=Retry(7)), takes=0, ok=False)
     sim.prepare_times = sim.write_times = [0]
     first = sim.engine.trigger("job")
     sim.advance(HOUR)
@@ -75,13 +81,13 @@ def test_retries_back_off_and_point_at_the_first_attempt():
 
 
 def test_no_retry_runs_into_the_next_fire():
-    sim = running(task(timing=Every(5000), retry=Retry(9, 2000)), ok=False)
+    sim = running(task(timing=IntervalTrigger(5000), retry=Retry(9, 2000)), ok=False)
     sim.advance(10_050)
     assert [start.attempt for start in sim.starts] == [1, 2, 3, 1]
 
 
 def test_a_waiting_retry_survives_a_crash_and_keeps_its_lock():
-    locked = {"timing": Manual(), "exclusive": ("db",)}
+    locked = {"timing": ManualTrigger(), "exclusive": ("db",)}
     sim = running(task(retry=Retry(2, 5000), **locked), task("other", **locked), ok=False)
     sim.engine.trigger("job")
     sim.advance(1000)
@@ -93,7 +99,7 @@ def test_a_waiting_retry_survives_a_crash_and_keeps_its_lock():
 
 
 def test_a_killed_run_is_not_retried():
-    sim = running(task(timing=Manual(), retry=Retry(3, 10)), takes=5000)
+    sim = running(task(timing=ManualTrigger(), retry=Retry(3, 10)), takes=5000)
     sim.engine.trigger("job")
     sim.advance(100)
     sim.engine.kill(key="job", detail="enough")
@@ -116,13 +122,13 @@ def test_the_breaker_doubles_its_rest_across_restarts_and_closes_on_success():
 
 
 def test_locks_are_all_or_none_and_waiters_go_in_turn():
-    manual = {"timing": Manual(), "lock_wait": MINUTE}
+    manual = {"timing": ManualTrigger(), "lock_wait": MINUTE}
     sim = running(
         task("holder", exclusive=("b",), **manual),
         task("both", exclusive=("a", "b"), **manual),
         task("only-a", exclusive=("a",), **manual),
         task("later", exclusive=("b",), **manual),
-        task("hasty", Manual(), exclusive=("b",), lock_wait=50),
+        task("hasty", ManualTrigger(), exclusive=("b",), lock_wait=50),
         takes=1000,
     )
     for key in sim.tasks:
@@ -134,7 +140,9 @@ def test_locks_are_all_or_none_and_waiters_go_in_turn():
 
 
 def test_fires_beyond_max_running_wait_as_pending():
-    sim = running(*(task(f"job-{n}", Every(MINUTE)) for n in range(5)), takes=1000, max_running=2)
+    sim = running(
+        *(task(f"job-{n}", IntervalTrigger(MINUTE)) for n in range(5)), takes=1000, max_running=2
+    )
     sim.advance(MINUTE + 500)
     assert [row.status for row in sim.rows()] == ["running"] * 2 + ["pending"] * 3
     sim.advance(5000)
@@ -142,13 +150,15 @@ def test_fires_beyond_max_running_wait_as_pending():
 
 
 def test_every_from_the_end_counts_from_the_last_run():
-    sim = running(task(timing=FromEnd(1000)), takes=700)
+    sim = running(task(timing=IntervalFromEndTrigger(1000)), takes=700)
     sim.advance(5000)
     assert sim.started("job") == [1000, 2700, 4400]
 
 
 def test_after_waits_for_all_and_is_skipped_when_one_fails():
-    sim = running(task("a", Manual()), task("b", Manual()), task("c", After(("a", "b"))))
+    sim = running(
+        task("a", ManualTrigger()), task("b", ManualTrigger()), task("c", AfterTrigger(("a", "b")))
+    )
     for key, ok in [("a", True), ("a", True), ("b", False), ("b", True), ("b", True)]:
         sim.behave = lambda start, ok=ok: (10, ok)
         sim.engine.trigger(key)
@@ -162,19 +172,21 @@ def test_after_waits_for_all_and_is_skipped_when_one_fails():
 
 
 def test_jitter_is_fixed_and_survives_reloads_and_restarts():
-    sim = running(task(timing=Every(HOUR), jitter=10 * MINUTE))
+    sim = running(task(timing=IntervalTrigger(HOUR), jitter=10 * MINUTE))
     due = sim.engine.next_due
     sim.advance(HOUR + 1)
-    sim.define(task(timing=Every(HOUR), jitter=10 * MINUTE, description="edited"))
+    sim.define(task(timing=IntervalTrigger(HOUR), jitter=10 * MINUTE, description="edited"))
     sim.crash()
     assert sim.start().engine.next_due == due
     sim.advance(10 * MINUTE)
     assert [(start.fire, start.at) for start in sim.starts] == [(START + HOUR, due[0])]
 
 
-@pytest.mark.parametrize("timing", [Reboot(), After(("first",))], ids=["reboot", "after"])
+@pytest.mark.parametrize(
+    "timing", [RebootTrigger(), AfterTrigger(("first",))], ids=["reboot", "after"]
+)
 def test_jitter_delays_a_fire_that_has_no_tick_and_outlasts_a_restart(timing):
-    sim = running(task("first", Manual()), task(timing=timing, jitter=HOUR))
+    sim = running(task("first", ManualTrigger()), task(timing=timing, jitter=HOUR))
     delay = sim.engine.tasks["job"].jitter
     assert delay > 10 * SECOND
     sim.advance(500)
@@ -203,7 +215,7 @@ def test_jitter_spreads_alike_keys():
     ],
 )
 def test_what_runs_after_a_stop(catch_up, down, ran, missed):
-    sim = running(task(timing=Every(HOUR), catch_up=catch_up))
+    sim = running(task(timing=IntervalTrigger(HOUR), catch_up=catch_up))
     sim.advance(10)
     sim.crash()
     sim.advance(down)
@@ -213,7 +225,7 @@ def test_what_runs_after_a_stop(catch_up, down, ran, missed):
 
 
 def test_a_day_down_is_one_row_and_the_job_goes_on():
-    sim = running(task(timing=parse_cron("* * * * *")))
+    sim = running(task(timing=CronTrigger("* * * * *")))
     sim.advance(10)
     sim.crash()
     sim.advance(DAY + 30 * SECOND)
@@ -223,7 +235,7 @@ def test_a_day_down_is_one_row_and_the_job_goes_on():
 
 
 def test_ten_years_forward_and_back():
-    sim = running(task(timing=parse_cron("* * * * * *")))
+    sim = running(task(timing=CronTrigger("* * * * * *")))
     sim.advance(1500)
     sim.step_clock(YEARS_10)
     sim.advance(1000)
@@ -234,7 +246,7 @@ def test_ten_years_forward_and_back():
 
 
 def test_a_clock_that_is_wrong_for_a_moment_repeats_no_fire():
-    sim = running(task(timing=Every(HOUR), catch_up="all"))
+    sim = running(task(timing=IntervalTrigger(HOUR), catch_up="all"))
     sim.advance(HOUR + SECOND)
     sim.step_clock(-YEARS_10)
     sim.advance(SECOND)
@@ -245,7 +257,7 @@ def test_a_clock_that_is_wrong_for_a_moment_repeats_no_fire():
 
 
 def test_an_hour_back_repeats_no_fire():
-    sim = running(task(timing=Every(10 * MINUTE)))
+    sim = running(task(timing=IntervalTrigger(10 * MINUTE)))
     sim.advance(HOUR + 1000)
     sim.step_clock(-HOUR)
     sim.advance(HOUR + 10 * MINUTE)
@@ -253,15 +265,15 @@ def test_an_hour_back_repeats_no_fire():
 
 
 def test_reboot_is_once_per_boot_and_never_on_install_restart_or_edit():
-    sim = running(task(timing=Reboot()))
+    sim = running(task(timing=RebootTrigger()))
     sim.advance(100)
-    sim.define(task(timing=Reboot(), description="edited"))
+    sim.define(task(timing=RebootTrigger(), description="edited"))
     sim.crash()
     sim.start().advance(500)
     assert sim.starts == []
     sim.cut_power()
     sim.start(new_boot=True).advance(500)
-    sim.define(task("new", Reboot()))
+    sim.define(task("new", RebootTrigger()))
     sim.crash()
     sim.start().advance(500)
     assert [start.task.key for start in sim.starts] == ["job"]
@@ -311,7 +323,7 @@ def test_a_fire_that_cannot_be_claimed_does_not_start():
 
 @pytest.mark.parametrize(("catch_up", "ran"), [("none", 0), ("last", 1)])
 def test_a_fire_that_a_shutdown_kept_from_starting_is_late_like_any_other(catch_up, ran):
-    sim = running(task(timing=Every(HOUR), catch_up=catch_up))
+    sim = running(task(timing=IntervalTrigger(HOUR), catch_up=catch_up))
     sim.prepare_times = [MINUTE]
     sim.advance(HOUR + SECOND)
     sim.cut_power()
@@ -324,7 +336,7 @@ def test_a_fire_that_a_shutdown_kept_from_starting_is_late_like_any_other(catch_
 def test_tasks_that_come_and_go_leave_nothing_behind():
     sim = running()
     for number in range(2000):
-        sim.define(task(f"job-{number}", Every(DAY)))
+        sim.define(task(f"job-{number}", IntervalTrigger(DAY)))
         sim.remove(f"job-{number}")
         sim.advance(5 * MINUTE)
     assert len(sim.engine.tasks) < 200 and len(sim.disk.task_states) < 200

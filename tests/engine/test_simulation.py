@@ -5,17 +5,27 @@ from dataclasses import replace
 
 import pytest
 
-from ngnd.core.cron.expression import parse_cron
 from ngnd.core.run import Pause
 from ngnd.core.task import Breaker, FileTarget, Retry, Task
-from ngnd.core.timing import After, Every, FromEnd, Manual
+from ngnd.core.triggers.after import AfterTrigger
+from ngnd.core.triggers.cron import CronTrigger
+from ngnd.core.triggers.interval import IntervalTrigger
+from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
+from ngnd.core.triggers.manual import ManualTrigger
 from tests.support import SOAK
 from tests.support.simulation import START, Simulation
 
-TIMINGS = [Every(1000), Every(2000), Every(3000), parse_cron("*/2 * * * * *")]
+TIMINGS = [
+    IntervalTrigger(1000),
+    IntervalTrigger(2000),
+    IntervalTrigger(3000),
+    CronTrigger("*/2 * * * * *"),
+]
 STEADY = ["steady-1", "steady-2", "steady-3"]  # never rescheduled, so every fire can be counted
 FICKLE = ["fickle-1", "fickle-2", "fickle-3"]
-BYSTANDER = Task(key="bystander", timing=Every(1000), target=FileTarget(("true",)), overlap="allow")
+BYSTANDER = Task(
+    key="bystander", timing=IntervalTrigger(1000), target=FileTarget(("true",)), overlap="allow"
+)
 
 
 class Ordeal(Simulation):
@@ -97,7 +107,9 @@ class Ordeal(Simulation):
             self.define(self.random_task(key, old.timing, jitter=old.jitter, enabled=old.enabled))
 
     def reschedule(self, key):
-        timing = self.random.choice([*TIMINGS, FromEnd(700), Manual(), After(("steady-1",))])
+        timing = self.random.choice(
+            [*TIMINGS, IntervalFromEndTrigger(700), ManualTrigger(), AfterTrigger(("steady-1",))]
+        )
         self.note_edit(key)
         self.define(self.random_task(key, timing, enabled=self.random.random() < 0.8))
 
@@ -145,7 +157,9 @@ class Ordeal(Simulation):
                 if row.task == key and row.attempt == 1 and row.trigger != "manual"
             ]
             cursor = self.disk.task_states[key].cursor
-            assert sum(row.fires for row in rows) == self.tasks[key].timing.count(START, cursor)
+            assert sum(row.fires for row in rows) == self.tasks[key].timing.calendar.count(
+                START, cursor
+            )
             assert len({row.scheduled_for for row in rows}) == len(rows)
 
     def check_bystander(self):

@@ -7,12 +7,13 @@ from collections import Counter
 
 import pytest
 
-from ngnd.core.cron.expression import parse_cron
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import MISSED, PAUSED, STILL_RUNNING, UNCLAIMED, Pause
 from ngnd.core.settings import Retention
 from ngnd.core.task import Retry
-from ngnd.core.timing import After, FromEnd
+from ngnd.core.triggers.after import AfterTrigger
+from ngnd.core.triggers.cron import CronTrigger
+from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
 from ngnd.fleet import open_coordinator, passes, pruning
 from ngnd.fleet.bids import longest_hold
 from ngnd.fleet.client import FleetClient
@@ -264,7 +265,7 @@ async def test_a_long_stop_of_the_whole_fleet_is_one_row(url):
 async def test_every_fire_is_counted_once_whoever_missed_what(url, seed, monkeypatch):
     monkeypatch.setattr(passes, "PAGE", 7)
     dice, hosts = random.Random(seed), [Host(url, name) for name in "abc"]
-    job = task(overlap="allow", timing=parse_cron("* * * * * *")) if seed % 2 else JOB
+    job = task(overlap="allow", timing=CronTrigger("* * * * * *")) if seed % 2 else JOB
     known = set(dice.sample(range(120), 25))
     for second in known:
         await dice.choice(hosts).run(job, at(second))
@@ -336,7 +337,7 @@ async def test_the_table_is_kept_within_its_size(url, monkeypatch):
 
 @on_a_loop
 async def test_an_interval_from_the_end_counts_from_any_hosts_run(url):
-    job, a, b = task(timing=FromEnd(10_000)), Host(url, "a"), Host(url, "b")
+    job, a, b = task(timing=IntervalFromEndTrigger(10_000)), Host(url, "a"), Host(url, "b")
     assert await a.bid(job, at(0)) == "won"
     assert await b.bid(job, at(1)) == "taken"
     await a.end(job, at(0), ended_at=at(5))
@@ -349,7 +350,7 @@ async def test_an_interval_from_the_end_counts_from_any_hosts_run(url):
 @on_a_loop
 async def test_after_waits_for_upstreams_on_any_host(url):
     a, b = Host(url, "a"), Host(url, "b")
-    x, y, job = task("x"), task("y"), task(timing=After(("x", "y")))
+    x, y, job = task("x"), task("y"), task(timing=AfterTrigger(("x", "y")))
     await a.run(x, at(0))
     assert await a.bid(job, at(1), "after") == "taken"
     assert await b.bid(y, at(2)) == "won"

@@ -21,7 +21,7 @@ from ngnd.core.problem import SOURCE_KEY, Problem
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import FileTarget, Notify, Origin, Task
-from ngnd.core.timing import Manual
+from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.notify import clerk, outbox, post, watch
 from ngnd.notify.notifier import Notifier
 from ngnd.system import clock
@@ -43,7 +43,7 @@ class Scheduler:
     def define(self, key="job", to=("ops",), ping=None, **notify):
         self.tasks[key] = Task(
             key=key,
-            timing=Manual(),
+            timing=ManualTrigger(),
             target=FileTarget(("true",)),
             origin=Origin("tasks", f"{key}.yaml"),
             notify=Notify(to, **notify) if to else None,

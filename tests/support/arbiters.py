@@ -13,7 +13,7 @@ from ngnd.core.fleet import ClaimRequest
 from ngnd.core.run import MISSED, Outcome, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import FileTarget, Task
-from ngnd.core.timing import Every
+from ngnd.core.triggers.interval import IntervalTrigger
 from ngnd.fleet.coordinator import DatabaseCoordinator
 from ngnd.fleet.links import open_link
 from ngnd.fleet.pace import Pace
@@ -24,7 +24,9 @@ T0 = (clock.now() - 3_600_000) // 1000 * 1000  # an hour ago, on the second
 
 
 def task(key="job", **fields):
-    return Task(key=key, target=FileTarget(("true",)), **{"timing": Every(1000), **fields})
+    return Task(
+        key=key, target=FileTarget(("true",)), **{"timing": IntervalTrigger(1000), **fields}
+    )
 
 
 def at(second):

@@ -8,7 +8,7 @@ import os
 from ngnd.cli.commands.init import write_new
 from ngnd.cli.history import Reader
 from ngnd.cli.terminal import clean, remark
-from ngnd.core.definitions.field_kinds import checked_key
+from ngnd.core.definitions.keys import check_key
 from ngnd.core.definitions.values import line
 from ngnd.core.problem import RefusedError
 
@@ -72,4 +72,4 @@ def _split(name: str) -> tuple[str, str]:
         raise RefusedError(f"{name} is not below tasks/; give a name such as reports/daily")
     if any(part.startswith((".", "_")) for part in key.split("/")):
         raise RefusedError(f"{name} would be passed over: names that start with . or _ are")
-    return checked_key(line(key)), extension.lower()
+    return check_key(line(key)), extension.lower()

@@ -14,7 +14,8 @@ from ngnd.cli.history import Reader
 from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, remark
 from ngnd.core import words
-from ngnd.core.cron.expression import from_label, parse_cron
+from ngnd.core.cron.expression import parse_cron
+from ngnd.core.triggers.registry import calendar_from_label
 from ngnd.store import queries
 from ngnd.store.queries import Row
 
@@ -97,14 +98,14 @@ def _remark_on(task: Row, pause: Row | None, now: int) -> None:
         remark("it is disabled, so it does not fire")
     elif pause:
         remark(f"it is paused {times.pause(pause, now)}")
-    elif not (calendar := from_label(task["schedule"], task["timezone"])):
+    elif not (calendar := calendar_from_label(task["schedule"], task["timezone"])):
         remark("its fires have no fixed times")
     elif (due := task["next_at"]) and due > now and calendar.last_until(due) != due:
         remark(f"with its jitter, the next run starts at {times.moment(due, now)}")
 
 
 def _fires(task: Row, at: int) -> Iterator[Fire]:
-    if calendar := from_label(task["schedule"], task["timezone"]):
+    if calendar := calendar_from_label(task["schedule"], task["timezone"]):
         while True:
             at = calendar.first_after(at)
             yield at, task["key"], task["timezone"]

@@ -12,7 +12,6 @@ from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.locations import project
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
-from ngnd.core.timing import label
 from ngnd.sources.check import read_task_file
 from ngnd.system.sqlite import MEMORY
 
@@ -36,6 +35,6 @@ def run(args: argparse.Namespace) -> int:
         return 1
     if not task.enabled:
         raise RefusedError(f"{args.file} says enabled: false, so it would never run")
-    when = words.schedule(label(task.timing), task.timezone)
+    when = words.schedule(task.timing.label, task.timezone)
     headline = f"Scheduling {args.file} {when}; nothing is recorded"
     return foreground(settings, lambda _: headline, extra=[task])

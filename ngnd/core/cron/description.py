@@ -14,10 +14,7 @@ _WEEKS = {"1": "first", "2": "second", "3": "third", "4": "fourth", "5": "fifth"
 
 def describe(expression: str) -> str:
     """As in `at 09:00, Monday to Friday`. Raises InvalidError for what is not an expression."""
-    expression = expression.strip()
-    if expression in ("@reboot", "@manual"):
-        return "once per boot" if expression == "@reboot" else "only when triggered"
-    second, minute, hour, date, month, weekday = split(expression)
+    second, minute, hour, date, month, weekday = split(expression.strip())
     times, is_listed = _time_words(second, minute, hour)
     if days := _day_words(date, month, weekday):
         return f"{times}, {days}"

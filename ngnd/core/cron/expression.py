@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ngnd.core.cron import wall_clock
 from ngnd.core.cron.fields import Fields, parse_fields
 from ngnd.core.cron.zones import check_zone, spans
 from ngnd.core.problem import InvalidError
-from ngnd.core.timing import Calendar, Every, Instant
-from ngnd.core.units import parse_duration
+from ngnd.core.timing import Calendar, Instant
 
-__all__ = ["Cron", "check_zone", "from_label", "parse_cron"]
+__all__ = ["Cron", "check_zone", "parse_cron"]
 
 _YEAR = 366 * wall_clock.DAY
 _HORIZON = 41 * _YEAR  # the longest wait for a weekday to fall on 29 February is 40 years
@@ -21,21 +19,23 @@ _EARLIEST, _LATEST = -1900 * _YEAR, 7900 * _YEAR  # within what datetime can hol
 _SETTLED = 130 * _YEAR  # by then every zone follows a yearly rule
 
 
-@dataclass(frozen=True, slots=True)
 class Cron(Calendar):
-    expression: str
-    timezone: str
-    fields: Fields = field(compare=False, repr=False)
-    # The last question and its answer, as tasks that share a schedule all ask the same.
-    _gap: tuple[Instant, Instant] = field(default=(0, 0), compare=False, repr=False)
+    """The times that a cron expression names in a time zone. Make one with `parse_cron`."""
 
-    def __str__(self) -> str:
-        return self.expression
+    __slots__ = ("_last_lookup", "expression", "fields", "timezone")
+
+    def __init__(self, expression: str, timezone: str, fields: Fields) -> None:
+        self.expression = expression
+        self.timezone = timezone
+        self.fields = fields
+        # A range with no fire in it but at its end. Tasks that share a schedule all ask the same.
+        self._last_lookup: tuple[Instant, Instant] = (0, 0)
 
     def first_after(self, instant: Instant) -> Instant:
-        asked, fire = self._gap
-        if not asked // 1000 * 1000 <= instant < fire:
-            object.__setattr__(self, "_gap", (instant, fire := self._find_after(instant)))
+        since, fire = self._last_lookup
+        if not since <= instant < fire:
+            fire = self._find_after(instant)
+            self._last_lookup = (instant - instant % 1000, fire)
         return fire
 
     def _find_after(self, instant: Instant) -> Instant:
@@ -100,13 +100,3 @@ def parse_cron(expression: str, timezone: str = "UTC") -> Cron:
                 " forward; choose another hour"
             ) from None
     return cron
-
-
-def from_label(text: str, timezone: str = "UTC") -> Calendar | None:
-    """The calendar behind a `timing.label`, or None if that timing has no fixed times."""
-    try:
-        if text.startswith("every "):
-            return Every(parse_duration(text.removeprefix("every ")))
-        return parse_cron(text, timezone)
-    except InvalidError:
-        return None

@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ngnd.core.cron.expression import parse_cron
-from ngnd.core.definitions.definition import PartError
+from ngnd.core.definitions.blocks import PartError
 from ngnd.core.definitions.values import shared
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import (
@@ -19,17 +18,15 @@ from ngnd.core.task import (
     PythonTarget,
     Target,
 )
-from ngnd.core.timing import Every, FromEnd, Manual, Reboot, Timing
+from ngnd.core.triggers.base import Trigger
+from ngnd.core.triggers.registry import TRIGGER_FIELDS, trigger_from_field
 
-_WHEN = ("schedule", "every", "after")
+_WHEN = tuple(TRIGGER_FIELDS)
 _WHAT = ("command", "target")
 RIVALS = {name: group for group in (_WHEN, _WHAT) for name in group}  # one of each group
 
 _BASH = ("bash", "-e", "-o", "pipefail", "-c")
-_DAY = 86_400_000
 _CALL_TIMEOUT = 30_000
-_REBOOT = Reboot()
-_WORDS: dict[str, Timing] = {"@manual": Manual(), "@reboot": _REBOOT}
 
 Values = dict[str, Any]
 
@@ -66,8 +63,7 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         task["limits"] = shared(Limits(**task["limits"]))
     if task.get("notify") is not None:
         task["notify"] = shared(Notify(**task["notify"]))
-    if timing is _REBOOT:
-        task["each_host"] = True
+    task.update(timing.implied_fields)
     return task
 
 
@@ -80,16 +76,10 @@ def _one_of(group: tuple[str, ...], values: Values, example: str) -> str:
     return given[0]
 
 
-def _timing(values: Values) -> Timing:
+def _timing(values: Values) -> Trigger:
     name = _one_of(_WHEN, values, 'give one such as "30 2 * * *" or "@manual", or use every')
-    timing: Timing = values[name]
-    if name != "schedule":
-        return timing
-    expression = values[name]
     try:
-        return _WORDS.get(expression.lower()) or parse_cron(
-            expression, values.get("timezone", "UTC")
-        )
+        return trigger_from_field(name, values)
     except InvalidError as error:
         raise PartError.below(name, error) from None
 
@@ -112,7 +102,7 @@ def _argv(command: str | tuple[str, ...], shell: str | None) -> tuple[str, ...]:
     return (*shell.split(), "-c", command) if shell else (*_BASH, command)
 
 
-def _idle(name: str, values: Values, timing: Timing, target: Target) -> str | None:
+def _idle(name: str, values: Values, timing: Trigger, target: Target) -> str | None:
     """Why a field would have no effect on this task."""
     value = values[name]
     is_code = isinstance(target, (PythonTarget, HandlerTarget))
@@ -129,17 +119,7 @@ def _idle(name: str, values: Values, timing: Timing, target: Target) -> str | No
             return "is not sent by an api target; use the target's body"
         case "lock_wait" if value and not values.get("exclusive"):
             return "has no lock to wait for; name one in exclusive"
-        case "timezone" if value != "UTC" and _at_midnight(timing):
-            return "has no effect on every, whose days start in UTC; use schedule for local times"
-        case "grace" if isinstance(timing, FromEnd):
-            return "is about missing a fixed time; counted from the end, a late fire always runs"
-        case "each_host" if not value and timing is _REBOOT:
-            return "is always true for @reboot; leave it out"
-    return None
-
-
-def _at_midnight(timing: Timing) -> bool:
-    return isinstance(timing, Every) and timing.interval % _DAY == 0
+    return timing.why_ineffective(name, value)
 
 
 def is_python_file(target: Target) -> bool:

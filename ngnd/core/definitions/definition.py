@@ -3,39 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ngnd.core.definitions.blocks import Block as Block
+from ngnd.core.definitions.blocks import PartError as PartError
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.task import PythonTarget
-
-SCHEDULES = ("schedule", "expression", "timing", "every", "after")
-
-Path = Sequence[str | int]  # the way from a definition's top to one of its values
-
-
-class Block(dict[str, Any]):
-    """A mapping from a file, which knows the line of each name."""
-
-    __slots__ = ("line", "lines", "repeats")
-
-    def __init__(self, line: int | None) -> None:
-        self.line = line
-        self.lines: dict[str, int] = {}
-        self.repeats: dict[str, int] | None = None  # name -> the line where it stands again
-
-    def put(self, name: str, value: object, line: int) -> None:
-        if name not in self.lines:
-            self.lines[name] = line
-        elif not self.repeats:  # one is enough to refuse the block
-            self.repeats = {name: line}
-        self[name] = value
-
-
-class Blank(str):
-    """YAML's ways to write nothing: `null`, `~`, or no value at all. A field may want the text."""
-
-    __slots__ = ()
+from ngnd.core.triggers.registry import trigger_field_names
 
 
 class Definition(NamedTuple):
@@ -47,7 +22,9 @@ class Definition(NamedTuple):
     script: PythonTarget | None = None
 
     def with_schedule(self, schedule: str) -> Definition:
-        fields = {name: value for name, value in self.fields.items() if name not in SCHEDULES}
+        """This definition with `schedule` in place of its own trigger."""
+        names = trigger_field_names()
+        fields = {name: value for name, value in self.fields.items() if name not in names}
         block = Block(self.line)
         block.update(fields, schedule=schedule)
         if isinstance(self.fields, Block):
@@ -87,26 +64,3 @@ class DefinitionError(InvalidError):
 
 def file_error(file: str, line: int | None, message: str) -> DefinitionError:
     return DefinitionError([Problem(file, line, None, message)])
-
-
-class PartError(InvalidError):
-    """A fault inside a value."""
-
-    def __init__(self, path: Path, message: str, line: int | None = None) -> None:
-        super().__init__(message)
-        self.path, self.line = tuple(path), line
-
-    @classmethod
-    def below(cls, name: str | int, error: InvalidError) -> PartError:
-        if isinstance(error, PartError):
-            return cls((name, *error.path), str(error), error.line)
-        return cls((name,), str(error))
-
-    def problem(self, top: object, file: str, line: int | None, key: str | None = None) -> Problem:
-        for step in self.path:
-            if isinstance(top, list) and isinstance(step, int):
-                top = top[step]
-            elif isinstance(top, Block) and isinstance(step, str):
-                line, top = top.lines.get(step) or line, top.get(step)
-        field = ".".join(step for step in self.path if isinstance(step, str))
-        return Problem(file, self.line or line, field or None, str(self), key)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from ngnd.core.task import Task
-from ngnd.core.timing import After
 
 MAX_CYCLES = 20
 NO_SUCH_KEY = "no task has the key "
 
 
 def _needs(task: Task | None) -> tuple[str, ...]:
-    return task.timing.keys if task and isinstance(task.timing, After) else ()
+    return task.timing.upstream if task else ()
 
 
 def unknown_key(task: Task, exists: Callable[[str], bool]) -> str | None:

@@ -7,26 +7,12 @@ from typing import Any
 
 from ngnd.core.cron.expression import check_zone
 from ngnd.core.definitions import values as v
-from ngnd.core.definitions.definition import PartError
+from ngnd.core.definitions.blocks import PartError
 from ngnd.core.definitions.values import Kind
-from ngnd.core.problem import SOURCE_KEY, InvalidError
+from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
-from ngnd.core.timing import After, Every, FromEnd
 
-MAX_KEY = 100
 _SET_BY_US = ("NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT")
-
-
-def checked_key(key: str) -> str:
-    if len(key) > MAX_KEY:
-        raise InvalidError(f"is over {MAX_KEY} characters; give a shorter `key`")
-    if key.isdigit():
-        raise InvalidError(f"{key} would be taken for a run's number; give a `key` with a letter")
-    if key in (SOURCE_KEY, "*"):
-        raise InvalidError(f"{key} has a meaning of its own; give another `key`")
-    if key != key.strip():
-        raise InvalidError("starts or ends with a space; take it out")
-    return key
 
 
 def _command(raw: object, typed: bool) -> str | tuple[str, ...]:
@@ -80,17 +66,7 @@ def _plain_sandbox(raw: object, typed: bool) -> Sandbox | None:
     return None if word == "none" else Sandbox(strict=word == "strict")
 
 
-KEY = v.LINE.then(checked_key)
 ZONE = v.LINE.then(str.strip).then(check_zone).remembered()
-SCHEDULE = Kind(lambda raw, typed: " ".join(v.text(raw, limit=1000).split()), v.LINE.schema)
-AFTER = v.some(KEY).then(v.not_empty).then(After)
-_INTERVAL = v.duration(100)
-EVERY = v.either(
-    _INTERVAL.then(Every),
-    v.record({"interval": _INTERVAL, "from": v.choice("start", "end")}, ["interval"]).then(
-        lambda parts: (FromEnd if parts.get("from") == "end" else Every)(parts["interval"])
-    ),
-).remembered()
 
 _WORDS = {"type": "array", "items": v.TEXT.schema}
 COMMAND = Kind(_command, {"anyOf": [v.TEXT.schema, _WORDS | {"minItems": 1}]})

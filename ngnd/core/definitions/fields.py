@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 from ngnd.core.definitions import field_kinds as kinds
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.assemble import RIVALS, assemble
-from ngnd.core.definitions.definition import Block, DefinitionError, PartError
+from ngnd.core.definitions.blocks import Block, PartError
+from ngnd.core.definitions.definition import DefinitionError
+from ngnd.core.definitions.keys import KEY, check_key
 from ngnd.core.definitions.redaction import Shown, hide, hide_in_target, hide_values, show
 from ngnd.core.definitions.values import Kind
 from ngnd.core.problem import InvalidError
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Origin, PythonTarget, Task
+from ngnd.core.triggers.registry import TRIGGER_FIELDS
 
 
 class Field(NamedTuple):
@@ -26,12 +29,10 @@ class Field(NamedTuple):
 _WAIT = v.duration(0)
 
 FIELDS: Mapping[str, Field] = {
-    "key": Field(kinds.KEY, "The task's identity across edits", "the file's path"),
+    "key": Field(KEY, "The task's identity across edits", "the file's path"),
     "description": Field(v.TEXT, "What the task is for"),
     "enabled": Field(v.FLAG, "False keeps the task known but unscheduled", "true"),
-    "schedule": Field(kinds.SCHEDULE, "A cron expression, @reboot or @manual"),
-    "every": Field(kinds.EVERY, "An interval, in place of a schedule"),
-    "after": Field(kinds.AFTER, "Tasks that must all succeed first, in place of a schedule"),
+    **{name: Field(field.kind, field.summary) for name, field in TRIGGER_FIELDS.items()},
     "timezone": Field(kinds.ZONE, "The IANA time zone of the schedule", "UTC"),
     "jitter": Field(_WAIT, "A delay up to this long, fixed per task and host", "0s"),
     "grace": Field(_WAIT, "How late the latest fire may still run", "60s"),
@@ -80,7 +81,7 @@ FIELDS: Mapping[str, Field] = {
     "each_host": Field(v.FLAG, "Under a coordinator, run on every host", "false"),
 }
 MAX_FIELDS = 100
-ALIASES = {"expression": "schedule", "timing": "schedule"}
+ALIASES = {alias: name for name, field in TRIGGER_FIELDS.items() for alias in field.aliases}
 
 # What people write who come from other schedulers, or who lost an indent.
 _HINTS = {
@@ -210,7 +211,7 @@ def _fallback_key(key: str | None) -> str:
     if key is None:
         raise PartError(("key",), "is missing; only a task alone in its file may go without")
     try:
-        return kinds.checked_key(v.line(key))
+        return check_key(v.line(key))
     except InvalidError as error:
         raise PartError.below("key", error) from None
 

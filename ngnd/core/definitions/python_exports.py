@@ -7,16 +7,12 @@ from collections.abc import Iterable, Iterator
 from importlib.util import decode_source
 from typing import Any
 
-from ngnd.core.definitions.definition import (
-    SCHEDULES,
-    Block,
-    Definition,
-    DefinitionError,
-    file_error,
-)
+from ngnd.core.definitions.blocks import Block
+from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
 from ngnd.core.definitions.redaction import HIDDEN, without_passwords
 from ngnd.core.problem import Problem
 from ngnd.core.task import PythonTarget
+from ngnd.core.triggers.registry import trigger_field_names
 
 MAX_CODE = 512 << 10  # bytes
 
@@ -58,7 +54,7 @@ def _definition(code: str, bound: Bound, file: str, key: str, needs_timing: bool
     line = min(fields.lines.values(), default=task.lineno if task else 1)
     if task is None:
         raise _fault(file, line, "task", f"is missing; add `def task(ctx):`, or {_IF_A_HELPER}")
-    if needs_timing and not fields.keys() & SCHEDULES and "ngn" not in nodes:
+    if needs_timing and not fields.keys() & trigger_field_names() and "ngn" not in nodes:
         advice = f'add one such as timing = "*/5 * * * *", or {_IF_A_HELPER}'
         raise _fault(file, task.lineno, "timing", f"is missing; {advice}")
     script = PythonTarget(file, code, _shown_code(code, nodes.get("ngn")))

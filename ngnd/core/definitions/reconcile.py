@@ -21,7 +21,6 @@ from ngnd.core.problem import SOURCE_KEY, InvalidError, Problem
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.text import printable
-from ngnd.core.timing import After
 
 MAX_PROBLEMS = 200  # listed for one unit
 _MAX_REPEATS = 10  # of one key in one unit
@@ -252,7 +251,7 @@ class Reconciler:
         self._owners[key] = unit
         if isinstance(entry, Rejected):
             self._keep(key, entry.disabled)
-        elif isinstance(entry.timing, After):
+        elif entry.timing.upstream:
             self._waiting[key] = entry
         else:
             self._set(key, entry)
@@ -284,7 +283,7 @@ class Reconciler:
             self.tasks.pop(key, None)
             return
         self.tasks[key] = task
-        if isinstance(task.timing, After):
+        if task.timing.upstream:
             self._chained.add(key)
 
     def _exists(self, key: str) -> bool:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from ngnd.core.definitions.definition import Blank, Block, PartError
+from ngnd.core.definitions.blocks import Blank, Block, PartError
 from ngnd.core.problem import InvalidError
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.units import parse_duration, parse_size

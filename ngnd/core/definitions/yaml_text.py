@@ -12,7 +12,8 @@ from typing import Any
 import yaml
 from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent
 
-from ngnd.core.definitions.definition import Blank, Block, Definition, DefinitionError, file_error
+from ngnd.core.definitions.blocks import Blank, Block
+from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
 from ngnd.core.definitions.values import NO_BREAK_SPACE
 from ngnd.core.problem import Problem
 

@@ -15,7 +15,7 @@ from ngnd.core.importers.crontab import Job
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import FileTarget, Origin, Task
-from ngnd.core.timing import Manual
+from ngnd.core.triggers.manual import ManualTrigger
 
 _SHELL = "/bin/sh"
 _PATH = "/usr/bin:/bin"
@@ -148,7 +148,7 @@ def doubles(tasks: Iterable[Task], jobs: Iterable[Job]) -> Iterator[tuple[Task, 
     for job in jobs:
         by_command.setdefault(_essence(job.command), []).append(job)
     for task in tasks:
-        if task.enabled and isinstance(task.target, FileTarget) and task.timing != Manual():
+        if task.enabled and isinstance(task.target, FileTarget) and task.timing != ManualTrigger():
             argv = task.target.argv
             command = argv[-1] if argv[-2:-1] == ("-c",) else shlex.join(argv)
             for job in by_command.get(_essence(command), ()):

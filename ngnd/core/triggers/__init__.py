@@ -1,0 +1,1 @@
+"""Triggers, which decide when a task fires. Each kind has a module, and a line in `registry`."""

@@ -1,0 +1,143 @@
+"""What the rest of ngnd may ask of a trigger, whatever its kind."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+if TYPE_CHECKING:
+    from ngnd.core.definitions.values import Kind
+    from ngnd.core.run import Run, RunCause, TaskState
+    from ngnd.core.timing import Calendar, Instant, Millis
+
+
+class TriggerField(NamedTuple):
+    """The field of a definition in which a trigger is written. Several kinds may share one."""
+
+    name: str
+    kind: Kind
+    summary: str
+    aliases: tuple[str, ...] = ()
+
+
+class UpstreamReaction(NamedTuple):
+    """A trigger's answer when the end of an upstream's fire has changed its task's state."""
+
+    skip_reason: str | None = None  # if set, the task gets a skipped row with this reason
+
+
+class Trigger(ABC):
+    """When a task fires. The defaults here describe a trigger that never fires by itself.
+
+    A trigger is an immutable value that many tasks may share. What it must remember of one task
+    goes in that task's `TaskState`, which the engine passes to the `on_` methods and then stores.
+    """
+
+    __slots__ = ()
+
+    field: ClassVar[TriggerField]
+    # Fields whose value this kind decides, whatever the definition says.
+    implied_fields: ClassVar[Mapping[str, object]] = {}
+    # What it cannot work without remembering across restarts, in words for an error message.
+    must_remember: ClassVar[str | None] = None
+
+    # Definitions
+
+    @classmethod
+    @abstractmethod
+    def from_field(cls, value: Any, fields: Mapping[str, Any]) -> Trigger | None:
+        """The trigger for the value of `field`, or None if the value is another kind's.
+
+        `fields` has all the values of the definition. Raises InvalidError for a bad value.
+        """
+
+    def why_ineffective(self, name: str, value: Any) -> str | None:
+        """Why another field's value would have no effect with this trigger, if it would not."""
+        return None
+
+    # Labels and words
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The trigger in one line. The history and the ledger store it, so it must not change."""
+
+    @classmethod
+    @abstractmethod
+    def from_label(cls, label: str, timezone: str) -> Trigger | None:
+        """The trigger that has this label, or None if the label is another kind's."""
+
+    def describe(self) -> str:
+        """The trigger in words, for people."""
+        return self.label
+
+    # Planning
+
+    @property
+    def calendar(self) -> Calendar | None:
+        """Its fires, if they are fixed in advance. Only those can be missed or caught up on."""
+        return None
+
+    def next_fire(self, state: TaskState, *, running: bool) -> Instant | None:
+        """The next fire after the task's cursor, or None if no time is known yet.
+
+        `running` is whether the task has a fire that is not over.
+        """
+        calendar = self.calendar
+        return None if calendar is None else calendar.first_after(state.cursor)
+
+    @property
+    def gap_after_run_ms(self) -> Millis | None:
+        """The time that must pass between the end of any run and the next fire, if there is one."""
+        return None
+
+    @property
+    def upstream(self) -> tuple[str, ...]:
+        """The keys of the tasks whose fires `on_upstream_end` is told about."""
+        return ()
+
+    @property
+    def needs_fleet_state(self) -> bool:
+        """Whether it must know how runs ended on other hosts, which a claim alone cannot tell."""
+        return False
+
+    # Reactions
+
+    def on_load(self, state: TaskState, boot: str, *, new_boot: bool) -> RunCause | None:
+        """The task is enabled, and has just been loaded or edited. Returns a cause to fire now.
+
+        `boot` is the id of this boot; `new_boot` is whether this is its first scheduler starting.
+        """
+        state.boot = ""
+        return None
+
+    def on_run_end(self, state: TaskState, run: Run) -> bool:
+        """A fire of the task is over, `run` being its last attempt. True plans the task again."""
+        return False
+
+    def on_upstream_end(self, state: TaskState, run: Run) -> UpstreamReaction | None:
+        """A fire of a task in `upstream` is over. Returns None if that changes nothing."""
+        return None
+
+    def take_upstream_fire(self, state: TaskState, shared: Collection[str]) -> bool:
+        """Whether the upstream's outcomes call for a fire now. If so, they are used up.
+
+        `shared` has the upstream keys that may also have run on other hosts of a fleet.
+        """
+        return False
+
+    # Comparison
+
+    def _identity(self) -> object:
+        """What two triggers of one kind have in common if they are equal."""
+        return self.label
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.label}>"
