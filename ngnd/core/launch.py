@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ngnd.core.run import Outcome, Run
@@ -20,7 +20,6 @@ class Launch(NamedTuple):
     run: Run  # the engine's record, which an executor only reads
     next_at: Instant | None
     retry_until: Instant | None  # a failure before this time would be retried
-    env: Mapping[str, str] | None = None  # of whoever asked for this run, to pass on
 
 
 class Placement(NamedTuple):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ngnd.core.timing import Instant
@@ -47,6 +48,26 @@ class Outcome:
     tail: str = ""  # the last lines of output, masked, for alerts
 
 
+@dataclass(frozen=True, slots=True)
+class RunRequest:
+    """Why a run was asked for, by whom, for what time and with what values.
+
+    All attempts at a fire share one request. The ledger keeps it, so a retry under a new scheduler
+    runs as it was asked for too.
+    """
+
+    cause: RunCause
+    requester_uid: int | None = None  # None unless it was asked for on the control socket
+    for_time: Instant | None = None  # None means the time of its fire
+    # The caller's variables, in place of the scheduler's. They may be secret, so they are stored
+    # in the ledger alone.
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+
+
+SCHEDULED_REQUEST = RunRequest("schedule")
+MANUAL_REQUEST = RunRequest("manual")
+
+
 @dataclass(slots=True)
 class Run:
     """A row of `task_runs`. The engine changes it in place: copy what must not move."""
@@ -54,7 +75,7 @@ class Run:
     id: int
     task: str
     scheduled_for: Instant
-    trigger: RunCause = "schedule"
+    request: RunRequest = SCHEDULED_REQUEST
     attempt: int = 1
     retry_of: int | None = None
     status: Status = "pending"
@@ -77,6 +98,17 @@ class Run:
     # For the ledger only, so that a later scheduler can adopt the run.
     address: str | None = None  # where its supervisor listens
     holds: tuple[str, ...] = ()  # its `exclusive` locks
+
+    @property
+    def trigger(self) -> RunCause:
+        """The cause of the run, under the name that the history gives it."""
+        return self.request.cause
+
+    @property
+    def for_time(self) -> Instant:
+        """The time that the job is told it runs for."""
+        requested = self.request.for_time
+        return self.scheduled_for if requested is None else requested
 
     @property
     def over(self) -> bool:

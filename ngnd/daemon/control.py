@@ -16,7 +16,7 @@ from ngnd.core.events import EventListener
 from ngnd.core.messages import MAX_MESSAGE, encode
 from ngnd.core.policy import NEVER
 from ngnd.core.problem import InvalidError, RefusedError, refuse_if_rejected
-from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, TaskState
+from ngnd.core.run import ALL_TASKS, Outcome, Pause, Run, RunCause, RunRequest, TaskState
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.text import storable
@@ -67,11 +67,12 @@ class Control(EventListener):
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.clients += 1
         try:
-            if peer_uid(writer.get_extra_info("socket")) not in (0, os.getuid()):
+            uid = peer_uid(writer.get_extra_info("socket"))
+            if uid not in (0, os.getuid()):
                 raise RefusedError("only root and the scheduler's own user may do this")
             request = json.loads(await reader.readline())
             if request["op"] in ("trigger", "live"):
-                async for reply in self._run(request):
+                async for reply in self._run(request, uid):
                     writer.write(encode(reply))
             else:
                 writer.write(encode(await self._answer(request)))
@@ -134,13 +135,14 @@ class Control(EventListener):
         finally:
             self._watchers.remove(watcher)
 
-    async def _run(self, request: Message) -> AsyncIterator[Message]:
+    async def _run(self, request: Message, uid: int) -> AsyncIterator[Message]:
         engine, store, live = self._engine, self._daemon.store, request["op"] == "live"
         task = await self._draft(request["code"]) if live else None
         key = task.key if task else await self._known(request["task"])
-        once, env = request.get("trigger") == "once", request.get("env")
+        cause: RunCause = "once" if request.get("trigger") == "once" else "manual"
+        run_request = RunRequest(cause, requester_uid=uid, env=request.get("env"))
         with self._endings() as ended:
-            run = engine.run_draft(task) if task else engine.trigger(key, once=once, env=env)
+            run = engine.run_draft(task) if task else engine.trigger(key, run_request)
             first = run.id
             await store.settled()
             yield {"run": first}

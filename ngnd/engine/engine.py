@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ngnd.core import policy
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import ALL_TASKS, PAUSED, Pause, Run, RunCause, TaskState
+from ngnd.core.run import (
+    ALL_TASKS,
+    MANUAL_REQUEST,
+    PAUSED,
+    Pause,
+    Run,
+    RunCause,
+    RunRequest,
+    TaskState,
+)
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.core.triggers.manual import ManualTrigger
@@ -132,7 +141,7 @@ class Engine:
         cause = task.timing.on_load(task_state, self.context.boot, new_boot=new_boot)
         self._ticker.plan(scheduled)
         if cause:
-            self._fire_now(scheduled, cause)
+            self._fire_now(scheduled, RunRequest(cause))
 
     def _call_off(self, fires: Iterable[Attempt], why: str, *, kill: bool = False) -> None:
         for attempt in reversed(list(fires)):
@@ -191,16 +200,14 @@ class Engine:
 
     # What an operator asks for
 
-    def trigger(self, key: str, *, once: bool = False, env: Mapping[str, str] | None = None) -> Run:
-        """Fire a task now. With `once`, the run takes no notice of the task's next fire."""
-        return self._by_hand(self.tasks[key], "once" if once else "manual", env)
+    def trigger(self, key: str, request: RunRequest = MANUAL_REQUEST) -> Run:
+        """Fire a task now. With the cause `once`, the run ignores the task's next fire."""
+        return self._by_hand(self.tasks[key], request)
 
-    def _by_hand(
-        self, scheduled: ScheduledTask, trigger: RunCause, env: Mapping[str, str] | None = None
-    ) -> Run:
+    def _by_hand(self, scheduled: ScheduledTask, request: RunRequest) -> Run:
         if not self._going:
             raise RefusedError("the scheduler is stopping")
-        return self._fire_now(scheduled, trigger, env=env).run
+        return self._fire_now(scheduled, request).run
 
     def run_draft(self, task: Task) -> Run:
         """Fire a task that no source holds."""
@@ -210,19 +217,18 @@ class Engine:
             self.context.store.define(task, self.context.now()),
         )
         self.context.store.undefine(task.key)
-        return self._by_hand(scheduled, "live")
+        return self._by_hand(scheduled, RunRequest("live"))
 
     def _fire_now(
         self,
         scheduled: ScheduledTask,
-        trigger: RunCause,
+        request: RunRequest,
         *,
-        env: Mapping[str, str] | None = None,
         needs: tuple[str, ...] = (),
     ) -> Attempt:
-        attempt = Attempt(
-            scheduled, scheduled.task, self._run_now(scheduled, trigger), env=env, needs=needs
-        )
+        run = self._run_now(scheduled, request.cause)
+        run.request = request
+        attempt = Attempt(scheduled, scheduled.task, run, needs=needs)
         if scheduled.task.timing.gap_after_run_ms is not None:
             self._ticker.unplan(scheduled)
         if not attempt.is_manual:
@@ -332,7 +338,7 @@ class Engine:
         shared = self._shared_upstream(scheduled)
         if task.timing.take_upstream_fire(scheduled.task_state, shared):
             self.context.save_task_state(scheduled)
-            self._fire_now(scheduled, "after", needs=shared)
+            self._fire_now(scheduled, RunRequest("after"), needs=shared)
 
     def _shared_upstream(self, scheduled: ScheduledTask) -> tuple[str, ...]:
         shares = self.context.coordinator_of

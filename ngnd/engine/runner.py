@@ -39,7 +39,7 @@ class Runner:
         task, run = attempt.task, attempt.run
         next_at = self._next_due(attempt)
         retry_until = policy.retry_until(task.retry, run.attempt, next_at)
-        launch = Launch(task, run, next_at, retry_until, attempt.env)
+        launch = Launch(task, run, next_at, retry_until)
         self._handled[run.id] = attempt
         attempt.handle = self._context.executor.prepare(launch, self)
         run.executor, run.unit, run.address = attempt.handle.placement
@@ -294,8 +294,9 @@ class Runner:
     def _retry(self, failed: Attempt, due: Instant) -> None:
         scheduled, last = failed.scheduled, failed.run
         run = self._context.new_run(scheduled, last.scheduled_for, due, last.trigger)
+        run.request = last.request
         run.attempt, run.retry_of, run.holds = last.attempt + 1, failed.fire_id, last.holds
-        attempt = Attempt(scheduled, failed.task, run, won=failed.won, env=failed.env)
+        attempt = Attempt(scheduled, failed.task, run, won=failed.won)
         scheduled.fires = tuple(attempt if fire is failed else fire for fire in scheduled.fires)
         self.open.discard(failed)
         self.open.add(attempt)

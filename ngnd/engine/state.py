@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import enum
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ngnd.core.events import EventListener
 from ngnd.core.launch import RunHandle
-from ngnd.core.run import ALL_TASKS, MANUAL_CAUSES, Outcome, Pause, Run, RunCause, TaskState
+from ngnd.core.run import (
+    ALL_TASKS,
+    MANUAL_CAUSES,
+    Outcome,
+    Pause,
+    Run,
+    RunCause,
+    RunRequest,
+    TaskState,
+)
 from ngnd.core.task import Task
 from ngnd.core.timers import Timer, TimerQueue
 from ngnd.core.timing import Instant, Millis
@@ -58,7 +67,6 @@ class Attempt:
     claimed: bool = False
     written: bool = False  # it has a row
     adopted: bool = False
-    env: Mapping[str, str] | None = None
     needs: tuple[str, ...] = ()  # the keys that only the arbiter can say have succeeded
     lingering: Outcome | None = None  # it has ended so, but its work goes on
     won: bool = False  # from the arbiter
@@ -107,9 +115,8 @@ class EngineContext:
     def new_run(
         self, scheduled: ScheduledTask, fire: Instant, due: Instant, trigger: RunCause
     ) -> Run:
-        return Run(
-            self.new_id(), scheduled.task.key, fire, trigger, due_at=due, version=scheduled.version
-        )
+        key, request = scheduled.task.key, RunRequest(trigger)
+        return Run(self.new_id(), key, fire, request, due_at=due, version=scheduled.version)
 
     def pause_of(self, key: str) -> Pause | None:
         return self.pauses.get(key) or self.pauses.get(ALL_TASKS)

@@ -48,7 +48,7 @@ def spec(launch: Launch, config: ExecutorConfig, unit: str | None) -> Spec:
     own_env = {
         "NGN_TASK": task.key,
         "NGN_RUN_ID": str(run.id),
-        "NGN_SCHEDULED_FOR": str(run.scheduled_for),
+        "NGN_SCHEDULED_FOR": str(run.for_time),
         "NGN_ATTEMPT": str(run.attempt),
     }
     return Spec(
@@ -70,7 +70,7 @@ def spec(launch: Launch, config: ExecutorConfig, unit: str | None) -> Spec:
         data_root=config.data_root,
         data_folder=_data_folder(task, config),
         inherit_env=config.inherit_env,
-        callers_env=None if launch.env is None else inheritable(launch.env),
+        callers_env=None if run.request.env is None else inheritable(run.request.env),
         env_files=[(path, needed) for path, needed in env_files if path],
         env=dict(task.env) | own_env,
         secrets=dict(task.secrets),
@@ -148,7 +148,7 @@ def _brief(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
         "run_id": run.id,
         "attempt": run.attempt,
         "trigger": run.trigger,
-        "scheduled_for": run.scheduled_for,
+        "scheduled_for": run.for_time,
         "next_at": launch.next_at,
         "slot_end": policy.slot_end(
             run.scheduled_for if run.trigger == "schedule" else run.due_at, launch.next_at

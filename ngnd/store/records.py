@@ -9,10 +9,10 @@ The ledger leaves out keys whose value is None.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from typing import NotRequired, TypedDict
 
-from ngnd.core.run import Pause, Reason, Run, RunCause, Status, TaskState
+from ngnd.core.run import Pause, Reason, Run, RunCause, RunRequest, Status, TaskState
 from ngnd.core.timing import Instant
 
 OPEN_STATUSES = ("pending", "running")
@@ -78,12 +78,36 @@ def encode_run(run: Run) -> StoredRun:
     }
 
 
-def decode_run(stored: StoredRun) -> Run:
+class LedgerRun(StoredRun):
+    """A run with the rest of its request, which the history must not be given."""
+
+    requester_uid: NotRequired[int | None]
+    for_time: NotRequired[Instant | None]
+    env: NotRequired[Mapping[str, str] | None]
+
+
+def encode_ledger_run(run: Run) -> LedgerRun:
+    request = run.request
+    return {
+        **encode_run(run),
+        "requester_uid": request.requester_uid,
+        "for_time": request.for_time,
+        "env": None if run.over else request.env,  # a retry has a record of its own
+    }
+
+
+def decode_run(stored: LedgerRun) -> Run:
+    request = RunRequest(
+        cause=stored["trigger"],
+        requester_uid=stored.get("requester_uid"),
+        for_time=stored.get("for_time"),
+        env=stored.get("env"),
+    )
     return Run(
         id=stored["id"],
         task=stored["task"],
         scheduled_for=stored["scheduled_for"],
-        trigger=stored["trigger"],
+        request=request,
         attempt=stored["attempt"],
         retry_of=stored.get("retry_of"),
         status=stored["status"],

@@ -20,7 +20,7 @@ from ngnd.core.timing import Instant
 from ngnd.store.history import History, HistoryFile
 from ngnd.store.history_batch import HistoryBatch, digest
 from ngnd.store.ledger import Changes, Ledger
-from ngnd.store.records import encode_pause, encode_run, encode_task_state
+from ngnd.store.records import encode_ledger_run, encode_pause, encode_run, encode_task_state
 from ngnd.system import clock, threads
 
 if TYPE_CHECKING:
@@ -166,11 +166,11 @@ class SqliteStore:
         ledger, entries = batch.ledger, batch.history
         entries.now = clock.now()
         for run, has_row in self._runs.values():
-            ledger["runs", run.id] = taken = encode_run(run)
+            ledger["runs", run.id] = encode_ledger_run(run)
             if run.id > self._last_id:
                 ledger["facts", "last_id"] = self._last_id = run.id
             if has_row:
-                entries.runs[run.id] = taken
+                entries.runs[run.id] = encode_run(run)
                 self._unwritten[run.id] = self._unwritten.get(run.id, 0) + 1
         for key, (task_state, next_at) in self._task_states.items():
             ledger["standings", key] = None if task_state is None else encode_task_state(task_state)
