@@ -17,6 +17,7 @@ def spelled_out(pattern: str) -> list[str]:
     """`*.{py,yaml}` as `*.py` and `*.yaml`."""
     patterns = [""]
     for index, part in enumerate(_CHOICE.split(pattern)):
+        # The split gives plain text and the insides of braces by turns.
         choices = part.split(",") if index % 2 else [part]
         if len(patterns) * len(choices) > MAX_CHOICES:
             raise InvalidError(f"its braces make over {MAX_CHOICES:,} patterns; use * instead")
@@ -25,15 +26,22 @@ def spelled_out(pattern: str) -> list[str]:
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """A function that says whether a path matches any of the patterns."""
     split = [pattern.removeprefix("./").split("/") for pattern in patterns]
     return lambda path: any(_matches(parts, path.split("/")) for parts in split)
 
 
 def _matches(parts: Sequence[str], names: Sequence[str]) -> bool:
-    reached = {0}  # how many names the parts so far can stand for
+    consumed = {0}  # each number of leading names that the parts so far can match
     for part in parts:
+        if not consumed:
+            return False
         if part == "**":
-            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
+            consumed = set(range(min(consumed), len(names) + 1))
         else:
-            reached = {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}
-    return len(names) in reached
+            consumed = {
+                count + 1
+                for count in consumed
+                if count < len(names) and fnmatchcase(names[count], part)
+            }
+    return len(names) in consumed

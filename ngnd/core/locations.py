@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Locations(NamedTuple):
+    """The paths that one scheduler uses."""
+
     root: str | None  # the project's folder; None for the system service
     settings: str
     definitions: str
@@ -20,7 +22,7 @@ class Locations(NamedTuple):
 
     @property
     def health_errors(self) -> str:
-        """The scheduler's troubles, for readers who may not use the socket."""
+        """The file of the scheduler's health errors, for readers who may not use the socket."""
         return join(self.runtime, "troubles")
 
 
@@ -38,6 +40,7 @@ SERVICE_DEFINITIONS_DB = "/var/lib/ngn/definitions.sqlite"
 
 
 def project(root: str) -> Locations:
+    """The paths of the project in the folder `root`."""
     state = join(root, ".ngn")
     return Locations(
         root, join(root, "ngn.yaml"), join(root, "tasks"), join(root, "ngn.sqlite"), state, state

@@ -1,4 +1,4 @@
-"""What is wrong with something that a person wrote, and how to mend it."""
+"""What is wrong with something that a person wrote, and how to fix it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ SOURCE_KEY = "@schedule"  # the key under which a failing source is reported
 
 
 class Problem(NamedTuple):
+    """One mistake in a definition, a source or the settings, and where it is."""
+
     file: str
     line: int | None
     field: str | None
@@ -30,7 +32,10 @@ class RefusedError(Exception):
 
 
 def refuse_if_rejected(key: str, problems: Iterable[Problem]) -> None:
-    """Say why a task is not there. A file that cannot be parsed gives no key, but its name does."""
+    """Raise RefusedError if `key` is missing because its definition was rejected.
+
+    A file that cannot be parsed gives no key, so its name is compared instead.
+    """
     for problem in problems:
         stem = os.path.splitext(problem.file)[0]
         if problem.key == key or (problem.key is None and stem.endswith(f"/{key}")):

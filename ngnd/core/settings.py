@@ -8,17 +8,22 @@ from typing import Any, Literal
 
 from ngnd.core.locations import Locations
 from ngnd.core.timing import Millis
+from ngnd.core.units import DAY_MS
 
 
 @dataclass(frozen=True, slots=True)
 class Retention:
-    age: Millis = 30 * 86_400_000
+    """How much history is kept."""
+
+    age: Millis = 30 * DAY_MS
     size: int = 1 << 30  # bytes
     keep: int = 20  # each task's latest runs stay, whatever their age
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SourceSettings:
+    """One source of definitions: where it is, how it is read, and what its tasks may do."""
+
     name: str  # its identity across reloads and restarts
     type: Literal["folder", "file", "sqlite", "postgres", "http"]
     location: str = field(repr=False)  # a path or a URL
@@ -37,12 +42,14 @@ class SourceSettings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
+    """The contents of `ngn.yaml`, with defaults filled in."""
+
     locations: Locations
     db_path: str
     match: tuple[str, ...] = ()
     env_file: str | None = None
     executor: Literal["auto", "scope", "process"] = "auto"
-    sources: tuple[SourceSettings, ...] = ()  # the place's own folder and database included
+    sources: tuple[SourceSettings, ...] = ()  # with the default folder and database
     handlers: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     max_running: int | None = None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ngnd.core.timing import Millis
 from ngnd.core.triggers.base import Trigger
+from ngnd.core.units import DAY_MS
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -20,6 +21,8 @@ class FileTarget:
 
 @dataclass(frozen=True, slots=True)
 class ApiTarget:
+    """An HTTP request to send."""
+
     url: str
     method: str = "POST"
     headers: Pairs = ()
@@ -28,6 +31,8 @@ class ApiTarget:
 
 @dataclass(frozen=True, slots=True)
 class HandlerTarget:
+    """A Python function, by its key in the program's or the project's handlers."""
+
     key: str
 
 
@@ -45,6 +50,8 @@ Target = FileTarget | ApiTarget | HandlerTarget | PythonTarget
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The most that a run may use. None leaves that resource unlimited."""
+
     memory: int | None = None  # bytes, swap included
     cpu: int | None = None  # percent of one core
     tasks: int | None = None
@@ -55,6 +62,8 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Sandbox:
+    """What a job may see and change, apart from what its user's permissions say."""
+
     strict: bool
     writable: tuple[str, ...] = ()
     readable: tuple[str, ...] = ()
@@ -63,12 +72,16 @@ class Sandbox:
 
 @dataclass(frozen=True, slots=True)
 class Breaker:
+    """A circuit breaker: after `after` failed fires in a row, fires start to be skipped."""
+
     after: int
     max_skip: int = 32
 
 
 @dataclass(frozen=True, slots=True)
 class Retry:
+    """How often a failed fire is tried again, and how soon."""
+
     attempts: int = 1  # the first try included
     delay: Millis | None = None  # None backs off: 2, 4, 8 ... 30 seconds
     breaker: Breaker | None = None
@@ -76,6 +89,8 @@ class Retry:
 
 @dataclass(frozen=True, slots=True)
 class Notify:
+    """Which channels get a task's alerts, and for which events."""
+
     to: tuple[str, ...]
     failures: int = 1
     recovery: bool = True
@@ -86,7 +101,7 @@ class Notify:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where a definition stands."""
+    """Where a definition was read from."""
 
     source: str
     file: str  # a path, or what stands for one: a table, or a URL less its password
@@ -96,6 +111,8 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """A checked definition, with every default filled in. ngn.d(5) describes the fields."""
+
     key: str
     timing: Trigger
     target: Target
@@ -120,7 +137,7 @@ class Task:
     nice: int | None = None
     python: str | None = None
     secrets: Pairs = ()  # variable, file
-    timeout: Millis | None = 86_400_000
+    timeout: Millis | None = DAY_MS
     kill_after: Millis = 10_000
     leftovers: Literal["kill", "wait"] = "kill"
     limits: Limits = Limits()
@@ -141,11 +158,11 @@ class Task:
     if not TYPE_CHECKING:
 
         def __init__(self, *, key, timing, target, **given):
-            """A task holds only the few fields that it sets, and finds the rest in its class."""
-            put, usual = object.__setattr__, vars(Task)
-            put(self, "key", key)
-            put(self, "timing", timing)
-            put(self, "target", target)
+            """Store only the fields that differ from the class defaults, to save memory."""
+            set_field, defaults = object.__setattr__, vars(Task)
+            set_field(self, "key", key)
+            set_field(self, "timing", timing)
+            set_field(self, "target", target)
             for name, value in given.items():
-                if value is not usual[name]:
-                    put(self, name, value)
+                if value is not defaults[name]:
+                    set_field(self, name, value)

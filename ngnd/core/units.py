@@ -11,26 +11,26 @@ MINUTE_MS = 60 * SECOND_MS
 HOUR_MS = 60 * MINUTE_MS
 DAY_MS = 24 * HOUR_MS
 
-_TIME_UNITS = {
+_MS_PER_UNIT = {
     name: millis
     for names, millis in {
         "ms msec msecs millisecond milliseconds": 1,
-        "s sec secs second seconds": 1000,
-        "m min mins minute minutes": 60_000,
-        "h hr hrs hour hours": 3_600_000,
-        "d day days": 86_400_000,
-        "w week weeks": 604_800_000,
+        "s sec secs second seconds": SECOND_MS,
+        "m min mins minute minutes": MINUTE_MS,
+        "h hr hrs hour hours": HOUR_MS,
+        "d day days": DAY_MS,
+        "w week weeks": 7 * DAY_MS,
     }.items()
     for name in names.split()
 }
-MAX_DURATION = 36_500 * 86_400_000
-MAX_SIZE = 1 << 60
-_PREFIXES = "BKMGTP"
+MAX_DURATION_MS = 100 * 365 * DAY_MS
+MAX_SIZE_BYTES = 1 << 60
+_SIZE_PREFIXES = "BKMGTP"
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,9})?"
 
 
-def _scale(number: str, unit: int) -> tuple[int, int]:
-    """The exact product, and what is left over below one."""
+def _multiply(number: str, unit: int) -> tuple[int, int]:
+    """A decimal number times a unit, without floats: the whole part, and any remainder."""
     whole, _, fraction = number.partition(".")
     return divmod(int(whole + fraction) * unit, int(10 ** len(fraction)))
 
@@ -48,13 +48,13 @@ def parse_duration(text: str) -> int:
     for number, unit in re.findall(rf"({_NUMBER}) *([A-Za-z]+)", text):
         if unit == "M":
             raise InvalidError(f"{number}M could be months or minutes; write {number}m, or days")
-        if unit.lower() not in _TIME_UNITS:
+        if unit.lower() not in _MS_PER_UNIT:
             raise InvalidError(f"{unit[:40]!r} is not a unit of time; use ms, s, m, h, d or w")
-        millis, rest = _scale(number, _TIME_UNITS[unit.lower()])
+        millis, rest = _multiply(number, _MS_PER_UNIT[unit.lower()])
         if rest:
             raise InvalidError(f"{text} is finer than a millisecond; round it")
         total += millis
-    if total > MAX_DURATION:
+    if total > MAX_DURATION_MS:
         raise InvalidError(f"{text} is over 100 years; write a shorter duration")
     return total
 
@@ -67,9 +67,11 @@ def format_duration(millis: int) -> str:
         return f"{millis}ms"
     text = ""
     for unit in "dhm":
-        count, millis = divmod(millis, _TIME_UNITS[unit])
+        count, millis = divmod(millis, _MS_PER_UNIT[unit])
         text += f"{count}{unit}" if count else ""
-    return text + f"{millis / 1000:g}s" if millis or not text else text
+    if millis or not text:
+        text += f"{millis / 1000:g}s"
+    return text
 
 
 def parse_size(text: str) -> int:
@@ -77,8 +79,8 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(rf"({_NUMBER}) *(?:([KMGTP])I?)?B?", text.strip().upper())
     if not match:
         raise InvalidError(f"{text[:40]!r} is not a size; write one like 64K, 512M or 2G")
-    size, _ = _scale(match[1], 1 << 10 * _PREFIXES.index(match[2] or "B"))
-    if size > MAX_SIZE:
+    size, _ = _multiply(match[1], 1024 ** _SIZE_PREFIXES.index(match[2] or "B"))
+    if size > MAX_SIZE_BYTES:
         raise InvalidError(f"{text} is over 1024P; write a smaller size")
     return size
 
@@ -86,6 +88,6 @@ def parse_size(text: str) -> int:
 def format_size(size: int) -> str:
     """Rounded to a tenth: `512B`, `1.5K`, `512M`."""
     value, power = float(size), 0
-    while round(value, 1) >= 1024 and power < len(_PREFIXES) - 1:
+    while round(value, 1) >= 1024 and power < len(_SIZE_PREFIXES) - 1:
         value, power = value / 1024, power + 1
-    return f"{round(value, 1):g}{_PREFIXES[power]}"
+    return f"{round(value, 1):g}{_SIZE_PREFIXES[power]}"

@@ -23,6 +23,7 @@ _REASONS = {
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun: 1 run, 2 runs."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -32,7 +33,12 @@ def span(ms: float) -> str:
         return f"{max(ms, 0):.0f}ms"
     if ms < 10 * SECOND:
         return f"{ms / SECOND:.1f}s"
-    step = SECOND if ms < HOUR else MINUTE if ms < DAY else HOUR
+    if ms < HOUR:
+        step = SECOND
+    elif ms < DAY:
+        step = MINUTE
+    else:
+        step = HOUR
     return format_duration(int(ms - ms % step))
 
 
@@ -45,6 +51,7 @@ def roughly(ms: int) -> str:
 
 
 def relative(at: int | None, now: int) -> str:
+    """A time as seen from now: in 5m, 2h ago."""
     if at is None:
         return "-"
     if abs(at - now) < SECOND:
@@ -53,7 +60,7 @@ def relative(at: int | None, now: int) -> str:
 
 
 def schedule(label: str, timezone: str) -> str:
-    """`tasks.schedule` in words."""
+    """A trigger's stored label in words."""
     # Imported here, since most commands print no schedule and should start without the triggers.
     from ngnd.core.triggers.registry import trigger_from_label
 
@@ -62,6 +69,7 @@ def schedule(label: str, timezone: str) -> str:
 
 
 def took(run: Row, now: int) -> str:
+    """How long a run took, or has taken so far."""
     if run["started_at"] is None or run["status"] == "skipped":
         return "-"
     return span((run["ended_at"] or now) - run["started_at"])

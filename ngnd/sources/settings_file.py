@@ -63,14 +63,14 @@ def parse_settings(
         raise file_error(file, line, "settings are one mapping, of lines such as `max_running: 4`")
     kinds = options(locations)
     values: dict[str, Any] = {}
-    errors = [] if only else list(v.repeats(block))
+    errors = [] if only else list(v.duplicate_name_errors(block))
     problems = []
     for name, raw in block.items():
         if only not in (None, name):
             continue
         try:
             if name not in kinds:
-                raise v.unknown(block, name, kinds)
+                raise v.unknown_name_error(block, name, kinds)
             if name == "defaults" and isinstance(raw, Block):
                 values[name] = parse_defaults(raw, file, typed=True)
             else:
@@ -150,7 +150,7 @@ def _handlers(name: str) -> str:
 
 def _channel(raw: object, typed: bool) -> object:
     for block in (raw, *(raw.values() if isinstance(raw, Block) else ())):
-        for error in v.repeats(block):
+        for error in v.duplicate_name_errors(block):
             raise error
     return parse_channel("channel", raw)
 

@@ -27,7 +27,7 @@ def assert_fires(cron, after, fires):
 
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: " ".join(line.split("\t")[:2]))
-def test_table(line):
+def test_the_fires_in_the_table_of_schedules(line):
     expression, zone, after, fires = line.split("\t")
     assert_fires(parse_cron(expression, zone), instant(after), list(map(instant, fires.split())))
 
@@ -59,7 +59,7 @@ def test_table(line):
     ],
     ids=lambda value: value[:20],
 )
-def test_refused(expression, message):
+def test_a_bad_expression_is_refused(expression, message):
     with pytest.raises(InvalidError, match=message):
         parse_cron(expression)
 
@@ -74,7 +74,7 @@ def test_nearest_zone_is_suggested(name):
     "name",
     ["", "localtime", "Europe", "/etc/passwd", "../x", "zone.tab", "a\0", "UTC+2", "x" * 999],
 )
-def test_not_zones(name):
+def test_a_name_that_is_no_zone_is_refused(name):
     with pytest.raises(InvalidError, match="IANA name"):
         check_zone(name)
 

@@ -21,7 +21,7 @@ def doctor(project, tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_a_lack_is_a_fault_only_once_a_task_needs_it(doctor, project):
+def test_a_missing_feature_is_an_error_only_once_a_task_needs_it(doctor, project):
     status, report = doctor("--json")
     states = {check["name"]: check["state"] for check in report["checks"]}
     assert (status, report["executor"]) == (0, "process")

@@ -42,7 +42,7 @@ def test_bad_durations(text, message):
         parse_duration(text)
 
 
-def test_durations_survive_being_written():
+def test_a_formatted_duration_parses_to_the_same_value():
     rng = random.Random(0)
     for _ in range(2000):
         millis = rng.randrange(10 ** rng.randint(1, 12))

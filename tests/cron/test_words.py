@@ -28,5 +28,5 @@ WORDS = {
 
 
 @pytest.mark.parametrize("expression", WORDS)
-def test_words(expression):
+def test_an_expression_is_described_in_words(expression):
     assert words.schedule(expression, "UTC") == WORDS[expression]

@@ -1,8 +1,8 @@
-"""What a source's author can make the scheduler show, or spend."""
+"""Limits on what a source can make the scheduler reveal, and on the work that it can cause."""
 
 import pytest
 
-from ngnd.core.definitions.dependencies import MAX_CYCLES, refusals
+from ngnd.core.definitions.dependencies import MAX_CYCLES, refused_edits
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.triggers.after import AfterTrigger
@@ -23,13 +23,13 @@ def test_a_source_is_named_without_its_password(url, name):
     assert public_name(url) == name
 
 
-def test_a_thicket_of_cycles_is_refused_without_walking_each():
+def test_many_cycles_are_refused_without_walking_each():
     keys = [f"k{n}" for n in range(5000)]
     edits = {
         key: Task(key=key, timing=AfterTrigger((following, "k0")), target=FileTarget(("true",)))
         for key, following in zip(keys, [*keys[1:], "k0"], strict=True)
     }
-    refused = refusals(edits, {}, edits.__contains__)
+    refused = refused_edits(edits, {}, edits.__contains__)
     assert sum("makes a cycle" in why for why in refused.values()) == MAX_CYCLES
     assert refused.keys() == edits.keys()
 

@@ -349,7 +349,7 @@ def test_any_value_gives_a_task_or_a_problem_and_survives_packing():
     assert built > 300
 
 
-def test_a_remembered_value_is_not_taken_for_one_that_only_compares_equal():
+def test_a_cached_value_is_not_taken_for_one_that_only_compares_equal():
     def build(typed=False, **fields):
         fields |= {"key": "a", "schedule": "@daily", "command": "x"}
         return build_task(fields, Origin("s", "f"), typed=typed)

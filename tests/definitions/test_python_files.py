@@ -38,7 +38,7 @@ def test_exports_are_read_without_running_the_file(task, tmp_path):
         "class A:\n  def task(self): pass\n",
     ],
 )
-def test_a_helper_is_passed_over(load, code):
+def test_a_helper_module_is_ignored(load, code):
     assert load(code, "helper.py") == ([], [])
 
 

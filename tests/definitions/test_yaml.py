@@ -58,13 +58,13 @@ def test_a_fault_in_the_yaml_names_its_cause(problem, text, line, message):
 
 
 @pytest.mark.parametrize("seed", ["x", "x" * 100_000], ids=len)
-def test_aliases_cannot_blow_a_file_up(problem, seed):
+def test_alias_expansion_is_limited(problem, seed):
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
     assert "aliases" in problem("\n".join([f"a0: &a0 {seed}", *levels])).message
 
 
 @pytest.mark.parametrize("line", ["a{0}: 1\na{0}: 1", "<<: *a"])
-def test_floods_of_repeats_and_merges_are_refused(load, line):
+def test_too_many_duplicates_or_merges_are_refused(load, line):
     tasks, problems = load("\n".join(["x: &a {}", *map(line.format, range(50_000))]))
     assert (tasks, len(problems) in (1, 2)) == ([], True)
 

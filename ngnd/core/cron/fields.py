@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ngnd.core.problem import InvalidError
 
-MAX_LENGTH = 1000
+MAX_EXPRESSION_CHARS = 1000
 MONTHS = (
     *("January", "February", "March", "April", "May", "June", "July"),
     *("August", "September", "October", "November", "December"),
@@ -25,7 +25,9 @@ MACROS = {
 }
 
 
-class Field(NamedTuple):
+class CronField(NamedTuple):
+    """One position of a cron expression, such as the minute, and the values it may have."""
+
     name: str
     low: int
     high: int
@@ -33,16 +35,19 @@ class Field(NamedTuple):
     names: tuple[str, ...] = ()
 
 
-SECOND = Field("second", 0, 59, "s")
-MINUTE = Field("minute", 0, 59, "m")
-HOUR = Field("hour", 0, 23, "h")
-DATE = Field("day of month", 1, 31, "d")
-MONTH = Field("month", 1, 12, names=MONTHS)
-WEEKDAY = Field("day of week", 0, 6, "d", WEEKDAYS)
+SECOND = CronField("second", 0, 59, "s")
+MINUTE = CronField("minute", 0, 59, "m")
+HOUR = CronField("hour", 0, 23, "h")
+DATE = CronField("day of month", 1, 31, "d")
+MONTH = CronField("month", 1, 12, names=MONTHS)
+WEEKDAY = CronField("day of week", 0, 6, "d", WEEKDAYS)
 
 
-class Fields(NamedTuple):
-    """Numbers are sorted bytes. Days are terms as croniter spells them; no terms means all."""
+class CronFields(NamedTuple):
+    """A parsed cron expression: what each of its positions allows.
+
+    Numbers are sorted bytes. Days are terms as croniter spells them, and no terms means any day.
+    """
 
     seconds: bytes
     minutes: bytes
@@ -51,33 +56,36 @@ class Fields(NamedTuple):
     months: bytes
     weekdays: tuple[str, ...]  # 5, 5#2, L5
     either_day: bool  # a day need match only one of `dates` and `weekdays`
-    real_time: bool  # follows the clock through a change, rather than firing once
+    follows_clock: bool  # a wildcard time: it skips and repeats as the clock does, like cron's
 
 
-def parse_fields(expression: str) -> Fields:
-    second, minute, hour, date, month, weekday = split(expression)
+def parse_fields(expression: str) -> CronFields:
+    second, minute, hour, date, month, weekday = split_expression(expression)
     dates, weekdays = _day_terms(DATE, date), _day_terms(WEEKDAY, weekday)
+    # As in cron: when both day fields are restricted, a day that matches either one fires.
     either = not date.startswith("*") and not weekday.startswith("*")
     if either and not (dates and weekdays):
         dates, weekdays, either = (), (), False
-    return Fields(
-        numbers(SECOND, second),
-        numbers(MINUTE, minute),
-        numbers(HOUR, hour),
+    return CronFields(
+        _allowed_values(SECOND, second),
+        _allowed_values(MINUTE, minute),
+        _allowed_values(HOUR, hour),
         dates,
-        numbers(MONTH, month),
+        _allowed_values(MONTH, month),
         weekdays,
         either,
         minute.startswith("*") or hour.startswith("*"),
     )
 
 
-def split(expression: str) -> list[str]:
-    """Its six fields, seconds first."""
-    if len(expression) > MAX_LENGTH:
-        raise InvalidError(f"the expression is over {MAX_LENGTH} characters; use ranges and steps")
+def split_expression(expression: str) -> list[str]:
+    """The six fields of an expression or macro, seconds first."""
+    if len(expression) > MAX_EXPRESSION_CHARS:
+        raise InvalidError(
+            f"the expression is over {MAX_EXPRESSION_CHARS} characters; use ranges and steps"
+        )
     if expression.startswith("@"):
-        expression = _expand(expression)
+        expression = _expand_macro(expression)
     parts = expression.split()
     if len(parts) == 5:
         return ["0", *parts]
@@ -88,10 +96,11 @@ def split(expression: str) -> list[str]:
         hint = "there is no field for the year, so drop the last"
     elif re.fullmatch(r"(every )?[0-9]+ ?[a-z]+", expression):
         hint = f"for an interval, write every: {expression.removeprefix('every ')}"
-    raise InvalidError(f"{expression!r} has {len(parts)} field{'s' * (len(parts) != 1)}; {hint}")
+    noun = "field" if len(parts) == 1 else "fields"
+    raise InvalidError(f"{expression!r} has {len(parts)} {noun}; {hint}")
 
 
-def _expand(macro: str) -> str:
+def _expand_macro(macro: str) -> str:
     name = macro.lower()
     if name in MACROS:
         return MACROS[name]
@@ -103,51 +112,58 @@ def _expand(macro: str) -> str:
 
 
 @lru_cache(maxsize=2048)
-def numbers(field: Field, text: str) -> bytes:
-    return bytes(sorted({value for item in text.split(",") for value in _item(field, item)}))
+def _allowed_values(field: CronField, text: str) -> bytes:
+    return bytes(sorted({value for item in text.split(",") for value in _expand_item(field, item)}))
 
 
 @lru_cache(maxsize=2048)
-def _day_terms(field: Field, text: str) -> tuple[str, ...]:
+def _day_terms(field: CronField, text: str) -> tuple[str, ...]:
+    """The terms of a day field, normalized; none if it allows every day."""
     plain: set[int] = set()
     special = set()
     for item in text.upper().split(","):
         if field is DATE and item == "L":
             special.add("L")
         elif field is WEEKDAY and (last := re.fullmatch(r"L(\w+)|(\w+?)#?L", item)):
-            special.add(f"L{value_of(field, last[1] or last[2]) % 7}")
+            special.add(f"L{parse_value(field, last[1] or last[2]) % 7}")
         elif field is WEEKDAY and "#" in item:
             day, _, nth = item.partition("#")
             if nth not in ("1", "2", "3", "4", "5"):
                 raise InvalidError(f"{item!r} names no week of the month; write #1 to #5, or #L")
-            special.add(f"{value_of(field, day) % 7}#{nth}")
+            special.add(f"{parse_value(field, day) % 7}#{nth}")
         else:
-            plain.update(_item(field, item))
-    if len(plain) > field.high - field.low:
+            plain.update(_expand_item(field, item))
+    if len(plain) > field.high - field.low:  # every day
         return ()
     return (*map(str, sorted(plain)), *sorted(special))
 
 
-def _item(field: Field, item: str) -> list[int]:
-    span, slash, step = item.partition("/")
-    first, dash, last = span.partition("-")
-    if span == "*":
+def _expand_item(field: CronField, item: str) -> list[int]:
+    """The values of one comma-separated item, such as `5`, `1-5` or `*/10`."""
+    bounds, slash, step = item.partition("/")
+    first, dash, last = bounds.partition("-")
+    if bounds == "*":
         low, high = field.low, field.high
     else:
-        low = value_of(field, first)
-        high = value_of(field, last) if dash else max(low, field.high) if slash else low
-    if field is WEEKDAY and high == 0 < low:
+        low = parse_value(field, first)
+        if dash:
+            high = parse_value(field, last)
+        elif slash:  # 5/15 means 5-59/15
+            high = max(low, field.high)
+        else:
+            high = low
+    if field is WEEKDAY and high == 0 and low > 0:  # SAT-SUN
         high = 7
     if high < low:
         top = max(low, field.high)
         raise InvalidError(
-            f"{field.name} range {span} runs backward; write {low}-{top},{field.low}-{high}"
+            f"{field.name} range {bounds} runs backward; write {low}-{top},{field.low}-{high}"
         )
-    values = range(low, high + 1, _step(field, step) if slash else 1)
+    values = range(low, high + 1, _parse_step(field, step) if slash else 1)
     return [value % 7 for value in values] if field is WEEKDAY else list(values)
 
 
-def _step(field: Field, text: str) -> int:
+def _parse_step(field: CronField, text: str) -> int:
     size = field.high - field.low + 1
     if not (text.isascii() and text.isdigit() and int(text)):
         raise InvalidError(f"{field.name} step {text!r} is not a number from 1 to {size}")
@@ -159,7 +175,8 @@ def _step(field: Field, text: str) -> int:
     return int(text)
 
 
-def value_of(field: Field, text: str) -> int:
+def parse_value(field: CronField, text: str) -> int:
+    """The number that a number or a name, such as `mon`, stands for."""
     high = 7 if field is WEEKDAY else field.high
     allowed = f"{field.low} to {high}"
     if text.isascii() and text.isdigit():

@@ -1,7 +1,8 @@
-"""A cron expression on a wall clock that never changes.
+"""Searching and counting a cron expression's times on a wall clock that never changes.
 
-A wall time is a count of seconds from midnight on 1 January 1970 on that clock. Ranges are
-half-open. A set of days in a month is a bit mask, with bit 0 for the first.
+A wall time is a count of seconds from midnight on 1 January 1970 on that clock, and a day is a
+count of days from then. Ranges are half-open. A set of days in a month is a bit mask, with bit 0
+for the first. A time's index is its place among the times that the expression allows in one day.
 """
 
 from __future__ import annotations
@@ -12,115 +13,140 @@ from datetime import date, datetime, timedelta
 from functools import cache, lru_cache
 from operator import attrgetter
 
-from ngnd.core.cron.fields import Fields
+from ngnd.core.cron.fields import CronFields
 
-DAY = 86_400
-_EPOCH = date(1970, 1, 1).toordinal()
+DAY_S = 86_400
+_EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
 
-Shape = tuple[int, int]  # of a month: the weekday of its first day, and its length
-Days = tuple[tuple[str, ...], bytes, tuple[str, ...], bool]
-_days_of = attrgetter("dates", "months", "weekdays", "either_day")
+MonthShape = tuple[int, int]  # the weekday of a month's first day, and its length in days
+DayFields = tuple[tuple[str, ...], bytes, tuple[str, ...], bool]  # as `_day_fields` gives them
+_day_fields = attrgetter("dates", "months", "weekdays", "either_day")
 
 
-def first(fields: Fields, start: int, end: int) -> int | None:
-    day, rank = _locate(fields, start)
-    found = _first_day(_days_of(fields), day + (rank == _per_day(fields)), -(-end // DAY))
-    if found is None:
+def first(fields: CronFields, start: int, end: int) -> int | None:
+    """The first matching wall time in the range."""
+    start_day, index = _day_and_index(fields, start)
+    from_day = start_day + 1 if index == _times_per_day(fields) else start_day
+    end_day = (end + DAY_S - 1) // DAY_S
+    day = _first_day(_day_fields(fields), from_day, end_day)
+    if day is None:
         return None
-    wall = found * DAY + _time(fields, rank if found == day else 0)
+    wall = day * DAY_S + _time_of_day(fields, index if day == start_day else 0)
     return wall if wall < end else None
 
 
 @lru_cache(maxsize=1024)  # thousands of schedules have only a few sets of days between them
-def _first_day(days: Days, start: int, end: int) -> int | None:
-    for base, mask in _months(days, start, end):
+def _first_day(days: DayFields, start: int, end: int) -> int | None:
+    for month_start, mask in _matching_days(days, start, end):
         if mask:
-            return base + (mask & -mask).bit_length() - 1
+            lowest_bit = mask & -mask
+            return month_start + lowest_bit.bit_length() - 1
     return None
 
 
-def last(fields: Fields, start: int, end: int) -> int | None:
-    day, rank = _locate(fields, end)
-    for base, mask in _months(_days_of(fields), start // DAY, day + (rank > 0), backward=True):
+def last(fields: CronFields, start: int, end: int) -> int | None:
+    """The last matching wall time in the range."""
+    end_day, index = _day_and_index(fields, end)
+    until_day = end_day + 1 if index > 0 else end_day
+    months = _matching_days(_day_fields(fields), start // DAY_S, until_day, backward=True)
+    for month_start, mask in months:
         if mask:
-            found = base + mask.bit_length() - 1
-            wall = found * DAY + _time(fields, (rank if found == day else _per_day(fields)) - 1)
+            day = month_start + mask.bit_length() - 1
+            times_that_day = index if day == end_day else _times_per_day(fields)
+            wall = day * DAY_S + _time_of_day(fields, times_that_day - 1)
             return wall if wall >= start else None
     return None
 
 
-def count(fields: Fields, start: int, end: int) -> int:
-    def days(low: int, high: int) -> int:
-        return sum(mask.bit_count() for _, mask in _months(_days_of(fields), low, high))
+def count(fields: CronFields, start: int, end: int) -> int:
+    """How many wall times in the range match."""
+
+    def count_days(low: int, high: int) -> int:
+        return sum(mask.bit_count() for _, mask in _matching_days(_day_fields(fields), low, high))
 
     if end <= start:
         return 0
-    (low, passed), (high, begun) = _locate(fields, start), _locate(fields, end)
-    whole = days(low, high) * _per_day(fields)
-    return whole - days(low, low + 1) * passed + days(high, high + 1) * begun
+    start_day, start_index = _day_and_index(fields, start)
+    end_day, end_index = _day_and_index(fields, end)
+    in_whole_days = count_days(start_day, end_day) * _times_per_day(fields)
+    before_start = count_days(start_day, start_day + 1) * start_index
+    on_end_day = count_days(end_day, end_day + 1) * end_index
+    return in_whole_days - before_start + on_end_day
 
 
-def _per_day(fields: Fields) -> int:
+def _times_per_day(fields: CronFields) -> int:
     return len(fields.hours) * len(fields.minutes) * len(fields.seconds)
 
 
-def _locate(fields: Fields, wall: int) -> tuple[int, int]:
+def _day_and_index(fields: CronFields, wall: int) -> tuple[int, int]:
     """The day of `wall`, and how many of a day's times come before it."""
-    day, rest = divmod(wall, DAY)
-    rank, level = 0, True
+    day, second_of_day = divmod(wall, DAY_S)
+    index, matches_so_far = 0, True
     for allowed, value in (
-        (fields.hours, rest // 3600),
-        (fields.minutes, rest // 60 % 60),
-        (fields.seconds, rest % 60),
+        (fields.hours, second_of_day // 3600),
+        (fields.minutes, second_of_day // 60 % 60),
+        (fields.seconds, second_of_day % 60),
     ):
-        rank = rank * len(allowed) + (bisect_left(allowed, value) if level else 0)
-        level = level and value in allowed
-    return day, rank
+        index *= len(allowed)
+        if matches_so_far:
+            index += bisect_left(allowed, value)
+            matches_so_far = value in allowed
+    return day, index
 
 
-def _time(fields: Fields, rank: int) -> int:
-    rank, second = divmod(rank, len(fields.seconds))
-    hour, minute = divmod(rank, len(fields.minutes))
+def _time_of_day(fields: CronFields, index: int) -> int:
+    """The time with this index, in seconds from midnight."""
+    rest, second = divmod(index, len(fields.seconds))
+    hour, minute = divmod(rest, len(fields.minutes))
     return fields.hours[hour] * 3600 + fields.minutes[minute] * 60 + fields.seconds[second]
 
 
-def _months(
-    days: Days, start: int, end: int, *, backward: bool = False
+def _matching_days(
+    days: DayFields, start: int, end: int, *, backward: bool = False
 ) -> Iterator[tuple[int, int]]:
     """The matching days from `start` to `end`: each month's first day, and its mask."""
-    date_terms, months, weekday_terms, either = days
+    date_terms, months, weekday_terms, either_day = days
     day = end - 1 if backward else start
     while start <= day < end:
-        base, month, shape = _month_of(day)
+        month_start, month, shape = _month_of(day)
         if month in months:
-            dates = _mask("0 0 {} * *", date_terms, shape)
-            weekdays = _mask("0 0 * * {}", weekday_terms, shape)
-            mask = dates | weekdays if either else dates & weekdays
-            yield base, mask & (1 << min(end - base, 31)) - (1 << max(start - base, 0))
-        day = base - 1 if backward else base + shape[1]
+            dates = _terms_mask("0 0 {} * *", date_terms, shape)
+            weekdays = _terms_mask("0 0 * * {}", weekday_terms, shape)
+            mask = dates | weekdays if either_day else dates & weekdays
+            in_range = _range_mask(max(start - month_start, 0), min(end - month_start, 31))
+            yield month_start, mask & in_range
+        day = month_start - 1 if backward else month_start + shape[1]
+
+
+def _range_mask(low: int, high: int) -> int:
+    return (1 << high) - (1 << low)
 
 
 @lru_cache(maxsize=1024)
-def _month_of(day: int) -> tuple[int, int, Shape]:
-    start = date.fromordinal(day + _EPOCH).replace(day=1)
-    length = 32 - (start + timedelta(31)).day
-    return start.toordinal() - _EPOCH, start.month, (start.weekday(), length)
+def _month_of(day: int) -> tuple[int, int, MonthShape]:
+    """The first day, the number and the shape of the month that `day` is in."""
+    start = date.fromordinal(day + _EPOCH_ORDINAL).replace(day=1)
+    next_start = (start + timedelta(days=31)).replace(day=1)
+    length = (next_start - start).days
+    return start.toordinal() - _EPOCH_ORDINAL, start.month, (start.weekday(), length)
 
 
 @lru_cache(maxsize=4096)
-def _mask(template: str, terms: tuple[str, ...], shape: Shape) -> int:
-    mask = 0 if terms else (1 << shape[1]) - 1
+def _terms_mask(template: str, terms: tuple[str, ...], shape: MonthShape) -> int:
+    if not terms:
+        return _range_mask(0, shape[1])
+    mask = 0
     for term in terms:
-        mask |= _ask_croniter(template.format(term), shape)
+        mask |= _croniter_mask(template.format(term), shape)
     return mask
 
 
 @cache
-def _ask_croniter(expression: str, shape: Shape) -> int:
-    """One term at a time, as its versions disagree on how terms and fields combine."""
-    from croniter import croniter
+def _croniter_mask(expression: str, shape: MonthShape) -> int:
+    """The days that one term matches. Versions of croniter disagree on how terms combine."""
+    from croniter import croniter  # slow to import, and most schedules name no days
 
-    start = _sample(shape)
+    start = _month_with_shape(shape)
     days = croniter(expression, start - timedelta(hours=1))
     mask = 0
     while (day := (days.get_next(datetime) - start).days) < shape[1]:
@@ -129,9 +155,9 @@ def _ask_croniter(expression: str, shape: Shape) -> int:
 
 
 @cache
-def _sample(shape: Shape) -> datetime:
+def _month_with_shape(shape: MonthShape) -> datetime:
     """The start of some month of this shape. There are only 28 shapes."""
-    day = date(2000, 1, 1).toordinal() - _EPOCH
+    day = date(2000, 1, 1).toordinal() - _EPOCH_ORDINAL
     while (found := _month_of(day)[2]) != shape:
         day += found[1]
-    return datetime.fromordinal(day + _EPOCH)
+    return datetime.fromordinal(day + _EPOCH_ORDINAL)

@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 from ngnd.core.problem import InvalidError
 
-_BLOCK = 1 << 24  # about half a year, worked out at a time
-_PROBE = 86_400  # no zone has changed its clocks twice in a day
+_BLOCK_S = 1 << 24  # about half a year, the unit in which spans are worked out and cached
+_PROBE_S = 86_400  # no zone has changed its clocks twice in a day
 
 
-class Span(NamedTuple):
+class OffsetSpan(NamedTuple):
+    """A range of Unix seconds in which a zone keeps one offset from UTC."""
+
     start: int
     end: int
-    offset: int
+    offset: int  # seconds east of UTC
     change: int  # when this offset began, or a time at least a day before `start`
-    previous: int  # the offset before `change`
+    previous_offset: int  # the offset before `change`
 
 
 @lru_cache(maxsize=1024)
@@ -27,7 +29,7 @@ def check_zone(name: str) -> str:
     """Return `name` if it is an IANA zone."""
     if name == "UTC":
         return name
-    import zoneinfo
+    import zoneinfo  # not at start-up: most schedules are in UTC
 
     # These are files in the zone folder too, but stand for the host's zone or count leap seconds.
     if not name.startswith(("localtime", "posixrules", "right/")):
@@ -37,10 +39,10 @@ def check_zone(name: str) -> str:
             pass
         else:
             return name
-    raise InvalidError(f"{name[:60]!r} is not a time zone; {_suggest(name[:60])}")
+    raise InvalidError(f"{name[:60]!r} is not a time zone; {_suggest_zone(name[:60])}")
 
 
-def _suggest(name: str) -> str:
+def _suggest_zone(name: str) -> str:
     import difflib
     import zoneinfo
 
@@ -56,20 +58,23 @@ def _suggest(name: str) -> str:
     return "use an IANA name such as Europe/Berlin (timedatectl list-timezones)"
 
 
-def spans(zone: str, start: int, end: int, *, backward: bool = False) -> Iterator[Span]:
+def offset_spans(
+    zone: str, start: int, end: int, *, backward: bool = False
+) -> Iterator[OffsetSpan]:
     """The spans that overlap the seconds from `start` up to `end`."""
     if zone == "UTC":
-        yield Span(start, end, 0, start, 0)
+        yield OffsetSpan(start, end, 0, start, 0)
         return
     step = -1 if backward else 1
-    for block in range(start // _BLOCK, (end - 1) // _BLOCK + 1)[::step]:
-        for span in _block(zone, block)[::step]:
+    for block in range(start // _BLOCK_S, (end - 1) // _BLOCK_S + 1)[::step]:
+        for span in _spans_in_block(zone, block)[::step]:
             if span.start < end and start < span.end:
                 yield span
 
 
 @lru_cache(maxsize=4096)
-def _block(name: str, block: int) -> tuple[Span, ...]:
+def _spans_in_block(name: str, block: int) -> tuple[OffsetSpan, ...]:
+    """Find a block's clock changes by probing each day, since zoneinfo does not list them."""
     from zoneinfo import ZoneInfo
 
     zone = ZoneInfo(name)
@@ -78,15 +83,17 @@ def _block(name: str, block: int) -> tuple[Span, ...]:
         offset = datetime.fromtimestamp(second, zone).utcoffset()
         return int(offset.total_seconds()) if offset else 0
 
-    start, end = block * _BLOCK, (block + 1) * _BLOCK
-    change = start - 2 * _PROBE  # a repeat that began before the block may reach into it
-    previous = offset = offset_at(change)
+    start, end = block * _BLOCK_S, (block + 1) * _BLOCK_S
+    change = start - 2 * _PROBE_S  # a repeat that began before the block may reach into it
+    previous_offset = offset = offset_at(change)
     found = []
-    for probe in range(change, end, _PROBE):
-        if offset_at(probe + _PROBE) != offset:
-            seconds = range(probe, probe + _PROBE)
+    for probe in range(change, end, _PROBE_S):
+        if offset_at(probe + _PROBE_S) != offset:
+            seconds = range(probe, probe + _PROBE_S)
             moment = probe + bisect_left(seconds, True, key=lambda at: offset_at(at) != offset)
-            found.append(Span(max(start, change), min(end, moment), offset, change, previous))
-            change, previous, offset = moment, offset, offset_at(moment)
-    found.append(Span(max(start, change), end, offset, change, previous))
+            found.append(
+                OffsetSpan(max(start, change), min(end, moment), offset, change, previous_offset)
+            )
+            change, previous_offset, offset = moment, offset, offset_at(moment)
+    found.append(OffsetSpan(max(start, change), end, offset, change, previous_offset))
     return tuple(span for span in found if span.start < span.end)

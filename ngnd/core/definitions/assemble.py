@@ -21,32 +21,38 @@ from ngnd.core.task import (
 from ngnd.core.triggers.base import Trigger
 from ngnd.core.triggers.registry import TRIGGER_FIELDS, trigger_from_field
 
-_WHEN = tuple(TRIGGER_FIELDS)
-_WHAT = ("command", "target")
-RIVALS = {name: group for group in (_WHEN, _WHAT) for name in group}  # one of each group
+_TRIGGER_FIELD_NAMES = tuple(TRIGGER_FIELDS)
+_TARGET_FIELD_NAMES = ("command", "target")
+# A task has exactly one field of each group. This gives the group of each such field.
+EXCLUSIVE_GROUPS = {
+    name: group for group in (_TRIGGER_FIELD_NAMES, _TARGET_FIELD_NAMES) for name in group
+}
 
-_BASH = ("bash", "-e", "-o", "pipefail", "-c")
-_CALL_TIMEOUT = 30_000
+_DEFAULT_SHELL = ("bash", "-e", "-o", "pipefail", "-c")
+_CALL_TIMEOUT_MS = 30_000  # the default for api and handler targets
 
 Values = dict[str, Any]
 
 
 def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None) -> Values:
-    """Task's arguments. A field that could have no effect is refused, unless it is a default:
-    then it is taken out of `values`."""
-    timing = _timing(values)
-    target = _target(values, script)
+    """The arguments of `Task` for `values`, of which `own` are those not taken from defaults.
+
+    A field that could have no effect is refused. If it came from a default, it is removed from
+    `values` instead.
+    """
+    timing = _build_trigger(values)
+    target = _build_target(values, script)
     task: Values = {"timing": timing, "target": target}
     for name in list(values):
-        if name in RIVALS:
+        if name in EXCLUSIVE_GROUPS:
             continue
-        if not (reason := _idle(name, values, timing, target)):
+        if not (reason := _why_ineffective(name, values, timing, target)):
             task[name] = values[name]
         elif name in own:
             raise PartError((name,), reason)
         else:
             del values[name]
-    _check_together(values, target)
+    _check_combinations(values, target)
 
     shell = task.pop("shell", None)
     if "condition" in task:
@@ -55,7 +61,7 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         if "python" in task:
             task["target"] = FileTarget((task["python"], *target.argv))
     elif not script:
-        task.setdefault("timeout", _CALL_TIMEOUT)
+        task.setdefault("timeout", _CALL_TIMEOUT_MS)
     for name in ("env", "secrets"):
         if name in task:
             task[name] = tuple(task[name].items())
@@ -67,8 +73,9 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
     return task
 
 
-def _one_of(group: tuple[str, ...], values: Values, example: str) -> str:
-    given = [*filter(group.__contains__, values)]
+def _the_one_given(group: tuple[str, ...], values: Values, example: str) -> str:
+    """The name of the only field of `group` that has a value."""
+    given = [name for name in values if name in group]
     if not given:
         raise PartError(group[:1], f"is missing; {example}")
     if len(given) > 1:
@@ -76,21 +83,26 @@ def _one_of(group: tuple[str, ...], values: Values, example: str) -> str:
     return given[0]
 
 
-def _timing(values: Values) -> Trigger:
-    name = _one_of(_WHEN, values, 'give one such as "30 2 * * *" or "@manual", or use every')
+def _build_trigger(values: Values) -> Trigger:
+    name = _the_one_given(
+        _TRIGGER_FIELD_NAMES, values, 'give one such as "30 2 * * *" or "@manual", or use every'
+    )
     try:
         return trigger_from_field(name, values)
     except InvalidError as error:
         raise PartError.below(name, error) from None
 
 
-def _target(values: Values, script: PythonTarget | None) -> Target:
+def _build_target(values: Values, script: PythonTarget | None) -> Target:
     if script:
-        for name in _WHAT:
+        for name in _TARGET_FIELD_NAMES:
             if name in values:
                 raise PartError((name,), "cannot be set in a task file, which is its own target")
         return script
-    if _one_of(_WHAT, values, "say what to run, or give a target") == "command":
+    if (
+        _the_one_given(_TARGET_FIELD_NAMES, values, "say what to run, or give a target")
+        == "command"
+    ):
         return FileTarget(_argv(values["command"], values.get("shell")))
     target: Target = values["target"]
     return target
@@ -99,11 +111,11 @@ def _target(values: Values, script: PythonTarget | None) -> Target:
 def _argv(command: str | tuple[str, ...], shell: str | None) -> tuple[str, ...]:
     if isinstance(command, tuple):
         return command
-    return (*shell.split(), "-c", command) if shell else (*_BASH, command)
+    return (*shell.split(), "-c", command) if shell else (*_DEFAULT_SHELL, command)
 
 
-def _idle(name: str, values: Values, timing: Trigger, target: Target) -> str | None:
-    """Why a field would have no effect on this task."""
+def _why_ineffective(name: str, values: Values, timing: Trigger, target: Target) -> str | None:
+    """Why a field would have no effect on this task, if it would not."""
     value = values[name]
     is_code = isinstance(target, (PythonTarget, HandlerTarget))
     match name:
@@ -126,7 +138,7 @@ def is_python_file(target: Target) -> bool:
     return isinstance(target, FileTarget) and target.argv[0].endswith(".py")
 
 
-def _check_together(values: Values, target: Target) -> None:
+def _check_combinations(values: Values, target: Target) -> None:
     sandbox = values.get("sandbox")
     if sandbox and values.get("allow_setuid"):
         raise PartError(("allow_setuid",), "cannot go with a sandbox; turn one of them off")

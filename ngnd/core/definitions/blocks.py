@@ -18,7 +18,9 @@ class Block(dict[str, Any]):
     def __init__(self, line: int | None) -> None:
         self.line = line
         self.lines: dict[str, int] = {}
-        self.repeats: dict[str, int] | None = None  # name -> the line where it stands again
+        self.repeats: dict[str, int] | None = (
+            None  # a name that is given twice, and its second line
+        )
 
     def put(self, name: str, value: object, line: int) -> None:
         if name not in self.lines:
@@ -29,13 +31,13 @@ class Block(dict[str, Any]):
 
 
 class Blank(str):
-    """YAML's ways to write nothing: `null`, `~`, or no value at all. A field may want the text."""
+    """A YAML null (`null`, `~` or no value at all) that keeps its text, as `cwd: ~` needs."""
 
     __slots__ = ()
 
 
 class PartError(InvalidError):
-    """A fault inside a value."""
+    """An invalid value, with the path that leads to it inside its definition."""
 
     def __init__(self, path: ValuePath, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -43,11 +45,13 @@ class PartError(InvalidError):
 
     @classmethod
     def below(cls, name: str | int, error: InvalidError) -> PartError:
+        """The same error, as seen from the mapping or list that has the value under `name`."""
         if isinstance(error, PartError):
             return cls((name, *error.path), str(error), error.line)
         return cls((name,), str(error))
 
     def problem(self, top: object, file: str, line: int | None, key: str | None = None) -> Problem:
+        """The error as a problem, at the line that its path leads to inside `top`."""
         for step in self.path:
             if isinstance(top, list) and isinstance(step, int):
                 top = top[step]

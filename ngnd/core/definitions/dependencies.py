@@ -1,4 +1,4 @@
-"""Whether tasks that run `after` others can ever run."""
+"""Finding tasks whose `after` can never be met: it names no task, or makes a cycle."""
 
 from __future__ import annotations
 
@@ -6,66 +6,83 @@ from collections.abc import Callable, Mapping
 
 from ngnd.core.task import Task
 
-MAX_CYCLES = 20
+MAX_CYCLES = 20  # reported at a time, since each costs a walk of the graph
 NO_SUCH_KEY = "no task has the key "
+_MAX_KEYS_SHOWN = 8  # of one cycle
 
 
-def _needs(task: Task | None) -> tuple[str, ...]:
+def _upstream(task: Task | None) -> tuple[str, ...]:
     return task.timing.upstream if task else ()
 
 
-def unknown_key(task: Task, exists: Callable[[str], bool]) -> str | None:
-    return next((f"{NO_SUCH_KEY}{key}" for key in _needs(task) if not exists(key)), None)
+def missing_upstream(task: Task, exists: Callable[[str], bool]) -> str | None:
+    """A message about the first of the task's upstream keys that does not exist, if any."""
+    for key in _upstream(task):
+        if not exists(key):
+            return f"{NO_SUCH_KEY}{key}"
+    return None
 
 
-def refusals(
+def refused_edits(
     edits: Mapping[str, Task], loaded: Mapping[str, Task], exists: Callable[[str], bool]
 ) -> dict[str, str]:
     """The edits that cannot join the loaded tasks, each with the reason."""
-    refused = {key: why for key, task in edits.items() if (why := unknown_key(task, exists))}
-    order = {key: at for at, key in enumerate(edits)}
+    refused = {key: why for key, task in edits.items() if (why := missing_upstream(task, exists))}
+    position = {key: index for index, key in enumerate(edits)}
 
-    def is_edit(key: str) -> bool:
+    def is_accepted_edit(key: str) -> bool:
         return key in edits and key not in refused
 
-    def needs(key: str) -> tuple[str, ...]:
-        return _needs(edits[key] if is_edit(key) else loaded.get(key))
+    def upstream_of(key: str) -> tuple[str, ...]:
+        return _upstream(edits[key] if is_accepted_edit(key) else loaded.get(key))
 
     def blame(key: str) -> tuple[bool, bool, int]:
-        return (
-            _needs(edits[key]) != _needs(loaded.get(key)),
-            not edits[key].origin.trusted,
-            order[key],
-        )
+        """Of the edits in a cycle, the one for which this is greatest is refused."""
+        changes_upstream = _upstream(edits[key]) != _upstream(loaded.get(key))
+        return changes_upstream, not edits[key].origin.trusted, position[key]
 
-    sound: set[str] = set()
+    checked: set[str] = set()
     cycles = 0
     for start in edits:
-        while cycles < MAX_CYCLES and (cycle := _cycle_from(start, needs, sound)):
-            suspects = list(filter(is_edit, cycle))
-            if not suspects:
-                sound.update(cycle)
+        while cycles < MAX_CYCLES and (cycle := _find_cycle(start, upstream_of, checked)):
+            candidates = [key for key in cycle if is_accepted_edit(key)]
+            if not candidates:  # it was there before these edits
+                checked.update(cycle)
                 continue
-            at = cycle.index(max(suspects, key=blame))
-            ring = [*cycle[at:], *cycle[: at + 1]]
-            shown = " after ".join(ring if len(ring) <= 8 else [*ring[:6], "...", ring[-1]])
-            refused[ring[0]] = f"makes a cycle ({shown}); give one of them a schedule"
+            culprit = max(candidates, key=blame)
+            shown = _describe_cycle(cycle, culprit)
+            refused[culprit] = f"makes a cycle ({shown}); give one of them a schedule"
             cycles += 1
-    if cycles >= MAX_CYCLES:  # each costs a walk
-        unproven = (key for key, task in edits.items() if _needs(task) and key not in sound)
-        refused = dict.fromkeys(unproven, "cannot be checked; mend the cycles first") | refused
+    if cycles >= MAX_CYCLES:
+        unchecked = (key for key, task in edits.items() if _upstream(task) and key not in checked)
+        refused = dict.fromkeys(unchecked, "cannot be checked; mend the cycles first") | refused
     return refused
 
 
-def _cycle_from(start: str, needs: Callable[[str], tuple[str, ...]], sound: set[str]) -> list[str]:
-    path = {start: iter(needs(start))}
+def _describe_cycle(cycle: list[str], start: str) -> str:
+    """As in `a after b after a`."""
+    index = cycle.index(start)
+    keys = [*cycle[index:], *cycle[:index], start]
+    if len(keys) > _MAX_KEYS_SHOWN:
+        keys = [*keys[: _MAX_KEYS_SHOWN - 2], "...", start]
+    return " after ".join(keys)
+
+
+def _find_cycle(
+    start: str, upstream_of: Callable[[str], tuple[str, ...]], checked: set[str]
+) -> list[str]:
+    """The keys of a cycle that `start` leads to, if any. Other keys are added to `checked`."""
+    # A depth-first search without recursion: each key on the path, with its unvisited upstream.
+    path = {start: iter(upstream_of(start))}
     while path:
-        key = next(path[next(reversed(path))], None)
+        deepest = next(reversed(path))
+        key = next(path[deepest], None)
         if key is None:
-            sound.add(path.popitem()[0])
+            path.popitem()
+            checked.add(deepest)
         elif key in path:
             keys = list(path)
             return keys[keys.index(key) :]
-        elif key not in sound:
-            path[key] = iter(needs(key))
+        elif key not in checked:
+            path[key] = iter(upstream_of(key))
     return []

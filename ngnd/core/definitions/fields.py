@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ngnd.core.definitions import field_kinds as kinds
 from ngnd.core.definitions import values as v
-from ngnd.core.definitions.assemble import RIVALS, assemble
+from ngnd.core.definitions.assemble import EXCLUSIVE_GROUPS, assemble
 from ngnd.core.definitions.blocks import Block, PartError
 from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.definitions.keys import KEY, check_key
@@ -20,13 +20,15 @@ from ngnd.core.triggers.registry import TRIGGER_FIELDS
 
 
 class Field(NamedTuple):
+    """A row of `FIELDS`: how a field is read, documented and shown in the history."""
+
     kind: Kind
     summary: str
     default: str = ""  # in words
-    conceal: Callable[[Any], object] | None = None  # what the history gets in place of the value
+    redact: Callable[[Any], object] | None = None  # what the history gets in place of the value
 
 
-_WAIT = v.duration(0)
+_DURATION_OR_ZERO = v.duration(0)
 
 FIELDS: Mapping[str, Field] = {
     "key": Field(KEY, "The task's identity across edits", "the file's path"),
@@ -34,10 +36,10 @@ FIELDS: Mapping[str, Field] = {
     "enabled": Field(v.FLAG, "False keeps the task known but unscheduled", "true"),
     **{name: Field(field.kind, field.summary) for name, field in TRIGGER_FIELDS.items()},
     "timezone": Field(kinds.ZONE, "The IANA time zone of the schedule", "UTC"),
-    "jitter": Field(_WAIT, "A delay up to this long, fixed per task and host", "0s"),
-    "grace": Field(_WAIT, "How late the latest fire may still run", "60s"),
+    "jitter": Field(_DURATION_OR_ZERO, "A delay up to this long, fixed per task and host", "0s"),
+    "grace": Field(_DURATION_OR_ZERO, "How late the latest fire may still run", "60s"),
     "catch_up": Field(v.choice("none", "last", "all"), "Which older missed fires run", "none"),
-    "target": Field(kinds.TARGET, "The file, api or handler to run", conceal=hide_in_target),
+    "target": Field(kinds.TARGET, "The file, api or handler to run", redact=hide_in_target),
     "command": Field(kinds.COMMAND, "Text for the shell, or a list to run as it is"),
     "shell": Field(v.LINE, "The shell that runs text, with -c", "bash -e -o pipefail"),
     "success_codes": Field(
@@ -47,9 +49,9 @@ FIELDS: Mapping[str, Field] = {
     "user": Field(v.LINE, "The account to run as", "ngn, or the project's starter"),
     "group": Field(v.LINE, "The main group to run with", "the user's own"),
     "cwd": Field(v.LINE, "The working directory", "the project, or the user's home"),
-    "env": Field(kinds.ENV, "Variables for the job", conceal=hide_values),
+    "env": Field(kinds.ENV, "Variables for the job", redact=hide_values),
     "env_file": Field(v.LINE, "A file of NAME=value lines, read at each run"),
-    "stdin": Field(v.LONG_TEXT, "Text for the job's standard input", conceal=hide),
+    "stdin": Field(v.LONG_TEXT, "Text for the job's standard input", redact=hide),
     "umask": Field(kinds.UMASK, "The mask for new files, in octal", "022"),
     "nice": Field(v.integer(-20, 19), "CPU priority, from -20 (first) to 19 (last)"),
     "python": Field(v.LINE, "The interpreter for a .py or handler target", "the scheduler's"),
@@ -57,7 +59,7 @@ FIELDS: Mapping[str, Field] = {
     "timeout": Field(
         v.or_none(v.duration()), "How long one attempt may last", "24h; 30s for api and handler"
     ),
-    "kill_after": Field(_WAIT, "The time between TERM and KILL", "10s"),
+    "kill_after": Field(_DURATION_OR_ZERO, "The time between TERM and KILL", "10s"),
     "leftovers": Field(
         v.choice("kill", "wait"), "What becomes of processes that outlive the main one", "kill"
     ),
@@ -70,20 +72,20 @@ FIELDS: Mapping[str, Field] = {
         "skip",
     ),
     "exclusive": Field(v.some(v.LINE), "Locks to hold for the whole fire"),
-    "lock_wait": Field(_WAIT, "How long a fire waits for its locks", "0s"),
+    "lock_wait": Field(_DURATION_OR_ZERO, "How long a fire waits for its locks", "0s"),
     "retry": Field(kinds.RETRY, "Extra tries, or attempts, delay and breaker", "0"),
     "budget": Field(v.duration(), "Brings a Python run's cooperative deadline closer"),
     "cascade": Field(
         v.choice("drain", "stop", "keep"), "What happens when the definition disappears", "drain"
     ),
     "notify": Field(v.or_none(v.record(kinds.NOTIFY_PARTS)), "Whom to alert, and when"),
-    "ping": Field(v.or_none(v.URL), "A URL told of each start and outcome", conceal=hide),
+    "ping": Field(v.or_none(v.URL), "A URL told of each start and outcome", redact=hide),
     "each_host": Field(v.FLAG, "Under a coordinator, run on every host", "false"),
 }
 MAX_FIELDS = 100
 ALIASES = {alias: name for name, field in TRIGGER_FIELDS.items() for alias in field.aliases}
 
-# What people write who come from other schedulers, or who lost an indent.
+# Hints for unknown fields: the names that other schedulers use, and parts that lost their indent.
 _HINTS = {
     name: f"; did you mean {field}?"
     for field, names in {
@@ -111,16 +113,23 @@ _HINTS = {
 }
 
 
-class Default(NamedTuple):
+class FieldDefault(NamedTuple):
+    """A field's value from `defaults` in the settings."""
+
     value: Any
     shown: Shown
 
 
-Defaults = Mapping[str, Default]
+Defaults = Mapping[str, FieldDefault]
 
 
-# Each field's value, what to show of it, the alias that stood for it, and the faults.
-_Read = tuple[dict[str, Any], dict[str, Shown], dict[str, str], list[PartError]]
+class _ParsedFields(NamedTuple):
+    """The fields of one definition, each read by itself and under its proper name."""
+
+    values: dict[str, Any]
+    shown: dict[str, Shown]  # what the history may hold of each
+    aliases_used: dict[str, str]  # the name as written, where that was an alias
+    errors: list[PartError]
 
 
 def build_task(
@@ -133,12 +142,13 @@ def build_task(
     script: PythonTarget | None = None,
     finish: Callable[[dict[str, Any], Mapping[str, Any]], None] | None = None,
 ) -> Task:
-    """Check a definition. `key` stands in for a missing one; `script` is a task file's code.
+    """Check a definition's fields and make its task. Raises DefinitionError with every problem.
 
-    `finish` gets the task's arguments and its own fields' values, to amend or raise PartError.
+    `key` is used if the fields have none. `script` is a task file's code. `finish` gets the task's
+    arguments and the values of its own fields, to amend them or raise PartError.
     """
-    own, shown, spelled, errors = _read(fields, origin.file, origin.line, typed)
-    if "key" not in own and not (errors and any(error.path == ("key",) for error in errors)):
+    own, shown, aliases_used, errors = _read_fields(fields, origin.file, origin.line, typed)
+    if "key" not in own and not any(error.path == ("key",) for error in errors):
         try:
             own["key"] = _fallback_key(key)
         except PartError as error:
@@ -149,11 +159,12 @@ def build_task(
             arguments = assemble(values, own, script)
             if finish:
                 finish(arguments, own)
-            for name in shown.keys() - values.keys() if defaults else ():
-                del shown[name]
+            if defaults:
+                for name in shown.keys() - values.keys():  # defaults that would have no effect
+                    del shown[name]
             return Task(origin=origin, shown=show(shown), **arguments)
         except PartError as error:
-            error.path = tuple(spelled.get(str(step), step) for step in error.path)
+            error.path = tuple(aliases_used.get(str(step), step) for step in error.path)
             errors.append(error)
     raise DefinitionError(
         error.problem(fields, origin.file, origin.line, own.get("key")) for error in errors
@@ -161,34 +172,38 @@ def build_task(
 
 
 def parse_defaults(fields: Mapping[str, Any], file: str, typed: bool = False) -> Defaults:
-    values, shown, _, errors = _read(fields, f"defaults in {file}", None, typed)
+    """Check the `defaults` of the settings."""
+    values, shown, _, errors = _read_fields(fields, f"defaults in {file}", None, typed)
     if "key" in values:
         errors.append(PartError(("key",), "cannot have a default, since each task needs its own"))
     if errors:
         raise DefinitionError(error.problem(fields, file, None) for error in errors)
-    return {name: Default(value, shown[name]) for name, value in values.items()}
+    return {name: FieldDefault(value, shown[name]) for name, value in values.items()}
 
 
-def _read(fields: Mapping[str, Any], file: str, line: int | None, typed: bool) -> _Read:
-    read: _Read = {}, {}, {}, []
-    values, shown, spelled, errors = read
+def _read_fields(
+    fields: Mapping[str, Any], file: str, line: int | None, typed: bool
+) -> _ParsedFields:
+    parsed = _ParsedFields({}, {}, {}, [])
+    values, shown, aliases_used, errors = parsed
     if len(fields) > MAX_FIELDS:
         errors.append(PartError((), f"this is not a task: it has over {MAX_FIELDS} fields"))
-        return read
+        return parsed
     lines = {}
     if isinstance(fields, Block):
         lines = fields.lines
-        errors.extend(v.repeats(fields) if fields.repeats else ())
+        if fields.repeats:
+            errors.extend(v.duplicate_name_errors(fields))
     for written, raw in fields.items():
         name = ALIASES.get(written, written)
         if (field := FIELDS.get(name)) is None:
             hint = _HINTS.get(name) or did_you_mean(str(name), FIELDS) or "; see man ngn.d"
-            errors.append(v.unknown(fields, written, FIELDS, hint))
+            errors.append(v.unknown_name_error(fields, written, FIELDS, hint))
             continue
         if raw is None and not typed:
             continue
         if name in values:
-            first = spelled.get(name, name)
+            first = aliases_used.get(name, name)
             at = f" on line {lines[first]}" if first in lines else ""
             errors.append(PartError((written,), f"means the same as {first}{at}; keep one"))
             continue
@@ -198,13 +213,13 @@ def _read(fields: Mapping[str, Any], file: str, line: int | None, typed: bool) -
             errors.append(error)
             continue
         if name != written:
-            spelled[name] = written
+            aliases_used[name] = written
         number = lines.get(written, line)
         shown[name] = (
-            field.conceal(raw) if field.conceal else raw,
+            field.redact(raw) if field.redact else raw,
             f"{file}:{number}" if number else file,
         )
-    return read
+    return parsed
 
 
 def _fallback_key(key: str | None) -> str:
@@ -223,11 +238,13 @@ def _with_defaults(
     values = dict(own)
     for name, default in defaults.items():
         if name not in own:
-            rivals = RIVALS.get(name, ())
-            if not any(rival in own for rival in rivals) and not (script and "command" in rivals):
+            group = EXCLUSIVE_GROUPS.get(name, ())
+            is_own_target = script is not None and "command" in group
+            if not is_own_target and not any(other in own for other in group):
                 values[name], shown[name] = default
         elif isinstance(own[name], dict) and isinstance(default.value, dict):
             values[name] = default.value | own[name]
-            (written, where), (under, their_place) = shown[name], default.shown
-            shown[name] = (under | written, f"{where}, and {their_place}")
+            own_value, own_place = shown[name]
+            default_value, default_place = default.shown
+            shown[name] = (default_value | own_value, f"{own_place}, and {default_place}")
     return values

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from ngnd.core.definitions.assemble import RIVALS
+from ngnd.core.definitions.assemble import EXCLUSIVE_GROUPS
 from ngnd.core.definitions.fields import ALIASES, FIELDS
 from ngnd.core.definitions.values import Schema
+
+
+def _conflict(one: str, other: str) -> bool:
+    """Whether two names, which may be aliases, cannot both be in one definition."""
+    group = EXCLUSIVE_GROUPS.get(ALIASES.get(one, one), ())
+    return ALIASES.get(other, other) in group
 
 
 def json_schema() -> Schema:
@@ -14,11 +20,11 @@ def json_schema() -> Schema:
         field = FIELDS[ALIASES.get(name, name)]
         default = f" Default: {field.default}." if field.default else ""
         properties[name] = field.kind.schema | {"description": f"{field.summary}.{default}"}
-    rivals = [
+    conflicts = [
         {"required": [one, other]}
         for one in properties
         for other in properties
-        if one < other and ALIASES.get(other, other) in RIVALS.get(ALIASES.get(one, one), ())
+        if one < other and _conflict(one, other)
     ]
     task = {"$ref": "#/definitions/task"}
     return {
@@ -30,7 +36,7 @@ def json_schema() -> Schema:
                 "type": "object",
                 "properties": properties,
                 "additionalProperties": False,
-                "not": {"anyOf": rivals},
+                "not": {"anyOf": conflicts},
             }
         },
     }

@@ -14,7 +14,7 @@ from ngnd.core.problem import Problem
 from ngnd.core.task import PythonTarget
 from ngnd.core.triggers.registry import trigger_field_names
 
-MAX_CODE = 512 << 10  # bytes
+MAX_CODE_BYTES = 512 << 10
 
 _FIELD_NAMES = ("timing", "overlap", "budget", "retry", "exclusive")
 _EXPORTS = (*_FIELD_NAMES, "ngn")
@@ -22,7 +22,8 @@ _SECRET_FIELDS = ("env", "stdin", "ping")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)
 _IF_A_HELPER = "if the file is a helper, start its name with _"
 
-Bound = list[tuple[str, ast.AST, ast.stmt]]  # a name, what binds it, and the statement around that
+# Each is a module-level name, the node that binds it, and the top-level statement around that.
+Bindings = list[tuple[str, ast.AST, ast.stmt]]
 
 
 def python_definitions(
@@ -30,38 +31,42 @@ def python_definitions(
 ) -> list[Definition]:
     """One definition, or none for a helper. `timing` replaces the file's own schedule."""
     code, module = _parse(data, file)
-    bound = [(name, node, top) for top in module.body for name, node in _bindings(top)]
-    names = {name for name, node, _ in bound if not isinstance(node, ast.alias)}
+    bindings = [(name, node, top) for top in module.body for name, node in _names_bound_by(top)]
+    names = {name for name, node, _ in bindings if not isinstance(node, ast.alias)}
     if not names & {"timing", "ngn", "task"}:
         return []
     try:
-        definition = _definition(code, bound, file, key, needs_timing=not timing)
+        definition = _read_definition(code, bindings, file, key, needs_timing=not timing)
     except DefinitionError as error:
-        error.fields = _plain_fields(top for name, _, top in bound if name == "ngn")
+        error.fields = _constant_fields(top for name, _, top in bindings if name == "ngn")
         raise
     return [definition.with_schedule(timing) if timing else definition]
 
 
-def _definition(code: str, bound: Bound, file: str, key: str, needs_timing: bool) -> Definition:
+def _read_definition(
+    code: str, bindings: Bindings, file: str, key: str, needs_timing: bool
+) -> Definition:
     exports = Block(None)
     nodes = {}
-    for name, node, top in bound:
+    for name, node, top in bindings:
         if name in _EXPORTS:
-            nodes[name] = _assigned(name, node, top, file)
-            exports.put(name, _literal(nodes[name], file, name), top.lineno)
-    fields = _join(exports, file)
-    task = next((top for name, _, top in bound if name == "task"), None)
+            nodes[name] = _assigned_value(name, node, top, file)
+            exports.put(name, _literal_value(nodes[name], file, name), top.lineno)
+    fields = _merge_exports(exports, file)
+    task = next((top for name, _, top in bindings if name == "task"), None)
     line = min(fields.lines.values(), default=task.lineno if task else 1)
     if task is None:
-        raise _fault(file, line, "task", f"is missing; add `def task(ctx):`, or {_IF_A_HELPER}")
+        raise _field_error(
+            file, line, "task", f"is missing; add `def task(ctx):`, or {_IF_A_HELPER}"
+        )
     if needs_timing and not fields.keys() & trigger_field_names() and "ngn" not in nodes:
         advice = f'add one such as timing = "*/5 * * * *", or {_IF_A_HELPER}'
-        raise _fault(file, task.lineno, "timing", f"is missing; {advice}")
-    script = PythonTarget(file, code, _shown_code(code, nodes.get("ngn")))
+        raise _field_error(file, task.lineno, "timing", f"is missing; {advice}")
+    script = PythonTarget(file, code, _redacted_code(code, nodes.get("ngn")))
     return Definition(fields, file, line, key, True, script)
 
 
-def _plain_fields(statements: Iterable[ast.stmt]) -> dict[str, Any]:
+def _constant_fields(statements: Iterable[ast.stmt]) -> dict[str, Any]:
     """What can still be read of a rejected `ngn`, for the sake of `enabled`."""
     return {
         str(name.value): value.value
@@ -73,8 +78,8 @@ def _plain_fields(statements: Iterable[ast.stmt]) -> dict[str, Any]:
 
 
 def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:
-    if len(data) > MAX_CODE:
-        raise file_error(file, None, f"is over {MAX_CODE >> 10}K; move code to a _helper.py")
+    if len(data) > MAX_CODE_BYTES:
+        raise file_error(file, None, f"is over {MAX_CODE_BYTES >> 10}K; move code to a _helper.py")
     try:
         code = decode_source(data)
         # Not under its own name, or a warning would quote a line, which may hold a secret.
@@ -88,11 +93,11 @@ def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:
         raise file_error(file, None, "not valid Python: it is nested too deeply") from None
 
 
-def _bindings(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
+def _names_bound_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
     """The module's names that a statement sets or changes."""
-    ahead: list[ast.AST] = [statement]
-    while ahead:
-        match node := ahead.pop():
+    to_visit: list[ast.AST] = [statement]
+    while to_visit:
+        match node := to_visit.pop():
             case ast.AnnAssign(value=None):
                 continue
             case (
@@ -109,42 +114,44 @@ def _bindings(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
                     if (name := alias.asname or alias.name) in ("task", "timing", "ngn"):
                         yield name, alias
         if not isinstance(node, _SCOPES):
-            ahead += ast.iter_child_nodes(node)
+            to_visit += ast.iter_child_nodes(node)
 
 
-def _assigned(name: str, node: ast.AST, top: ast.stmt, file: str) -> ast.expr:
+def _assigned_value(name: str, node: ast.AST, top: ast.stmt, file: str) -> ast.expr:
+    """The right-hand side of an export, which must be a plain top-level assignment."""
     if isinstance(node, ast.Name):
         if isinstance(top, ast.Assign) and node in top.targets:
             return top.value
         if isinstance(top, ast.AnnAssign) and top.value and node is top.target:
             return top.value
     message = f"is read without running the file; set it once, unindented, as {name} = a literal"
-    raise _fault(file, getattr(node, "lineno", top.lineno), name, message)
+    raise _field_error(file, getattr(node, "lineno", top.lineno), name, message)
 
 
-def _literal(node: ast.expr, file: str, field: str) -> Any:
+def _literal_value(node: ast.expr, file: str, field: str) -> Any:
+    """The value of a literal. A dict keeps the line of each name."""
     if isinstance(node, ast.Dict) and all(isinstance(name, ast.Constant) for name in node.keys):
         block = Block(node.lineno)
         for name, value in zip(node.keys, node.values, strict=True):
             assert isinstance(name, ast.Constant)
-            block.put(str(name.value), _literal(value, file, field), name.lineno)
+            block.put(str(name.value), _literal_value(value, file, field), name.lineno)
         return block
     try:
         return ast.literal_eval(node)
     except (ValueError, TypeError, RecursionError):
         message = "is not a literal; it is read without running the file, so write the value out"
-        raise _fault(file, node.lineno, field, message) from None
+        raise _field_error(file, node.lineno, field, message) from None
 
 
-def _join(exports: Block, file: str) -> Block:
+def _merge_exports(exports: Block, file: str) -> Block:
     """The module-level names and those in `ngn`, as one block."""
     if exports.repeats and "ngn" in exports.repeats:
-        raise _fault(file, exports.repeats["ngn"], "ngn", "is set twice; keep one")
-    more = exports.pop("ngn", Block(None))
-    if not isinstance(more, Block):
-        raise _fault(file, exports.lines["ngn"], "ngn", "must be a dict of fields")
+        raise _field_error(file, exports.repeats["ngn"], "ngn", "is set twice; keep one")
+    ngn_fields = exports.pop("ngn", Block(None))
+    if not isinstance(ngn_fields, Block):
+        raise _field_error(file, exports.lines["ngn"], "ngn", "must be a dict of fields")
     fields = Block(None)
-    for block in (exports, more):
+    for block in (exports, ngn_fields):
         for name, value in block.items():
             fields.put(name, value, block.lines[name])
         for name, line in (block.repeats or {}).items():
@@ -152,7 +159,8 @@ def _join(exports: Block, file: str) -> Block:
     return fields
 
 
-def _shown_code(code: str, ngn: ast.expr | None) -> str:
+def _redacted_code(code: str, ngn: ast.expr | None) -> str:
+    """The code with the values of secret fields hidden, and every line at its old number."""
     secrets = []
     if isinstance(ngn, ast.Dict):
         for name, value in zip(ngn.keys, ngn.values, strict=True):
@@ -170,5 +178,5 @@ def _shown_code(code: str, ngn: ast.expr | None) -> str:
     return without_passwords(code)
 
 
-def _fault(file: str, line: int, field: str, message: str) -> DefinitionError:
+def _field_error(file: str, line: int, field: str, message: str) -> DefinitionError:
     return DefinitionError([Problem(file, line, field, message)])

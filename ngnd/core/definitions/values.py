@@ -14,41 +14,46 @@ from urllib.parse import urlsplit
 from ngnd.core.definitions.blocks import Blank, Block, PartError
 from ngnd.core.problem import InvalidError
 from ngnd.core.suggest import did_you_mean
-from ngnd.core.units import parse_duration, parse_size
+from ngnd.core.units import MAX_DURATION_MS, parse_duration, parse_size
 
-MAX_TEXT = 131_000  # bytes; Linux takes no longer argument or variable
-MAX_LONG_TEXT = 1 << 20
+MAX_TEXT_BYTES = 131_000  # Linux takes no longer argument or variable
+MAX_LONG_TEXT_BYTES = 1 << 20
 MAX_ITEMS = 1000
-MAX_DURATION = 100 * 365 * 86_400_000
 
 NO_BREAK_SPACE = "the line has a no-break space, as pasted text can; type a plain one"
 
-SHORT = 100  # characters of a value that is worth remembering
+_MAX_CACHED_CHARS = 100  # longer values are seldom repeated
+
+# Fields, and the text with which YAML's null is a real value for them.
+_MEANINGFUL_BLANKS = (("cwd", "~"), ("description", ""))
 
 Schema = dict[str, Any]
 
 
 class Kind(NamedTuple):
+    """A type of value: the function that checks and converts it, and its JSON Schema."""
+
     read: Callable[[Any, bool], Any]  # the value as written, and whether a person typed it
     schema: Schema
 
     def then(self, convert: Callable[[Any], Any]) -> Kind:
+        """This type, with `convert` applied to each value that it reads."""
         read = self.read
         return Kind(lambda raw, typed: convert(read(raw, typed)), self.schema)
 
     def remembered(self) -> Kind:
-        """For a value that cannot change and that many tasks write alike: it is read only once."""
+        """This type, with short values cached. Only for results that are immutable."""
         read = self.read
-        read_key = lru_cache(maxsize=256, typed=True)(read)
+        read_cached = lru_cache(maxsize=256, typed=True)(read)
 
-        def read_once(raw: Any, typed: bool) -> Any:
-            is_small = type(raw) is int or (type(raw) is str and len(raw) <= SHORT)
-            return read_key(raw, typed) if is_small else read(raw, typed)
+        def read_maybe_cached(raw: Any, typed: bool) -> Any:
+            is_small = type(raw) is int or (type(raw) is str and len(raw) <= _MAX_CACHED_CHARS)
+            return read_cached(raw, typed) if is_small else read(raw, typed)
 
-        return Kind(read_once, self.schema)
+        return Kind(read_maybe_cached, self.schema)
 
 
-# An equal value that was seen lately, so that thousands of tasks hold one copy of it.
+# Returns an equal value that was seen lately, so that thousands of tasks hold one copy of it.
 shared: Callable[[Any], Any] = lru_cache(maxsize=512)(lambda value: value)
 
 
@@ -56,19 +61,32 @@ def is_blank(raw: object) -> bool:
     return raw is None or type(raw) is Blank
 
 
-def _shape(raw: object) -> str:
-    shapes = {dict: "a mapping", list: "a list", tuple: "a list", bool: "true or false"}
-    shapes |= {str: "text", int: "a number", float: "a fraction"}
-    return next((name for kind, name in shapes.items() if isinstance(raw, kind)), "this")
+_TYPE_NAMES = {
+    dict: "a mapping",
+    list: "a list",
+    tuple: "a list",
+    bool: "true or false",  # before int, of which it is a subclass
+    str: "text",
+    int: "a number",
+    float: "a fraction",
+}
 
 
-def text(raw: object, typed: bool = True, limit: int = MAX_TEXT) -> str:
-    if type(raw) is str and len(raw) <= SHORT and raw.isprintable():
+def _describe_type(raw: object) -> str:
+    for python_type, name in _TYPE_NAMES.items():
+        if isinstance(raw, python_type):
+            return name
+    return "this"
+
+
+def text(raw: object, typed: bool = True, limit: int = MAX_TEXT_BYTES) -> str:
+    """Any text. A whole number is taken as its digits."""
+    if type(raw) is str and len(raw) <= _MAX_CACHED_CHARS and raw.isprintable():
         return shared(raw)  # type: ignore[no-any-return]
     if type(raw) is int and abs(raw) < 1 << 64:
         return str(raw)
     if not isinstance(raw, str):
-        raise InvalidError(f"needs text, not {_shape(raw)}; put the value in quotes")
+        raise InvalidError(f"needs text, not {_describe_type(raw)}; put the value in quotes")
     if "\0" in raw:
         raise InvalidError("has a NUL character; take it out")
     try:
@@ -81,6 +99,7 @@ def text(raw: object, typed: bool = True, limit: int = MAX_TEXT) -> str:
 
 
 def line(raw: object, typed: bool = True) -> str:
+    """Text on one line, not empty."""
     value = text(raw, limit=8192)
     if not value.strip():
         raise InvalidError("is empty; give it a value, or leave it out")
@@ -89,17 +108,17 @@ def line(raw: object, typed: bool = True) -> str:
     return value
 
 
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True)
-_TRUTH |= dict.fromkeys(("false", "no", "off", "0"), False)
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def flag(raw: object, typed: bool = True) -> bool:
-    if isinstance(raw, str | int) and (word := str(raw).strip().lower()) in _TRUTH:
-        return _TRUTH[word]
+    if isinstance(raw, str | int) and (word := str(raw).strip().lower()) in _BOOLEANS:
+        return _BOOLEANS[word]
     raise InvalidError("must be true or false")
 
 
-def _number(raw: object) -> int | None:
+def _as_integer(raw: object) -> int | None:
     if isinstance(raw, str):
         return int(raw) if re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", raw) else None
     if isinstance(raw, float) and raw.is_integer():
@@ -107,55 +126,62 @@ def _number(raw: object) -> int | None:
     return raw if type(raw) is int and abs(raw) < 10**18 else None
 
 
-def integer(least: int, most: int) -> Kind:
+def integer(minimum: int, maximum: int) -> Kind:
     def read(raw: object, typed: bool) -> int:
-        if (number := _number(raw)) is None or not least <= number <= most:
-            raise InvalidError(f"must be a whole number from {least} to {most}")
+        if (number := _as_integer(raw)) is None or not minimum <= number <= maximum:
+            raise InvalidError(f"must be a whole number from {minimum} to {maximum}")
         return number
 
-    return Kind(read, {"type": "integer", "minimum": least, "maximum": most})
+    return Kind(read, {"type": "integer", "minimum": minimum, "maximum": maximum})
 
 
-def _quantity(parse: Callable[[str], int], units: str, fault: Callable[[int], str | None]) -> Kind:
-    """A number with its unit, or in a row a bare one. `units` are the two to suggest."""
+def _quantity(
+    parse: Callable[[str], int], units: str, range_error: Callable[[int], str | None]
+) -> Kind:
+    """A number with its unit, or in a row a bare one. `units` are those that errors suggest."""
 
     def read(raw: object, typed: bool) -> int:
-        amount = _number(raw)
+        amount = _as_integer(raw)
         if amount is None:
             amount = parse(line(raw).strip())
         elif typed and amount > 0:
             advice = " or ".join(f"{amount}{unit}" for unit in units)
             raise InvalidError(f"{amount} has no unit; write {advice}")
-        if message := fault(amount):
+        if message := range_error(amount):
             raise InvalidError(message)
         return amount
 
     return Kind(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"}).remembered()
 
 
-def duration(least: int = 1) -> Kind:
-    def fault(millis: int) -> str | None:
-        return None if least <= millis <= MAX_DURATION else f"must be from {least}ms to 100 years"
+def duration(minimum: int = 1) -> Kind:
+    def range_error(millis: int) -> str | None:
+        return (
+            None
+            if minimum <= millis <= MAX_DURATION_MS
+            else f"must be from {minimum}ms to 100 years"
+        )
 
-    return _quantity(parse_duration, "sm", fault)
+    return _quantity(parse_duration, "sm", range_error)
 
 
-def size(least: int, most: int = 1 << 60) -> Kind:
-    def fault(count: int) -> str | None:
-        if count < least:
-            return f"must be at least {least:,} bytes"
-        return f"must be at most {most:,} bytes" if count > most else None
+def size(minimum: int, maximum: int = 1 << 60) -> Kind:
+    def range_error(count: int) -> str | None:
+        if count < minimum:
+            return f"must be at least {minimum:,} bytes"
+        return f"must be at most {maximum:,} bytes" if count > maximum else None
 
-    return _quantity(parse_size, "MG", fault)
+    return _quantity(parse_size, "MG", range_error)
 
 
 def choice(*words: str) -> Kind:
+    """One of a few words, in any letter case."""
     known = {word.lower(): word for word in words}
 
     def read(raw: object, typed: bool) -> str:
         word = raw.strip().lower() if isinstance(raw, str) else ""
         if word not in known:
-            listed = " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+            listed = f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
             raise InvalidError(f"must be {listed}{did_you_mean(word, words)}")
         return known[word]
 
@@ -163,7 +189,7 @@ def choice(*words: str) -> Kind:
 
 
 def or_none(kind: Kind) -> Kind:
-    """`none` turns off what a default would turn on."""
+    """`kind`, or the word `none`, which is read as None and so overrides a default."""
 
     def read(raw: object, typed: bool) -> Any:
         is_none = isinstance(raw, str) and raw.strip().lower() == "none"
@@ -172,11 +198,12 @@ def or_none(kind: Kind) -> Kind:
     return Kind(read, {"anyOf": [kind.schema, {"const": "none"}]})
 
 
-def items(kind: Kind, raw: Any, typed: bool, most: int = MAX_ITEMS) -> tuple[Any, ...]:
+def items(kind: Kind, raw: Any, typed: bool, maximum: int = MAX_ITEMS) -> tuple[Any, ...]:
+    """Read a list whose items are all of one type."""
     if not isinstance(raw, (list, tuple)):
-        raise InvalidError(f"needs a list, not {_shape(raw)}; write it as [a, b]")
-    if len(raw) > most:
-        raise InvalidError(f"has over {most:,} items")
+        raise InvalidError(f"needs a list, not {_describe_type(raw)}; write it as [a, b]")
+    if len(raw) > maximum:
+        raise InvalidError(f"has over {maximum:,} items")
     found = []
     try:
         for item in raw:
@@ -187,7 +214,7 @@ def items(kind: Kind, raw: Any, typed: bool, most: int = MAX_ITEMS) -> tuple[Any
 
 
 def some(kind: Kind) -> Kind:
-    """One value or a list of them, less repeats."""
+    """One value or a list of them, read as a tuple without duplicates."""
 
     def read(raw: object, typed: bool) -> tuple[Any, ...]:
         if isinstance(raw, list | tuple):
@@ -212,39 +239,43 @@ def either(plain: Kind, mapping: Kind) -> Kind:
     return Kind(read, {"anyOf": [plain.schema, mapping.schema]})
 
 
-def read_part(name: str | int, kind: Kind, raw: object, typed: bool) -> Any:
+def read_nested(name: str | int, kind: Kind, raw: object, typed: bool) -> Any:
+    """Read a value that is inside another, adding `name` to any error's path."""
     try:
         return kind.read(raw, typed)
     except InvalidError as error:
         raise PartError.below(name, error) from None
 
 
-def repeats(raw: object) -> Iterator[PartError]:
+def duplicate_name_errors(raw: object) -> Iterator[PartError]:
     if isinstance(raw, Block) and raw.repeats:
         for name, again in raw.repeats.items():
             where = f", on lines {raw.lines[name]} and {again}" if again else ""
-            yield PartError(_if_a_name(name), f"is given twice{where}; keep one", again or None)
+            yield PartError(_path_if_safe(name), f"is given twice{where}; keep one", again or None)
 
 
-def _if_a_name(name: object) -> tuple[str, ...]:
-    """A slip of the pen can put a secret where a name belongs."""
+def _path_if_safe(name: object) -> tuple[str, ...]:
+    """The path for an error about `name`; empty if it may be a secret in the wrong place."""
     return (name,) if isinstance(name, str) and re.fullmatch(r"[\w-]{1,40}", name) else ()
 
 
-def unknown(raw: object, name: object, known: Collection[str], hint: str = "") -> PartError:
+def unknown_name_error(
+    raw: object, name: object, known: Collection[str], hint: str = ""
+) -> PartError:
     at = raw.lines.get(str(name)) if isinstance(raw, Block) else None
     if "\xa0" in str(name):
         return PartError((), NO_BREAK_SPACE, at)
-    if not _if_a_name(name):
+    if not _path_if_safe(name):
         return PartError((), "this is not a known name; write `name: value`, with a space", at)
     hint = hint or did_you_mean(str(name), known) or f"; there are {', '.join(known)}"
-    return PartError(_if_a_name(name), f"is not known{hint}", at)
+    return PartError(_path_if_safe(name), f"is not known{hint}", at)
 
 
 def read_field(name: str, kind: Kind, raw: object, typed: bool) -> Any:
-    if is_blank(raw) and (name, raw) not in (("cwd", "~"), ("description", "")):
+    """Read the value of a named field, which must not be blank."""
+    if is_blank(raw) and (name, raw) not in _MEANINGFUL_BLANKS:
         raise PartError((name,), "has no value; give it one, or leave it out")
-    return read_part(name, kind, raw, typed)
+    return read_nested(name, kind, raw, typed)
 
 
 def record(parts: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
@@ -252,13 +283,13 @@ def record(parts: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
 
     def read(raw: object, typed: bool) -> dict[str, Any]:
         if not isinstance(raw, dict):
-            raise InvalidError(f"needs a mapping of {', '.join(parts)}; not {_shape(raw)}")
-        for error in repeats(raw):
+            raise InvalidError(f"needs a mapping of {', '.join(parts)}; not {_describe_type(raw)}")
+        for error in duplicate_name_errors(raw):
             raise error
         values = {}
         for name, value in raw.items():
             if name not in parts:
-                raise unknown(raw, name, parts)
+                raise unknown_name_error(raw, name, parts)
             if typed or value is not None:
                 values[name] = read_field(name, parts[name], value, typed)
         for name in required:
@@ -277,7 +308,7 @@ def variants(records: Mapping[str, Kind]) -> Kind:
     def read(raw: object, typed: bool) -> Any:
         if not isinstance(raw, dict) or "type" not in raw:
             raise InvalidError(f"needs a mapping with a `type`: {', '.join(records)}")
-        return records[read_part("type", types, raw["type"], typed)].read(raw, typed)
+        return records[read_nested("type", types, raw["type"], typed)].read(raw, typed)
 
     return Kind(read, {"anyOf": [kind.schema for kind in records.values()]})
 
@@ -287,10 +318,10 @@ def named(pattern: str, rule: str, kind: Kind) -> Kind:
 
     def read(raw: object, typed: bool) -> dict[str, Any]:
         if not isinstance(raw, dict):
-            raise InvalidError(f"needs a mapping, not {_shape(raw)}; write NAME: value")
+            raise InvalidError(f"needs a mapping, not {_describe_type(raw)}; write NAME: value")
         if len(raw) > MAX_ITEMS:
             raise InvalidError(f"has over {MAX_ITEMS:,} names")
-        for error in repeats(raw):
+        for error in duplicate_name_errors(raw):
             raise error
         for name, value in raw.items():
             at = raw.lines.get(name) if isinstance(raw, Block) else None
@@ -299,7 +330,7 @@ def named(pattern: str, rule: str, kind: Kind) -> Kind:
             if value is None or (is_blank(value) and not value):
                 advice = 'quote a value that has , or # in it, and write "" for an empty one'
                 raise PartError((), f"a name has no value; {advice}", at)
-        return {text(name): read_part(name, kind, value, typed) for name, value in raw.items()}
+        return {text(name): read_nested(name, kind, value, typed) for name, value in raw.items()}
 
     schema = {"type": "object", "propertyNames": {"pattern": f"^{pattern}$"}}
     return Kind(read, schema | {"additionalProperties": kind.schema})
@@ -326,7 +357,7 @@ def _header_value(raw: object, typed: bool) -> str:
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 TEXT = Kind(text, _SCALAR)
-LONG_TEXT = Kind(lambda raw, typed: text(raw, limit=MAX_LONG_TEXT), _SCALAR)
+LONG_TEXT = Kind(lambda raw, typed: text(raw, limit=MAX_LONG_TEXT_BYTES), _SCALAR)
 LINE = Kind(line, {"type": "string", "minLength": 1})
 FLAG = Kind(flag, {"type": "boolean"}).remembered()
 URL = Kind(web_url, {"type": "string", "pattern": "^https?://"})

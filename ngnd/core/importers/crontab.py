@@ -11,7 +11,7 @@ from ngnd.core.cron.expression import parse_cron
 from ngnd.core.problem import InvalidError
 
 MAX_LINES = 10_000  # cron's own limit
-MAX_LINE = 10_000
+MAX_LINE_CHARS = 10_000
 MAX_VARIABLES = 200
 _FIELDS = (
     fields.MINUTE,
@@ -20,9 +20,9 @@ _FIELDS = (
     fields.MONTH,
     fields.WEEKDAY,
 )
-_SETTING = re.compile(r"""("[^"=]*"|'[^'=]*'|[^\s="']+)\s*=\s*(.*)""", re.ASCII)
-_WHOLE_FILE = "Debian's cron ignores a whole file for this"
-_NOT_OBEYED = {
+_ASSIGNMENT = re.compile(r"""("[^"=]*"|'[^'=]*'|[^\s="']+)\s*=\s*(.*)""", re.ASCII)
+_CRON_IGNORES_FILE = "Debian's cron ignores a whole file for this"
+_VARIABLE_NOTES = {
     "CRON_TZ": "Debian's cron ignores CRON_TZ and cronie obeys it; Debian's was assumed."
     " If this comes from cronie, change `timezone` in the tasks below it",
     "TZ": "TZ is passed to the jobs, but as under cron it does not move their schedule",
@@ -34,6 +34,8 @@ _NOT_OBEYED = {
 
 
 class Job(NamedTuple):
+    """One command line of a crontab, with the variables that are in force there."""
+
     file: str
     line: int
     schedule: str
@@ -46,19 +48,25 @@ class Job(NamedTuple):
 
 
 class Remark(NamedTuple):
+    """A warning about a line of a crontab, for the person who imports it."""
+
     file: str
     line: int
     text: str
     fatal: bool = False  # the line is not carried over
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {'not imported: ' * self.fatal}{self.text}"
+        prefix = "not imported: " if self.fatal else ""
+        return f"{self.file}:{self.line}: {prefix}{self.text}"
 
 
 def read_crontab(text: str, file: str, user: str | None) -> Iterator[Job | Remark]:
-    """With no `user`, it is a system crontab: each line names its own."""
+    """The jobs of a crontab and the warnings about it, in the order of its lines.
+
+    With no `user`, it is a system crontab: each line names its own.
+    """
     lines = text.replace("\r\n", "\n").split("\n")
-    if fault := _unreadable(text, lines):
+    if fault := _why_unreadable(text, lines):
         yield Remark(file, 1, fault, fatal=True)
         return
     if "\r\n" in text:
@@ -73,20 +81,24 @@ def read_crontab(text: str, file: str, user: str | None) -> Iterator[Job | Remar
         above, comments = tuple(comments), []
         if not line.strip():
             continue
-        notes = [f"the last line has no line end; {_WHOLE_FILE}"] * (number == len(lines))
+        notes: list[str] = []
+        if number == len(lines):
+            notes.append(f"the last line has no line end; {_CRON_IGNORES_FILE}")
         try:
             _check_text(line)
-            if setting := _SETTING.fullmatch(line):
-                variables = _set(variables, setting[1].strip("'\""), setting[2], notes)
+            if assignment := _ASSIGNMENT.fullmatch(line):
+                variables = _with_variable(
+                    variables, assignment[1].strip("'\""), assignment[2], notes
+                )
             else:
-                yield Job(file, number, *_job(line, user, notes), variables, above)
+                yield Job(file, number, *_parse_job(line, user, notes), variables, above)
         except InvalidError as error:
             yield Remark(file, number, str(error), fatal=True)
         else:
             yield from (Remark(file, number, note) for note in notes)
 
 
-def _unreadable(text: str, lines: list[str]) -> str | None:
+def _why_unreadable(text: str, lines: list[str]) -> str | None:
     if "\0" in text:
         return "this is not UTF-8 text (UTF-16, perhaps); save it as UTF-8"
     if re.search("\r[^\n]", text) and len(lines) <= 2:
@@ -97,19 +109,24 @@ def _unreadable(text: str, lines: list[str]) -> str | None:
 
 
 def _check_text(line: str) -> None:
-    if len(line) > MAX_LINE:
-        raise InvalidError(f"the line is over {MAX_LINE:,} characters; move it into a script")
+    if len(line) > MAX_LINE_CHARS:
+        raise InvalidError(f"the line is over {MAX_LINE_CHARS:,} characters; move it into a script")
     if re.search("[\ud800-\udfff]", line):
         raise InvalidError("the line is not UTF-8; convert the file with iconv")
 
 
-def _set(variables: dict[str, str], name: str, text: str, notes: list[str]) -> dict[str, str]:
+def _with_variable(
+    variables: dict[str, str], name: str, text: str, notes: list[str]
+) -> dict[str, str]:
+    """The variables after an assignment. Adds to `notes` whatever may surprise its author."""
     value = text.rstrip(" \t")
     if not value:
-        notes.append(f'{name}= is read as empty; {_WHOLE_FILE}, and wants {name}=""')
+        notes.append(f'{name}= is read as empty; {_CRON_IGNORES_FILE}, and wants {name}=""')
     elif value[0] in "'\"":
         if value.find(value[0], 1) != len(value) - 1:
-            raise InvalidError(f"the quotes do not close at the end of the value; {_WHOLE_FILE}")
+            raise InvalidError(
+                f"the quotes do not close at the end of the value; {_CRON_IGNORES_FILE}"
+            )
         value = value[1:-1]
         if value != value.rstrip():
             notes.append(f"{name} keeps the blanks at its end, which Debian 12's cron drops")
@@ -117,20 +134,22 @@ def _set(variables: dict[str, str], name: str, text: str, notes: list[str]) -> d
         notes.append(f"the # and what follows are part of {name}, as under cron")
     if re.search(r"\$[A-Za-z_{(]|(^|:)~", value):
         notes.append(f"$ and ~ are not expanded in {name}, as under cron; write the value out")
-    if name in _NOT_OBEYED:
-        notes.append(_NOT_OBEYED[name])
+    if name in _VARIABLE_NOTES:
+        notes.append(_VARIABLE_NOTES[name])
     if len(variables) >= MAX_VARIABLES and name not in variables:
         raise InvalidError(f"there are over {MAX_VARIABLES} variables; move some into a script")
     return variables if name == "LOGNAME" else variables | {name: value}
 
 
-def _job(line: str, user: str | None, notes: list[str]) -> tuple[str, str, str, str, bool]:
+def _parse_job(line: str, user: str | None, notes: list[str]) -> tuple[str, str, str, str, bool]:
+    """A line's schedule, user, command and input, and whether a % ended the command."""
     count = 1 if line.startswith("@") else 5
-    *head, rest = re.split(r"[ \t]+", line, maxsplit=count + (user is None))
-    if len(head) < count + (user is None) or not rest:
+    words_before_command = count + 1 if user is None else count
+    *head, rest = re.split(r"[ \t]+", line, maxsplit=words_before_command)
+    if len(head) < words_before_command or not rest:
         then = "a user, then a command" if user is None else "a command"
         raise InvalidError(f"this is neither NAME=value nor five time fields and {then}")
-    schedule = _schedule(head[:count], notes)
+    schedule = _convert_schedule(head[:count], notes)
     if re.match(r"\*(\s|$|/[0-9])", rest if user else head[-1]):
         raise InvalidError("there is a sixth time field; cron takes five")
     command, stdin, cut = split_input(rest)
@@ -155,29 +174,36 @@ def split_input(text: str) -> tuple[str, str, bool]:
     if stdin and not stdin.endswith("\n"):
         stdin += "\n"
     command = parts[0].rstrip(" \t")
-    return parts[0] if command.endswith("\\") else command, stdin, len(parts) > 1
+    if command.endswith("\\"):  # the blank after a backslash is part of the command
+        command = parts[0]
+    return command, stdin, len(parts) > 1
 
 
-def _schedule(texts: list[str], notes: list[str]) -> str:
+def _convert_schedule(texts: list[str], notes: list[str]) -> str:
     if texts[0].lower() == "@reboot":
         return "@reboot"
     if len(texts) > 1:
-        texts = [_field(field, text, notes) for field, text in zip(_FIELDS, texts, strict=True)]
+        texts = [
+            _convert_field(field, text, notes) for field, text in zip(_FIELDS, texts, strict=True)
+        ]
     return parse_cron(" ".join(texts)).expression
 
 
-def _field(field: fields.Field, text: str, notes: list[str]) -> str:
+def _convert_field(field: fields.CronField, text: str, notes: list[str]) -> str:
     """The field, written so that it means to us what it meant to cron."""
     items = []
     size = field.high - field.low + 1
     for item in text.split(","):
         span, slash, step = item.partition("/")
         first, dash, last = span.partition("-")
+        # An L that stands for "last", which is not the end of "jul" or "april".
         if "#" in item or re.fullmatch(r"(?i)l\w*|\w+(?<!ju)(?<!apri)l", item):
             raise InvalidError(f"Debian's cron has no L or #, so {item} did not mean what it says")
         if slash and not dash and span != "*":
-            raise InvalidError(f"write {first}-{field.high}/{step} for {item}; {_WHOLE_FILE}")
-        if dash and fields.value_of(field, first) > fields.value_of(field, last):
+            raise InvalidError(
+                f"write {first}-{field.high}/{step} for {item}; {_CRON_IGNORES_FILE}"
+            )
+        if dash and fields.parse_value(field, first) > fields.parse_value(field, last):
             notes.append(f"{field.name} range {span} runs backward, so it matched nothing")
             continue
         if step.isascii() and step.isdigit() and len(step) < 10 and int(step) > size:

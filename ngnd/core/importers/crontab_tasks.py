@@ -19,62 +19,70 @@ from ngnd.core.triggers.manual import ManualTrigger
 
 _SHELL = "/bin/sh"
 _PATH = "/usr/bin:/bin"
-# To name a task after its work: commands that only prepare, and words that run the next.
-_PREPARES = re.compile(r"\[\[?|test|cd|command|which|sleep|export|umask|source|\.|fi|\}|true")
-_RUNS_NEXT = re.compile(
+# A task is not named after a command that only prepares, or a word that runs the next word.
+_SETUP_COMMAND = re.compile(r"\[\[?|test|cd|command|which|sleep|export|umask|source|\.|fi|\}|true")
+_WRAPPER_WORD = re.compile(
     r"if|then|else|!|\{|exec|env|nice|ionice|nohup|time|timeout|flock|sudo|chronic|run-parts"
     r"|(ba|da|z)?sh|(python|php|perl|ruby|node)[0-9.]*|-.*|[0-9]+[smhd]?|\w+=.*|.*\.lock"
 )
-_GUARD = r"(^|[;&{]\s*)(test|\[\[?|command -v|which) [^;|]*&&"
+_LEADING_TEST = r"(^|[;&{]\s*)(test|\[\[?|command -v|which) [^;|]*&&"
 
 
 class Account(NamedTuple):
+    """What a user's cron jobs start with on this host."""
+
     home: str | None = None  # if it exists
     umask: int = 0o022
 
 
 class Host(NamedTuple):
-    """What cron took from the machine."""
+    """The facts about this machine that decide how cron runs a job."""
 
     timezone: str
     variables: Mapping[str, str]  # that PAM gives to every job
     accounts: Mapping[str, Account]  # of the users that exist
-    mailer: bool
-    anacron: bool
+    mailer: bool  # it has a sendmail
+    anacron: bool  # anacron is installed
 
 
 def keys(jobs: Sequence[Job]) -> list[str]:
-    """A key for each, which does not depend on their order."""
-    stems = [_stem(job) for job in jobs]
-    found, taken = [""] * len(jobs), dict.fromkeys(stems, 0)
-    # Only twins are told apart by their variables, which may be secret and so are never hashed.
-    twins = [(sorted(job.variables.items()), job.stdin) for job in jobs]
-    for index in sorted(range(len(jobs)), key=twins.__getitem__):
-        stem = stems[index]
-        taken[stem] += 1
-        found[index] = stem if taken[stem] == 1 else f"{stem}-{taken[stem]}"
+    """A key for each job, which does not depend on their order."""
+    base_keys = [_base_key(job) for job in jobs]
+    found = [""] * len(jobs)
+    uses = dict.fromkeys(base_keys, 0)
+    # Jobs with one base key are ordered by their variables, which may be secret and are not hashed.
+    tie_breakers = [(sorted(job.variables.items()), job.stdin) for job in jobs]
+    for index in sorted(range(len(jobs)), key=tie_breakers.__getitem__):
+        base_key = base_keys[index]
+        uses[base_key] += 1
+        found[index] = base_key if uses[base_key] == 1 else f"{base_key}-{uses[base_key]}"
     return found
 
 
-def _stem(job: Job) -> str:
+def _base_key(job: Job) -> str:
     digest = hashlib.sha256(f"{job.user}\n{job.schedule}\n{job.command}".encode()).hexdigest()
-    name = "-".join(re.findall("[A-Za-z0-9_]+", f"{job.user[:32]} {_program(job.command)[:40]}"))
+    name = "-".join(
+        re.findall("[A-Za-z0-9_]+", f"{job.user[:32]} {_program_name(job.command)[:40]}")
+    )
     return f"{name or 'job'}-{digest[:6]}"
 
 
-def _program(command: str) -> str:
+def _program_name(command: str) -> str:
+    """The name of the program that does a command's real work, to name its task after."""
     for part in re.split(r"[;&|()]+", re.sub(r"\$\([^()]*\)|'[^']*'", "", command)):
-        names = (word.strip('"') for word in part.split())
-        for name in (name if "=" in name else name.rpartition("/")[2] for name in names):
-            if _PREPARES.fullmatch(name):
+        for word in part.split():
+            name = word.strip('"')
+            if "=" not in name:
+                name = name.rpartition("/")[2]
+            if _SETUP_COMMAND.fullmatch(name):
                 break
-            if name and not _RUNS_NEXT.fullmatch(name):
+            if name and not _WRAPPER_WORD.fullmatch(name):
                 return re.sub(r"\.(sh|py|php|pl|rb|js)$", "", name)
     return "job"
 
 
 def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
-    """Raises InvalidError for a job that no definition can stand for."""
+    """The fields of a task that behaves as the job did. Raises InvalidError if none can."""
     # Cron's own variables hide PAM's. With no LANG it leaves the C locale, where we set UTF-8.
     inherited = {
         name: value
@@ -86,19 +94,19 @@ def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
     fields = {
         "key": key,
         "schedule": job.schedule,
-        "timezone": job.schedule != "@reboot" and host.timezone,
+        "timezone": None if job.schedule == "@reboot" else host.timezone,
         "user": job.user,
         "command": job.command,
         "stdin": job.stdin,
         "shell": env["SHELL"],
         "cwd": env.get("HOME") or account.home,
-        "umask": account.umask != Account().umask and f"{account.umask:03o}",
+        "umask": None if account.umask == Account().umask else f"{account.umask:03o}",
         "env": env,
         "overlap": "allow",
         "timeout": "none",
         "allow_setuid": True,
         "leftovers": "wait",
-        "notify": to and {"to": to, "output": True, "recovery": False},
+        "notify": {"to": to, "output": True, "recovery": False} if to else None,
     }
     fields = {name: value for name, value in fields.items() if value}
     try:
@@ -121,19 +129,19 @@ def remarks(job: Job, host: Host) -> Iterator[str]:
     command = job.command
     if job.user not in host.accounts:
         yield f"there is no user {job.user} on this host"
-    if job.cut and _unfinished(command):
+    if job.cut and _looks_truncated(command):
         yield "a % cuts the command short, so it is broken under cron too; cron wanted \\%"
     if "/run/systemd/system" in command:
         yield "it looks for systemd, most likely to do nothing there because a timer does its work"
     if "/usr/sbin/anacron ||" in command and host.anacron:
         yield "it does nothing while anacron is installed"
-    if re.search(_GUARD, command) and "||" not in command and not command.startswith("if "):
+    if re.search(_LEADING_TEST, command) and "||" not in command and not command.startswith("if "):
         yield "when its test is false the run counts as failed; move the test to `condition`"
     if re.search(r"[^&>]&\s*$", command):
         yield "it goes into the background, so the run lasts for as long as that process does"
 
 
-def _unfinished(command: str) -> bool:
+def _looks_truncated(command: str) -> bool:
     try:
         shlex.split(command)
     except ValueError:
@@ -146,15 +154,15 @@ def doubles(tasks: Iterable[Task], jobs: Iterable[Job]) -> Iterator[tuple[Task, 
     """Scheduled tasks whose command cron runs too, wherever each sends its output."""
     by_command: dict[str, list[Job]] = {}
     for job in jobs:
-        by_command.setdefault(_essence(job.command), []).append(job)
+        by_command.setdefault(_without_redirects(job.command), []).append(job)
     for task in tasks:
         if task.enabled and isinstance(task.target, FileTarget) and task.timing != ManualTrigger():
             argv = task.target.argv
             command = argv[-1] if argv[-2:-1] == ("-c",) else shlex.join(argv)
-            for job in by_command.get(_essence(command), ()):
-                if task.user in (job.user, SERVICE_USER, None):  # those two: nobody chose
+            for job in by_command.get(_without_redirects(command), ()):
+                if task.user in (job.user, SERVICE_USER, None):  # the last two are defaults
                     yield task, job
 
 
-def _essence(command: str) -> str:
+def _without_redirects(command: str) -> str:
     return re.sub(r"( ?[12&]?>>? ?[^ >]+){1,3}$", "", " ".join(command.split()))

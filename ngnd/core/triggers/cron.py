@@ -9,13 +9,13 @@ from typing import Any
 
 from ngnd.core.cron.description import describe
 from ngnd.core.cron.expression import Cron, parse_cron
-from ngnd.core.cron.fields import MACROS, MAX_LENGTH
+from ngnd.core.cron.fields import MACROS, MAX_EXPRESSION_CHARS
 from ngnd.core.definitions import values as v
 from ngnd.core.triggers.base import Trigger, TriggerField
 
 
 def _read_schedule(raw: object, typed: bool) -> str:
-    return " ".join(v.text(raw, limit=MAX_LENGTH).split())
+    return " ".join(v.text(raw, limit=MAX_EXPRESSION_CHARS).split())
 
 
 SCHEDULE_FIELD = TriggerField(
