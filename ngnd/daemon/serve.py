@@ -1,4 +1,4 @@
-"""Being the scheduler: the process's own concerns, such as signals, limits and its log."""
+"""Setting up the daemon's process: its signals, resource limits, interpreter and log."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING
 from ngnd.core.events import EventListener
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
-from ngnd.daemon import state_dir
+from ngnd.daemon import setup
 from ngnd.daemon.daemon import Daemon, DaemonMode
-from ngnd.executor.host import HostCapabilities, probe_host
+from ngnd.executor.host import probe_host
 from ngnd.executor.pool import SupervisorPool
 from ngnd.system import journal, memory
 
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 log = logging.getLogger("ngnd")
+
+# A tick waits for up to this long for a thread that is parsing or writing.
+_THREAD_SWITCH_INTERVAL_S = 0.0005
+_GC_THRESHOLDS = (20_000, 20, 100)  # rare collections, as each one can delay a tick
 
 
 def serve(
@@ -37,68 +41,87 @@ def serve(
     listeners: Sequence[EventListener] = (),
     on_ready: Callable[[Message], None] | None = None,
 ) -> int:
-    """Block until stopped. Raises RefusedError if it cannot start."""
+    """Be the scheduler until stopped. Raises RefusedError if it cannot start.
+
+    With `extra`, only those tasks run, and no state is kept.
+    """
+    mode = DaemonMode(schedule=schedule, fixed_tasks=extra, listeners=listeners, on_ready=on_ready)
     _log_to_stderr()
     memory.share_one_heap()
-    with contextlib.ExitStack() as stack:
-        if extra:
-            import tempfile
-
-            state = stack.enter_context(tempfile.TemporaryDirectory(prefix="ngn-"))
-            settings = replace(
-                settings, locations=settings.locations._replace(state=state, runtime=state)
-            )
-        stack.callback(os.close, state_dir.lock_state_dir(settings, on_demand=schedule is False))
-        pool = SupervisorPool()  # first, as jobs get the limits that we started with
-        pool.start()
-        stack.callback(pool.close)
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        # A tick must not wait long for a thread that is parsing or writing.
-        sys.setswitchinterval(0.0005)
-        gc.set_threshold(20_000, 20, 100)
-        gc.enable()
+    with contextlib.ExitStack() as cleanup:
+        if mode.fixed_tasks:
+            settings = _with_temporary_state(settings, cleanup)
+        state_dir = setup.open_state_dir(settings)
+        cleanup.callback(state_dir.close)
+        setup.lock_state_dir(state_dir, settings.locations.socket, on_demand=mode.on_demand)
+        pool = SupervisorPool()
+        pool.start()  # before tuning, so that jobs get the limits that this process started with
+        cleanup.callback(pool.close)
+        _tune_process()
         host = probe_host(settings.executor)
         if host.why_no_scopes and settings.executor == "auto" and on_ready is None:
             log.info("using the process executor: %s", host.why_no_scopes)
-        role = DaemonMode(schedule=schedule, extra=extra, listeners=listeners, on_ready=on_ready)
-        asyncio.run(_serve(settings, role, host, pool))
+
+        async def run_daemon() -> None:
+            daemon = Daemon(settings, mode, state_dir, host, pool)
+            _handle_signals(daemon, mode)
+            await daemon.serve()
+
+        asyncio.run(run_daemon())
     return 0
 
 
-async def _serve(
-    settings: Settings, role: DaemonMode, host: HostCapabilities, pool: SupervisorPool
-) -> None:
-    loop, daemon = asyncio.get_running_loop(), Daemon(settings, role, host, pool)
-    reloads: set[asyncio.Task[None]] = set()
+def _with_temporary_state(settings: Settings, cleanup: contextlib.ExitStack) -> Settings:
+    import tempfile  # the service never needs it, and it adds to memory at rest
+
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ngn-"))
+    return replace(settings, locations=settings.locations._replace(state=folder, runtime=folder))
+
+
+def _tune_process() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    sys.setswitchinterval(_THREAD_SWITCH_INTERVAL_S)
+    gc.set_threshold(*_GC_THRESHOLDS)
+    gc.enable()
+
+
+def _handle_signals(daemon: Daemon, mode: DaemonMode) -> None:
+    loop = asyncio.get_running_loop()
+    reloads: set[asyncio.Task[None]] = set()  # the loop keeps only weak references to tasks
 
     def reload() -> None:
-        reloads.add(task := loop.create_task(daemon.reload()))
+        task = loop.create_task(daemon.reload())
+        reloads.add(task)
         task.add_done_callback(reloads.discard)
 
-    # Nobody will adopt the runs of a scheduler that keeps no state.
-    leave = (lambda: daemon.drain(kill=True)) if role.extra else daemon.leave
-    loop.add_signal_handler(signal.SIGTERM, leave)
+    def terminate() -> None:
+        if mode.fixed_tasks:  # it keeps no state, so no scheduler could adopt its runs
+            daemon.drain(kill=True)
+        else:
+            daemon.stop()
+
+    loop.add_signal_handler(signal.SIGTERM, terminate)
     loop.add_signal_handler(signal.SIGINT, daemon.drain)
-    loop.add_signal_handler(signal.SIGHUP, leave if os.isatty(2) else reload)
-    await daemon.serve()
+    # On a terminal, SIGHUP means that the terminal has closed.
+    loop.add_signal_handler(signal.SIGHUP, terminate if os.isatty(2) else reload)
 
 
-class _Lines(logging.Formatter):
+class _LogFormatter(logging.Formatter):
     """One line for each message, with its priority if the journal is reading."""
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
         if not record.exc_info:
-            text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+            text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
         if "JOURNAL_STREAM" not in os.environ or os.isatty(2):
             return f"ngnd: {text}"
-        levels = {logging.INFO: journal.INFO, logging.WARNING: journal.WARNING}
-        return f"<{levels.get(record.levelno, journal.ERROR)}>{text}"
+        priorities = {logging.INFO: journal.INFO, logging.WARNING: journal.WARNING}
+        return f"<{priorities.get(record.levelno, journal.ERROR)}>{text}"
 
 
 def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
+    handler.setFormatter(_LogFormatter())
     logging.basicConfig(handlers=[handler])
     log.setLevel(logging.INFO)

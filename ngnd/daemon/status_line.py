@@ -7,19 +7,17 @@ import time
 from collections.abc import Callable, Sequence
 
 from ngnd.core.events import EventListener
-from ngnd.core.problem import Problem
 from ngnd.core.run import ALL_TASKS, Outcome, Run, TaskState
 from ngnd.core.task import Task
-from ngnd.engine.engine import Engine
+from ngnd.scheduler.scheduler import Scheduler
 from ngnd.system import service
 
 SOON, REST = 0.2, 5.0  # seconds before a new line, and between two
 
 
 class StatusLine(EventListener):
-    def __init__(self, engine: Engine, health_errors: Callable[[], Sequence[str]]) -> None:
-        self.problems: Sequence[Problem] = ()
-        self._engine, self._health_errors = engine, health_errors
+    def __init__(self, scheduler: Scheduler, health_errors: Callable[[], Sequence[str]]) -> None:
+        self._scheduler, self._health_errors = scheduler, health_errors
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
@@ -51,9 +49,9 @@ class StatusLine(EventListener):
         service.notify(STATUS=self.text())
 
     def text(self) -> str:
-        engine, pauses = self._engine, self._engine.context.pauses
-        slots = [scheduled for scheduled in engine.tasks.values() if scheduled.defined]
-        running = sum(attempt.run.status == "running" for attempt in engine.open)
+        scheduler, pauses = self._scheduler, self._scheduler.pauses
+        slots = scheduler.tasks().values()
+        running = sum(run.status == "running" for run in scheduler.open_runs())
         failing = sum(
             scheduled.task_state.failures > 0 and scheduled.task.enabled for scheduled in slots
         )
@@ -61,10 +59,10 @@ class StatusLine(EventListener):
         if pauses:
             counts += f", {'all' if ALL_TASKS in pauses else len(pauses)} paused"
         parts = [counts, *self._health_errors()]
-        if self.problems:
-            files = len({problem.file for problem in self.problems})
-            parts.append(f"{files} rejected: {str(self.problems[0])[:300]}")
-        if upcoming := engine.next_due:
+        if scheduler.problems:
+            files = len({problem.file for problem in scheduler.problems})
+            parts.append(f"{files} rejected: {str(scheduler.problems[0])[:300]}")
+        if upcoming := scheduler.next_due:
             when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(upcoming[0] // 1000))
             parts.append(f"next: {upcoming[1]} at {when}")
         return "; ".join(parts)

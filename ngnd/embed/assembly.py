@@ -16,7 +16,6 @@ from ngnd.core.timers import TimerQueue
 from ngnd.core.timing import Instant
 from ngnd.embed import parts
 from ngnd.embed.custom_coordinator import CustomCoordinator
-from ngnd.embed.null_store import NullStore
 from ngnd.embed.plan import Plan
 from ngnd.embed.reading import Reader
 from ngnd.embed.reporter import Reporter
@@ -26,6 +25,7 @@ from ngnd.engine.engine import Engine
 from ngnd.engine.loop import Loop
 from ngnd.engine.state import EngineContext
 from ngnd.runtime.results import describe
+from ngnd.scheduler.null_store import NullStore
 from ngnd.system import clock
 from ngnd.system.identity import boot_id
 

@@ -36,9 +36,9 @@ T = TypeVar("T")
 class Catalog:
     """Lives on the running loop, and calls `changed` there. All other work is done in threads."""
 
-    def __init__(self, settings: Settings, *, changed: Callable[[Change], None], veto: Veto):
-        self._settings, self._changed, self._veto = settings, changed, veto
-        self._relay = Relay(changed)
+    def __init__(self, settings: Settings, *, veto: Veto):
+        self._settings, self._veto = settings, veto
+        self._relay = Relay(lambda change: self._changed(change))
         self._last_good = LastGood(settings.locations.state)
         self._followers: dict[str, Follower] = {}
         self._moving = False  # to other sources, so that keys are defined twice for a moment
@@ -49,7 +49,8 @@ class Catalog:
         self._problems: Sequence[Problem] = []
         self._early: list[tuple[str, Step]] | None = []  # steps that came before the start's end
 
-    async def start(self) -> None:
+    async def start(self, changed: Callable[[Change], None]) -> None:
+        self._changed = changed
         kept = await _in_thread(self._last_good.load)
         loaders = self._loaders()
         units: dict[str, list[str]] = {name: [] for name in loaders}
@@ -63,8 +64,9 @@ class Catalog:
         self._changed(await _in_thread(lambda: self._resume(kept, loaders)))
         self._relay.open()
 
-    async def reload(self, settings: Settings, allow_empty: bool = False) -> None:
+    async def reload(self, settings: Settings | None = None, allow_empty: bool = False) -> None:
         async with self._reloading:
+            settings = settings or self._settings
             earlier, self._settings = self._settings, settings
             loaders = self._loaders()
             for source in earlier.sources:

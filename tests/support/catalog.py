@@ -49,8 +49,8 @@ class Watched:
     def start(self):
         self.stop()
         self.tasks, self.problems, self.changes = {}, [], []
-        self.catalog = Catalog(self.settings(), changed=self._changed, veto=self.veto)
-        self._call(self.catalog.start())
+        self.catalog = Catalog(self.settings(), veto=self.veto)
+        self._call(self.catalog.start(self._changed))
         return self
 
     def reload(self, allow_empty=False):

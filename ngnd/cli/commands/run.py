@@ -11,6 +11,7 @@ from ngnd.cli.terminal import remark
 from ngnd.core import words
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
+from ngnd.scheduler.selection import task_matcher
 from ngnd.sources.settings_file import load_settings
 from ngnd.store.queries import Row
 
@@ -33,8 +34,6 @@ def run(args: argparse.Namespace) -> int:
     root = reader.require_project()
 
     def headline(tasks: list[Task]) -> str:
-        from ngnd.daemon.control import task_matcher
-
         chosen = filter(task_matcher(args.match, root), tasks) if args.match else tasks
         number = sum(task.enabled for task in chosen)
         text = f"Scheduling {words.count(number, 'task')} in {root}"

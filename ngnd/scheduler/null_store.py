@@ -1,4 +1,4 @@
-"""Where an embedded engine writes: nowhere, unless the program asks for a history."""
+"""The store of a scheduler that writes nothing to disk."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class NullStore:
-    """It keeps only the task files' stored keys, and those in memory."""
+    """Discards every write, except that it keeps the values of `ctx.kv` in memory."""
 
     def __init__(self) -> None:
         self._stored: dict[tuple[str, str], str | None] = {}

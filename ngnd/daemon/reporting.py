@@ -1,0 +1,85 @@
+"""Passing the scheduler's condition on to the log, the alerts and `systemctl status`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from ngnd.core.problem import Problem
+from ngnd.core.run import TaskState
+from ngnd.core.settings import Settings
+from ngnd.core.text import printable
+from ngnd.daemon.status_line import StatusLine
+from ngnd.notify.notifier import Notifier
+from ngnd.scheduler.config import SchedulerObserver
+from ngnd.scheduler.scheduler import Scheduler
+
+log = logging.getLogger("ngnd")
+
+
+class DaemonReporter(SchedulerObserver):
+    """Logs each change in the scheduler's condition, alerts on it and updates the status line."""
+
+    def __init__(
+        self, notifier: Notifier, status_line: StatusLine, on_idle: Callable[[], None]
+    ) -> None:
+        self._notifier = notifier
+        self._status_line = status_line
+        self._on_idle = on_idle
+
+    def problems_reported(self, current: Sequence[Problem], previous: Sequence[Problem]) -> None:
+        self._notifier.problems(current)
+        if current == previous:
+            self._status_line.stale()
+            return
+        known = set(previous)
+        for problem in current:
+            if problem not in known:
+                log.error("%s", problem)
+        fixed_files = {problem.file for problem in previous} - {problem.file for problem in current}
+        for file in sorted(fixed_files):
+            log.info("%s: the problem is gone", file)
+        self._status_line.send()
+
+    def pauses_changed(self) -> None:
+        self._status_line.send()
+
+    def health_changed(self, part: Literal["history", "coordinator"], error: str | None) -> None:
+        self._notifier.health_error(error, part)
+        if part == "coordinator":  # it logs its own outages
+            return
+        if error:
+            log.error("%s", error)
+        else:
+            log.info("the history can be written again")
+        self._status_line.send()
+
+    def remote_run_ended(self, key: str, task_state: TaskState) -> None:
+        self._notifier.learned(key, task_state)
+
+    def remote_run_lost(self, key: str, reason: str, failures: int) -> None:
+        self._notifier.lost(key, reason, failures)
+
+    def became_idle(self) -> None:
+        self._on_idle()
+
+
+class HealthErrorFile:
+    """A copy of the service's health errors, for accounts that may not use the control socket."""
+
+    def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
+        self._locations = settings.locations
+        self._scheduler = scheduler
+        self._written: list[str] | None = None
+
+    def refresh(self) -> list[str]:
+        """Bring the file up to date, and return the errors."""
+        errors = self._scheduler.health_errors()
+        is_service = self._locations.root is None  # a project has no other readers
+        if is_service and errors != self._written:
+            with contextlib.suppress(OSError), open(self._locations.health_errors, "w") as file:
+                file.write(printable("\n".join(errors)))
+                self._written = errors
+        return errors

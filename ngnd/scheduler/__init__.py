@@ -1,0 +1,1 @@
+"""The one assembly of store, sources, executor, fleet and engine."""

@@ -1,0 +1,344 @@
+"""The scheduler: an engine joined to its store, sources, executor and fleet."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ngnd.core.definitions.reconcile import Change
+from ngnd.core.events import EventListener
+from ngnd.core.problem import Problem, RefusedError, refuse_if_rejected
+from ngnd.core.run import Outcome, Pause, Run, RunRequest, TaskState
+from ngnd.core.settings import Retention, Settings
+from ngnd.core.suggest import did_you_mean
+from ngnd.core.task import Task
+from ngnd.core.timers import TimerQueue
+from ngnd.core.timing import Instant
+from ngnd.engine.engine import Engine
+from ngnd.engine.loop import Loop
+from ngnd.engine.ports import ClaimCoordinator
+from ngnd.engine.state import EngineContext, ScheduledTask
+from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
+from ngnd.scheduler.null_store import NullStore
+from ngnd.sources.catalog import Catalog
+from ngnd.store.history import HistoryFile
+from ngnd.store.sqlite_store import SqliteStore
+from ngnd.system import clock
+from ngnd.system.identity import boot_id
+
+if TYPE_CHECKING:
+    from ngnd.fleet.coordinator import DatabaseCoordinator
+
+# A fire that another host has taken closes without an event, so waiters also look this often.
+_RECHECK_INTERVAL_S = 0.1
+
+
+class Scheduler:
+    """Runs tasks. The daemon and `Schedule` each own one, and every request is served by it.
+
+    Its owner first sets `observer`, and calls `add_listener` and `join_fleet` as needed. Then it
+    calls `load_sources` or `load_tasks`, `recover` and `start`, and in the end `halt` and `close`.
+    It lives on the running asyncio loop. Other threads may call only `tasks` and `health_errors`.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.observer = SchedulerObserver()  # the owner may put its own here
+        self.host_name = socket.gethostname()
+        self.problems: list[Problem] = []  # with the settings, the sources and their definitions
+        self._config = config
+        self._settings_problems: Sequence[Problem] = ()
+        self._health_checks: list[Callable[[], Sequence[str]]] = []
+        self._ended_runs = _EndedRunFeed()
+        self._store: SqliteStore | None = None
+        self._fleet: DatabaseCoordinator | None = None
+        self._catalog: Catalog | None = None
+        self._clock_driver: Loop | None = None
+        self._context = EngineContext(
+            now=clock.now,
+            executor=config.executor,
+            store=NullStore(),
+            host=self.host_name,
+            listeners=[self._ended_runs],
+            max_running=config.max_running,
+            timers=TimerQueue(config.tick_step_ms),
+        )
+        if config.storage:
+            self._open_store(config.storage)
+        self._engine = Engine(self._context, config.is_scheduled)
+        self._engine.on_idle = lambda: self.observer.became_idle()
+
+    # Starting
+
+    def _open_store(self, storage: StorageConfig) -> None:
+        context = self._context
+        context.boot = boot_id()
+        history = HistoryFile(
+            path=storage.history_path,
+            host=self.host_name,
+            executor=storage.executor_name,
+            group=storage.reader_gid,
+        )
+        store = SqliteStore(storage.state_dir.ledger, history, self._config.retention, context.boot)
+
+        def report_health() -> None:
+            self.observer.health_changed("history", "; ".join(store.health_errors.values()) or None)
+
+        store.on_health_error = report_health
+        context.store = self._store = store
+        context.last_id = store.memory.last_id
+        context.task_states = store.memory.task_states
+        context.pauses = store.memory.pauses
+
+    def add_listener(self, listener: EventListener) -> None:
+        """Listeners hear of each of the engine's events in the order in which they were added."""
+        self._context.listeners = [*self._context.listeners, listener]
+
+    def add_health_check(self, check: Callable[[], Sequence[str]]) -> None:
+        """Include the errors of a part that the owner runs in `health_errors`."""
+        self._health_checks.append(check)
+
+    def join_fleet(self, url: str) -> None:
+        """Share the tasks with the other schedulers that use the coordinator at this URL."""
+        # Imported here because few schedulers are in a fleet, and it adds to memory at rest.
+        from ngnd.fleet import open_coordinator
+
+        engine, observer, storage = self._engine, self.observer, self._config.storage
+
+        def learn_task_state(key: str, failures: int, last_success_at: Instant | None) -> None:
+            if task_state := engine.learn(key, failures, last_success_at):
+                observer.remote_run_ended(key, task_state)
+
+        def kill(run_id: int) -> None:
+            engine.kill(run_id=run_id, detail="killed from another host")
+
+        fleet = open_coordinator(
+            url,
+            host=self.host_name,
+            state=storage.state_dir.path if storage else None,
+            retention=self._config.retention,
+        )
+        fleet.on_task_state = learn_task_state
+        fleet.on_kill = kill
+        fleet.on_lost = observer.remote_run_lost
+        fleet.on_health_error = lambda error: observer.health_changed("coordinator", error)
+        fleet.on_pause = lambda key, pause: self._apply_pause([key], pause)
+        self._context.coordinator = self._fleet = fleet
+
+    def use_coordinator(self, coordinator: ClaimCoordinator) -> None:
+        """In place of `join_fleet`: have a program's own coordinator decide each claim."""
+        self._context.coordinator = coordinator
+
+    async def load_sources(self, catalog: Catalog) -> None:
+        """Load a catalog's tasks, and follow its changes until `close`."""
+        self._catalog = catalog
+        await catalog.start(self._apply_change)
+
+    def load_tasks(self, tasks: Sequence[Task]) -> None:
+        """In place of `load_sources`: run only these tasks."""
+        self._engine.update(tasks)
+
+    async def recover(self) -> None:
+        """Take over the runs that the last scheduler left open."""
+        if self._store:
+            executor = self._config.executor
+            self._engine.recover(self._store.memory.runs, executor)
+            self._store.memory.runs.clear()
+            await executor.adopted(self._config.adoption_timeout_s)
+        if self._fleet:
+            self._fleet.resume(attempt.fire_id for attempt in self._engine.open)
+
+    def start(self) -> None:
+        """Begin to fire tasks."""
+        engine = self._engine
+        self._clock_driver = Loop(engine) if self._config.busy_wait else Loop(engine, early=0)
+        last_boot = self._store.memory.boot if self._store else ""
+        engine.begin(new_boot=last_boot not in ("", self._context.boot))
+
+    # Queries
+
+    def tasks(self) -> dict[str, ScheduledTask]:
+        """The tasks that are defined now, by key."""
+        snapshot = self._engine.tasks.copy()  # in one step, as the caller may be another thread
+        return {key: scheduled for key, scheduled in snapshot.items() if scheduled.defined}
+
+    def task(self, key: str) -> Task | None:
+        scheduled = self._engine.tasks.get(key)
+        return scheduled.task if scheduled and scheduled.defined else None
+
+    async def require_task(self, key: str) -> Task:
+        """The task with this key. Raises RefusedError, with the reason, if there is none."""
+        if self.task(key) is None:
+            await self.sync_sources()  # it may have been saved a moment ago
+        if task := self.task(key):
+            return task
+        refuse_if_rejected(key, self.problems)
+        raise RefusedError(f"there is no task {key}{did_you_mean(key, sorted(self.tasks()))}")
+
+    @property
+    def pauses(self) -> Mapping[str, Pause]:
+        """By task key, or `ALL_TASKS`."""
+        return self._context.pauses
+
+    @property
+    def next_due(self) -> tuple[Instant, str] | None:
+        """The time of the next tick, and its task's key."""
+        return self._engine.next_due
+
+    def open_runs(self) -> list[Run]:
+        """The latest run of each fire that is past its tick and not over."""
+        return [attempt.run for attempt in self._engine.open]
+
+    def health_errors(self) -> list[str]:
+        """What is wrong with the scheduler itself, as opposed to its tasks."""
+        errors = list(self._store.health_errors.values()) if self._store else []
+        for check in self._health_checks:
+            errors += check()
+        if self._fleet:
+            errors += self._fleet.health_errors()
+        return errors
+
+    # Requests
+
+    def trigger(self, key: str, request: RunRequest) -> Run:
+        """Fire a task now."""
+        return self._engine.trigger(key, request)
+
+    def run_draft(self, task: Task) -> Run:
+        """Fire a task that no source holds."""
+        return self._engine.run_draft(task)
+
+    async def kill(
+        self, *, key: str | None = None, run_id: int | None = None, detail: str
+    ) -> list[int]:
+        """Kill a task's runs, or one run, or all. Returns their ids once they are over."""
+        # A removed task can still have runs, so the engine's knowing the key is enough.
+        if key is not None and key not in self._engine.tasks:
+            await self.require_task(key)
+        killed = self._engine.kill(key=key, run_id=run_id, detail=detail)
+        await self.wait_for_runs(set(killed))
+        await self.flush()
+        return killed
+
+    def kill_all(self, detail: str) -> None:
+        """Kill every open run, without waiting for it."""
+        self._engine.kill(detail=detail)
+
+    async def pause(self, key: str, pause: Pause) -> None:
+        """Pause a task, or `ALL_TASKS`, on every host of the fleet."""
+        await self._set_pause([key], pause)
+
+    async def resume(self, keys: Sequence[str]) -> None:
+        await self._set_pause(keys, None)
+
+    async def _set_pause(self, keys: Sequence[str], pause: Pause | None) -> None:
+        self._apply_pause(keys, pause)
+        if self._fleet:
+            for key in keys:
+                self._fleet.pause(key, pause)
+        await self.flush()
+
+    def _apply_pause(self, keys: Sequence[str], pause: Pause | None) -> None:
+        if pause is None:
+            self._engine.resume(keys)
+        else:
+            for key in keys:
+                self._engine.pause(key, pause)
+        self.observer.pauses_changed()
+
+    # Waiting
+
+    @contextlib.contextmanager
+    def watch_ended_runs(self) -> Iterator[asyncio.Queue[Run]]:
+        """A queue that gets each run that ends while the block lasts."""
+        queue = asyncio.Queue[Run]()
+        self._ended_runs.queues.add(queue)
+        try:
+            yield queue
+        finally:
+            self._ended_runs.queues.remove(queue)
+
+    async def wait_for_runs(self, run_ids: Collection[int] | None = None) -> None:
+        """Wait until these runs, or all, have an outcome.
+
+        A handler's thread that has outlived its timeout has one, and is not waited for.
+        """
+
+        def is_awaited(run: Run) -> bool:
+            return not run.over and (run_ids is None or run.id in run_ids)
+
+        with self.watch_ended_runs() as ended:
+            while any(is_awaited(run) for run in self.open_runs()):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_RECHECK_INTERVAL_S):
+                        await ended.get()
+                while not ended.empty():  # one look serves a burst
+                    ended.get_nowait()
+
+    async def flush(self) -> None:
+        """Wait until the history has all that has happened, unless it cannot be written."""
+        if self._store:
+            await self._store.settled()
+
+    # Changes to definitions and settings
+
+    async def sync_sources(
+        self, settings: Settings | None = None, *, allow_empty: bool = False
+    ) -> None:
+        """Read every source again, under new settings if any are given.
+
+        With `allow_empty`, a source that is empty loses its tasks.
+        """
+        if self._catalog:
+            await self._catalog.reload(settings, allow_empty)
+
+    def reconfigure(self, *, retention: Retention, max_running: int | None) -> None:
+        if self._store:
+            self._store.history.policy = retention
+        if self._fleet:
+            self._fleet.pruning.policy = retention
+        self._engine.limit(max_running)
+
+    def set_settings_problems(self, problems: Sequence[Problem]) -> None:
+        """These head `problems` from the end of the next reading of the sources."""
+        self._settings_problems = problems
+
+    def _apply_change(self, change: Change) -> None:
+        self._engine.update(change.updated, change.removed)
+        previous = self.problems
+        self.problems = [*self._settings_problems, *change.problems]
+        if self._store and self.problems != previous:
+            self._store.problems(self.problems)
+        self.observer.problems_reported(self.problems, previous)
+
+    # Stopping
+
+    def halt(self, *, cancel_waiting: bool) -> None:
+        """Fire no more. Fires that wait are cancelled, or else left for the next scheduler."""
+        self._engine.halt(call_off=cancel_waiting)
+
+    async def close(self) -> None:
+        """Write out what is pending, and release all but the executor, which is the owner's."""
+        async with contextlib.AsyncExitStack() as cleanup:  # runs from the bottom up
+            if self._store:
+                cleanup.push_async_callback(self._store.close)
+            if self._fleet:
+                cleanup.callback(self._fleet.close)
+                cleanup.push_async_callback(self._fleet.flush)
+            if self._catalog:
+                cleanup.callback(self._catalog.close)
+            if self._clock_driver:
+                cleanup.callback(self._clock_driver.close)
+
+
+class _EndedRunFeed(EventListener):
+    """Puts each run that ends on the queues of `Scheduler.watch_ended_runs`."""
+
+    def __init__(self) -> None:
+        self.queues: set[asyncio.Queue[Run]] = set()
+
+    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
+        for queue in self.queues:
+            queue.put_nowait(run)
