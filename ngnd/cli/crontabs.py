@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from ngnd.core.cron.expression import check_zone
-from ngnd.core.importers.crontab import Job, Remark, read_crontab
-from ngnd.core.importers.crontab_tasks import Account
+from ngnd.core.importers.crontab import CrontabJob, ImportRemark, read_crontab
+from ngnd.core.importers.crontab_tasks import CronAccount
 from ngnd.core.problem import InvalidError, RefusedError
 
 SYSTEM, DROP_INS, SPOOL = "/etc/crontab", "/etc/cron.d", "/var/spool/cron/crontabs"
@@ -32,7 +32,7 @@ class Crontab(NamedTuple):
     user: str | None  # None for a system crontab
     public: bool  # anyone may read it
 
-    def read(self) -> Iterator[Job | Remark]:
+    def read(self) -> Iterator[CrontabJob | ImportRemark]:
         return read_crontab(self.text, self.name, self.user)
 
 
@@ -133,13 +133,13 @@ def pam_variables() -> dict[str, str]:
     return {name: value for file in files for name, value in file.items() if value is not None}
 
 
-def accounts(users: Iterable[str]) -> dict[str, Account]:
+def accounts(users: Iterable[str]) -> dict[str, CronAccount]:
     umask, for_own_groups = _pam_umask()
     found = {}
     for name in set(users):
         with contextlib.suppress(KeyError):
             user = pwd.getpwnam(name)
-            found[name] = Account(user.pw_dir if os.path.isdir(user.pw_dir) else None, umask)
+            found[name] = CronAccount(user.pw_dir if os.path.isdir(user.pw_dir) else None, umask)
             if for_own_groups and user.pw_uid and grp.getgrgid(user.pw_gid).gr_name == name:
                 found[name] = found[name]._replace(umask=umask & 0o707 | umask >> 3 & 0o070)
     return found

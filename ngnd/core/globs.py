@@ -8,19 +8,19 @@ from fnmatch import fnmatchcase
 
 from ngnd.core.problem import InvalidError
 
-MAX_CHOICES = 1000
+MAX_EXPANSIONS = 1000
 
 _CHOICE = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
-def spelled_out(pattern: str) -> list[str]:
+def expand_braces(pattern: str) -> list[str]:
     """`*.{py,yaml}` as `*.py` and `*.yaml`."""
     patterns = [""]
     for index, part in enumerate(_CHOICE.split(pattern)):
         # The split gives plain text and the insides of braces by turns.
         choices = part.split(",") if index % 2 else [part]
-        if len(patterns) * len(choices) > MAX_CHOICES:
-            raise InvalidError(f"its braces make over {MAX_CHOICES:,} patterns; use * instead")
+        if len(patterns) * len(choices) > MAX_EXPANSIONS:
+            raise InvalidError(f"its braces make over {MAX_EXPANSIONS:,} patterns; use * instead")
         patterns = [start + choice for start in patterns for choice in choices]
     return patterns
 

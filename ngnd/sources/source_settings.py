@@ -11,7 +11,7 @@ from typing import Any
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.definition import PartError
 from ngnd.core.definitions.values import Kind
-from ngnd.core.globs import spelled_out
+from ngnd.core.globs import expand_braces
 from ngnd.core.locations import SERVICE_DEFINITIONS_DB, SERVICE_USER, Locations
 from ngnd.core.problem import InvalidError
 from ngnd.core.settings import SourceSettings
@@ -78,7 +78,7 @@ def _source(parts: dict[str, Any], locations: Locations) -> SourceSettings:
 
 
 MATCH = (
-    v.some(v.LINE.then(lambda pattern: tuple(spelled_out(pattern))))
+    v.some(v.LINE.then(lambda pattern: tuple(expand_braces(pattern))))
     .then(v.not_empty)
     .then(lambda groups: sum(groups, ()))
 )

@@ -13,8 +13,8 @@ from ngnd.cli.table import wrap
 from ngnd.cli.terminal import add_json_flag, paint, print_json
 from ngnd.core.channels import MAILTO, Mail, Webhook
 from ngnd.core.definitions.redaction import without_passwords
-from ngnd.core.importers.crontab import Job
-from ngnd.core.importers.crontab_tasks import doubles
+from ngnd.core.importers.crontab import CrontabJob
+from ngnd.core.importers.crontab_tasks import also_run_by_cron
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.executor.host import HostCapabilities, probe_host
@@ -172,14 +172,14 @@ def _clock() -> Iterator[Finding]:
         )
 
 
-def _also_in_cron(tasks: Sequence[Task]) -> list[tuple[Task, Job]]:
+def _also_in_cron(tasks: Sequence[Task]) -> list[tuple[Task, CrontabJob]]:
     if not any(map(os.path.exists, crontabs.DAEMONS)):
         return []
     items = (item for tab in crontabs.installed() for item in tab.read())
-    return list(doubles(tasks, [item for item in items if isinstance(item, Job)]))
+    return list(also_run_by_cron(tasks, [item for item in items if isinstance(item, CrontabJob)]))
 
 
-def _cron(twice: Sequence[tuple[Task, Job]]) -> Iterator[Finding]:
+def _cron(twice: Sequence[tuple[Task, CrontabJob]]) -> Iterator[Finding]:
     for task, job in twice:
         where = job.file if crontabs.is_system(job.file) else f"crontab -e -u {job.user}"
         fix = f"take out line {job.line} in {where}"

@@ -17,7 +17,7 @@ from ngnd.cli.terminal import one_line, remark
 from ngnd.core import words
 from ngnd.core.cron.expression import check_zone
 from ngnd.core.importers import crontab_tasks
-from ngnd.core.importers.crontab import Job, Remark
+from ngnd.core.importers.crontab import CrontabJob, ImportRemark
 from ngnd.core.problem import InvalidError
 
 _MOST_COMMENTS = 5  # a longer block is about the file, not the job
@@ -40,9 +40,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     tabs = list(_crontabs(args))
     found = [item for tab in tabs for item in tab.read()]
-    jobs = [item for item in found if isinstance(item, Job)]
-    remarks = [item for item in found if isinstance(item, Remark)]
-    host = crontab_tasks.Host(
+    jobs = [item for item in found if isinstance(item, CrontabJob)]
+    remarks = [item for item in found if isinstance(item, ImportRemark)]
+    host = crontab_tasks.CronHost(
         timezone=check_zone(args.timezone) if args.timezone else crontabs.timezone(),
         variables=crontabs.pam_variables(),
         accounts=crontabs.accounts(job.user for job in jobs),
@@ -50,13 +50,15 @@ def run(args: argparse.Namespace) -> int:
         anacron=os.path.exists("/usr/sbin/anacron"),
     )
     texts = []
-    for job, key in zip(jobs, crontab_tasks.keys(jobs), strict=True):
+    for job, key in zip(jobs, crontab_tasks.task_keys(jobs), strict=True):
         try:
-            texts.append(_yaml(job, crontab_tasks.definition(job, key, host)))
+            texts.append(_yaml(job, crontab_tasks.task_fields(job, key, host)))
         except InvalidError as error:
-            remarks.append(Remark(job.file, job.line, str(error), fatal=True))
+            remarks.append(ImportRemark(job.file, job.line, str(error), fatal=True))
         else:
-            remarks += (Remark(job.file, job.line, say) for say in crontab_tasks.remarks(job, host))
+            remarks += (
+                ImportRemark(job.file, job.line, say) for say in crontab_tasks.remarks_on(job, host)
+            )
     if not all(tab.public for tab in tabs):
         _keep_private()
     sys.stdout.buffer.write(("\n".join(texts) or "[]\n").encode())
@@ -103,7 +105,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _yaml(job: Job, fields: dict[str, object]) -> str:
+def _yaml(job: CrontabJob, fields: dict[str, object]) -> str:
     comments = job.comments if len(job.comments) <= _MOST_COMMENTS else ()
     kept = [line for line in comments if line.strip("# \t") and not _RETIRED.match(line)]
     head = "".join(f"{one_line(line)}\n" for line in kept if line.replace("\t", "").isprintable())
@@ -120,7 +122,7 @@ def _keep_private() -> None:
         remark("The output file is now readable by you alone, since a crontab may hold secrets.")
 
 
-def _summary(jobs: list[Job], made: int, lost: int, timezone: str) -> str:
+def _summary(jobs: list[CrontabJob], made: int, lost: int, timezone: str) -> str:
     left = f"; {words.count(lost, 'line')} not imported" if lost else ""
     if not made:
         return f"No tasks{left}."

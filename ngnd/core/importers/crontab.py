@@ -33,7 +33,7 @@ _VARIABLE_NOTES = {
 }
 
 
-class Job(NamedTuple):
+class CrontabJob(NamedTuple):
     """One command line of a crontab, with the variables that are in force there."""
 
     file: str
@@ -47,7 +47,7 @@ class Job(NamedTuple):
     comments: tuple[str, ...]  # the lines right above it
 
 
-class Remark(NamedTuple):
+class ImportRemark(NamedTuple):
     """A warning about a line of a crontab, for the person who imports it."""
 
     file: str
@@ -60,17 +60,19 @@ class Remark(NamedTuple):
         return f"{self.file}:{self.line}: {prefix}{self.text}"
 
 
-def read_crontab(text: str, file: str, user: str | None) -> Iterator[Job | Remark]:
+def read_crontab(text: str, file: str, user: str | None) -> Iterator[CrontabJob | ImportRemark]:
     """The jobs of a crontab and the warnings about it, in the order of its lines.
 
     With no `user`, it is a system crontab: each line names its own.
     """
     lines = text.replace("\r\n", "\n").split("\n")
     if fault := _why_unreadable(text, lines):
-        yield Remark(file, 1, fault, fatal=True)
+        yield ImportRemark(file, 1, fault, fatal=True)
         return
     if "\r\n" in text:
-        yield Remark(file, 1, "CRLF line ends are read as plain ones; cron would have kept the CR")
+        yield ImportRemark(
+            file, 1, "CRLF line ends are read as plain ones; cron would have kept the CR"
+        )
     variables: dict[str, str] = {}
     comments: list[str] = []
     for number, line in enumerate(lines, 1):
@@ -91,11 +93,11 @@ def read_crontab(text: str, file: str, user: str | None) -> Iterator[Job | Remar
                     variables, assignment[1].strip("'\""), assignment[2], notes
                 )
             else:
-                yield Job(file, number, *_parse_job(line, user, notes), variables, above)
+                yield CrontabJob(file, number, *_parse_job(line, user, notes), variables, above)
         except InvalidError as error:
-            yield Remark(file, number, str(error), fatal=True)
+            yield ImportRemark(file, number, str(error), fatal=True)
         else:
-            yield from (Remark(file, number, note) for note in notes)
+            yield from (ImportRemark(file, number, note) for note in notes)
 
 
 def _why_unreadable(text: str, lines: list[str]) -> str | None:

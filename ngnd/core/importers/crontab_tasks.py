@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ngnd.core.channels import MAILTO, find_channel
 from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.definitions.fields import build_task
-from ngnd.core.importers.crontab import Job
+from ngnd.core.importers.crontab import CrontabJob
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import FileTarget, Origin, Task
@@ -28,24 +28,24 @@ _WRAPPER_WORD = re.compile(
 _LEADING_TEST = r"(^|[;&{]\s*)(test|\[\[?|command -v|which) [^;|]*&&"
 
 
-class Account(NamedTuple):
+class CronAccount(NamedTuple):
     """What a user's cron jobs start with on this host."""
 
     home: str | None = None  # if it exists
     umask: int = 0o022
 
 
-class Host(NamedTuple):
+class CronHost(NamedTuple):
     """The facts about this machine that decide how cron runs a job."""
 
     timezone: str
     variables: Mapping[str, str]  # that PAM gives to every job
-    accounts: Mapping[str, Account]  # of the users that exist
+    accounts: Mapping[str, CronAccount]  # of the users that exist
     mailer: bool  # it has a sendmail
     anacron: bool  # anacron is installed
 
 
-def keys(jobs: Sequence[Job]) -> list[str]:
+def task_keys(jobs: Sequence[CrontabJob]) -> list[str]:
     """A key for each job, which does not depend on their order."""
     base_keys = [_base_key(job) for job in jobs]
     found = [""] * len(jobs)
@@ -59,7 +59,7 @@ def keys(jobs: Sequence[Job]) -> list[str]:
     return found
 
 
-def _base_key(job: Job) -> str:
+def _base_key(job: CrontabJob) -> str:
     digest = hashlib.sha256(f"{job.user}\n{job.schedule}\n{job.command}".encode()).hexdigest()
     name = "-".join(
         re.findall("[A-Za-z0-9_]+", f"{job.user[:32]} {_program_name(job.command)[:40]}")
@@ -81,7 +81,7 @@ def _program_name(command: str) -> str:
     return "job"
 
 
-def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
+def task_fields(job: CrontabJob, key: str, host: CronHost) -> dict[str, Any]:
     """The fields of a task that behaves as the job did. Raises InvalidError if none can."""
     # Cron's own variables hide PAM's. With no LANG it leaves the C locale, where we set UTF-8.
     inherited = {
@@ -90,7 +90,7 @@ def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
         if name not in ("HOME", "LOGNAME", "PATH", "SHELL")
     }
     env = {"SHELL": _SHELL, "PATH": _PATH, "LANG": "C", **inherited, **job.variables}
-    to, account = _recipients(job, host), host.accounts.get(job.user, Account())
+    to, account = _recipients(job, host), host.accounts.get(job.user, CronAccount())
     fields = {
         "key": key,
         "schedule": job.schedule,
@@ -100,7 +100,7 @@ def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
         "stdin": job.stdin,
         "shell": env["SHELL"],
         "cwd": env.get("HOME") or account.home,
-        "umask": None if account.umask == Account().umask else f"{account.umask:03o}",
+        "umask": None if account.umask == CronAccount().umask else f"{account.umask:03o}",
         "env": env,
         "overlap": "allow",
         "timeout": "none",
@@ -116,7 +116,7 @@ def definition(job: Job, key: str, host: Host) -> dict[str, Any]:
     return fields
 
 
-def _recipients(job: Job, host: Host) -> list[str]:
+def _recipients(job: CrontabJob, host: CronHost) -> list[str]:
     written = job.variables.get("MAILTO", job.user if host.mailer else "")
     names = [MAILTO + address for address in written.replace(",", " ").split()]
     for name in names:
@@ -124,7 +124,7 @@ def _recipients(job: Job, host: Host) -> list[str]:
     return names
 
 
-def remarks(job: Job, host: Host) -> Iterator[str]:
+def remarks_on(job: CrontabJob, host: CronHost) -> Iterator[str]:
     """What cron did badly here, and what will look different from now on."""
     command = job.command
     if job.user not in host.accounts:
@@ -150,9 +150,11 @@ def _looks_truncated(command: str) -> bool:
     return unclosed or re.search(r"\bdate\b[^;|&]* \+\S*$", command) is not None
 
 
-def doubles(tasks: Iterable[Task], jobs: Iterable[Job]) -> Iterator[tuple[Task, Job]]:
+def also_run_by_cron(
+    tasks: Iterable[Task], jobs: Iterable[CrontabJob]
+) -> Iterator[tuple[Task, CrontabJob]]:
     """Scheduled tasks whose command cron runs too, wherever each sends its output."""
-    by_command: dict[str, list[Job]] = {}
+    by_command: dict[str, list[CrontabJob]] = {}
     for job in jobs:
         by_command.setdefault(_without_redirects(job.command), []).append(job)
     for task in tasks:
