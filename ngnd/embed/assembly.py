@@ -58,7 +58,7 @@ class Assembly:
         self._reader = Reader(plan, self._targets.veto)
         for each in (self._background_tasks, self._targets, self._reader):
             self._exits.callback(each.close)
-        self._reconciler = Reconciler(to_empty="sync(allow_empty=True)")
+        self._reconciler = Reconciler(how_to_allow_empty="sync(allow_empty=True)")
         self._reading = asyncio.Lock()
         self._problems: list[Problem] = []
         self._last_sync: tuple[Instant, bool] | None = None

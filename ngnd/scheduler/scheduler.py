@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ngnd.core.definitions.reconcile import Change
+from ngnd.core.definitions.reconcile import TaskChanges
 from ngnd.core.events import EventListener
 from ngnd.core.problem import Problem, RefusedError, refuse_if_rejected
 from ngnd.core.run import Outcome, Pause, Run, RunRequest, TaskState
@@ -305,7 +305,7 @@ class Scheduler:
         """These head `problems` from the end of the next reading of the sources."""
         self._settings_problems = problems
 
-    def _apply_change(self, change: Change) -> None:
+    def _apply_change(self, change: TaskChanges) -> None:
         self._engine.update(change.updated, change.removed)
         previous = self.problems
         self.problems = [*self._settings_problems, *change.problems]

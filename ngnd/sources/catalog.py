@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from ngnd.core.definitions.definition import Definition
-from ngnd.core.definitions.reconcile import Change, Reconciler, disabled
+from ngnd.core.definitions.reconcile import Reconciler, TaskChanges, as_disabled
 from ngnd.core.problem import Problem
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import Task
@@ -22,7 +22,7 @@ from ngnd.sources.loader import Loader, Veto
 from ngnd.sources.relay import Relay
 from ngnd.system import threads
 
-__all__ = ["Catalog", "Change"]
+__all__ = ["Catalog", "TaskChanges"]
 
 # Seconds that a start waits for each kind of source to answer. Then last good versions stand in.
 _HEAD_START = {"folder": 30.0, "file": 2.0, "sqlite": 2.0}
@@ -49,7 +49,7 @@ class Catalog:
         self._problems: Sequence[Problem] = []
         self._early: list[tuple[str, Step]] | None = []  # steps that came before the start's end
 
-    async def start(self, changed: Callable[[Change], None]) -> None:
+    async def start(self, changed: Callable[[TaskChanges], None]) -> None:
         self._changed = changed
         kept = await _in_thread(self._last_good.load)
         loaders = self._loaders()
@@ -138,14 +138,14 @@ class Catalog:
         except TimeoutError:
             message = f"is still being read after {seconds:g}s"
 
-            def complain(reconciler: Reconciler) -> Change:
+            def complain(reconciler: Reconciler) -> TaskChanges:
                 return reconciler.flush() if done.is_set() else reconciler.fail(name, message)
 
             await _in_thread(lambda: self._take(name, complain))
 
     # In threads
 
-    def _resume(self, kept: Mapping[str, Kept], loaders: Mapping[str, Loader]) -> Change:
+    def _resume(self, kept: Mapping[str, Kept], loaders: Mapping[str, Loader]) -> TaskChanges:
         with self._lock:
             order = list(loaders)  # of two new definitions of a key, the earlier source's stays
             early = sorted(self._early or [], key=lambda pair: order.index(pair[0]))
@@ -157,7 +157,7 @@ class Catalog:
             unsaved: dict[str, Kept | None] = dict.fromkeys(kept.keys() - tasks.keys())
             unsaved |= {key: now for key in tasks if (now := self._kept(key)) != kept.get(key)}
             self._last_good.save(unsaved)
-            return Change(list(tasks.values()), (), self._problems)
+            return TaskChanges(list(tasks.values()), (), self._problems)
 
     def _stock(self, sources: Iterable[str]) -> tuple[dict[str, Task], dict[str, list[str]]]:
         """The tasks, and the units of these sources."""
@@ -180,7 +180,7 @@ class Catalog:
                 if tasks.get(key) is before[key] != task
                 and (task or loaders[stale[key].source].source not in earlier.sources)
             }
-            self._apply(lambda it: it.revise(changes))
+            self._apply(lambda it: it.replace_last_good(changes))
 
     def _take(self, name: str, step: Step) -> None:
         with self._lock:
@@ -227,7 +227,9 @@ def _replay(
     # Building every last good version would double the cost of a start, and few are ever needed.
     kept = {key: one for key, one in kept.items() if one.source in loaders}
     trial = replay({}, {})
-    needed = {key: one for key, one in kept.items() if trial.lacks(key, (one.source, one.unit))}
+    needed = {
+        key: one for key, one in kept.items() if trial.needs_last_good(key, (one.source, one.unit))
+    }
     return replay(kept, _build_again(needed, loaders)) if needed else trial
 
 
@@ -236,7 +238,7 @@ def _build_again(kept: Mapping[str, Kept], loaders: Mapping[str, Loader]) -> dic
     for key, one in kept.items():
         try:
             task = loaders[one.source].build(Definition.unpack(one.written), again=True)
-            tasks[key] = task if one.enabled or not task.enabled else disabled(task)
+            tasks[key] = task if one.enabled or not task.enabled else as_disabled(task)
         except (ValueError, KeyError, TypeError):
             tasks[key] = None
     return tasks

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ngnd.core.definitions.reconcile import Change, Reconciler
+from ngnd.core.definitions.reconcile import Reconciler, TaskChanges
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.loader import Loader
 
@@ -19,7 +19,7 @@ from ngnd.sources.loader import Loader
 SAVE_GAP = 0.5
 _AFTER_A_FAULT = 5.0
 
-Step = Callable[[Reconciler], Change]
+Step = Callable[[Reconciler], TaskChanges]
 
 
 class Request(NamedTuple):
@@ -66,7 +66,7 @@ class Follower(ABC):
         self.reported = failure
         name, optional = self.source.name, self.source.optional
 
-        def step(reconciler: Reconciler) -> Change:
+        def step(reconciler: Reconciler) -> TaskChanges:
             needless = optional and not reconciler.has_tasks(name)
             absent = needless and not os.path.lexists(self.source.location)
             return reconciler.fail(name, None if absent else failure)

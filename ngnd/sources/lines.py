@@ -7,7 +7,8 @@ import os
 import re
 import shlex
 
-from ngnd.core.definitions.definition import Block, Definition, DefinitionError, file_error
+from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
+from ngnd.core.definitions.located import LocatedDict
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.suggest import did_you_mean
 from ngnd.sources.files import owned_file, read_file
@@ -78,7 +79,7 @@ class LineParser:
             value, *options = _words(entry[found.end() :]) or [""]
         except ValueError:
             raise file_error(file, number, "a quote is not closed; close it") from None
-        kind, fields, faults = found[1].lower(), Block(number), []
+        kind, fields, faults = found[1].lower(), LocatedDict(number), []
         fields.put("schedule", entry[: found.start()].strip(), number or 0)
         fields.put("target", {"type": kind, _TARGETS[kind]: value}, number or 0)
         for option in options:
@@ -91,4 +92,4 @@ class LineParser:
         if faults:
             problem = Problem(file, number, None, faults[0], fields.get("key"))
             raise DefinitionError([problem], fields)
-        return Definition(fields, file, number, public_name(value), typed=True)
+        return Definition(fields, file, number, public_name(value), handwritten=True)

@@ -11,9 +11,10 @@ from typing import Any
 
 from ngnd.core.channels import find_channel
 from ngnd.core.definitions.assemble import is_python_file
-from ngnd.core.definitions.definition import Definition, DefinitionError, PartError
+from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import Defaults, build_task
-from ngnd.core.definitions.reconcile import Entry, Rejected, judge, rejection
+from ngnd.core.definitions.located import FieldError
+from ngnd.core.definitions.reconcile import Entry, Rejected, build_entry, rejected_entry
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings, SourceSettings
@@ -58,16 +59,16 @@ class Loader:
             # Freed one by one: a large file's, all at once, would keep other threads waiting.
             definitions, entries = [*parse()][::-1], []
             while definitions:
-                entries.append(judge(definitions.pop(), self.build))
+                entries.append(build_entry(definitions.pop(), self.build))
             return entries
         except DefinitionError as error:
-            return [rejection(error)]
+            return [rejected_entry(error)]
         except Exception as error:
             return [Rejected([Problem(file, None, None, why_unreadable(error))])]
 
     def build(self, definition: Definition, *, again: bool = False) -> Task:
         """`again` is for a last good version, which runs on even if its channel has gone."""
-        fields, file, line, key, typed, script = definition
+        fields, file, line, key, handwritten, script = definition
 
         def finish(task: Arguments, own: Mapping[str, Any]) -> None:
             self._identity(task)
@@ -83,13 +84,13 @@ class Loader:
             Origin(self.source.name, file, line, not self.source.users),
             defaults=self._defaults,
             key=key,
-            typed=typed,
+            handwritten=handwritten,
             script=script,
             finish=finish,
         )
         if self._veto and (reason := self._veto(task)):
             field, colon, message = reason.partition(": ")
-            error = PartError(field.split("."), message) if colon else PartError((), reason)
+            error = FieldError(field.split("."), message) if colon else FieldError((), reason)
             raise DefinitionError([error.problem(fields, file, line, task.key)])
         # Or a reload would leave two copies of each task, and all would be compared again.
         loaded = self._loaded(task.key)
@@ -100,7 +101,7 @@ class Loader:
             if self.source.users and task["user"] not in self.source.users:
                 allowed = ", ".join(self.source.users)
                 message = f"this source's tasks may only run as {allowed}; see its `users`"
-                raise PartError(("user",), message)
+                raise FieldError(("user",), message)
             task["user"] = _within("user", self._account, task["user"]).name
         else:
             task["user"] = self._usual_user
@@ -110,11 +111,11 @@ class Loader:
             return
         advice = "a project's jobs run as whoever starts it; leave this out, or use the service"
         if task["user"] and _within("user", self._account, task["user"]).uid != self._uid:
-            raise PartError(("user",), advice)
+            raise FieldError(("user",), advice)
         if "group" in task and find_group(task["group"]).gr_gid != os.getegid():
-            raise PartError(("group",), advice)
+            raise FieldError(("group",), advice)
         if task.get("nice", 0) < 0:
-            raise PartError(("nice",), "only root may go below 0; leave this out, or raise it")
+            raise FieldError(("nice",), "only root may go below 0; leave this out, or raise it")
         task["user"] = task["group"] = None
 
     def _paths(self, task: Arguments) -> None:
@@ -149,7 +150,7 @@ class Loader:
         if path.startswith("/"):
             return path
         if self._root is None:
-            raise PartError(field.split("."), "must be a full path, starting with / or ~/")
+            raise FieldError(field.split("."), "must be a full path, starting with / or ~/")
         return os.path.normpath(os.path.join(self._root, path))
 
     def _references(self, task: Arguments) -> None:
@@ -160,7 +161,7 @@ class Loader:
             message = (
                 f"a handler needs `handlers: module:registry` in {self.settings.locations.settings}"
             )
-            raise PartError(("target",), message)
+            raise FieldError(("target",), message)
 
     def _confine(self, task: Arguments, own: Mapping[str, Any]) -> None:
         """Nothing that the user lacks, and nothing done in the scheduler's name unless granted."""
@@ -197,7 +198,7 @@ class Loader:
             files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
         for field, path, wanted in files:
             if path.startswith("/") and self._is_barred(account, path, wanted):
-                raise PartError(field.split("."), _barred(account, path))
+                raise FieldError(field.split("."), _barred(account, path))
 
 
 def _barred(account: User, path: str) -> str:
@@ -217,11 +218,11 @@ def _defaults_for(source: SourceSettings, defaults: Defaults) -> Defaults:
 
 def _refuse_if(condition: object, field: str, message: str) -> None:
     if condition:
-        raise PartError(field.split("."), message)
+        raise FieldError(field.split("."), message)
 
 
 def _within(field: str, look_up: Callable[[str], Any], name: str) -> Any:
     try:
         return look_up(name)
     except InvalidError as error:
-        raise PartError(field.split("."), str(error)) from None
+        raise FieldError(field.split("."), str(error)) from None

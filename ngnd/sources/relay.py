@@ -7,7 +7,7 @@ import functools
 from collections import deque
 from collections.abc import Callable
 
-from ngnd.core.definitions.reconcile import Change
+from ngnd.core.definitions.reconcile import TaskChanges
 from ngnd.system import threads
 
 SLICE = 50  # tasks, which the engine takes in under a millisecond
@@ -16,7 +16,7 @@ SLICE = 50  # tasks, which the engine takes in under a millisecond
 class Relay:
     """Fed from any thread. It hands on nothing until it is opened, on the loop."""
 
-    def __init__(self, changed: Callable[[Change], None]) -> None:
+    def __init__(self, changed: Callable[[TaskChanges], None]) -> None:
         self._changed = changed
         self._loop: asyncio.AbstractEventLoop | None = None
         self._calls: deque[Callable[[], None]] = deque()
@@ -31,10 +31,10 @@ class Relay:
         self._changed = lambda change: None
         self.open()
 
-    def send(self, change: Change) -> None:
+    def send(self, change: TaskChanges) -> None:
         updated, removed, problems = change
         for at in range(0, max(len(updated), len(removed), 1), SLICE):
-            part = Change(updated[at : at + SLICE], removed[at : at + SLICE], problems)
+            part = TaskChanges(updated[at : at + SLICE], removed[at : at + SLICE], problems)
             self.after(functools.partial(self._deliver, part))
 
     def after(self, call: Callable[[], None]) -> None:
@@ -43,7 +43,7 @@ class Relay:
         if self._loop:
             threads.post(self._loop, self._wake)
 
-    def _deliver(self, change: Change) -> None:
+    def _deliver(self, change: TaskChanges) -> None:
         self._changed(change)
 
     def _wake(self) -> None:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from ngnd.core.definitions.definition import Block, Definition, DefinitionError
+from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import FIELDS
 from ngnd.core.definitions.keys import KEY
+from ngnd.core.definitions.located import LocatedDict
 from ngnd.core.definitions.reconcile import require_list
 from ngnd.core.definitions.values import Schema
 from ngnd.core.problem import InvalidError, Problem
@@ -59,7 +60,7 @@ def _refuse_many_parts(text: str, most: int) -> None:
 def _block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(plain := dict(pairs)) == len(pairs):
         return plain
-    block = Block(None)
+    block = LocatedDict(None)
     for name, value in pairs:
         block.put(name, value, 0)
     return block
@@ -103,8 +104,8 @@ class RowParser:
             key = None
         # A task's data folder is found from this, so a key must not add steps to the path.
         file = f"{self._place}#{key.replace('/', '%2F')}" if key else self._place
-        fields, problems = Block(None), []
-        fields.repeats = entry.repeats if isinstance(entry, Block) else None
+        fields, problems = LocatedDict(None), []
+        fields.repeats = entry.repeats if isinstance(entry, LocatedDict) else None
         for name, value in entry.items():
             try:
                 if value is not None and value != "":
@@ -112,7 +113,7 @@ class RowParser:
             except InvalidError as error:
                 problems.append(Problem(file, None, name, str(error), key))
         if problems:
-            raise DefinitionError(problems, fields, sure=key is not None)
+            raise DefinitionError(problems, fields, key_is_certain=key is not None)
         return Definition(fields, file)
 
 
@@ -125,7 +126,7 @@ def _value(name: str, value: Any) -> object:
     return float(value) if type(value).__name__ == "Decimal" else value  # spares its import
 
 
-def _put(fields: Block, name: str, value: Any) -> None:
+def _put(fields: LocatedDict, name: str, value: Any) -> None:
     if name != "options":
         fields.put(name, value, 0)
     elif isinstance(value, dict):

@@ -10,10 +10,11 @@ from urllib.parse import unquote
 
 from ngnd.core.channels import find_channel, parse_channel
 from ngnd.core.definitions import values as v
-from ngnd.core.definitions.definition import Block, DefinitionError, PartError, file_error
+from ngnd.core.definitions.definition import DefinitionError, file_error
 from ngnd.core.definitions.fields import parse_defaults
-from ngnd.core.definitions.values import Kind
-from ngnd.core.definitions.yaml_text import documents
+from ngnd.core.definitions.located import FieldError, LocatedDict
+from ngnd.core.definitions.values import ValueType
+from ngnd.core.definitions.yaml_text import yaml_documents
 from ngnd.core.locations import Locations
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.settings import Retention, Settings
@@ -57,9 +58,9 @@ def load_settings(locations: Locations, only: str | None = None) -> Settings:
 def parse_settings(
     data: bytes, locations: Locations, file: str, only: str | None = None
 ) -> Settings:
-    found = documents(data, file) or [(1, Block(1))]
+    found = yaml_documents(data, file) or [(1, LocatedDict(1))]
     line, block = found[-1]
-    if len(found) > 1 or not isinstance(block, Block):
+    if len(found) > 1 or not isinstance(block, LocatedDict):
         raise file_error(file, line, "settings are one mapping, of lines such as `max_running: 4`")
     kinds = options(locations)
     values: dict[str, Any] = {}
@@ -71,23 +72,23 @@ def parse_settings(
         try:
             if name not in kinds:
                 raise v.unknown_name_error(block, name, kinds)
-            if name == "defaults" and isinstance(raw, Block):
-                values[name] = parse_defaults(raw, file, typed=True)
+            if name == "defaults" and isinstance(raw, LocatedDict):
+                values[name] = parse_defaults(raw, file, handwritten=True)
             else:
                 values[name] = v.read_field(name, kinds[name], raw, True)
         except DefinitionError as error:
             problems += [p._replace(field=f"defaults.{p.field or ''}") for p in error.problems]
-        except PartError as error:
+        except FieldError as error:
             errors.append(error)
     if not errors and not problems:
         try:
             return _settings(values, locations)
-        except PartError as error:
+        except FieldError as error:
             errors.append(error)
     raise DefinitionError([*(error.problem(block, file, None) for error in errors), *problems])
 
 
-def options(locations: Locations) -> Mapping[str, Kind]:
+def options(locations: Locations) -> Mapping[str, ValueType]:
     def in_a_project(value: object) -> object:
         if locations.root is None and value not in ("scope", None):
             raise InvalidError("is for projects only; the service runs scopes, and opens no editor")
@@ -106,7 +107,9 @@ def options(locations: Locations) -> Mapping[str, Kind]:
             RETENTION_PARTS["age"].then(Retention),
             v.record(RETENTION_PARTS).then(lambda parts: Retention(**parts)),
         ),
-        "channels": v.named(r"\w[\w.-]{0,99}", "letters, digits and . _ -", Kind(_channel, {})),
+        "channels": v.mapping(
+            r"\w[\w.-]{0,99}", "letters, digits and . _ -", ValueType(_channel, {})
+        ),
         "coordinator": v.LINE.then(lambda url: _coordinator(url, locations)),
         "metrics_listen": v.or_none(v.LINE.then(_listen)),
         "port": v.or_none(v.integer(0, 65535)).then(in_a_project),
@@ -123,7 +126,7 @@ def _settings(values: dict[str, Any], locations: Locations) -> Settings:
         try:
             find_channel(name, values.get("channels", {}))
         except InvalidError as error:
-            raise PartError(("defaults", "notify", "to"), str(error)) from None
+            raise FieldError(("defaults", "notify", "to"), str(error)) from None
     return Settings(locations=locations, **usual | values)
 
 
@@ -148,8 +151,8 @@ def _handlers(name: str) -> str:
     return name
 
 
-def _channel(raw: object, typed: bool) -> object:
-    for block in (raw, *(raw.values() if isinstance(raw, Block) else ())):
+def _channel(raw: object, handwritten: bool) -> object:
+    for block in (raw, *(raw.values() if isinstance(raw, LocatedDict) else ())):
         for error in v.duplicate_name_errors(block):
             raise error
     return parse_channel("channel", raw)

@@ -9,8 +9,8 @@ from glob import escape
 from typing import Any
 
 from ngnd.core.definitions import values as v
-from ngnd.core.definitions.definition import PartError
-from ngnd.core.definitions.values import Kind
+from ngnd.core.definitions.located import FieldError
+from ngnd.core.definitions.values import ValueType
 from ngnd.core.globs import expand_braces
 from ngnd.core.locations import SERVICE_DEFINITIONS_DB, SERVICE_USER, Locations
 from ngnd.core.problem import InvalidError
@@ -26,7 +26,7 @@ def full_path(path: str, locations: Locations) -> str:
     return os.path.normpath(path)
 
 
-def source_options(locations: Locations) -> Mapping[str, Mapping[str, Kind]]:
+def source_options(locations: Locations) -> Mapping[str, Mapping[str, ValueType]]:
     path = {"path": v.LINE.then(lambda text: full_path(text, locations))}
     remote = {"sync": v.duration(100), "timeout": v.duration(100)}
     own = {
@@ -36,20 +36,20 @@ def source_options(locations: Locations) -> Mapping[str, Mapping[str, Kind]]:
         "postgres": {"url": v.LINE.then(_postgres_url), "query": v.TEXT} | remote,
         "http": {"url": v.URL, "headers": v.HEADERS.then(lambda h: tuple(h.items()))} | remote,
     }
-    names = v.some(v.LINE)
+    names = v.one_or_many(v.LINE)
     common = {"name": v.LINE, "users": names.then(v.not_empty)}
     common |= {"channels": names, "locks": names, "ping": v.FLAG}
     return {kind: {"type": v.choice(kind)} | parts | common for kind, parts in own.items()}
 
 
-def source_list(locations: Locations) -> Kind:
+def source_list(locations: Locations) -> ValueType:
     one = v.variants(
         {
             kind: v.record(parts, ["path" if "path" in parts else "url"])
             for kind, parts in source_options(locations).items()
         }
     ).then(lambda parts: _source(parts, locations))
-    return Kind(lambda raw, typed: v.items(one, raw, typed, 50), {})
+    return ValueType(lambda raw, handwritten: v.items(one, raw, handwritten, 50), {})
 
 
 def _postgres_url(url: str) -> str:
@@ -73,12 +73,12 @@ def _source(parts: dict[str, Any], locations: Locations) -> SourceSettings:
         parts.setdefault("users", (SERVICE_USER,))
     for grant in ("channels", "locks", "ping"):
         if grant in parts and "users" not in parts:
-            raise PartError((grant,), "is for a source with `users`; this one may do anything")
+            raise FieldError((grant,), "is for a source with `users`; this one may do anything")
     return SourceSettings(location=location, **parts)
 
 
 MATCH = (
-    v.some(v.LINE.then(lambda pattern: tuple(expand_braces(pattern))))
+    v.one_or_many(v.LINE.then(lambda pattern: tuple(expand_braces(pattern))))
     .then(v.not_empty)
     .then(lambda groups: sum(groups, ()))
 )
@@ -103,7 +103,7 @@ def all_sources(
     for index, source in enumerate(more):
         if any(source.name == other.name for other in sources):
             message = f"{source.name} is a source already; drop this one, or give it a `name`"
-            raise PartError(("sources", index), message)
+            raise FieldError(("sources", index), message)
         sources.append(source)
     return tuple(sources)
 
@@ -115,12 +115,12 @@ def _folders(locations: Locations, match: Sequence[str]) -> dict[str, list[str]]
     for pattern in match:
         relative = os.path.normpath(pattern).removeprefix(f"{base}/")
         if relative.startswith(("/", "..", "!")):
-            raise PartError(("match",), f"must name files below {base}")
+            raise FieldError(("match",), f"must name files below {base}")
         top, slash, _ = relative.partition("/")
         is_fixed = locations.root is not None and slash and top == escape(top)
         folder = os.path.join(base, top) if is_fixed else base
         if locations.root is not None and not is_fixed:
             message = "must start with a folder of the project, as in tasks/**/*.py"
-            raise PartError(("match",), message)
+            raise FieldError(("match",), message)
         folders.setdefault(folder, []).append(f"{escape(base)}/{relative}")
     return folders

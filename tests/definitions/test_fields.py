@@ -350,11 +350,11 @@ def test_any_value_gives_a_task_or_a_problem_and_survives_packing():
 
 
 def test_a_cached_value_is_not_taken_for_one_that_only_compares_equal():
-    def build(typed=False, **fields):
+    def build(handwritten=False, **fields):
         fields |= {"key": "a", "schedule": "@daily", "command": "x"}
-        return build_task(fields, Origin("s", "f"), typed=typed)
+        return build_task(fields, Origin("s", "f"), handwritten=handwritten)
 
     assert (build(timeout="30").timeout, build(retry=1).retry.attempts) == (30, 2)
-    for wrong in ({"timeout": "30", "typed": True}, {"retry": True}):
+    for wrong in ({"timeout": "30", "handwritten": True}, {"retry": True}):
         with pytest.raises(DefinitionError):
             build(**wrong)

@@ -11,7 +11,7 @@ import pytest
 from ngnd.core import locations
 from ngnd.core.definitions import field_kinds
 from ngnd.core.definitions.fields import ALIASES, FIELDS, build_task
-from ngnd.core.definitions.yaml_text import documents, yaml_definitions
+from ngnd.core.definitions.yaml_text import yaml_definitions, yaml_documents
 from ngnd.core.task import Origin
 from ngnd.sources.check import check
 from ngnd.sources.rows import RowParser
@@ -57,7 +57,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_yaml_example_loads(example):
-    (_, first), *_ = documents(example.encode(), "example")
+    (_, first), *_ = yaml_documents(example.encode(), "example")
     if isinstance(first, dict) and first.keys() <= options(PROJECT).keys():
         is_service = example.startswith("# /etc/")
         assert parse_settings(
@@ -65,7 +65,9 @@ def test_a_yaml_example_loads(example):
         )
         return
     for definition in yaml_definitions(example.encode(), "example", "example"):
-        assert build_task(definition.fields, Origin("", "example"), key=definition.key, typed=True)
+        assert build_task(
+            definition.fields, Origin("", "example"), key=definition.key, handwritten=True
+        )
 
 
 def test_the_row_and_the_line_file_load(tmp_path):

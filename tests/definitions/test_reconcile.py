@@ -49,7 +49,7 @@ def test_an_unreadable_entry_retains_only_the_keys_that_vanished_with_it():
 def test_a_new_bad_row_does_not_undo_a_deletion():
     reconciler = Reconciler()
     reconciler.replace("s", [good("one")])
-    assert reconciler.replace("s", [bad("new", sure=True)]).removed == ["one"]
+    assert reconciler.replace("s", [bad("new", key_is_certain=True)]).removed == ["one"]
 
 
 def test_a_failing_or_empty_source_changes_nothing():

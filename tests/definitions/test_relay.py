@@ -1,6 +1,6 @@
 import asyncio
 
-from ngnd.core.definitions.reconcile import Change
+from ngnd.core.definitions.reconcile import TaskChanges
 from ngnd.sources.relay import SLICE, Relay
 
 
@@ -13,13 +13,13 @@ def test_changes_keep_their_order_and_the_loop_turns_between_slices():
 
     async def main():
         relay, done = Relay(changed), asyncio.Event()
-        await asyncio.to_thread(relay.send, Change(range(3 * SLICE + 1), range(SLICE + 2), []))
+        await asyncio.to_thread(relay.send, TaskChanges(range(3 * SLICE + 1), range(SLICE + 2), []))
         assert heard == []
         relay.open()
-        await asyncio.to_thread(relay.send, Change([], [], []))
+        await asyncio.to_thread(relay.send, TaskChanges([], [], []))
         relay.after(done.set)
         await done.wait()
-        relay.send(Change([1], [], []))
+        relay.send(TaskChanges([1], [], []))
         relay.close()
         relay.after((closed := asyncio.Event()).set)
         await closed.wait()

@@ -439,8 +439,8 @@ def test_a_line_file_is_never_read_half_written(watched):
 
 
 def built(definition):
-    fields, file, line, key, typed, _ = definition
-    return build_task(fields, Origin("", file, line), key=key, typed=typed)
+    fields, file, line, key, handwritten, _ = definition
+    return build_task(fields, Origin("", file, line), key=key, handwritten=handwritten)
 
 
 def test_a_row_s_key_cannot_move_its_origin_to_another_folder():

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ngnd.core.definitions.blocks import PartError
-from ngnd.core.definitions.values import shared
+from ngnd.core.definitions.located import FieldError
+from ngnd.core.definitions.values import intern_value
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import (
     ApiTarget,
@@ -49,7 +49,7 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         if not (reason := _why_ineffective(name, values, timing, target)):
             task[name] = values[name]
         elif name in own:
-            raise PartError((name,), reason)
+            raise FieldError((name,), reason)
         else:
             del values[name]
     _check_combinations(values, target)
@@ -66,9 +66,9 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         if name in task:
             task[name] = tuple(task[name].items())
     if "limits" in task:
-        task["limits"] = shared(Limits(**task["limits"]))
+        task["limits"] = intern_value(Limits(**task["limits"]))
     if task.get("notify") is not None:
-        task["notify"] = shared(Notify(**task["notify"]))
+        task["notify"] = intern_value(Notify(**task["notify"]))
     task.update(timing.implied_fields)
     return task
 
@@ -77,9 +77,9 @@ def _the_one_given(group: tuple[str, ...], values: Values, example: str) -> str:
     """The name of the only field of `group` that has a value."""
     given = [name for name in values if name in group]
     if not given:
-        raise PartError(group[:1], f"is missing; {example}")
+        raise FieldError(group[:1], f"is missing; {example}")
     if len(given) > 1:
-        raise PartError(given[1:2], f"cannot go with {given[0]}; keep one")
+        raise FieldError(given[1:2], f"cannot go with {given[0]}; keep one")
     return given[0]
 
 
@@ -90,14 +90,14 @@ def _build_trigger(values: Values) -> Trigger:
     try:
         return trigger_from_field(name, values)
     except InvalidError as error:
-        raise PartError.below(name, error) from None
+        raise FieldError.below(name, error) from None
 
 
 def _build_target(values: Values, script: PythonTarget | None) -> Target:
     if script:
         for name in _TARGET_FIELD_NAMES:
             if name in values:
-                raise PartError((name,), "cannot be set in a task file, which is its own target")
+                raise FieldError((name,), "cannot be set in a task file, which is its own target")
         return script
     if (
         _the_one_given(_TARGET_FIELD_NAMES, values, "say what to run, or give a target")
@@ -141,18 +141,18 @@ def is_python_file(target: Target) -> bool:
 def _check_combinations(values: Values, target: Target) -> None:
     sandbox = values.get("sandbox")
     if sandbox and values.get("allow_setuid"):
-        raise PartError(("allow_setuid",), "cannot go with a sandbox; turn one of them off")
+        raise FieldError(("allow_setuid",), "cannot go with a sandbox; turn one of them off")
     if (notify := values.get("notify")) is not None and "to" not in notify:
-        raise PartError(("notify",), "needs `to`, the channels to tell")
+        raise FieldError(("notify",), "needs `to`, the channels to tell")
     secrets = values.get("secrets", ())
     for name in secrets:
         if name in values.get("env", ()):
-            raise PartError(("secrets", name), "is in env too; keep one")
+            raise FieldError(("secrets", name), "is in env too; keep one")
     if not isinstance(target, ApiTarget):
         return
     if sandbox and sandbox.strict and not sandbox.network:
-        raise PartError(("sandbox",), "leaves an api target no network; add {network: true}")
+        raise FieldError(("sandbox",), "leaves an api target no network; add {network: true}")
     for text in (target.url, *(value for _, value in target.headers)):
         for name in re.findall(r"\$\{(\w{1,64})\}", text):
             if name not in secrets:
-                raise PartError(("target",), f"uses ${{{name}}}, which is not in secrets; add it")
+                raise FieldError(("target",), f"uses ${{{name}}}, which is not in secrets; add it")

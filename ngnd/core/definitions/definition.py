@@ -6,61 +6,82 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ngnd.core.definitions.blocks import Block as Block
-from ngnd.core.definitions.blocks import PartError as PartError
+from ngnd.core.definitions.located import LocatedDict
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.task import PythonTarget
 from ngnd.core.triggers.registry import trigger_field_names
 
 
 class Definition(NamedTuple):
+    """The fields of one task as a source has them, and where they are."""
+
     fields: Mapping[str, Any]
     file: str = ""
     line: int | None = None
     key: str | None = None  # unless the fields have one
-    typed: bool = False  # by a person, so a bare number is no duration
+    handwritten: bool = False  # not a row, so a bare number is no duration
     script: PythonTarget | None = None
 
     def with_schedule(self, schedule: str) -> Definition:
         """This definition with `schedule` in place of its own trigger."""
         names = trigger_field_names()
         fields = {name: value for name, value in self.fields.items() if name not in names}
-        block = Block(self.line)
+        block = LocatedDict(self.line)
         block.update(fields, schedule=schedule)
-        if isinstance(self.fields, Block):
+        if isinstance(self.fields, LocatedDict):
             block.lines = {name: self.fields.lines[name] for name in fields}
             block.repeats = self.fields.repeats
         return self._replace(fields=block)
 
     def pack(self) -> str:
-        lines = self.fields.lines if isinstance(self.fields, Block) else {}
-        return _encode([*self, lines if any(lines.values()) else None])
+        """JSON from which a last good version is built again. The order is a stored format."""
+        lines = self.fields.lines if isinstance(self.fields, LocatedDict) else {}
+        script = self.script
+        return _encode(
+            [
+                self.fields,
+                self.file,
+                self.line,
+                self.key,
+                self.handwritten,
+                [script.path, script.code, script.shown_code] if script else None,
+                lines if any(lines.values()) else None,
+            ]
+        )
 
     @classmethod
     def unpack(cls, packed: str) -> Definition:
-        fields, file, line, key, typed, script, lines = json.loads(packed)
-        block = Block(line)
-        block.update(fields)
-        block.lines = lines or {}
-        return cls(block, file, line, key, typed, script and PythonTarget(*script))
+        values, file, line, key, handwritten, packed_script, lines = json.loads(packed)
+        fields = LocatedDict(line)
+        fields.update(values)
+        fields.lines = lines or {}
+        script = None
+        if packed_script:
+            path, code, shown_code = packed_script
+            script = PythonTarget(path=path, code=code, shown_code=shown_code)
+        return cls(fields, file=file, line=line, key=key, handwritten=handwritten, script=script)
 
 
-def _plain(value: Any) -> object:
-    return [value.path, value.code, value.shown_code]
-
-
-_encode = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class DefinitionError(InvalidError):
-    """`fields` are those that could be read. `sure`: its key cannot be a slip in another's."""
+    """A definition, or a whole file of them, cannot be used.
+
+    `fields` are those that could still be read. `key_is_certain` says that its key cannot be a
+    mistyped edit of another task's.
+    """
 
     def __init__(
-        self, problems: Iterable[Problem], fields: Mapping[str, Any] = {}, sure: bool = False
+        self,
+        problems: Iterable[Problem],
+        fields: Mapping[str, Any] = {},
+        key_is_certain: bool = False,
     ) -> None:
-        self.problems, self.fields, self.sure = tuple(problems), fields, sure
+        self.problems, self.fields, self.key_is_certain = tuple(problems), fields, key_is_certain
         super().__init__("\n".join(map(str, self.problems)))
 
 
 def file_error(file: str, line: int | None, message: str) -> DefinitionError:
+    """An error about a whole file, not one of its fields."""
     return DefinitionError([Problem(file, line, None, message)])

@@ -7,30 +7,30 @@ from typing import Any
 
 from ngnd.core.cron.expression import check_zone
 from ngnd.core.definitions import values as v
-from ngnd.core.definitions.blocks import PartError
-from ngnd.core.definitions.values import Kind
+from ngnd.core.definitions.located import FieldError
+from ngnd.core.definitions.values import ValueType
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
 
 _RESERVED_VARIABLES = ("NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT")
 
 
-def _read_command(raw: object, typed: bool) -> str | tuple[str, ...]:
+def _read_command(raw: object, handwritten: bool) -> str | tuple[str, ...]:
     is_list = isinstance(raw, (list, tuple))
-    command = v.items(v.TEXT, raw, typed) if is_list else v.text(raw)
+    command = v.items(v.TEXT, raw, handwritten) if is_list else v.text(raw)
     program = command[0] if is_list and command else command
     if not program or not str(program).strip():
         raise InvalidError("is empty; say what to run")
     return command
 
 
-def _read_umask(raw: object, typed: bool) -> int:
+def _read_umask(raw: object, handwritten: bool) -> int:
     if not isinstance(raw, str) or not re.fullmatch(r"(0o|0)?[0-7]{2,3}|0", raw):
         raise InvalidError('must be octal digits as text, such as "027"')
     return int(raw, 8)
 
 
-def _read_percent(raw: object, typed: bool) -> int:
+def _read_percent(raw: object, handwritten: bool) -> int:
     found = re.fullmatch(r"([0-9]{1,6}) ?%", raw.strip()) if isinstance(raw, str) else None
     if not found or not int(found[1]):
         raise InvalidError("must be a whole share of one core, such as 50% or 200%")
@@ -40,13 +40,13 @@ def _read_percent(raw: object, typed: bool) -> int:
 def _refuse_reserved(variables: dict[str, str]) -> dict[str, str]:
     for name in _RESERVED_VARIABLES:
         if name in variables:
-            raise PartError((name,), "is set for each run; choose another name")
+            raise FieldError((name,), "is set for each run; choose another name")
     return variables
 
 
 def _build_retry(parts: dict[str, Any]) -> Retry:
     if "delay" in parts and "attempts" not in parts:
-        raise PartError(("delay",), "has nothing to delay; set `attempts` to 2 or more")
+        raise FieldError(("delay",), "has nothing to delay; set `attempts` to 2 or more")
     return Retry(**parts)
 
 
@@ -55,30 +55,32 @@ def _build_api_target(parts: dict[str, Any]) -> ApiTarget:
     return ApiTarget(parts["url"], parts.get("method", "POST"), headers, parts.get("body"))
 
 
-def _read_api_url(raw: object, typed: bool) -> str:
+def _read_api_url(raw: object, handwritten: bool) -> str:
     """A secret may stand for the whole URL, or for its start."""
     return v.line(raw) if isinstance(raw, str) and raw.startswith("${") else v.web_url(raw)
 
 
-def _read_sandbox_word(raw: object, typed: bool) -> Sandbox | None:
+def _read_sandbox_word(raw: object, handwritten: bool) -> Sandbox | None:
     if raw is False or (isinstance(raw, str) and raw.lower() in ("off", "false", "no")):
         return None
-    word = v.choice("system", "strict", "none").read(raw, typed)
+    word = v.choice("system", "strict", "none").read(raw, handwritten)
     return None if word == "none" else Sandbox(strict=word == "strict")
 
 
-ZONE = v.LINE.then(str.strip).then(check_zone).remembered()
+ZONE = v.LINE.then(str.strip).then(check_zone).cached()
 
 _TEXT_LIST_SCHEMA = {"type": "array", "items": v.TEXT.schema}
-COMMAND = Kind(_read_command, {"anyOf": [v.TEXT.schema, _TEXT_LIST_SCHEMA | {"minItems": 1}]})
+COMMAND = ValueType(_read_command, {"anyOf": [v.TEXT.schema, _TEXT_LIST_SCHEMA | {"minItems": 1}]})
 _FILE_PARTS = {
     "type": v.choice("file"),
     "path": v.LINE,
-    "args": Kind(lambda raw, typed: v.items(v.TEXT, raw, typed), _TEXT_LIST_SCHEMA),
+    "args": ValueType(
+        lambda raw, handwritten: v.items(v.TEXT, raw, handwritten), _TEXT_LIST_SCHEMA
+    ),
 }
 _API_PARTS = {
     "type": v.choice("api"),
-    "url": Kind(_read_api_url, v.LINE.schema),
+    "url": ValueType(_read_api_url, v.LINE.schema),
     "method": v.choice("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "PURGE"),
     "headers": v.HEADERS,
     "body": v.LONG_TEXT,
@@ -96,23 +98,23 @@ TARGET = v.variants(
 )
 
 _VARIABLE_NAME_RULE = (r"[A-Za-z_][A-Za-z0-9_]{0,255}", "letters, digits and _, and no digit first")
-ENV = v.named(*_VARIABLE_NAME_RULE, v.TEXT).then(_refuse_reserved)
-SECRETS = v.named(*_VARIABLE_NAME_RULE, v.LINE).then(_refuse_reserved)
-UMASK = Kind(_read_umask, {"type": ["string", "integer"]})
+ENV = v.mapping(*_VARIABLE_NAME_RULE, v.TEXT).then(_refuse_reserved)
+SECRETS = v.mapping(*_VARIABLE_NAME_RULE, v.LINE).then(_refuse_reserved)
+UMASK = ValueType(_read_umask, {"type": ["string", "integer"]})
 
 LIMIT_PARTS = {
     "memory": v.or_none(v.size(1 << 20)),
-    "cpu": v.or_none(Kind(_read_percent, {"type": "string", "pattern": "^[0-9]+ ?%$"})),
+    "cpu": v.or_none(ValueType(_read_percent, {"type": "string", "pattern": "^[0-9]+ ?%$"})),
     "tasks": v.or_none(v.integer(1, 4_000_000)),
     "io_weight": v.or_none(v.integer(1, 10_000)),
     "open_files": v.or_none(v.integer(8, 1 << 30)),
     "output": v.size(0, 32 << 20),
 }
 
-_PATHS = v.some(v.LINE)
+_PATHS = v.one_or_many(v.LINE)
 SANDBOX_PARTS = {"writable": _PATHS, "readable": _PATHS, "network": v.FLAG}
 SANDBOX = v.either(
-    Kind(_read_sandbox_word, {"enum": ["system", "strict", "none"]}),
+    ValueType(_read_sandbox_word, {"enum": ["system", "strict", "none"]}),
     v.record(SANDBOX_PARTS).then(lambda parts: Sandbox(True, **parts)),
 )
 
@@ -125,10 +127,10 @@ RETRY_PARTS = {
 RETRY = v.either(
     v.integer(0, 1000).then(lambda extra: Retry(extra + 1)),
     v.record(RETRY_PARTS).then(_build_retry),
-).remembered()
+).cached()
 
 NOTIFY_PARTS = {
-    "to": v.some(v.LINE).then(v.not_empty),
+    "to": v.one_or_many(v.LINE).then(v.not_empty),
     "failures": v.integer(1, 10_000),
     "recovery": v.FLAG,
     "overrun": v.FLAG,

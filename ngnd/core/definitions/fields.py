@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 from ngnd.core.definitions import field_kinds as kinds
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.assemble import EXCLUSIVE_GROUPS, assemble
-from ngnd.core.definitions.blocks import Block, PartError
 from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.definitions.keys import KEY, check_key
-from ngnd.core.definitions.redaction import Shown, hide, hide_in_target, hide_values, show
-from ngnd.core.definitions.values import Kind
+from ngnd.core.definitions.located import FieldError, LocatedDict
+from ngnd.core.definitions.redaction import (
+    ShownField,
+    hide,
+    hide_in_target,
+    hide_values,
+    redacted_json,
+)
+from ngnd.core.definitions.values import ValueType
 from ngnd.core.problem import InvalidError
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Origin, PythonTarget, Task
@@ -22,7 +28,7 @@ from ngnd.core.triggers.registry import TRIGGER_FIELDS
 class Field(NamedTuple):
     """A row of `FIELDS`: how a field is read, documented and shown in the history."""
 
-    kind: Kind
+    kind: ValueType
     summary: str
     default: str = ""  # in words
     redact: Callable[[Any], object] | None = None  # what the history gets in place of the value
@@ -43,7 +49,9 @@ FIELDS: Mapping[str, Field] = {
     "command": Field(kinds.COMMAND, "Text for the shell, or a list to run as it is"),
     "shell": Field(v.LINE, "The shell that runs text, with -c", "bash -e -o pipefail"),
     "success_codes": Field(
-        v.some(v.integer(0, 255)).then(v.not_empty), "Exit codes that count as success", "[0]"
+        v.one_or_many(v.integer(0, 255)).then(v.not_empty),
+        "Exit codes that count as success",
+        "[0]",
     ),
     "condition": Field(kinds.COMMAND, "A command that runs first; exit 1 skips the fire"),
     "user": Field(v.LINE, "The account to run as", "ngn, or the project's starter"),
@@ -71,7 +79,7 @@ FIELDS: Mapping[str, Field] = {
         "What a fire does while the last one is still running",
         "skip",
     ),
-    "exclusive": Field(v.some(v.LINE), "Locks to hold for the whole fire"),
+    "exclusive": Field(v.one_or_many(v.LINE), "Locks to hold for the whole fire"),
     "lock_wait": Field(_DURATION_OR_ZERO, "How long a fire waits for its locks", "0s"),
     "retry": Field(kinds.RETRY, "Extra tries, or attempts, delay and breaker", "0"),
     "budget": Field(v.duration(), "Brings a Python run's cooperative deadline closer"),
@@ -117,7 +125,7 @@ class FieldDefault(NamedTuple):
     """A field's value from `defaults` in the settings."""
 
     value: Any
-    shown: Shown
+    shown: ShownField
 
 
 Defaults = Mapping[str, FieldDefault]
@@ -127,9 +135,9 @@ class _ParsedFields(NamedTuple):
     """The fields of one definition, each read by itself and under its proper name."""
 
     values: dict[str, Any]
-    shown: dict[str, Shown]  # what the history may hold of each
+    shown: dict[str, ShownField]  # what the history may hold of each
     aliases_used: dict[str, str]  # the name as written, where that was an alias
-    errors: list[PartError]
+    errors: list[FieldError]
 
 
 def build_task(
@@ -138,20 +146,20 @@ def build_task(
     *,
     defaults: Defaults | None = None,
     key: str | None = None,
-    typed: bool = False,
+    handwritten: bool = False,
     script: PythonTarget | None = None,
     finish: Callable[[dict[str, Any], Mapping[str, Any]], None] | None = None,
 ) -> Task:
     """Check a definition's fields and make its task. Raises DefinitionError with every problem.
 
     `key` is used if the fields have none. `script` is a task file's code. `finish` gets the task's
-    arguments and the values of its own fields, to amend them or raise PartError.
+    arguments and the values of its own fields, to amend them or raise FieldError.
     """
-    own, shown, aliases_used, errors = _read_fields(fields, origin.file, origin.line, typed)
+    own, shown, aliases_used, errors = _read_fields(fields, origin.file, origin.line, handwritten)
     if "key" not in own and not any(error.path == ("key",) for error in errors):
         try:
             own["key"] = _fallback_key(key)
-        except PartError as error:
+        except FieldError as error:
             errors.append(error)
     if not errors:
         try:
@@ -162,8 +170,8 @@ def build_task(
             if defaults:
                 for name in shown.keys() - values.keys():  # defaults that would have no effect
                     del shown[name]
-            return Task(origin=origin, shown=show(shown), **arguments)
-        except PartError as error:
+            return Task(origin=origin, shown=redacted_json(shown), **arguments)
+        except FieldError as error:
             error.path = tuple(aliases_used.get(str(step), step) for step in error.path)
             errors.append(error)
     raise DefinitionError(
@@ -171,26 +179,26 @@ def build_task(
     )
 
 
-def parse_defaults(fields: Mapping[str, Any], file: str, typed: bool = False) -> Defaults:
+def parse_defaults(fields: Mapping[str, Any], file: str, handwritten: bool = False) -> Defaults:
     """Check the `defaults` of the settings."""
-    values, shown, _, errors = _read_fields(fields, f"defaults in {file}", None, typed)
+    values, shown, _, errors = _read_fields(fields, f"defaults in {file}", None, handwritten)
     if "key" in values:
-        errors.append(PartError(("key",), "cannot have a default, since each task needs its own"))
+        errors.append(FieldError(("key",), "cannot have a default, since each task needs its own"))
     if errors:
         raise DefinitionError(error.problem(fields, file, None) for error in errors)
     return {name: FieldDefault(value, shown[name]) for name, value in values.items()}
 
 
 def _read_fields(
-    fields: Mapping[str, Any], file: str, line: int | None, typed: bool
+    fields: Mapping[str, Any], file: str, line: int | None, handwritten: bool
 ) -> _ParsedFields:
     parsed = _ParsedFields({}, {}, {}, [])
     values, shown, aliases_used, errors = parsed
     if len(fields) > MAX_FIELDS:
-        errors.append(PartError((), f"this is not a task: it has over {MAX_FIELDS} fields"))
+        errors.append(FieldError((), f"this is not a task: it has over {MAX_FIELDS} fields"))
         return parsed
     lines = {}
-    if isinstance(fields, Block):
+    if isinstance(fields, LocatedDict):
         lines = fields.lines
         if fields.repeats:
             errors.extend(v.duplicate_name_errors(fields))
@@ -200,16 +208,16 @@ def _read_fields(
             hint = _HINTS.get(name) or did_you_mean(str(name), FIELDS) or "; see man ngn.d"
             errors.append(v.unknown_name_error(fields, written, FIELDS, hint))
             continue
-        if raw is None and not typed:
+        if raw is None and not handwritten:
             continue
         if name in values:
             first = aliases_used.get(name, name)
             at = f" on line {lines[first]}" if first in lines else ""
-            errors.append(PartError((written,), f"means the same as {first}{at}; keep one"))
+            errors.append(FieldError((written,), f"means the same as {first}{at}; keep one"))
             continue
         try:
-            values[name] = v.read_field(written, field.kind, raw, typed)
-        except PartError as error:
+            values[name] = v.read_field(written, field.kind, raw, handwritten)
+        except FieldError as error:
             errors.append(error)
             continue
         if name != written:
@@ -224,15 +232,15 @@ def _read_fields(
 
 def _fallback_key(key: str | None) -> str:
     if key is None:
-        raise PartError(("key",), "is missing; only a task alone in its file may go without")
+        raise FieldError(("key",), "is missing; only a task alone in its file may go without")
     try:
         return check_key(v.line(key))
     except InvalidError as error:
-        raise PartError.below("key", error) from None
+        raise FieldError.below("key", error) from None
 
 
 def _with_defaults(
-    own: Mapping[str, Any], shown: dict[str, Shown], defaults: Defaults, script: object
+    own: Mapping[str, Any], shown: dict[str, ShownField], defaults: Defaults, script: object
 ) -> dict[str, Any]:
     """A task's own value wins. Mappings such as `limits` and `env` are joined name by name."""
     values = dict(own)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from importlib.util import decode_source
 from typing import Any
 
-from ngnd.core.definitions.blocks import Block
 from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
+from ngnd.core.definitions.located import LocatedDict
 from ngnd.core.definitions.redaction import HIDDEN, without_passwords
 from ngnd.core.problem import Problem
 from ngnd.core.task import PythonTarget
@@ -46,7 +46,7 @@ def python_definitions(
 def _read_definition(
     code: str, bindings: Bindings, file: str, key: str, needs_timing: bool
 ) -> Definition:
-    exports = Block(None)
+    exports = LocatedDict(None)
     nodes = {}
     for name, node, top in bindings:
         if name in _EXPORTS:
@@ -131,7 +131,7 @@ def _assigned_value(name: str, node: ast.AST, top: ast.stmt, file: str) -> ast.e
 def _literal_value(node: ast.expr, file: str, field: str) -> Any:
     """The value of a literal. A dict keeps the line of each name."""
     if isinstance(node, ast.Dict) and all(isinstance(name, ast.Constant) for name in node.keys):
-        block = Block(node.lineno)
+        block = LocatedDict(node.lineno)
         for name, value in zip(node.keys, node.values, strict=True):
             assert isinstance(name, ast.Constant)
             block.put(str(name.value), _literal_value(value, file, field), name.lineno)
@@ -143,14 +143,14 @@ def _literal_value(node: ast.expr, file: str, field: str) -> Any:
         raise _field_error(file, node.lineno, field, message) from None
 
 
-def _merge_exports(exports: Block, file: str) -> Block:
+def _merge_exports(exports: LocatedDict, file: str) -> LocatedDict:
     """The module-level names and those in `ngn`, as one block."""
     if exports.repeats and "ngn" in exports.repeats:
         raise _field_error(file, exports.repeats["ngn"], "ngn", "is set twice; keep one")
-    ngn_fields = exports.pop("ngn", Block(None))
-    if not isinstance(ngn_fields, Block):
+    ngn_fields = exports.pop("ngn", LocatedDict(None))
+    if not isinstance(ngn_fields, LocatedDict):
         raise _field_error(file, exports.lines["ngn"], "ngn", "must be a dict of fields")
-    fields = Block(None)
+    fields = LocatedDict(None)
     for block in (exports, ngn_fields):
         for name, value in block.items():
             fields.put(name, value, block.lines[name])

@@ -33,21 +33,21 @@ class Rejected(NamedTuple):
     problems: Sequence[Problem]
     key: str | None = None
     disabled: bool = False  # it has a readable `enabled: false`
-    sure: bool = False  # its key is certain, so it cannot be a mistyped edit of another task
+    key_is_certain: bool = False  # so it cannot be a mistyped edit of another task
 
 
 Entry = Task | Rejected
-Unit = tuple[str, str]  # a source's name, and the unit's within it
+SourceUnit = tuple[str, str]  # a source's name, and the unit's within it
 
 
 class _Candidate(NamedTuple):
     """An entry that defines some key, and the unit that it is in."""
 
-    unit: Unit
+    unit: SourceUnit
     entry: Entry
 
 
-class Change(NamedTuple):
+class TaskChanges(NamedTuple):
     """What one step of the reconciler did to the set of loaded tasks."""
 
     updated: Sequence[Task]
@@ -55,21 +55,21 @@ class Change(NamedTuple):
     problems: Sequence[Problem]  # all that there are now
 
 
-def judge(definition: Definition, build: Callable[[Definition], Task]) -> Entry:
+def build_entry(definition: Definition, build: Callable[[Definition], Task]) -> Entry:
     """The task that `build` makes of a definition, or else its rejection."""
     try:
         return build(definition)
     except DefinitionError as error:
-        sure = not definition.typed and error.problems[0].key is not None
-        return rejection(DefinitionError(error.problems, definition.fields, sure))
+        key_is_certain = not definition.handwritten and error.problems[0].key is not None
+        return rejected_entry(DefinitionError(error.problems, definition.fields, key_is_certain))
 
 
-def rejection(error: DefinitionError) -> Rejected:
+def rejected_entry(error: DefinitionError) -> Rejected:
     """The entry for a definition that raised `error`."""
     disabled = False
     with contextlib.suppress(InvalidError):
         disabled = not flag(error.fields.get("enabled", True))
-    return Rejected(error.problems, error.problems[0].key, disabled, error.sure)
+    return Rejected(error.problems, error.problems[0].key, disabled, error.key_is_certain)
 
 
 def require_list(answer: object) -> list[Any]:
@@ -78,7 +78,7 @@ def require_list(answer: object) -> list[Any]:
     return list(answer)
 
 
-def disabled(task: Task) -> Task:
+def as_disabled(task: Task) -> Task:
     """The last good version of a task, disabled by an edit that was otherwise rejected."""
     return replace(task, enabled=False, shown=shown_as_disabled(task.shown))
 
@@ -90,22 +90,25 @@ class Reconciler:
     is used and the rest are reported.
 
     `anything_exists` assumes that every upstream key exists, for checking a file apart from the
-    rest. `to_empty` tells the user how to confirm that a source is meant to be empty.
+    rest. `how_to_allow_empty` tells the user how to confirm that a source is meant to be empty.
     """
 
     def __init__(
-        self, *, anything_exists: bool = False, to_empty: str = "`ngn reload --allow-empty`"
+        self,
+        *,
+        anything_exists: bool = False,
+        how_to_allow_empty: str = "`ngn reload --allow-empty`",
     ) -> None:
         self.tasks: dict[str, Task] = {}
-        self._how_to_allow_empty = to_empty
+        self._how_to_allow_empty = how_to_allow_empty
         self._anything_exists = anything_exists
-        self._units: dict[Unit, tuple[Entry, ...]] = {}
+        self._units: dict[SourceUnit, tuple[Entry, ...]] = {}
         # Every entry that defines each key. The owner's comes first.
         self._candidates: dict[str, tuple[_Candidate, ...]] = {}
-        self._owners: dict[str, Unit] = {}  # the unit whose entry for a key is the one in use
-        self._rejected: dict[Unit, list[Rejected]] = {}
+        self._owners: dict[str, SourceUnit] = {}  # the unit whose entry for a key is the one in use
+        self._rejected: dict[SourceUnit, list[Rejected]] = {}
         # Keys that stay loaded without an entry, as they may be in a unit's unreadable text.
-        self._retained: dict[Unit, set[str]] = {}
+        self._retained: dict[SourceUnit, set[str]] = {}
         self._duplicated: set[str] = set()  # keys that are defined more than once
         self._followers: set[str] = set()  # loaded tasks that have an upstream
         self._pending_followers: dict[str, Task] = {}  # edits whose upstream is not yet valid
@@ -113,7 +116,7 @@ class Reconciler:
         self._source_failures: dict[str, Problem] = {}
         self._previous_versions: dict[str, Task | None] = {}  # of what changed since `flush`
 
-    def remember(self, key: str, unit: Unit, task: Task | None) -> None:
+    def remember(self, key: str, unit: SourceUnit, task: Task | None) -> None:
         """Before the first read, restore the owner of a key and its last good version.
 
         The task is part of the next change.
@@ -123,7 +126,9 @@ class Reconciler:
         if task:
             self._set_task(key, task)
 
-    def replace(self, source: str, entries: Sequence[Entry], allow_empty: bool = False) -> Change:
+    def replace(
+        self, source: str, entries: Sequence[Entry], allow_empty: bool = False
+    ) -> TaskChanges:
         """Take the entries of a whole source in place of those that it had."""
         if not entries and not allow_empty and self.has_tasks(source):
             advice = f"if that is meant, confirm it with {self._how_to_allow_empty}"
@@ -131,19 +136,19 @@ class Reconciler:
         self._source_failures.pop(source, None)
         return self.update({**dict.fromkeys(self.units(source), ()), (source, ""): entries})
 
-    def fail(self, source: str, message: str | None, file: str | None = None) -> Change:
+    def fail(self, source: str, message: str | None, file: str | None = None) -> TaskChanges:
         """Report that a source cannot be read, which changes no task. None clears the report."""
         self._source_failures.pop(source, None)
         if message:
             self._source_failures[source] = Problem(file or source, None, None, message, SOURCE_KEY)
         return self.flush()
 
-    def drop(self, source: str) -> Change:
+    def drop(self, source: str) -> TaskChanges:
         """Remove a source, and its tasks."""
         self._source_failures.pop(source, None)
         return self.update(dict.fromkeys(self.units(source), ()))
 
-    def update(self, units: Mapping[Unit, Sequence[Entry]]) -> Change:
+    def update(self, units: Mapping[SourceUnit, Sequence[Entry]]) -> TaskChanges:
         """Take new entries for some units. A unit that is gone has none."""
         touched: dict[str, None] = {}
         for unit, entries in units.items():
@@ -153,7 +158,7 @@ class Reconciler:
             self._resolve(key)
         return self.flush()
 
-    def revise(self, tasks: Mapping[str, Task | None]) -> Change:
+    def replace_last_good(self, tasks: Mapping[str, Task | None]) -> TaskChanges:
         """Replace last good versions with ones built under new settings; None removes one."""
         for key, task in tasks.items():
             candidates = self._candidates.get(key, ())
@@ -165,13 +170,13 @@ class Reconciler:
             self._set_task(key, task)
         return self.flush()
 
-    def lacks(self, key: str, unit: Unit) -> bool:
+    def needs_last_good(self, key: str, unit: SourceUnit) -> bool:
         """Whether a remembered key's last good version may be needed, and so has to be built."""
         if key not in self.tasks or self._owners[key] != unit or key in self._duplicated:
             return True
         return bool(self._refused) and key in self._followers  # it may be the edit to blame
 
-    def units(self, source: str) -> list[Unit]:
+    def units(self, source: str) -> list[SourceUnit]:
         return [unit for unit in self._units.keys() | self._retained.keys() if unit[0] == source]
 
     def has_tasks(self, source: str) -> bool:
@@ -180,7 +185,7 @@ class Reconciler:
     def failing(self, source: str) -> bool:
         return source in self._source_failures
 
-    def owner(self, key: str) -> Unit:
+    def owner(self, key: str) -> SourceUnit:
         return self._owners[key]
 
     def problems(self) -> list[Problem]:
@@ -199,7 +204,7 @@ class Reconciler:
         found += _truncated(self._dependency_problems())
         return [_printable_problem(problem) for problem in found]
 
-    def _sole_retained_key(self, unit: Unit) -> str | None:
+    def _sole_retained_key(self, unit: SourceUnit) -> str | None:
         """The task that a unit's unreadable text must be about, if it held only one."""
         retained = self._retained.get(unit, ())
         return next(iter(retained)) if len(retained) == 1 and len(self._units[unit]) == 1 else None
@@ -215,7 +220,7 @@ class Reconciler:
                 reason += did_you_mean(reason.removeprefix(NO_SUCH_KEY), self.tasks)
             yield _problem_in(task, "after", reason)
 
-    def _record_unit(self, unit: Unit, entries: tuple[Entry, ...]) -> list[str]:
+    def _record_unit(self, unit: SourceUnit, entries: tuple[Entry, ...]) -> list[str]:
         """Store a unit's entries, and return the keys that must be resolved again."""
         earlier = self._units.pop(unit, ())
         old = list(self._retained.get(unit, ()))
@@ -244,7 +249,7 @@ class Reconciler:
         return new + old
 
     def _retain_vanished_keys(
-        self, unit: Unit, rejections: list[Rejected], old: list[str], new: list[str]
+        self, unit: SourceUnit, rejections: list[Rejected], old: list[str], new: list[str]
     ) -> None:
         """Keep the keys that vanish just as an entry turns unreadable, for as long as one is."""
         earlier = self._rejected.pop(unit, [])
@@ -259,13 +264,14 @@ class Reconciler:
                 self._retained[unit] = retained
 
     def _unattributed_rejections(
-        self, unit: Unit, rejections: Iterable[Rejected]
+        self, unit: SourceUnit, rejections: Iterable[Rejected]
     ) -> Counter[object]:
         """The rejections that are not known to be about one of the unit's loaded tasks."""
         return Counter(
             (entry.key, *(problem.message for problem in entry.problems))
             for entry in rejections
-            if not entry.sure and not (entry.key in self.tasks and self._owners[entry.key] == unit)
+            if not entry.key_is_certain
+            and not (entry.key in self.tasks and self._owners[entry.key] == unit)
         )
 
     def _resolve(self, key: str) -> None:
@@ -300,7 +306,7 @@ class Reconciler:
         else:
             self._set_task(key, entry)
 
-    def _priority(self, key: str, unit: Unit, entry: Entry) -> tuple[bool, ...]:
+    def _priority(self, key: str, unit: SourceUnit, entry: Entry) -> tuple[bool, ...]:
         """Sort key for entries with the same key; the least wins.
 
         A trusted source comes first, so that no other can keep a key from root. Then comes the
@@ -328,7 +334,7 @@ class Reconciler:
 
     def _keep_last_good(self, key: str, disable: bool) -> None:
         if disable and (task := self.tasks.get(key)) and task.enabled:
-            self._set_task(key, disabled(task))
+            self._set_task(key, as_disabled(task))
 
     def _set_task(self, key: str, task: Task | None) -> None:
         self._previous_versions.setdefault(key, self.tasks.get(key))
@@ -343,7 +349,7 @@ class Reconciler:
     def _exists(self, key: str) -> bool:
         return self._anything_exists or key in self._owners
 
-    def flush(self) -> Change:
+    def flush(self) -> TaskChanges:
         """Check the pending followers, and return what has changed since the last call."""
         self._refused = refused_edits(self._pending_followers, self.tasks, self._exists)
         for key, task in list(self._pending_followers.items()):
@@ -359,7 +365,7 @@ class Reconciler:
                     removed.append(key)
             elif new is not old and new != old:
                 updated.append(new)
-        return Change(updated, removed, self.problems())
+        return TaskChanges(updated, removed, self.problems())
 
     def _duplicate_problems(self, key: str) -> list[Problem]:
         entries = [entry for _, entry in self._candidates[key]]

@@ -9,14 +9,14 @@ from typing import Any
 
 HIDDEN = "(hidden)"
 
-Shown = tuple[Any, str]  # a value as written, and where
+ShownField = tuple[Any, str]  # a value as written, and where
 
 _USER_PASSWORD = re.compile(r"(://[^\s/:]*:)[^\s/]+@")
 _PASSWORD_OPTION = re.compile(r"([?&]password=)[^\s&\"'\\]+", re.IGNORECASE)
 _encode = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 
 
-def show(fields: Mapping[str, Shown]) -> str:
+def redacted_json(fields: Mapping[str, ShownField]) -> str:
     text = _encode(fields)
     return _encode(_in_each_text(fields)) if "://" in text else text
 

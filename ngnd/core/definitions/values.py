@@ -1,4 +1,4 @@
-"""The kinds of value that fields and settings take. Each reads a value and describes itself.
+"""The types of value that fields and settings take. Each reads a value and describes itself.
 
 No message here repeats text, which may be a secret: only numbers, durations and fixed words.
 """
@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from ngnd.core.definitions.blocks import Blank, Block, PartError
+from ngnd.core.definitions.located import FieldError, LocatedDict, YamlNull
 from ngnd.core.problem import InvalidError
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.units import MAX_DURATION_MS, parse_duration, parse_size
@@ -25,40 +25,40 @@ NO_BREAK_SPACE = "the line has a no-break space, as pasted text can; type a plai
 _MAX_CACHED_CHARS = 100  # longer values are seldom repeated
 
 # Fields, and the text with which YAML's null is a real value for them.
-_MEANINGFUL_BLANKS = (("cwd", "~"), ("description", ""))
+_MEANINGFUL_NULLS = (("cwd", "~"), ("description", ""))
 
 Schema = dict[str, Any]
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     """A type of value: the function that checks and converts it, and its JSON Schema."""
 
-    read: Callable[[Any, bool], Any]  # the value as written, and whether a person typed it
+    read: Callable[[Any, bool], Any]  # the value as written, and whether a person wrote it
     schema: Schema
 
-    def then(self, convert: Callable[[Any], Any]) -> Kind:
+    def then(self, convert: Callable[[Any], Any]) -> ValueType:
         """This type, with `convert` applied to each value that it reads."""
         read = self.read
-        return Kind(lambda raw, typed: convert(read(raw, typed)), self.schema)
+        return ValueType(lambda raw, handwritten: convert(read(raw, handwritten)), self.schema)
 
-    def remembered(self) -> Kind:
+    def cached(self) -> ValueType:
         """This type, with short values cached. Only for results that are immutable."""
         read = self.read
         read_cached = lru_cache(maxsize=256, typed=True)(read)
 
-        def read_maybe_cached(raw: Any, typed: bool) -> Any:
+        def read_maybe_cached(raw: Any, handwritten: bool) -> Any:
             is_small = type(raw) is int or (type(raw) is str and len(raw) <= _MAX_CACHED_CHARS)
-            return read_cached(raw, typed) if is_small else read(raw, typed)
+            return read_cached(raw, handwritten) if is_small else read(raw, handwritten)
 
-        return Kind(read_maybe_cached, self.schema)
+        return ValueType(read_maybe_cached, self.schema)
 
 
 # Returns an equal value that was seen lately, so that thousands of tasks hold one copy of it.
-shared: Callable[[Any], Any] = lru_cache(maxsize=512)(lambda value: value)
+intern_value: Callable[[Any], Any] = lru_cache(maxsize=512)(lambda value: value)
 
 
-def is_blank(raw: object) -> bool:
-    return raw is None or type(raw) is Blank
+def is_null(raw: object) -> bool:
+    return raw is None or type(raw) is YamlNull
 
 
 _TYPE_NAMES = {
@@ -79,10 +79,10 @@ def _describe_type(raw: object) -> str:
     return "this"
 
 
-def text(raw: object, typed: bool = True, limit: int = MAX_TEXT_BYTES) -> str:
+def text(raw: object, handwritten: bool = True, limit: int = MAX_TEXT_BYTES) -> str:
     """Any text. A whole number is taken as its digits."""
     if type(raw) is str and len(raw) <= _MAX_CACHED_CHARS and raw.isprintable():
-        return shared(raw)  # type: ignore[no-any-return]
+        return intern_value(raw)  # type: ignore[no-any-return]
     if type(raw) is int and abs(raw) < 1 << 64:
         return str(raw)
     if not isinstance(raw, str):
@@ -98,7 +98,7 @@ def text(raw: object, typed: bool = True, limit: int = MAX_TEXT_BYTES) -> str:
     return str(raw)
 
 
-def line(raw: object, typed: bool = True) -> str:
+def line(raw: object, handwritten: bool = True) -> str:
     """Text on one line, not empty."""
     value = text(raw, limit=8192)
     if not value.strip():
@@ -112,7 +112,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
-def flag(raw: object, typed: bool = True) -> bool:
+def flag(raw: object, handwritten: bool = True) -> bool:
     if isinstance(raw, str | int) and (word := str(raw).strip().lower()) in _BOOLEANS:
         return _BOOLEANS[word]
     raise InvalidError("must be true or false")
@@ -126,35 +126,35 @@ def _as_integer(raw: object) -> int | None:
     return raw if type(raw) is int and abs(raw) < 10**18 else None
 
 
-def integer(minimum: int, maximum: int) -> Kind:
-    def read(raw: object, typed: bool) -> int:
+def integer(minimum: int, maximum: int) -> ValueType:
+    def read(raw: object, handwritten: bool) -> int:
         if (number := _as_integer(raw)) is None or not minimum <= number <= maximum:
             raise InvalidError(f"must be a whole number from {minimum} to {maximum}")
         return number
 
-    return Kind(read, {"type": "integer", "minimum": minimum, "maximum": maximum})
+    return ValueType(read, {"type": "integer", "minimum": minimum, "maximum": maximum})
 
 
 def _quantity(
     parse: Callable[[str], int], units: str, range_error: Callable[[int], str | None]
-) -> Kind:
+) -> ValueType:
     """A number with its unit, or in a row a bare one. `units` are those that errors suggest."""
 
-    def read(raw: object, typed: bool) -> int:
+    def read(raw: object, handwritten: bool) -> int:
         amount = _as_integer(raw)
         if amount is None:
             amount = parse(line(raw).strip())
-        elif typed and amount > 0:
+        elif handwritten and amount > 0:
             advice = " or ".join(f"{amount}{unit}" for unit in units)
             raise InvalidError(f"{amount} has no unit; write {advice}")
         if message := range_error(amount):
             raise InvalidError(message)
         return amount
 
-    return Kind(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"}).remembered()
+    return ValueType(read, {"type": "string", "pattern": r"^\s*[0-9.]+\s*[A-Za-z]"}).cached()
 
 
-def duration(minimum: int = 1) -> Kind:
+def duration(minimum: int = 1) -> ValueType:
     def range_error(millis: int) -> str | None:
         return (
             None
@@ -165,7 +165,7 @@ def duration(minimum: int = 1) -> Kind:
     return _quantity(parse_duration, "sm", range_error)
 
 
-def size(minimum: int, maximum: int = 1 << 60) -> Kind:
+def size(minimum: int, maximum: int = 1 << 60) -> ValueType:
     def range_error(count: int) -> str | None:
         if count < minimum:
             return f"must be at least {minimum:,} bytes"
@@ -174,31 +174,33 @@ def size(minimum: int, maximum: int = 1 << 60) -> Kind:
     return _quantity(parse_size, "MG", range_error)
 
 
-def choice(*words: str) -> Kind:
+def choice(*words: str) -> ValueType:
     """One of a few words, in any letter case."""
     known = {word.lower(): word for word in words}
 
-    def read(raw: object, typed: bool) -> str:
+    def read(raw: object, handwritten: bool) -> str:
         word = raw.strip().lower() if isinstance(raw, str) else ""
         if word not in known:
             listed = f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else words[0]
             raise InvalidError(f"must be {listed}{did_you_mean(word, words)}")
         return known[word]
 
-    return Kind(read, {"enum": list(words)})
+    return ValueType(read, {"enum": list(words)})
 
 
-def or_none(kind: Kind) -> Kind:
+def or_none(kind: ValueType) -> ValueType:
     """`kind`, or the word `none`, which is read as None and so overrides a default."""
 
-    def read(raw: object, typed: bool) -> Any:
+    def read(raw: object, handwritten: bool) -> Any:
         is_none = isinstance(raw, str) and raw.strip().lower() == "none"
-        return None if is_none else kind.read(raw, typed)
+        return None if is_none else kind.read(raw, handwritten)
 
-    return Kind(read, {"anyOf": [kind.schema, {"const": "none"}]})
+    return ValueType(read, {"anyOf": [kind.schema, {"const": "none"}]})
 
 
-def items(kind: Kind, raw: Any, typed: bool, maximum: int = MAX_ITEMS) -> tuple[Any, ...]:
+def items(
+    kind: ValueType, raw: Any, handwritten: bool, maximum: int = MAX_ITEMS
+) -> tuple[Any, ...]:
     """Read a list whose items are all of one type."""
     if not isinstance(raw, (list, tuple)):
         raise InvalidError(f"needs a list, not {_describe_type(raw)}; write it as [a, b]")
@@ -207,21 +209,21 @@ def items(kind: Kind, raw: Any, typed: bool, maximum: int = MAX_ITEMS) -> tuple[
     found = []
     try:
         for item in raw:
-            found.append(kind.read(item, typed))
+            found.append(kind.read(item, handwritten))
     except InvalidError as error:
-        raise PartError.below(len(found), error) from None
+        raise FieldError.below(len(found), error) from None
     return tuple(found)
 
 
-def some(kind: Kind) -> Kind:
+def one_or_many(kind: ValueType) -> ValueType:
     """One value or a list of them, read as a tuple without duplicates."""
 
-    def read(raw: object, typed: bool) -> tuple[Any, ...]:
+    def read(raw: object, handwritten: bool) -> tuple[Any, ...]:
         if isinstance(raw, list | tuple):
-            return tuple(dict.fromkeys(items(kind, raw, typed)))
-        return (kind.read(raw, typed),)
+            return tuple(dict.fromkeys(items(kind, raw, handwritten)))
+        return (kind.read(raw, handwritten),)
 
-    return Kind(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema}]})
+    return ValueType(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema}]})
 
 
 def not_empty(values: Collection[Any]) -> Collection[Any]:
@@ -230,28 +232,28 @@ def not_empty(values: Collection[Any]) -> Collection[Any]:
     return values
 
 
-def either(plain: Kind, mapping: Kind) -> Kind:
+def either(plain: ValueType, mapping: ValueType) -> ValueType:
     """A short form, or a mapping that spells it out."""
 
-    def read(raw: object, typed: bool) -> Any:
-        return (mapping if isinstance(raw, dict) else plain).read(raw, typed)
+    def read(raw: object, handwritten: bool) -> Any:
+        return (mapping if isinstance(raw, dict) else plain).read(raw, handwritten)
 
-    return Kind(read, {"anyOf": [plain.schema, mapping.schema]})
+    return ValueType(read, {"anyOf": [plain.schema, mapping.schema]})
 
 
-def read_nested(name: str | int, kind: Kind, raw: object, typed: bool) -> Any:
+def read_nested(name: str | int, kind: ValueType, raw: object, handwritten: bool) -> Any:
     """Read a value that is inside another, adding `name` to any error's path."""
     try:
-        return kind.read(raw, typed)
+        return kind.read(raw, handwritten)
     except InvalidError as error:
-        raise PartError.below(name, error) from None
+        raise FieldError.below(name, error) from None
 
 
-def duplicate_name_errors(raw: object) -> Iterator[PartError]:
-    if isinstance(raw, Block) and raw.repeats:
+def duplicate_name_errors(raw: object) -> Iterator[FieldError]:
+    if isinstance(raw, LocatedDict) and raw.repeats:
         for name, again in raw.repeats.items():
             where = f", on lines {raw.lines[name]} and {again}" if again else ""
-            yield PartError(_path_if_safe(name), f"is given twice{where}; keep one", again or None)
+            yield FieldError(_path_if_safe(name), f"is given twice{where}; keep one", again or None)
 
 
 def _path_if_safe(name: object) -> tuple[str, ...]:
@@ -261,27 +263,27 @@ def _path_if_safe(name: object) -> tuple[str, ...]:
 
 def unknown_name_error(
     raw: object, name: object, known: Collection[str], hint: str = ""
-) -> PartError:
-    at = raw.lines.get(str(name)) if isinstance(raw, Block) else None
+) -> FieldError:
+    at = raw.lines.get(str(name)) if isinstance(raw, LocatedDict) else None
     if "\xa0" in str(name):
-        return PartError((), NO_BREAK_SPACE, at)
+        return FieldError((), NO_BREAK_SPACE, at)
     if not _path_if_safe(name):
-        return PartError((), "this is not a known name; write `name: value`, with a space", at)
+        return FieldError((), "this is not a known name; write `name: value`, with a space", at)
     hint = hint or did_you_mean(str(name), known) or f"; there are {', '.join(known)}"
-    return PartError(_path_if_safe(name), f"is not known{hint}", at)
+    return FieldError(_path_if_safe(name), f"is not known{hint}", at)
 
 
-def read_field(name: str, kind: Kind, raw: object, typed: bool) -> Any:
+def read_field(name: str, kind: ValueType, raw: object, handwritten: bool) -> Any:
     """Read the value of a named field, which must not be blank."""
-    if is_blank(raw) and (name, raw) not in _MEANINGFUL_BLANKS:
-        raise PartError((name,), "has no value; give it one, or leave it out")
-    return read_nested(name, kind, raw, typed)
+    if is_null(raw) and (name, raw) not in _MEANINGFUL_NULLS:
+        raise FieldError((name,), "has no value; give it one, or leave it out")
+    return read_nested(name, kind, raw, handwritten)
 
 
-def record(parts: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
+def record(parts: Mapping[str, ValueType], required: Collection[str] = ()) -> ValueType:
     """A mapping with fixed names. In a row, null is the same as leaving a name out."""
 
-    def read(raw: object, typed: bool) -> dict[str, Any]:
+    def read(raw: object, handwritten: bool) -> dict[str, Any]:
         if not isinstance(raw, dict):
             raise InvalidError(f"needs a mapping of {', '.join(parts)}; not {_describe_type(raw)}")
         for error in duplicate_name_errors(raw):
@@ -290,33 +292,35 @@ def record(parts: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
         for name, value in raw.items():
             if name not in parts:
                 raise unknown_name_error(raw, name, parts)
-            if typed or value is not None:
-                values[name] = read_field(name, parts[name], value, typed)
+            if handwritten or value is not None:
+                values[name] = read_field(name, parts[name], value, handwritten)
         for name in required:
             if name not in values:
-                raise PartError((), f"needs `{name}`", getattr(raw, "line", None))
+                raise FieldError((), f"needs `{name}`", getattr(raw, "line", None))
         return values
 
     schema = {"type": "object", "additionalProperties": False, "required": list(required)}
-    return Kind(read, schema | {"properties": {name: kind.schema for name, kind in parts.items()}})
+    return ValueType(
+        read, schema | {"properties": {name: kind.schema for name, kind in parts.items()}}
+    )
 
 
-def variants(records: Mapping[str, Kind]) -> Kind:
+def variants(records: Mapping[str, ValueType]) -> ValueType:
     """A mapping whose `type` says which record it is."""
     types = choice(*records)
 
-    def read(raw: object, typed: bool) -> Any:
+    def read(raw: object, handwritten: bool) -> Any:
         if not isinstance(raw, dict) or "type" not in raw:
             raise InvalidError(f"needs a mapping with a `type`: {', '.join(records)}")
-        return records[read_nested("type", types, raw["type"], typed)].read(raw, typed)
+        return records[read_nested("type", types, raw["type"], handwritten)].read(raw, handwritten)
 
-    return Kind(read, {"anyOf": [kind.schema for kind in records.values()]})
+    return ValueType(read, {"anyOf": [kind.schema for kind in records.values()]})
 
 
-def named(pattern: str, rule: str, kind: Kind) -> Kind:
+def mapping(pattern: str, rule: str, kind: ValueType) -> ValueType:
     """A mapping whose names are the user's own."""
 
-    def read(raw: object, typed: bool) -> dict[str, Any]:
+    def read(raw: object, handwritten: bool) -> dict[str, Any]:
         if not isinstance(raw, dict):
             raise InvalidError(f"needs a mapping, not {_describe_type(raw)}; write NAME: value")
         if len(raw) > MAX_ITEMS:
@@ -324,19 +328,21 @@ def named(pattern: str, rule: str, kind: Kind) -> Kind:
         for error in duplicate_name_errors(raw):
             raise error
         for name, value in raw.items():
-            at = raw.lines.get(name) if isinstance(raw, Block) else None
+            at = raw.lines.get(name) if isinstance(raw, LocatedDict) else None
             if not isinstance(name, str) or not re.fullmatch(pattern, name):
-                raise PartError((), f"a name may have only {rule}; write NAME: value", at)
-            if value is None or (is_blank(value) and not value):
+                raise FieldError((), f"a name may have only {rule}; write NAME: value", at)
+            if value is None or (is_null(value) and not value):
                 advice = 'quote a value that has , or # in it, and write "" for an empty one'
-                raise PartError((), f"a name has no value; {advice}", at)
-        return {text(name): read_nested(name, kind, value, typed) for name, value in raw.items()}
+                raise FieldError((), f"a name has no value; {advice}", at)
+        return {
+            text(name): read_nested(name, kind, value, handwritten) for name, value in raw.items()
+        }
 
     schema = {"type": "object", "propertyNames": {"pattern": f"^{pattern}$"}}
-    return Kind(read, schema | {"additionalProperties": kind.schema})
+    return ValueType(read, schema | {"additionalProperties": kind.schema})
 
 
-def web_url(raw: object, typed: bool = True) -> str:
+def web_url(raw: object, handwritten: bool = True) -> str:
     url = line(raw).strip()
     try:
         parts = urlsplit(re.sub(r"\$\{\w+\}", "1", url))
@@ -348,7 +354,7 @@ def web_url(raw: object, typed: bool = True) -> str:
     return url
 
 
-def _header_value(raw: object, typed: bool) -> str:
+def _header_value(raw: object, handwritten: bool) -> str:
     value = text(raw, limit=16_384).strip()
     if not re.fullmatch(r"[\t -~]*", value):
         raise InvalidError("may have only ASCII on one line; encode the rest")
@@ -356,11 +362,11 @@ def _header_value(raw: object, typed: bool) -> str:
 
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
-TEXT = Kind(text, _SCALAR)
-LONG_TEXT = Kind(lambda raw, typed: text(raw, limit=MAX_LONG_TEXT_BYTES), _SCALAR)
-LINE = Kind(line, {"type": "string", "minLength": 1})
-FLAG = Kind(flag, {"type": "boolean"}).remembered()
-URL = Kind(web_url, {"type": "string", "pattern": "^https?://"})
-HEADERS = named(
-    r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,200}", "letters, digits and -", Kind(_header_value, _SCALAR)
+TEXT = ValueType(text, _SCALAR)
+LONG_TEXT = ValueType(lambda raw, handwritten: text(raw, limit=MAX_LONG_TEXT_BYTES), _SCALAR)
+LINE = ValueType(line, {"type": "string", "minLength": 1})
+FLAG = ValueType(flag, {"type": "boolean"}).cached()
+URL = ValueType(web_url, {"type": "string", "pattern": "^https?://"})
+HEADERS = mapping(
+    r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,200}", "letters, digits and -", ValueType(_header_value, _SCALAR)
 )

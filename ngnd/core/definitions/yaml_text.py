@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent
 
-from ngnd.core.definitions.blocks import Blank, Block
 from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
+from ngnd.core.definitions.located import LocatedDict, YamlNull
 from ngnd.core.definitions.values import NO_BREAK_SPACE
 from ngnd.core.problem import Problem
 
@@ -36,16 +36,16 @@ _QUOTE_ADVICE = "put the value in quotes"
 def yaml_definitions(data: bytes, file: str, key: str) -> list[Definition]:
     """The definitions in a YAML file. One that is alone in the file has `key` by default."""
     try:
-        parts = documents(data, file)
+        parts = yaml_documents(data, file)
     except DefinitionError as error:
         # Whoever is stopping a task in a hurry should not have to fix its file first.
         stated = _ENABLED.findall(data)
         error.fields = {"enabled": stated[-1].decode()} if stated else {}
         raise
-    found: list[Block] = []
+    found: list[LocatedDict] = []
     for line, document in parts:
         for item in document if isinstance(document, list) else [document]:
-            if not isinstance(item, Block):
+            if not isinstance(item, LocatedDict):
                 raise file_error(
                     file, line, "this is not a task; write lines such as `schedule: ...`"
                 )
@@ -54,7 +54,7 @@ def yaml_definitions(data: bytes, file: str, key: str) -> list[Definition]:
     return [Definition(block, file, block.line, fallback, True) for block in found]
 
 
-def documents(data: bytes, file: str) -> list[tuple[int, Any]]:
+def yaml_documents(data: bytes, file: str) -> list[tuple[int, Any]]:
     """Each document that holds anything, with its first line."""
     found = []
     try:
@@ -62,7 +62,7 @@ def documents(data: bytes, file: str) -> list[tuple[int, Any]]:
         while (event := reader.next_event()) is not None:
             if isinstance(event, yaml.DocumentStartEvent):
                 first = reader.next_event()
-                if not isinstance(value := reader.read_value(first, 0), Blank):
+                if not isinstance(value := reader.read_value(first, 0), YamlNull):
                     found.append((first.start_mark.line + 1, value))
     except yaml.YAMLError as error:
         raise DefinitionError([_explain_syntax_error(error, data, file)]) from None
@@ -95,7 +95,7 @@ class _YamlReader:
             value = event.value
             self.char_count = char_count + len(value)
             if value in _BLANKS and not event.style:
-                value = Blank(value)
+                value = YamlNull(value)
         elif depth >= MAX_DEPTH:
             raise self._error_at(event, _TOO_DEEP)
         elif kind is MappingStartEvent:
@@ -112,8 +112,8 @@ class _YamlReader:
             )
         return value
 
-    def _read_mapping(self, start: Any, depth: int) -> Block:
-        block, merged, next_event = Block(start.start_mark.line + 1), [], self.next_event
+    def _read_mapping(self, start: Any, depth: int) -> LocatedDict:
+        block, merged, next_event = LocatedDict(start.start_mark.line + 1), [], self.next_event
         while type(event := next_event()) is not MappingEndEvent:
             name = self.read_value(event, depth)
             if not isinstance(name, str):
@@ -124,7 +124,7 @@ class _YamlReader:
                 continue
             others = value if isinstance(value, list) else [value]
             merged += others
-            if not all(isinstance(other, Block) for other in others):
+            if not all(isinstance(other, LocatedDict) for other in others):
                 raise self._error_at(event, "<< needs a mapping, or a list of them")
         for other in merged:
             block.repeats = block.repeats or other.repeats

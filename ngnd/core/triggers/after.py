@@ -21,7 +21,7 @@ class AfterTrigger(Trigger):
     __slots__ = ("keys",)
     field = TriggerField(
         "after",
-        v.some(KEY).then(v.not_empty),
+        v.one_or_many(KEY).then(v.not_empty),
         "Tasks that must all succeed first, in place of a schedule",
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
-    from ngnd.core.definitions.values import Kind
+    from ngnd.core.definitions.values import ValueType
     from ngnd.core.run import Run, RunCause, TaskState
     from ngnd.core.timing import Calendar, Instant, Millis
 
@@ -16,7 +16,7 @@ class TriggerField(NamedTuple):
     """The field of a definition in which a trigger is written. Several kinds may share one."""
 
     name: str
-    kind: Kind
+    kind: ValueType
     summary: str
     aliases: tuple[str, ...] = ()
 

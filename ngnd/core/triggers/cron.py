@@ -14,13 +14,13 @@ from ngnd.core.definitions import values as v
 from ngnd.core.triggers.base import Trigger, TriggerField
 
 
-def _read_schedule(raw: object, typed: bool) -> str:
+def _read_schedule(raw: object, handwritten: bool) -> str:
     return " ".join(v.text(raw, limit=MAX_EXPRESSION_CHARS).split())
 
 
 SCHEDULE_FIELD = TriggerField(
     "schedule",
-    v.Kind(_read_schedule, v.LINE.schema),
+    v.ValueType(_read_schedule, v.LINE.schema),
     "A cron expression, @reboot or @manual",
     aliases=("expression", "timing"),
 )

@@ -30,7 +30,7 @@ _INTERVAL = v.duration(_MIN_INTERVAL_MS)
 _LONG_FORM = v.record({"interval": _INTERVAL, "from": v.choice("start", "end")}, ["interval"])
 EVERY_FIELD = TriggerField(
     "every",
-    v.either(_INTERVAL.then(EveryValue), _LONG_FORM.then(_from_long_form)).remembered(),
+    v.either(_INTERVAL.then(EveryValue), _LONG_FORM.then(_from_long_form)).cached(),
     "An interval, in place of a schedule",
 )
 

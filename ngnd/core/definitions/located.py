@@ -10,7 +10,7 @@ from ngnd.core.problem import InvalidError, Problem
 ValuePath = Sequence[str | int]  # the names and list indexes that lead to a value in a definition
 
 
-class Block(dict[str, Any]):
+class LocatedDict(dict[str, Any]):
     """A mapping from a file, which knows the line of each name."""
 
     __slots__ = ("line", "lines", "repeats")
@@ -30,13 +30,13 @@ class Block(dict[str, Any]):
         self[name] = value
 
 
-class Blank(str):
+class YamlNull(str):
     """A YAML null (`null`, `~` or no value at all) that keeps its text, as `cwd: ~` needs."""
 
     __slots__ = ()
 
 
-class PartError(InvalidError):
+class FieldError(InvalidError):
     """An invalid value, with the path that leads to it inside its definition."""
 
     def __init__(self, path: ValuePath, message: str, line: int | None = None) -> None:
@@ -44,9 +44,9 @@ class PartError(InvalidError):
         self.path, self.line = tuple(path), line
 
     @classmethod
-    def below(cls, name: str | int, error: InvalidError) -> PartError:
+    def below(cls, name: str | int, error: InvalidError) -> FieldError:
         """The same error, as seen from the mapping or list that has the value under `name`."""
-        if isinstance(error, PartError):
+        if isinstance(error, FieldError):
             return cls((name, *error.path), str(error), error.line)
         return cls((name,), str(error))
 
@@ -55,7 +55,7 @@ class PartError(InvalidError):
         for step in self.path:
             if isinstance(top, list) and isinstance(step, int):
                 top = top[step]
-            elif isinstance(top, Block) and isinstance(step, str):
+            elif isinstance(top, LocatedDict) and isinstance(step, str):
                 line, top = top.lines.get(step) or line, top.get(step)
         field = ".".join(step for step in self.path if isinstance(step, str))
         return Problem(file, self.line or line, field or None, str(self), key)
