@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ngnd.runtime.locks import LockBusyError as LockBusyError
     from ngnd.runtime.queue.job import Job as Job
     from ngnd.runtime.queue.queue import Queue as Queue
-    from ngnd.runtime.queue.shift import Handle as Handle
+    from ngnd.runtime.queue.session import Handle as Handle
     from ngnd.runtime.queue.work import Summary as Summary
     from ngnd.runtime.registry import Registry as Registry
     from ngnd.sources.folder import FolderParser as FolderParser
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from ngnd.sources.rows import RowParser as RowParser
     from ngnd.sources.sqlite import SqliteSource as SqliteSource
 else:  # hidden from type checkers, which would otherwise accept any name
-    _HOMES = {
+    _EXPORTS_BY_MODULE = {
         "core.problem": "InvalidError RefusedError",
         "embed.background": "BackgroundSchedule",
         "embed.hooks": "Hook LoggerHook",
@@ -51,7 +51,7 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "runtime.locks": "LockBusyError",
         "runtime.queue.job": "Job",
         "runtime.queue.queue": "Queue",
-        "runtime.queue.shift": "Handle",
+        "runtime.queue.session": "Handle",
         "runtime.queue.work": "Summary",
         "runtime.registry": "Registry",
         "sources.folder": "FolderParser FolderSource",
@@ -61,12 +61,12 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "sources.rows": "RowParser",
         "sources.sqlite": "SqliteSource",
     }
-    __all__ = [name for names in _HOMES.values() for name in names.split()]
+    __all__ = [name for names in _EXPORTS_BY_MODULE.values() for name in names.split()]
 
     def __getattr__(name):
-        for home, names in _HOMES.items():
+        for module, names in _EXPORTS_BY_MODULE.items():
             if name in names.split():
-                return getattr(__import__(f"ngnd.{home}", fromlist=[name]), name)
+                return getattr(__import__(f"ngnd.{module}", fromlist=[name]), name)
         raise AttributeError(f"module 'ngnd' has no attribute {name!r}")
 
     def __dir__():

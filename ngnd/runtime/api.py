@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from http.client import HTTPResponse
 
     from ngnd.core.messages import JobContext, Message
-    from ngnd.runtime.channel import Channel
+    from ngnd.runtime.supervisor_client import SupervisorClient
 
 MAX_KEPT_BYTES = 64 << 10  # of the response's body
 _READ_BYTES = 64 << 10
@@ -28,12 +28,12 @@ _URL_SYNTAX = "%/:@!$&'()*+,;=?[]"
 _UNSENDABLE = "the request cannot be sent: look for a line break or a stray sign in url and headers"
 
 
-class ApiTarget:
+class ApiRunner:
     """Builds an api target's request before the tick; `run` sends it and reports the outcome."""
 
-    def __init__(self, context: JobContext, channel: Channel) -> None:
-        self._channel = channel
-        self._secrets = channel.secrets
+    def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
+        self._supervisor = supervisor
+        self._secrets = supervisor.secrets
         self._unknown_names: set[str] = set()
         self._request: HttpRequest | ValueError
         try:
@@ -44,8 +44,10 @@ class ApiTarget:
     def run(self) -> int:
         outcome = self._send()
         for name in sorted(self._unknown_names):
-            self._channel.log("warning", f"${{{name}}} was sent as written: it is not in secrets")
-        self._channel.send({"op": "outcome", **outcome})
+            self._supervisor.log(
+                "warning", f"${{{name}}} was sent as written: it is not in secrets"
+            )
+        self._supervisor.send({"op": "outcome", **outcome})
         return 0 if outcome["status"] == "success" else 1
 
     def _send(self) -> Message:
@@ -115,7 +117,7 @@ class ApiTarget:
         text = body.decode(errors="replace")
         if size > MAX_KEPT_BYTES:
             warning = f"kept the first {MAX_KEPT_BYTES} of {size} bytes of response"
-            self._channel.log("warning", warning)
+            self._supervisor.log("warning", warning)
             return self._drop_partial_secret(text)
         if response.headers.get_content_type().endswith("json"):
             with contextlib.suppress(ValueError, RecursionError):

@@ -1,14 +1,14 @@
-"""The program that a Python, api or handler job starts as. Any Python may run it, by its path."""
+"""The entry point of a Python, api or handler job. It is run by its path, by any interpreter."""
 
 import gc
 import os
 import sys
 
-OLDEST = (3, 9)
+OLDEST_PYTHON = (3, 9)
 
 
 def import_package() -> None:
-    """Load this copy of ngnd, and leave neither it nor its neighbours on the path."""
+    """Import this copy of ngnd, without leaving the folder that holds it on `sys.path`."""
     here = os.path.dirname(os.path.abspath(__file__))
     path = [entry for entry in sys.path if entry not in (here, os.path.realpath(here))]
     sys.path[:] = [os.path.dirname(os.path.dirname(here)), *path]
@@ -17,9 +17,9 @@ def import_package() -> None:
 
 
 if __name__ == "__main__":
-    if sys.version_info < OLDEST:
+    if sys.version_info < OLDEST_PYTHON:
         sys.exit(sys.executable + " is too old: ngnd runs tasks on Python 3.9 or later")
-    gc.disable()  # until all is loaded, which leaves little garbage
+    gc.disable()  # imports make little garbage; main enables it again
     import_package()
     from ngnd.runtime.main import main
 

@@ -7,21 +7,21 @@ import time
 from _thread import allocate_lock
 
 from ngnd.core.messages import MAX_NAME, MAX_VALUE
-from ngnd.runtime.slot import LEASE, LOCK_TTL, RunInfo, millis, now
+from ngnd.runtime.run_info import LEASE, LOCK_TTL, RunInfo, duration_ms, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, MutableMapping
 
     from ngnd.core.messages import JobContext
-    from ngnd.runtime.channel import Channel
     from ngnd.runtime.database import Database, TaskDatabase
     from ngnd.runtime.locks import Lock
     from ngnd.runtime.queue.queue import Queue
-    from ngnd.runtime.slot import Duration
+    from ngnd.runtime.run_info import Duration
+    from ngnd.runtime.supervisor_client import SupervisorClient
 
 
-def _text(value: object, what: str, limit: int = MAX_NAME) -> str:
+def _checked_text(value: object, what: str, limit: int = MAX_NAME) -> str:
     if not isinstance(value, str):
         raise TypeError(
             f"{what} must be a string, not {type(value).__name__}; use str or json.dumps"
@@ -32,11 +32,11 @@ def _text(value: object, what: str, limit: int = MAX_NAME) -> str:
     return value
 
 
-class Log:
+class TaskLog:
     """Lines for the run's log. Several values are joined by spaces, as by `print`."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, supervisor: SupervisorClient) -> None:
+        self._supervisor = supervisor
 
     def info(self, *values: object) -> None:
         self._write("info", values)
@@ -48,24 +48,24 @@ class Log:
         self._write("error", values)
 
     def _write(self, status: str, values: tuple[object, ...]) -> None:
-        self._channel.log(status, " ".join(map(str, values)))
+        self._supervisor.log(status, " ".join(map(str, values)))
 
 
 class Stopwatch:
     """Call it, or leave its `with` block, to record the time since it was started."""
 
-    def __init__(self, channel: Channel, label: str) -> None:
-        self._channel = channel
+    def __init__(self, supervisor: SupervisorClient, label: str) -> None:
+        self._supervisor = supervisor
         self._record = {"op": "timing", "label": label, "started_at": now()}
-        self._elapsed: float | None = None
+        self._elapsed_ms: float | None = None
         self._start = time.perf_counter()
 
     def __call__(self) -> float:
         """Returns the milliseconds measured. Only the first call records them."""
-        if self._elapsed is None:
-            self._elapsed = round((time.perf_counter() - self._start) * 1000, 3)
-            self._channel.send({**self._record, "duration_ms": self._elapsed})
-        return self._elapsed
+        if self._elapsed_ms is None:
+            self._elapsed_ms = round((time.perf_counter() - self._start) * 1000, 3)
+            self._supervisor.send({**self._record, "duration_ms": self._elapsed_ms})
+        return self._elapsed_ms
 
     def __enter__(self) -> Stopwatch:
         return self
@@ -75,62 +75,66 @@ class Stopwatch:
 
 
 class Timings:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    """`ctx.timing`: measures named parts of a run, for its history."""
+
+    def __init__(self, supervisor: SupervisorClient) -> None:
+        self._supervisor = supervisor
 
     def start(self, label: str) -> Stopwatch:
-        return Stopwatch(self._channel, _text(label, "a timing's label"))
+        return Stopwatch(self._supervisor, _checked_text(label, "a timing's label"))
 
 
-class KeyValues:
-    """Strings that the task keeps between runs."""
+class KeyValueStore:
+    """`ctx.kv`: strings that the task keeps between runs."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, supervisor: SupervisorClient) -> None:
+        self._supervisor = supervisor
 
     def get(self, key: str, default: str | None = None) -> str | None:
-        request = self._channel.ask({"op": "kv_get", "key": _text(key, "a key")})
-        value: str | None = self._channel.answer(request)
+        request = self._supervisor.ask({"op": "kv_get", "key": _checked_text(key, "a key")})
+        value: str | None = self._supervisor.answer(request)
         return default if value is None else value
 
     def set(self, key: str, value: str) -> None:
-        self._store(key, _text(value, "a value", MAX_VALUE))
+        self._store(key, _checked_text(value, "a value", MAX_VALUE))
 
     def delete(self, key: str) -> None:
         self._store(key, None)
 
     def _store(self, key: str, value: str | None) -> None:
-        _text(key, "a key")
-        for name, secret in self._channel.secrets.items():
+        _checked_text(key, "a key")
+        for name, secret in self._supervisor.secrets.items():
             if secret and (secret in key or secret in (value or "")):
                 raise ValueError(f"ctx.kv is part of the history, so it may not hold {name}")
-        self._channel.send({"op": "kv_set", "key": key, "value": value})
+        self._supervisor.send({"op": "kv_set", "key": key, "value": value})
 
 
-class Meta:
-    def __init__(self, brief: JobContext) -> None:
-        self.key: str = brief["task"]
-        self.description: str = brief["description"]
-        self.file: str = brief["target"]["path"]
-        self.data_folder: str = brief["data_folder"]
-        self.attempt: int = brief["attempt"]
-        self.trigger: str = brief["trigger"]
+class TaskMeta:
+    """`ctx.meta`: facts about the task, and about why this run was started."""
+
+    def __init__(self, context: JobContext) -> None:
+        self.key: str = context["task"]
+        self.description: str = context["description"]
+        self.file: str = context["target"]["path"]
+        self.data_folder: str = context["data_folder"]
+        self.attempt: int = context["attempt"]
+        self.trigger: str = context["trigger"]
 
 
 class TaskContext:
     """What a task can use: see ngn-tasks(7)."""
 
-    def __init__(self, brief: JobContext, channel: Channel) -> None:
-        self.log: Log = Log(channel)
-        self.timing: Timings = Timings(channel)
-        self.kv: KeyValues = KeyValues(channel)
+    def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
+        self.log: TaskLog = TaskLog(supervisor)
+        self.timing: Timings = Timings(supervisor)
+        self.kv: KeyValueStore = KeyValueStore(supervisor)
         self.env: MutableMapping[str, str] = os.environ
-        self.meta: Meta = Meta(brief)
-        self.run: RunInfo = RunInfo(brief)
-        self._channel = channel
-        self._database = brief["database"]
+        self.meta: TaskMeta = TaskMeta(context)
+        self.run: RunInfo = RunInfo(context)
+        self._supervisor = supervisor
+        self._database_name = context["database"]
         self._sqlite: TaskDatabase | None = None
-        self._opening = allocate_lock()
+        self._open_lock = allocate_lock()
 
     @property
     def sqlite(self) -> TaskDatabase:
@@ -138,19 +142,23 @@ class TaskContext:
         if self._sqlite is None:
             from ngnd.runtime.database import TaskDatabase
 
-            with self._opening:
-                self._sqlite = self._sqlite or TaskDatabase(self.meta.data_folder, self._database)
+            with self._open_lock:
+                self._sqlite = self._sqlite or TaskDatabase(
+                    self.meta.data_folder, self._database_name
+                )
         return self._sqlite
 
     def lock(self, name: str, wait: bool | Duration = True, ttl: Duration = LOCK_TTL) -> Lock:
         """A named lock, for `with` or `async with`. Entering it may raise LockBusyError."""
         from ngnd.runtime.locks import Lock
 
-        if not _text(name, "a lock's name"):
+        if not _checked_text(name, "a lock's name"):
             raise ValueError("a lock's name is empty")
-        millis(ttl, "ttl")  # only checked: a dead holder's lock is freed at once
-        patience = None if wait is True else millis(wait or 0, "wait")
-        return Lock(self._channel, self.run, name, patience)
+        duration_ms(ttl, "ttl")  # only checked: a dead holder's lock is freed at once
+        wait_ms = (
+            None if wait is True else duration_ms(wait or 0, "wait")
+        )  # None: until the deadline
+        return Lock(self._supervisor, self.run, name, wait_ms)
 
     def queue(
         self,
@@ -165,16 +173,18 @@ class TaskContext:
 
         return Queue(
             self.sqlite if db is None else db,
-            _text(name, "a queue's name"),
+            _checked_text(name, "a queue's name"),
             self.run,
-            self._channel.log,
+            self._supervisor.log,
             max_attempts=max_attempts,
             backoff=backoff,
             lease=lease,
         )
 
-    def _finish(self) -> None:
-        for path in self._sqlite._abandon_all() if self._sqlite else ():
+    def _roll_back_open_transactions(self) -> None:
+        if self._sqlite is None:
+            return
+        for path in self._sqlite._abandon_all():
             self.log.error(f"a transaction on {path} was never committed, so it was rolled back")
 
     def _flush(self) -> None:

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     Arguments = Sequence[Any] | Mapping[str, Any]
     Statement = str | tuple[str, Arguments] | Mapping[str, Any]
 
-BUSY_SECONDS = 60  # how long a write waits for another's to end
-MIGRATIONS = "_ngn_migrations"
+BUSY_TIMEOUT_S = 60  # how long a write waits for another's to end
+_MIGRATIONS_TABLE = "_ngn_migrations"
 
 
-class Result:
-    """What a statement gave. A row answers to a column's name and to its position."""
+class QueryResult:
+    """The result of one statement. A row is indexed by a column's name or position."""
 
     def __init__(self, cursor: sqlite3.Cursor) -> None:
         self.rows: list[sqlite3.Row] = cursor.fetchall()
@@ -40,7 +40,7 @@ class Database:
         self.path = path
         self._clients: dict[tuple[int, int], sqlite3.Connection] = {}
         self._spares: dict[int, sqlite3.Connection] = {}  # by process
-        self._lent: set[sqlite3.Connection] = set()
+        self._borrowed: set[sqlite3.Connection] = set()
 
     @property
     def client(self) -> sqlite3.Connection:
@@ -52,21 +52,21 @@ class Database:
             client.execute("PRAGMA foreign_keys = ON")
         return self._clients[owner]
 
-    def execute(self, sql: str, args: Arguments = ()) -> Result:
-        return Result(self.client.execute(sql, args))
+    def execute(self, sql: str, args: Arguments = ()) -> QueryResult:
+        return QueryResult(self.client.execute(sql, args))
 
-    def batch(self, statements: Iterable[Statement]) -> list[Result]:
+    def batch(self, statements: Iterable[Statement]) -> list[QueryResult]:
         """Run all the statements or none. Each is SQL, (sql, args) or {"sql":, "args":}."""
         if isinstance(statements, (str, Mapping)):
             raise TypeError("batch takes a list of statements; for one, use execute")
-        parts = [_parts(statement) for statement in statements]
+        parts = [_sql_and_arguments(statement) for statement in statements]
         with transaction(self.client) as client:
-            return [Result(client.execute(*each)) for each in parts]
+            return [QueryResult(client.execute(*each)) for each in parts]
 
     def _connect(self) -> sqlite3.Connection:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         client = sqlite3.connect(
-            self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self.path, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
         )
         # A commit writes whole pages, and tasks mostly commit a small row at a time.
         client.execute("PRAGMA page_size = 1024")
@@ -76,26 +76,28 @@ class Database:
         return client
 
     def _borrow(self) -> sqlite3.Connection:
-        """A connection that is no thread's. A new one would have to read the schema again."""
+        """A connection for several threads to share. It is reused, to save parsing the schema."""
         spare = self._spares.pop(os.getpid(), None)
         if spare is None:
             spare = self._connect()
-            # Or a statement that changes over 64 KiB of pages saves each to a file, to undo them.
+            # Otherwise a statement that changes over 64 KiB writes its undo journal to a file.
             spare.execute("PRAGMA temp_store = MEMORY")
-        self._lent.add(spare)
+        self._borrowed.add(spare)
         return spare
 
     def _hand_back(self, spare: sqlite3.Connection) -> None:
-        same_file = spare in self._lent
-        self._lent.discard(spare)
-        if not same_file or self._spares.setdefault(os.getpid(), spare) is not spare:
+        """Keep a borrowed connection for reuse, unless one is kept or its file was deleted."""
+        same_file = spare in self._borrowed
+        self._borrowed.discard(spare)
+        is_kept = same_file and self._spares.setdefault(os.getpid(), spare) is spare
+        if not is_kept:
             spare.close()
 
-    def _migrate(self, steps: Mapping[str, str], table: str = MIGRATIONS) -> set[str]:
-        """Run the steps that `table` does not list. Returns the ids that it lists and they lack."""
+    def _migrate(self, steps: Mapping[str, str], table: str = _MIGRATIONS_TABLE) -> set[str]:
+        """Run the steps that `table` does not list. Returns the listed ids that are not steps."""
         done: set[str] = set()
         cursor = self.client.cursor()
-        cursor.row_factory = None  # whatever the task has made of its connection's
+        cursor.row_factory = None  # the task may have set its own on the connection
         if cursor.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchall():
             done = {row[0] for row in cursor.execute(f"SELECT id FROM {table}")}
         if steps.keys() - done:
@@ -106,7 +108,7 @@ class Database:
                 )
                 for name, script in steps.items():
                     if name not in done:
-                        _apply(client, table, name, script)
+                        _apply_migration(client, table, name, script)
         return done - set(steps)
 
     def _abandon_transaction(self) -> bool:
@@ -124,25 +126,25 @@ class Database:
                 os.fdatasync(log.fileno())
 
     def _close(self) -> None:
-        self._lent.clear()
+        self._borrowed.clear()
         for clients in (self._clients, self._spares):
             while clients:
                 clients.popitem()[1].close()
 
 
 class TaskDatabase(Database):
-    """The task's own database, and the door to others in its folder."""
+    """The task's own database, which can also open and delete others in its folder."""
 
     def __init__(self, folder: str, name: str) -> None:
         self._folder = os.path.realpath(folder)
-        super().__init__(self._confine(name))
+        super().__init__(self._resolve_inside_folder(name))
         self._opened: dict[str, Database] = {self.path: self}
 
     def init_db(
         self, file: str | os.PathLike[str], migrations: Iterable[Mapping[str, str]] = ()
     ) -> Database:
         """Open `file`, below the task's folder, and run each {"id":, "up":} that has not run."""
-        path, steps = self._confine(file), _steps(migrations)
+        path, steps = self._resolve_inside_folder(file), _checked_migrations(migrations)
         database = self._opened.setdefault(path, Database(path))
         database.client  # noqa: B018 - makes the file
         if steps:
@@ -151,7 +153,7 @@ class TaskDatabase(Database):
 
     def destroy_db(self, file: str | os.PathLike[str] | None = None) -> None:
         """Delete a database, by default the task's own. It need not exist."""
-        path = self.path if file is None else self._confine(file)
+        path = self.path if file is None else self._resolve_inside_folder(file)
         if path in self._opened:
             self._opened[path]._close()
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as content:
@@ -161,7 +163,7 @@ class TaskDatabase(Database):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path + suffix)
 
-    def _confine(self, file: str | os.PathLike[str]) -> str:
+    def _resolve_inside_folder(self, file: str | os.PathLike[str]) -> str:
         path = os.path.realpath(os.path.join(self._folder, file))
         if os.path.isabs(file) or not path.startswith(os.path.join(self._folder, "")):
             raise ValueError(
@@ -188,15 +190,17 @@ def transaction(client: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
         yield client
         client.execute("RELEASE ngn" if nested else "COMMIT")
     except BaseException:
-        if client.in_transaction:
-            for undo in ("ROLLBACK TO ngn", "RELEASE ngn") if nested else ("ROLLBACK",):
-                client.execute(undo)
+        if client.in_transaction and nested:
+            client.execute("ROLLBACK TO ngn")
+            client.execute("RELEASE ngn")
+        elif client.in_transaction:
+            client.execute("ROLLBACK")
         raise
 
 
 def _enter_wal(client: sqlite3.Connection) -> None:
     # When two processes switch a new file at once, SQLite refuses one without waiting.
-    end = time.monotonic() + BUSY_SECONDS
+    end = time.monotonic() + BUSY_TIMEOUT_S
     while True:
         try:
             client.execute("PRAGMA journal_mode = WAL")
@@ -209,7 +213,7 @@ def _enter_wal(client: sqlite3.Connection) -> None:
             time.sleep(0.005)
 
 
-def _parts(statement: Statement) -> tuple[str, Arguments]:
+def _sql_and_arguments(statement: Statement) -> tuple[str, Arguments]:
     if isinstance(statement, str):
         return statement, ()
     if not isinstance(statement, Mapping):
@@ -220,11 +224,11 @@ def _parts(statement: Statement) -> tuple[str, Arguments]:
     return statement["sql"], statement.get("args", ())
 
 
-def _steps(migrations: Iterable[Mapping[str, str]]) -> dict[str, str]:
+def _checked_migrations(migrations: Iterable[Mapping[str, str]]) -> dict[str, str]:
     steps: dict[str, str] = {}
     for step in migrations:
-        whole = isinstance(step, Mapping) and set(step) == {"id", "up"}
-        if not whole or not isinstance(step["up"], str):
+        well_formed = isinstance(step, Mapping) and set(step) == {"id", "up"}
+        if not well_formed or not isinstance(step["up"], str):
             raise ValueError(f'migration {len(steps) + 1} must be {{"id": NAME, "up": SQL}}')
         if str(step["id"]) in steps:
             raise ValueError(f"two migrations have the id {step['id']!r}; give each its own")
@@ -232,17 +236,19 @@ def _steps(migrations: Iterable[Mapping[str, str]]) -> dict[str, str]:
     return steps
 
 
-def _apply(client: sqlite3.Connection, table: str, name: str, script: str) -> None:
-    """Run a script whole, unless a rival process has just done so."""
+def _apply_migration(client: sqlite3.Connection, table: str, name: str, script: str) -> None:
+    """Run a script whole, unless another process has just done so."""
     literal = client.execute("SELECT quote(?)", (name,)).fetchone()[0]
     # executescript ends any open transaction, so it has to begin its own.
     opening = f"BEGIN IMMEDIATE; INSERT INTO {table} VALUES ({literal}, {time.time() * 1000:.0f});"
 
-    def one_transaction(action: int, *_: object) -> int:
-        return action == sqlite3.SQLITE_TRANSACTION and client.in_transaction  # 1 denies
+    def deny_transaction_control(action: int, *_: object) -> int:
+        if action == sqlite3.SQLITE_TRANSACTION and client.in_transaction:
+            return sqlite3.SQLITE_DENY
+        return sqlite3.SQLITE_OK
 
     try:
-        client.set_authorizer(one_transaction)
+        client.set_authorizer(deny_transaction_control)
         try:
             client.executescript(opening + script)
         finally:

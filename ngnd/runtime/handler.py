@@ -6,18 +6,20 @@ import sys
 from importlib import import_module
 from operator import attrgetter
 
-from ngnd.runtime.attempt import Attempt
-from ngnd.runtime.imports import add_folder, read_afresh
+from ngnd.runtime.imports import add_to_search_path, disable_bytecode_cache
+from ngnd.runtime.python_runner import PythonRunner
 
 
-class Handler(Attempt):
+class HandlerRunner(PythonRunner):
+    """Imports the registry at the tick, and calls the handler that the target names."""
+
     def run(self) -> int:
-        target = self.brief["target"]
+        target = self.context["target"]
         sys.dont_write_bytecode = True
         if target.get("root_only"):
-            read_afresh(target["path"], root_only=self.channel)
+            disable_bytecode_cache(target["path"], root_only=self.supervisor)
         if target.get("path"):
-            add_folder(target["path"])
+            add_to_search_path(target["path"])
         module, _, attribute = target["registry"].partition(":")
         try:
             work = attrgetter(attribute)(import_module(module)).resolve(target["key"])
@@ -26,7 +28,7 @@ class Handler(Attempt):
             return self.exit_code
         if work is None:
             detail = f'no handler "{target["key"]}" in {target["registry"]}; add it, or fix the key'
-            self.channel.log("error", detail)
+            self.supervisor.log("error", detail)
             self.report(status="failure", reason="unknown", detail=detail, retry=False)
             return 1
         self.perform(work)

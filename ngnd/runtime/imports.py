@@ -12,42 +12,48 @@ if TYPE_CHECKING:
     from types import CodeType, ModuleType
     from typing import Any
 
-    from ngnd.runtime.channel import Channel
+    from ngnd.runtime.supervisor_client import SupervisorClient
 
 
-def add_folder(folder: str) -> None:
+def add_to_search_path(folder: str) -> None:
     """Search `folder` after the standard library, which a `queue.py` there must not replace."""
-    packages = (at for at, entry in enumerate(sys.path) if _installed(entry))
     library = os.path.dirname(os.__file__)
-    start = sys.path.index(library) if library in sys.path else -1
-    sys.path.insert(next((at for at in packages if at > start), len(sys.path)), folder)
+    index = sys.path.index(library) + 1 if library in sys.path else 0
+    while index < len(sys.path) and not _is_installed_package(sys.path[index]):
+        index += 1
+    sys.path.insert(index, folder)
 
 
-def is_taken(name: str) -> bool:
+def is_importable(name: str) -> bool:
     """Whether importing `name` would already find something."""
     known = name in sys.modules or name in sys.builtin_module_names
     return known or machinery.PathFinder.find_spec(name) is not None
 
 
-def read_afresh(folder: str, root_only: Channel | None = None) -> None:
-    """Keep no bytecode for modules below `folder`: it is litter, and can hide a quick edit.
+def disable_bytecode_cache(folder: str, root_only: SupervisorClient | None = None) -> None:
+    """Keep no bytecode for modules below `folder`: it is clutter, and can hide a quick edit.
 
-    With `root_only`, one that anyone but root can change is refused, as a definition would be.
-    It is the way to the supervisor, which sees owners that a sandbox hides.
+    With `root_only`, a module that anyone but root can change is refused, as a definition would
+    be. In a sandbox, which hides files' owners, the supervisor is asked to check.
     """
 
     def finder(path: str) -> machinery.FileFinder:
-        if not f"{path}/".startswith(f"{folder}/") or _installed(path) or not os.path.isdir(path):
+        if (
+            not f"{path}/".startswith(f"{folder}/")
+            or _is_installed_package(path)
+            or not os.path.isdir(path)
+        ):
             raise ImportError
-        found = _Finder(
+        found = _TaskFolderFinder(
             path,
             (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-            (_SourceOnly, machinery.SOURCE_SUFFIXES),
+            (_SourceOnlyLoader, machinery.SOURCE_SUFFIXES),
         )
         found.root_only = root_only
         return found
 
-    if root_only and _root():  # asking needs these, and a finder must not wait for an import
+    # Asking the supervisor needs these modules, and a finder must not start an import itself.
+    if root_only and _root_uid():
         for name in ("select", "threading"):
             __import__(name)
     sys.path_hooks.insert(0, finder)
@@ -59,43 +65,49 @@ def after_import(name: str, adjust: Callable[[], None]) -> None:
     if name in sys.modules:
         adjust()
     else:
-        sys.meta_path.insert(0, _Watcher(name, adjust))
+        sys.meta_path.insert(0, _PostImportHook(name, adjust))
 
 
-def _root() -> int:
-    """Root's number. In a sandbox it is not 0, and all other users have it too."""
+def _root_uid() -> int:
+    """Root's uid as seen here. In a sandbox it is not 0, and other users' files show it too."""
     return os.stat("/").st_uid
 
 
-def _installed(path: str) -> bool:
+def _is_installed_package(path: str) -> bool:
     return "/site-packages" in path or "/dist-packages" in path
 
 
-class _SourceOnly(machinery.SourceFileLoader):
+class _SourceOnlyLoader(machinery.SourceFileLoader):
+    """Compiles a module at each import, and neither reads nor writes bytecode."""
+
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
 
-class _Finder(machinery.FileFinder):
-    root_only: Channel | None = None
+class _TaskFolderFinder(machinery.FileFinder):
+    """Finds modules in a task's folder, and refuses unsafe ones if `root_only` is set."""
+
+    root_only: SupervisorClient | None = None
 
     def find_spec(
         self, fullname: str, target: ModuleType | None = None
     ) -> machinery.ModuleSpec | None:
         spec = super().find_spec(fullname, target)
-        if spec and spec.origin and (channel := self.root_only):
+        if spec and spec.origin and (supervisor := self.root_only):
             from ngnd.system.trust import only_root_can_change
 
-            if (root := _root()) and not channel.forked:
-                why = channel.answer(channel.ask({"op": "vet", "path": spec.origin}))
+            if (root := _root_uid()) and not supervisor.forked:
+                refusal = supervisor.answer(supervisor.ask({"op": "vet", "path": spec.origin}))
             else:
-                why = only_root_can_change(spec.origin, root)
-            if why:
-                raise PermissionError(f"the helper {fullname} is refused: {why}")
+                refusal = only_root_can_change(spec.origin, root)
+            if refusal:
+                raise PermissionError(f"the helper {fullname} is refused: {refusal}")
         return spec
 
 
-class _Watcher:
+class _PostImportHook:
+    """An entry of `sys.meta_path` that calls a function once a given module has loaded."""
+
     def __init__(self, name: str, adjust: Callable[[], None]) -> None:
         self._name = name
         self._adjust = adjust

@@ -1,35 +1,39 @@
-"""`ctx.lock`. The daemon keeps the locks and the waiting line, and frees those of a dead run."""
+"""`ctx.lock`. The daemon keeps the locks and their waiters, and frees those of a dead run."""
 
 from __future__ import annotations
 
 from _thread import get_ident
 
-from ngnd.runtime.slot import now
+from ngnd.runtime.run_info import now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from ngnd.runtime.channel import Channel
-    from ngnd.runtime.slot import RunInfo
+    from ngnd.runtime.run_info import RunInfo
+    from ngnd.runtime.supervisor_client import SupervisorClient
 
-AFTER_TERM = 1000  # ms: a free lock is still handed to code that cleans up
-UNANSWERED = 30_000  # ms past the end of a wait, should the daemon be down
+_GRACE_AFTER_TERM_MS = 1000  # so that clean-up code can still take a free lock
+_NO_ANSWER_TIMEOUT_MS = 30_000  # past the end of a wait, in case the daemon is down
 
 _holders: dict[str, int] = {}  # the thread that holds each name
 
 
 class LockBusyError(Exception):
-    """A lock could not be had in time."""
+    """A lock could not be acquired in time."""
 
 
 class Lock:
-    def __init__(self, channel: Channel, run: RunInfo, name: str, wait: int | None) -> None:
+    """A named lock that all of a scheduler's runs share. Use it in `with` or `async with`."""
+
+    def __init__(
+        self, supervisor: SupervisorClient, run: RunInfo, name: str, wait_ms: int | None
+    ) -> None:
         self.name = name
-        self._channel = channel
+        self._supervisor = supervisor
         self._run = run
-        self._wait = wait  # None: until the run's deadline
-        self._request = 0
+        self._wait_ms = wait_ms  # None: until the run's deadline
+        self._request_id = 0
 
     def __enter__(self) -> Lock:
         if _holders.get(self.name) == get_ident():
@@ -37,28 +41,29 @@ class Lock:
                 f'lock "{self.name}" is held by this very thread; do not nest it, '
                 "and in async code use `async with`"
             )
-        request = self._ask()
+        request = self._request_lock()
         try:
-            return self._take(request, self._granted(request))
+            return self._enter(request, self._wait_for_grant(request))
         except BaseException:
             self._unlock(request)
             raise
 
     def __exit__(self, *_: object) -> None:
-        if not self._channel.forked:
+        if not self._supervisor.forked:
             _holders.pop(self.name, None)
-            self._unlock(self._request)
+            self._unlock(self._request_id)
 
     async def __aenter__(self) -> Lock:
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
 
-        request, abandoned = self._ask(), False
+        request = self._request_lock()
+        abandoned = False
         # A thread of its own: waiters would fill the loop's pool, and starve the lock's holder.
         pool = ThreadPoolExecutor(1)
         try:
-            granted = pool.submit(self._granted, request, lambda: abandoned)
-            return self._take(request, await asyncio.wrap_future(granted))
+            granted = pool.submit(self._wait_for_grant, request, lambda: abandoned)
+            return self._enter(request, await asyncio.wrap_future(granted))
         except BaseException:
             abandoned = True
             self._unlock(request)
@@ -69,31 +74,33 @@ class Lock:
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
 
-    def _ask(self) -> int:
-        return self._channel.ask({"op": "lock", "name": self.name, "wait": self._patience()})
+    def _request_lock(self) -> int:
+        return self._supervisor.ask({"op": "lock", "name": self.name, "wait": self._timeout_ms()})
 
-    def _patience(self) -> int | None:
-        if self._wait is None and self._run.deadline is not None:
+    def _timeout_ms(self) -> int | None:
+        if self._wait_ms is None and self._run.deadline is not None:
             return max(0, self._run.deadline - now())
-        return self._wait
+        return self._wait_ms
 
-    def _granted(self, request: int, abandoned: Callable[[], bool] = bool) -> bool:
-        asked_at, patience = now(), self._patience()
+    def _wait_for_grant(self, request: int, abandoned: Callable[[], bool] = lambda: False) -> bool:
+        asked_at, timeout_ms = now(), self._timeout_ms()
 
         def give_up() -> bool:
-            waited = now() - asked_at
-            if self._run.signal.reason == "terminated" and waited > AFTER_TERM:
+            waited_ms = now() - asked_at
+            if self._run.signal.reason == "terminated" and waited_ms > _GRACE_AFTER_TERM_MS:
                 return True
-            return abandoned() or (patience is not None and waited > patience + UNANSWERED)
+            return abandoned() or (
+                timeout_ms is not None and waited_ms > timeout_ms + _NO_ANSWER_TIMEOUT_MS
+            )
 
-        return bool(self._channel.answer(request, give_up))
+        return bool(self._supervisor.answer(request, give_up))
 
-    def _take(self, request: int, granted: bool) -> Lock:
+    def _enter(self, request: int, granted: bool) -> Lock:
         if not granted:
             raise LockBusyError(f'lock "{self.name}" is held')
-        self._request = request
+        self._request_id = request
         _holders[self.name] = get_ident()
         return self
 
     def _unlock(self, request: int) -> None:
-        self._channel.send({"op": "unlock", "id": request})
+        self._supervisor.send({"op": "unlock", "id": request})

@@ -9,30 +9,37 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ngnd.runtime.channel import Channel
+    from ngnd.runtime.supervisor_client import SupervisorClient
 
 
 class RunLogHandler(logging.Handler):
-    def __init__(self, channel: Channel) -> None:
+    """Writes each record to the run's log as info, a warning or an error."""
+
+    def __init__(self, supervisor: SupervisorClient) -> None:
         super().__init__()
-        self._channel = channel
+        self._supervisor = supervisor
 
     def emit(self, record: logging.LogRecord) -> None:
-        status = "info"
-        if record.levelno >= logging.WARNING:
-            status = "error" if record.levelno >= logging.ERROR else "warning"
+        if record.levelno >= logging.ERROR:
+            status = "error"
+        elif record.levelno >= logging.WARNING:
+            status = "warning"
+        else:
+            status = "info"
         try:
-            self._channel.log(status, self.format(record))
+            self._supervisor.log(status, self.format(record))
         except Exception:
             self.handleError(record)
 
 
-def install(channel: Channel) -> None:
-    handler, root, basic_config = RunLogHandler(channel), logging.root, logging.basicConfig
+def install(supervisor: SupervisorClient) -> None:
+    handler = RunLogHandler(supervisor)
+    root = logging.root
+    basic_config = logging.basicConfig
     root.addHandler(handler)
     root.setLevel(logging.INFO)
 
-    # basicConfig does nothing once the root has a handler, so ours steps aside for it.
+    # basicConfig does nothing once the root has a handler, so remove ours first.
     @functools.wraps(basic_config)
     def configure(**options: Any) -> None:
         root.removeHandler(handler)

@@ -1,4 +1,4 @@
-"""A job's life: prepare ahead of the tick, wait at the gate, then run."""
+"""A job's main function: prepare before the tick, wait for the start signal, then run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import sys
 
 from ngnd.core.messages import CHANNEL_FD, GATE_FD
-from ngnd.runtime.channel import Channel
+from ngnd.runtime.supervisor_client import SupervisorClient
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,31 +23,34 @@ def main() -> int:
         os.set_blocking(descriptor, True)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
-    channel = Channel(CHANNEL_FD)
+    supervisor = SupervisorClient(CHANNEL_FD)
     try:
-        run = _prepare(channel.brief(), channel)
-        gc.freeze()  # no collection, at the tick or at exit, need look at what is loaded by now
+        run = _prepare(supervisor.read_context(), supervisor)
+        gc.freeze()  # later collections skip everything that is loaded by now
         gc.enable()
-        channel.send({"op": "ready"})
+        supervisor.send({"op": "ready"})
     except ConnectionError:
-        return 0  # discarded while it was loading
-    return run() if os.read(GATE_FD, 1) else 0
+        return 0  # the run was cancelled while it was being prepared
+    if not os.read(GATE_FD, 1):  # blocks until the tick; end of file cancels the run
+        return 0
+    return run()
 
 
-def _prepare(brief: JobContext, channel: Channel) -> Callable[[], int]:
-    kind = brief["target"]["type"]
+def _prepare(context: JobContext, supervisor: SupervisorClient) -> Callable[[], int]:
+    """Returns the function that runs the target. Only that target's module is imported."""
+    kind = context["target"]["type"]
     if kind == "api":
-        _skip_tls_if_unused(brief["target"]["url"])
-        from ngnd.runtime.api import ApiTarget
+        _skip_tls_if_unused(context["target"]["url"])
+        from ngnd.runtime.api import ApiRunner
 
-        return ApiTarget(brief, channel).run
+        return ApiRunner(context, supervisor).run
     if kind == "handler":
-        from ngnd.runtime.handler import Handler
+        from ngnd.runtime.handler import HandlerRunner
 
-        return Handler(brief, channel).run
-    from ngnd.runtime.task_file import TaskFile
+        return HandlerRunner(context, supervisor).run
+    from ngnd.runtime.task_file import TaskFileRunner
 
-    return TaskFile(brief, channel).run
+    return TaskFileRunner(context, supervisor).run
 
 
 def _skip_tls_if_unused(url: str) -> None:

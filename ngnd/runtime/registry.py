@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import FunctionType, SimpleNamespace
 
-from ngnd.runtime.calls import VARARGS
+from ngnd.runtime.calling import CO_VARARGS
 
 TYPE_CHECKING = False  # spares each job the import of typing
 if TYPE_CHECKING:
@@ -28,22 +28,30 @@ def checked_injects(injects: Injects) -> dict[str, Callable[[], object]]:
 
 
 def wants_context(function: Callable[..., object]) -> bool:
-    """Whether to pass a context to a user's function. Not if it does without, or has defaults."""
-    if type(function) is FunctionType and not vars(function):  # spares most runs the import
+    """Whether to pass a context to a user's function. Not if it needs no arguments."""
+    if type(function) is FunctionType and not vars(function):  # avoids importing inspect
         code = function.__code__
         defaults = len(function.__defaults__ or ()) + len(function.__kwdefaults__ or ())
-        return code.co_argcount + code.co_kwonlyargcount > defaults or bool(code.co_flags & VARARGS)
+        return code.co_argcount + code.co_kwonlyargcount > defaults or bool(
+            code.co_flags & CO_VARARGS
+        )
     from inspect import signature
 
     try:
         parameters = signature(function).parameters.values()
-    except ValueError:  # some built-in functions do not say
+    except ValueError:  # a built-in with no signature
         return False
-    return any(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
+    return any(
+        parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        for parameter in parameters
+    )
 
 
-class Handler:
-    """Calling one builds its tokens afresh and runs it. The result may be awaitable."""
+class RegisteredHandler:
+    """A function and the tokens that it needs.
+
+    Calling it builds the tokens afresh and runs the function. The result may be awaitable.
+    """
 
     __slots__ = ("_injects", "_wants_context", "function")
 
@@ -81,7 +89,7 @@ class Registry:
     def __init__(self, key: str, /, *parts: Any) -> None:
         if not (isinstance(key, str) and key and len(parts) in (1, 2)):
             raise TypeError("write Registry(key, handler) or Registry(key, tokens, handler)")
-        self._handlers = {key: Handler(parts[-1], parts[0] if len(parts) == 2 else {})}
+        self._handlers = {key: RegisteredHandler(parts[-1], parts[0] if len(parts) == 2 else {})}
 
     @classmethod
     def empty(cls) -> Registry:
@@ -108,7 +116,7 @@ class Registry:
             raise AttributeError("only a registry of one handler has a key; see keys")
         return self.keys[0]
 
-    def resolve(self, key: str) -> Handler | None:
+    def resolve(self, key: str) -> RegisteredHandler | None:
         return self._handlers.get(key)
 
     def __repr__(self) -> str:

@@ -14,55 +14,59 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_DEPTH = 100
-MAX_DETAIL = 200_000  # characters: the supervisor masks secrets first, then keeps far fewer
+MAX_DETAIL_CHARS = 200_000  # the supervisor masks secrets first, then keeps far fewer
 INFINITY = float("inf")
 
 
 def storable(value: object) -> Any:
-    """`value` as strict JSON can say it. Raises if it is too large or too deep to keep."""
-    result = _plain(value, MAX_DEPTH)
+    """`value` in a form that strict JSON can hold. Raises if it is too large or too deep."""
+    result = _to_json_value(value, MAX_DEPTH)
     if (size := len(json.dumps(result))) > MAX_RESULT:
         raise ValueError(f"it is {size} bytes as JSON, and the limit is {MAX_RESULT}")
     return result
 
 
-def _plain(value: Any, room: int) -> Any:
+def _to_json_value(value: Any, depth_left: int) -> Any:
     if isinstance(value, str):
         return printable(value)
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
         return value if -INFINITY < value < INFINITY else None
-    if not room:
+    if not depth_left:
         raise ValueError(f"it holds itself, or is nested over {MAX_DEPTH} deep")
     kind = type(value)
     if hasattr(kind, "keys"):
         keys = value.keys()  # a row of SQLite's iterates over its values
-        return {_name(key): _plain(value[key], room - 1) for key in keys}
+        return {_to_json_key(key): _to_json_value(value[key], depth_left - 1) for key in keys}
     if isinstance(value, (list, tuple, set, frozenset)):
-        return [_plain(item, room - 1) for item in value]
+        return [_to_json_value(item, depth_left - 1) for item in value]
     if hasattr(kind, "__dataclass_fields__"):
         from dataclasses import fields
 
-        return {field.name: _plain(getattr(value, field.name), room - 1) for field in fields(value)}
+        return {
+            field.name: _to_json_value(getattr(value, field.name), depth_left - 1)
+            for field in fields(value)
+        }
     return printable(value.isoformat() if hasattr(kind, "isoformat") else str(value))
 
 
-def _name(key: object) -> str:
-    plain = _plain(key, MAX_DEPTH)
+def _to_json_key(key: object) -> str:
+    plain = _to_json_value(key, MAX_DEPTH)
     return plain if isinstance(plain, str) else json.dumps(plain)
 
 
 def describe(error: BaseException) -> str:
+    """The error's type and message."""
     try:
-        text = str(error)[:MAX_DETAIL]
+        text = str(error)[:MAX_DETAIL_CHARS]
     except Exception:
         text = ""
     return printable(f"{type(error).__name__}: {text}" if text else type(error).__name__)
 
 
 def trace(error: BaseException) -> str:
-    """The traceback, less the frames of ngnd and of the machinery that it calls through."""
+    """The traceback, without the frames of ngnd, importlib and asyncio."""
     from traceback import TracebackException
 
     hidden = [os.path.dirname(os.path.dirname(__file__)) + "/", "<frozen importlib"]
@@ -72,7 +76,9 @@ def trace(error: BaseException) -> str:
     pending = [report]
     while pending:
         part = pending.pop()
-        part.stack[:] = [at for at in part.stack if not at.filename.startswith(tuple(hidden))]
+        part.stack[:] = [
+            frame for frame in part.stack if not frame.filename.startswith(tuple(hidden))
+        ]
         pending += filter(None, (part.__cause__, part.__context__))
         pending += getattr(part, "exceptions", None) or ()
     return "".join(report.format()).rstrip()

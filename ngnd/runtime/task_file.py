@@ -7,29 +7,33 @@ import sys
 from types import ModuleType
 
 from ngnd.runtime import imports
-from ngnd.runtime.attempt import Attempt
-from ngnd.runtime.calls import fit
+from ngnd.runtime.calling import fit_arguments
 from ngnd.runtime.context import TaskContext
+from ngnd.runtime.python_runner import PythonRunner
 from ngnd.runtime.results import trace
-from ngnd.runtime.slot import abort_on_term, now
+from ngnd.runtime.run_info import abort_on_term, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
 
     from ngnd.core.messages import JobContext
-    from ngnd.runtime.channel import Channel
+    from ngnd.runtime.supervisor_client import SupervisorClient
 
 PACKAGE = "ngn_tasks"  # the task's folder, for `from . import helper`
-SKIPPED = "should_skip returned true"
+_SKIP_REASON = "should_skip returned true"
+_SKIPPED = object()  # in place of a result, when the task was not called
 
 
-class TaskFile(Attempt):
-    def __init__(self, brief: JobContext, channel: Channel) -> None:
-        super().__init__(brief, channel)
-        path, source = brief["target"]["path"], brief["target"]["code"].removeprefix("\ufeff")
-        self._ctx = TaskContext(brief, channel)
-        self._module = _new_module(path, channel if brief["target"].get("root_only") else None)
+class TaskFileRunner(PythonRunner):
+    """Compiles a task file before the tick; `run` executes it and calls its task and hooks."""
+
+    def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
+        super().__init__(context, supervisor)
+        path = context["target"]["path"]
+        source = context["target"]["code"].removeprefix("\ufeff")
+        self._ctx = TaskContext(context, supervisor)
+        self._module = _new_module(path, supervisor if context["target"].get("root_only") else None)
         self._code: CodeType | Exception
         # The compiler's warnings quote their line, which may be the one with `env` in it.
         stderr, sys.stderr = sys.stderr, None
@@ -38,28 +42,28 @@ class TaskFile(Attempt):
         except Exception as error:
             self._code = error
         sys.stderr = stderr
-        sys.argv = [path, *brief["target"].get("args", ())]
+        sys.argv = [path, *context["target"].get("args", ())]
         imports.after_import("linecache", lambda: _remember_source(path, source))
         if "async def" in source:
-            self.caller.loop()
+            self.caller.loop()  # imports asyncio before the tick
         abort_on_term(self._ctx.run.signal)
 
     def run(self) -> int:
-        self._ctx.run._begin()
+        self._ctx.run._start_budget()
         try:
             self._load()
         except BaseException as error:
             self.fail(error, retry=False)
             return self.exit_code
-        failure = self.perform(self._work)
+        failure = self.perform(self._run_task)
         if self.outcome["status"] != "skipped":
-            self._follow_up(failure)
+            self._run_hooks(failure)
         self.caller.close()
         return self.exit_code
 
     def succeed(self, result: object) -> None:
-        if result is self:
-            self.report(status="skipped", skip_reason=SKIPPED)
+        if result is _SKIPPED:
+            self.report(status="skipped", skip_reason=_SKIP_REASON)
         else:
             self._flush()
             super().succeed(result)
@@ -71,62 +75,62 @@ class TaskFile(Attempt):
         if not callable(getattr(self._module, "task", None)):
             raise TypeError(f"{self._module.__file__} has no function task; add def task(ctx)")
 
-    def _work(self) -> object:
+    def _run_task(self) -> object:
         # A guard that raises fails the run: it has not said that the work may go ahead.
         if hasattr(self._module, "should_skip") and self._call("should_skip"):
-            return self
+            return _SKIPPED
         result = self._call("task")
         if self._ctx.run._unawaited:
             raise RuntimeError("a queue was not worked: in async code, write `await queue.work()`")
         return result
 
-    def _follow_up(self, failure: BaseException | None) -> None:
+    def _run_hooks(self, failure: BaseException | None) -> None:
         if failure is None:
-            self._hook("on_success")
+            self._run_hook("on_success")
         else:
-            self._hook("on_error", failure)
-        self._hook("on_complete")
-        would_retry = failure is not None and now() < (self.brief["retry_until"] or 0)
-        if would_retry and not self._hook("should_retry", failure):
+            self._run_hook("on_error", failure)
+        self._run_hook("on_complete")
+        would_retry = failure is not None and now() < (self.context["retry_until"] or 0)
+        if would_retry and not self._run_hook("should_retry", failure):
             self.report(retry=False)
-        self._ctx._finish()
+        self._ctx._roll_back_open_transactions()
         self._flush()
 
-    def _hook(self, name: str, *arguments: object) -> bool:
-        """Whether the hook agrees. One that is missing, or raises, has no say."""
+    def _run_hook(self, name: str, *arguments: object) -> bool:
+        """Call a hook if it is defined. Returns False only if should_retry answers no."""
         if not hasattr(self._module, name):
             return True
         try:
-            verdict = self._call(name, *arguments)
-            agrees = name != "should_retry" or bool(verdict)
+            answer = self._call(name, *arguments)
+            agrees = name != "should_retry" or bool(answer)
         except BaseException as error:
-            self.leave_if_forked(error)
-            self.channel.log("error", f"{name} failed:\n{trace(error)}")
+            self.exit_if_forked(error)
+            self.supervisor.log("error", f"{name} failed:\n{trace(error)}")
             return True
-        self.leave_if_forked()
+        self.exit_if_forked()
         return agrees
 
     def _call(self, name: str, *arguments: object) -> object:
         function = getattr(self._module, name)
         arguments += (self._ctx,)
-        return self.caller.call(function, *fit(function, arguments, len(arguments)))
+        return self.caller.call(function, *fit_arguments(function, arguments, len(arguments)))
 
     def _flush(self) -> None:
         try:
             self._ctx._flush()
         except OSError as error:
-            self.channel.log("error", f"the task's databases may not be on disk: {error}")
+            self.supervisor.log("error", f"the task's databases may not be on disk: {error}")
 
 
-def _new_module(path: str, root_only: Channel | None) -> ModuleType:
+def _new_module(path: str, root_only: SupervisorClient | None) -> ModuleType:
     folder, name = os.path.split(os.path.splitext(path)[0])
-    imports.read_afresh(folder, root_only)
-    if "." in name or imports.is_taken(name):
+    imports.disable_bytecode_cache(folder, root_only)
+    if "." in name or imports.is_importable(name):
         # A task in redis.py still has to find the real redis.
         name = f"{PACKAGE}.{name.replace('.', '_')}"
         sys.path.append(folder)
     else:
-        imports.add_folder(folder)
+        imports.add_to_search_path(folder)
     package = sys.modules[PACKAGE] = ModuleType(PACKAGE)
     package.__path__ = [folder]
     module = sys.modules[name] = ModuleType(name)

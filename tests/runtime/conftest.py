@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ngnd.runtime import slot
+from ngnd.runtime import run_info
 from tests.support.project import Project
 from tests.support.tasks import local_context, run_task
 
@@ -15,10 +15,10 @@ from tests.support.tasks import local_context, run_task
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     """One scheduler for a module's tests, each of which names its tasks after itself."""
-    made = Project(tmp_path_factory.mktemp("project")).start()
-    yield made
-    made.close()
-    assert "Traceback" not in made.log, made.log
+    project = Project(tmp_path_factory.mktemp("project")).start()
+    yield project
+    project.close()
+    assert "Traceback" not in project.log, project.log
 
 
 @pytest.fixture
@@ -41,18 +41,18 @@ def clock(monkeypatch):
     """The runtime's wall clock, in milliseconds. It moves only when a test moves it."""
     fake = SimpleNamespace(now=1_800_000_000_000, monotonic=time.monotonic)
     fake.time_ns = lambda: fake.now * 1_000_000
-    monkeypatch.setattr(slot, "time", fake)
+    monkeypatch.setattr(run_info, "time", fake)
     return fake
 
 
-class Pages(BaseHTTPRequestHandler):
+class PageHandler(BaseHTTPRequestHandler):
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         self.server.seen.append(
             SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body)
         )
         if self.path == "/hang":
-            self.server.over.wait(120)
+            self.server.closing.wait(120)
             return
         if self.path == "/hints":
             self.wfile.write(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n")
@@ -72,10 +72,10 @@ class Pages(BaseHTTPRequestHandler):
 @pytest.fixture
 def site():
     """A web server. `pages` maps a path to (status, text, headers); `seen` has the requests."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Pages) as server:
-        server.pages, server.seen, server.over = {}, [], threading.Event()
+    with ThreadingHTTPServer(("127.0.0.1", 0), PageHandler) as server:
+        server.pages, server.seen, server.closing = {}, [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.over.set()
+        server.closing.set()
         server.shutdown()

@@ -212,21 +212,21 @@ def test_a_later_layout_is_refused(ctx):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_claims_agree_with_the_plain_rules(ctx, clock, monkeypatch, seed):
-    monkeypatch.setattr(claims, "WAKE_AT_ONCE", 3)
-    dice, queue, held = random.Random(seed), ctx.queue("q", lease="40s", backoff="5s"), []
+    monkeypatch.setattr(claims, "WAKE_BATCH_JOBS", 3)
+    rng, queue, held = random.Random(seed), ctx.queue("q", lease="40s", backoff="5s"), []
     for _ in range(300):
-        clock.now += dice.randrange(2000)
-        group, priority = dice.choice([None, *"abcde"]), dice.randrange(-2, 3)
-        queue.add({"group": group, "priority": priority, "delay": dice.choice([0, 0, "9s"])})
-        if dice.random() < 0.1:
-            dice.choice([queue.park, queue.reopen])({"group": dice.choice("abcde")})
-        if dice.random() < 0.3:
-            meddle(dice, queue)
-        if held and dice.random() < 0.8:
-            settle = dice.choice([queue.complete, queue.fail, queue.release])
-            settle(held.pop(dice.randrange(len(held))))
-        limit = dice.choice([1, 1, 3])
-        taken = queue.claim(limit) if dice.random() < 0.5 else None
+        clock.now += rng.randrange(2000)
+        group, priority = rng.choice([None, *"abcde"]), rng.randrange(-2, 3)
+        queue.add({"group": group, "priority": priority, "delay": rng.choice([0, 0, "9s"])})
+        if rng.random() < 0.1:
+            rng.choice([queue.park, queue.reopen])({"group": rng.choice("abcde")})
+        if rng.random() < 0.3:
+            change_at_random(rng, queue)
+        if held and rng.random() < 0.8:
+            settle = rng.choice([queue.complete, queue.fail, queue.release])
+            settle(held.pop(rng.randrange(len(held))))
+        limit = rng.choice([1, 1, 3])
+        taken = queue.claim(limit) if rng.random() < 0.5 else None
         ctx.sqlite.execute("UPDATE _ngn_jobs SET created_at = id")  # copies too age in order
         rows = ctx.sqlite.execute("SELECT * FROM _ngn_jobs WHERE queue = 'q'").rows
         counts = Counter(row["status"] for row in rows)
@@ -240,14 +240,14 @@ def test_claims_agree_with_the_plain_rules(ctx, clock, monkeypatch, seed):
             check_claim(taken, limit, rows, clock.now)
 
 
-def meddle(dice, queue):
+def change_at_random(rng, queue):
     """Prune, or change one job that no worker holds as a user's SQL might."""
-    if dice.random() < 0.3:
-        queue.prune(0, dice.sample(["done", "dead", "parked"], 2))
+    if rng.random() < 0.3:
+        queue.prune(0, rng.sample(["done", "dead", "parked"], 2))
         return
     ids = queue.db.execute("SELECT id FROM _ngn_jobs WHERE status != 'leased' ORDER BY id").rows
     columns = [row["name"] for row in queue.db.execute("PRAGMA table_info(_ngn_jobs)")][1:]
-    change = dice.choice(
+    change = rng.choice(
         [
             *(
                 f"INSERT OR IGNORE INTO _ngn_jobs SELECT {id}, {', '.join(columns)} FROM _ngn_jobs"
@@ -256,13 +256,11 @@ def meddle(dice, queue):
             "DELETE FROM _ngn_jobs",
             "UPDATE _ngn_jobs SET status = 'dead', wake_at = NULL",
             "UPDATE _ngn_jobs SET status = 'ready', attempts = 0",
-            f"UPDATE _ngn_jobs SET group_key = '{dice.choice('abcdef')}'",
+            f"UPDATE _ngn_jobs SET group_key = '{rng.choice('abcdef')}'",
             "UPDATE _ngn_jobs SET queue = CASE queue WHEN 'q' THEN 'other' ELSE 'q' END",
         ]
     )
-    queue.db.execute(
-        f"{change} WHERE id = ?", dice.choice(ids[-3:] if dice.random() < 0.5 else ids)
-    )
+    queue.db.execute(f"{change} WHERE id = ?", rng.choice(ids[-3:] if rng.random() < 0.5 else ids))
 
 
 def check_claim(taken, limit, rows, now):

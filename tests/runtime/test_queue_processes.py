@@ -52,7 +52,7 @@ def start(target, *arguments):
     return process
 
 
-def apart(function):
+def in_subprocess(function):
     """Call it in a process of its own: a connection open here would be inherited by the forks."""
     process = start(function)
     process.join()
@@ -60,20 +60,20 @@ def apart(function):
 
 
 def test_four_processes_work_one_queue_while_some_are_killed(tmp_path):
-    dice, journal = random.Random(1), tmp_path / "journal"
+    rng, journal = random.Random(1), tmp_path / "journal"
     (tmp_path / "locks").mkdir()
     journal.touch()
     jobs = [
-        {"payload": n, "group": dice.randrange(GROUPS) if n % 9 else None, "priority": n % 3}
+        {"payload": n, "group": rng.randrange(GROUPS) if n % 9 else None, "priority": n % 3}
         for n in range(JOBS)
     ]
-    apart(lambda: open_queue(tmp_path).add(jobs))
+    in_subprocess(lambda: open_queue(tmp_path).add(jobs))
     workers = [start(serve, tmp_path) for _ in range(4)]
     kills = 20 if SOAK else 4
     for kill in range(1, kills + 1):
         enough = JOBS * 4 * kill // kills
         wait_for(lambda size=enough: journal.stat().st_size > size, "progress", 120)
-        victim = workers.pop(dice.randrange(4))
+        victim = workers.pop(rng.randrange(4))
         victim.kill()
         victim.join()
         workers.append(start(serve, tmp_path))

@@ -10,7 +10,7 @@ from tests.support import wait_for
 from tests.support.tasks import local_context
 
 
-def filled(ctx, names, **options):
+def queue_with(ctx, names, **options):
     """A queue with a job for each word, whose first letter is its group, or - for none."""
     queue = ctx.queue("q", **options)
     queue.add({"key": name, "group": name[0].strip("-")} for name in names.split())
@@ -18,7 +18,7 @@ def filled(ctx, names, **options):
 
 
 def test_the_summary(ctx, clock):
-    queue = filled(ctx, "-done -fails -back")
+    queue = queue_with(ctx, "-done -fails -back")
     queue.add([{"key": "-dies", "max_attempts": 1}, {"key": "-later", "delay": "1h"}])
     clock.now += 5
 
@@ -38,7 +38,7 @@ def test_the_summary(ctx, clock):
         "stopped_groups": [],
         "stopped_by": "empty",
     }
-    assert "ValueError: -fails" in ctx._channel.lines[0][1]
+    assert "ValueError: -fails" in ctx._supervisor.lines[0][1]
     again = []
     queue.work(again.append)
     assert [(job.attempts, job.last_error) for job in again] == [
@@ -56,7 +56,7 @@ def test_the_log_counts_every_job_that_failed_or_died(ctx, clock):
     clock.now += 60_000
     summary = queue.work(lambda job: next(iter(())))
     assert (summary.failed, summary.dead, queue.stats()["dead"]) == (25, 3, 3)
-    *traces, failed, dead = ctx._channel.lines
+    *traces, failed, dead = ctx._supervisor.lines
     assert [text.endswith("StopIteration") for _, text in traces] == [True] * 20
     assert (failed[0], failed[1].split(",")[0]) == ("warning", "queue q: 25 jobs failed")
     assert (dead[0], dead[1].split(",")[0]) == ("error", "queue q: 3 jobs died")
@@ -66,9 +66,9 @@ def test_the_log_counts_every_job_that_failed_or_died(ctx, clock):
 def test_work_follows_a_database_that_was_made_anew(ctx, during):
     def anew():
         ctx.sqlite.destroy_db()
-        return filled(ctx, "b1 b2")
+        return queue_with(ctx, "b1 b2")
 
-    filled(ctx, "a1").work(lambda job: during and anew())
+    queue_with(ctx, "a1").work(lambda job: during and anew())
     assert (ctx.queue("q") if during else anew()).work(lambda job: None).done == 2
 
 
@@ -96,7 +96,7 @@ def test_max_and_per_group_are_exact(ctx, concurrency):
 
 
 def test_workers_run_side_by_side_but_never_in_one_group(ctx):
-    queue = filled(ctx, " ".join(f"{group}{n}" for group in "abc" for n in range(5)))
+    queue = queue_with(ctx, " ".join(f"{group}{n}" for group in "abc" for n in range(5)))
     together, groups = threading.Barrier(3), {group: threading.Lock() for group in "abc"}
 
     def handler(job):
@@ -120,7 +120,7 @@ def test_a_slow_job_keeps_no_others_waiting(ctx, tmp_path):
 
 
 def test_a_living_worker_keeps_its_lease(ctx, tmp_path, clock):
-    queue, rival = filled(ctx, "a1 a2", lease="1m"), local_context(tmp_path).queue("q")
+    queue, rival = queue_with(ctx, "a1 a2", lease="1m"), local_context(tmp_path).queue("q")
 
     def handler(job):
         for _ in range(2):
@@ -133,7 +133,7 @@ def test_a_living_worker_keeps_its_lease(ctx, tmp_path, clock):
 
 
 def test_a_worker_that_lost_its_lease_completes_nothing(ctx):
-    queue = filled(ctx, "a1")
+    queue = queue_with(ctx, "a1")
     summary = queue.work(lambda job: ctx.sqlite.execute("UPDATE _ngn_jobs SET lease = 1"))
     assert (summary.done, queue.get("a1").status) == (0, "leased")
 
@@ -156,7 +156,7 @@ def test_it_stops_at_the_deadline(tmp_path, clock):
 
 @pytest.mark.parametrize(("refund", "attempts"), [(True, 0), (False, 1)])
 def test_stop_group(ctx, refund, attempts):
-    queue = filled(ctx, "a1 a2 a3 b1 b2 b3")
+    queue = queue_with(ctx, "a1 a2 a3 b1 b2 b3")
     summary = queue.work(lambda job, handle: job.key == "a2" and handle.stop_group(refund=refund))
     assert (summary.done, summary.stopped_groups, summary.remaining) == (4, ["a"], 2)
     assert (queue.get("a2").attempts, queue.get("a3").attempts) == (attempts, 0)
@@ -164,7 +164,7 @@ def test_stop_group(ctx, refund, attempts):
 
 
 def test_a_group_stopped_with_a_delay_rests_for_everyone(ctx, clock):
-    queue = filled(ctx, "a1 a2")
+    queue = queue_with(ctx, "a1 a2")
     queue.work(lambda job, handle: handle.stop_group(delay="1m"))
     queue.add({"group": "a", "priority": 1})
     assert queue.claim() == []
@@ -173,7 +173,7 @@ def test_a_group_stopped_with_a_delay_rests_for_everyone(ctx, clock):
 
 
 def test_each_worker_sets_up_once_in_its_own_thread_if_it_has_work(ctx):
-    queue, together, closed = filled(ctx, "a1 b1"), threading.Barrier(2), []
+    queue, together, closed = queue_with(ctx, "a1 b1"), threading.Barrier(2), []
 
     def handler(job, handle):
         assert handle.resource == (handle.index, threading.get_ident())
@@ -186,7 +186,7 @@ def test_each_worker_sets_up_once_in_its_own_thread_if_it_has_work(ctx):
 
 @pytest.mark.parametrize("concurrency", [1, 3])
 def test_a_failed_setup_costs_no_job_an_attempt(ctx, concurrency):
-    queue = filled(ctx, "a1 b1 c1")
+    queue = queue_with(ctx, "a1 b1 c1")
     with pytest.raises(ZeroDivisionError):
         queue.work(print, concurrency, worker={"setup": lambda: 1 / 0})
     assert [job.attempts for job in queue.claim(9)] == [1, 1, 1]
@@ -211,7 +211,7 @@ def test_a_handler_gets_the_arguments_that_it_asks_for(ctx):
 
 
 def test_a_transaction_left_open_is_undone_and_fails_its_job(ctx):
-    queue = filled(ctx, "a1 b1")
+    queue = queue_with(ctx, "a1 b1")
 
     def handler(job):
         ctx.sqlite.execute("BEGIN IMMEDIATE")
@@ -235,7 +235,7 @@ def test_a_handler_may_add_jobs(ctx):
 @pytest.mark.parametrize("inside_loop", [False, True])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_async_handlers_share_one_loop(ctx, inside_loop, wrapped):
-    queue, together, closed = filled(ctx, "a1 b1 c1 a2 b2 c2"), asyncio.Barrier(3), []
+    queue, together, closed = queue_with(ctx, "a1 b1 c1 a2 b2 c2"), asyncio.Barrier(3), []
 
     async def setup():
         return asyncio.get_running_loop()
@@ -259,7 +259,7 @@ def test_async_handlers_share_one_loop(ctx, inside_loop, wrapped):
 
 
 def test_cancelled_work_hands_its_jobs_back(ctx):
-    queue = filled(ctx, "a1 b1")
+    queue = queue_with(ctx, "a1 b1")
 
     async def main():
         started = asyncio.Event()

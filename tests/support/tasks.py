@@ -6,7 +6,7 @@ import textwrap
 from ngnd.runtime.context import TaskContext
 
 
-class Notes:
+class LogRecorder:
     """Takes the supervisor's place for a `ctx` that only logs."""
 
     def __init__(self):
@@ -18,7 +18,7 @@ class Notes:
 
 def local_context(folder, **changes):
     """A `ctx` in this process, for its databases and queues, which need no scheduler."""
-    brief = {
+    context = {
         "target": {"path": f"{folder}/job.py"},
         "task": "job",
         "description": "",
@@ -33,7 +33,7 @@ def local_context(folder, **changes):
         "database": "job.db",
         **changes,
     }
-    return TaskContext(brief, Notes())
+    return TaskContext(context, LogRecorder())
 
 
 def write_task(project, code, key="job", timing="@manual"):

@@ -1,4 +1,4 @@
-"""Choosing jobs and leasing them. The cost follows the jobs taken, never those that wait.
+"""Choosing jobs and leasing them. The cost depends on the jobs taken, not on those that wait.
 
 The highest priority goes first. Among equals, groups take turns, and a group's oldest job leads.
 """
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 
     Row = Any  # of COLUMNS
 
-WAKE_AT_ONCE = 5000  # jobs per transaction, so that other writers get their turn
-BATCH_BYTES = 4 << 20  # of payload
+WAKE_BATCH_JOBS = 5000  # per transaction, so that other writers get their turn
+_BATCH_PAYLOAD_BYTES = 4 << 20
+
+_PRIORITY, _ID, _ATTEMPTS, _MAX_ATTEMPTS, _PAYLOAD = 0, 1, 2, 3, 6  # positions in COLUMNS
 
 _DUE = """
     SELECT id FROM _ngn_jobs INDEXED BY _ngn_jobs_asleep
@@ -54,22 +56,23 @@ _LEASE = """
     UPDATE _ngn_jobs SET status = 'leased', attempts = attempts + 1, lease = ?, wake_at = ?,
     fresh = 0, updated_at = ? WHERE id IN (SELECT value FROM json_each(?))
 """
-_BACK = 1 << 62  # above every turn in the table
+_LAST_TURN = 1 << 62  # above every turn in the table
 
 
 def wake(db: Connection, queue: str, now: int, tally: Counter[str]) -> bool:
     """End the delays and leases that are over. False if there may be more to end."""
-    due = {"queue": queue, "now": now, "most": WAKE_AT_ONCE}
+    due = {"queue": queue, "now": now, "most": WAKE_BATCH_JOBS}
     db.execute("UPDATE _ngn_line SET wake_at = NULL WHERE queue = ? AND wake_at <= ?", (queue, now))
     if not db.execute(_DUE, {**due, "most": 1}).fetchall():
         return True
     dead = counts.dead(db, queue)
     woken = db.execute(_WAKE, due).rowcount
     tally["dead"] += counts.dead(db, queue) - dead
-    return woken < WAKE_AT_ONCE
+    return woken < WAKE_BATCH_JOBS
 
 
-def lease(db: Connection, rows: list[Row], now: int, length: int) -> list[Job]:
+def lease(db: Connection, rows: list[Row], now: int, lease_ms: int) -> list[Job]:
+    """Lease the chosen rows under one new token. A row that cannot be read is marked dead."""
     token = int.from_bytes(os.urandom(7), "big") + 1
     jobs, ids = [], []
     for row in rows:
@@ -79,22 +82,22 @@ def lease(db: Connection, rows: list[Row], now: int, length: int) -> list[Job]:
             # Only SQL can have put it there. Left ready, it would block its group for good.
             db.execute(
                 "UPDATE _ngn_jobs SET status = 'dead', last_error = ?, updated_at = ? WHERE id = ?",
-                ("the payload is not JSON", now, row[1]),
+                ("the payload is not JSON", now, row[_ID]),
             )
         else:
-            ids.append(row[1])
+            ids.append(row[_ID])
     if ids:
-        db.execute(_LEASE, (token, now + length, now, str(ids)))
+        db.execute(_LEASE, (token, now + lease_ms, now, str(ids)))
     return jobs
 
 
-class _Group:
+class _GroupReader:
     """A group's runnable jobs, read a few at a time."""
 
-    def __init__(self, db: Connection, number: int, name: str, room: int) -> None:
-        self.number = number
+    def __init__(self, db: Connection, group_id: int, name: str, room: int) -> None:
+        self.id = group_id
         self.name = name
-        self.room = room
+        self.room = room  # how many more jobs may be taken from it
         self._rows = self._read(db)
         self.head: Row | None = next(self._rows, None)
 
@@ -106,72 +109,82 @@ class _Group:
     def _read(self, db: Connection) -> Iterator[Row]:
         offset, size = 0, 2
         while True:
-            rows = db.execute(_RUNNABLE, (self.number, size, offset)).fetchall()
+            rows = db.execute(_RUNNABLE, (self.id, size, offset)).fetchall()
             yield from rows
             if len(rows) < size:
                 return
             offset += size
-            size = max(2, min(size * 4, BATCH_BYTES // (len(rows[-1][6]) + 1), 256))
+            size = max(2, min(size * 4, _BATCH_PAYLOAD_BYTES // (len(rows[-1][_PAYLOAD]) + 1), 256))
 
 
 def choose(
     db: Connection,
     queue: str,
-    most: int,
+    limit: int,
     room: Callable[[str], int],
     *,
-    in_turn: bool,
-    shared: bool,
+    sequential: bool,
+    one_group: bool,
 ) -> list[Row]:
-    """Up to `most` jobs, and `room(group)` of each free group. Moves their groups to the back.
+    """Up to `limit` jobs, and `room(group)` of each free group. Moves their groups to the back.
 
-    Jobs that one worker will do `in_turn` all lose an attempt if it dies. So a job that has lost
-    one before, or has only one, is taken alone. While the groups are to be `shared` with idle
-    workers, the jobs all come from one.
+    `sequential` means that one worker will do the jobs one after another. They all lose an attempt
+    if it dies, so a job that has lost one before, or has only one, is taken alone. With
+    `one_group`, the jobs all come from one group, which leaves the others to idle workers.
     """
     cursor = db.execute(_FREE_GROUPS, (queue,))
     line = (tuple(entry) for entry in cursor if room(entry[3]) > 0)
+    # The line is read lazily: the heap holds the groups seen so far, and the next one.
     heap: list[tuple[Any, ...]] = list(islice(line, 1))
-    groups: dict[str, _Group] = {}
-    turns = count(_BACK)
+    groups: dict[str, _GroupReader] = {}
+    turns = count(_LAST_TURN)
     chosen: list[Row] = []
-    served: dict[str, _Group] = {}
+    served: dict[str, _GroupReader] = {}
     size = 0
-    while heap and len(chosen) < most:
-        rank, turn, number, name = heapq.heappop(heap)
+    while heap and len(chosen) < limit:
+        negated_priority, turn, group_id, name = heapq.heappop(heap)
         group = groups.get(name)
         if group is None:
-            group = groups[name] = _Group(db, number, name, room(name))
+            group = groups[name] = _GroupReader(db, group_id, name, room(name))
             for entry in islice(line, 1):
                 heapq.heappush(heap, entry)
-        if group.head is not None and -group.head[0] == rank:
-            alone = in_turn and (group.head[2] > 0 or group.head[3] == 1)
-            if chosen and (alone or (shared and name not in served)):
+        if group.head is not None and -group.head[_PRIORITY] == negated_priority:
+            alone = sequential and (group.head[_ATTEMPTS] > 0 or group.head[_MAX_ATTEMPTS] == 1)
+            if chosen and (alone or (one_group and name not in served)):
                 break
             chosen.append(group.take())
-            served[name] = served.pop(name, group)
+            served[name] = served.pop(name, group)  # keeps them in the order last served
             turn = next(turns)
-            size += len(chosen[-1][6])
-            if alone or (in_turn and size > BATCH_BYTES):
+            size += len(chosen[-1][_PAYLOAD])
+            if alone or (sequential and size > _BATCH_PAYLOAD_BYTES):
                 break
         if group.head is not None and group.room > 0:
-            heapq.heappush(heap, (-group.head[0], turn, number, name))
+            heapq.heappush(heap, (-group.head[_PRIORITY], turn, group_id, name))
     cursor.close()
-    _line_up(db, queue, groups, served)
+    _update_line(db, queue, groups, served)
     return chosen
 
 
-def _line_up(
-    db: Connection, queue: str, seen: dict[str, _Group], served: dict[str, _Group]
+def _update_line(
+    db: Connection, queue: str, seen: dict[str, _GroupReader], served: dict[str, _GroupReader]
 ) -> None:
-    gone = [(it.number,) for it in seen.values() if it.name in served or not it.head]
+    """Move served groups to the back, drop empty ones, and correct the others' priorities."""
+    gone = [(group.id,) for group in seen.values() if group.name in served or not group.head]
     db.executemany("DELETE FROM _ngn_line WHERE group_id = ?", gone)
     db.executemany(
         "INSERT INTO _ngn_line (group_id, queue, name, priority) VALUES (?, ?, ?, ?)",
-        [(it.number, queue, it.name, it.head[0]) for it in served.values() if it.head],
+        [
+            (group.id, queue, group.name, group.head[_PRIORITY])
+            for group in served.values()
+            if group.head
+        ],
     )
     if len(seen) > len(gone):
         db.executemany(
             "UPDATE _ngn_line SET priority = ? WHERE group_id = ?",
-            [(it.head[0], it.number) for it in seen.values() if it.head and it.name not in served],
+            [
+                (group.head[_PRIORITY], group.id)
+                for group in seen.values()
+                if group.head and group.name not in served
+            ],
         )

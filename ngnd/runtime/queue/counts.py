@@ -1,4 +1,4 @@
-"""How a queue stands, found without reading the jobs that wait."""
+"""A queue's statistics, worked out without reading the jobs that wait."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ _FIRST_FRESH = """(
     SELECT id FROM _ngn_jobs NOT INDEXED
     WHERE id >= first_fresh AND queue = name AND status = 'ready' AND fresh ORDER BY id LIMIT 1
 )"""
-_FIRST_BACK = """(
+_FIRST_RETURNED = """(
     SELECT id FROM _ngn_jobs INDEXED BY _ngn_jobs_back
     WHERE queue = name AND status = 'ready' AND NOT fresh ORDER BY id LIMIT 1
 )"""
 _STATS = f"""
     SELECT {each_status("coalesce(sum(@), 0)")}, max(:now - min(oldest), 0) FROM (
         SELECT {each_status("@")}, (
-            SELECT min(created_at) FROM _ngn_jobs WHERE id = {_FIRST_FRESH} OR id = {_FIRST_BACK}
+            SELECT min(created_at) FROM _ngn_jobs
+            WHERE id = {_FIRST_FRESH} OR id = {_FIRST_RETURNED}
         ) AS oldest FROM _ngn_queues WHERE name = :queue
         UNION ALL
         SELECT {each_status("sum(status = '@')")}, min(CASE status WHEN 'ready' THEN created_at END)
@@ -36,11 +37,10 @@ def stats(db: Connection, queue: str, now: int) -> dict[str, Any]:
 
 
 def dead(db: Connection, queue: str) -> int:
-    return sum(
-        row[0] for row in db.execute("SELECT dead FROM _ngn_queues WHERE name = ?", (queue,))
-    )
+    rows = db.execute("SELECT dead FROM _ngn_queues WHERE name = ?", (queue,)).fetchall()
+    return int(rows[0][0]) if rows else 0
 
 
-def advance(db: Connection, queue: str) -> None:
-    """Call this after taking jobs, so that none of them is passed over twice."""
+def advance_first_fresh(db: Connection, queue: str) -> None:
+    """Call this after taking jobs, so that later searches for the oldest start past them."""
     db.execute(_ADVANCE, (queue,))

@@ -1,18 +1,18 @@
-"""A job, on its way into the table and out of it."""
+"""A job, and its conversion to and from a row of the table."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
 
-from ngnd.runtime.slot import millis
+from ngnd.runtime.run_info import duration_ms
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any
 
-MAX_PAYLOAD = 16 << 20  # characters of JSON
+MAX_PAYLOAD_BYTES = 16 << 20  # as JSON
 FIELDS = ("key", "group", "payload", "priority", "delay", "max_attempts")
 STATUSES = ("ready", "leased", "done", "dead", "parked")
 
@@ -24,7 +24,7 @@ INSERT = """
 COLUMNS = """
     priority, id, attempts, max_attempts, key, group_key, payload, last_error, created_at, status
 """
-_KNOWN = frozenset(FIELDS)
+_FIELD_SET = frozenset(FIELDS)
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _from_json = json.JSONDecoder().decode
 
@@ -35,7 +35,7 @@ class Job(dict[str, "Any"]):
     __slots__ = ("_id", "_lease")
 
     _id: int
-    _lease: int | None  # names the claim, so that a late worker cannot settle another's
+    _lease: int | None  # the claim's token, so that a late worker cannot end a newer lease
 
     id: int
     key: str | None
@@ -43,7 +43,7 @@ class Job(dict[str, "Any"]):
     payload: Any
     priority: int
     status: str
-    attempts: int  # the one in hand included
+    attempts: int  # including the current one
     max_attempts: int
     last_error: str | None
     created_at: int
@@ -59,9 +59,9 @@ class Job(dict[str, "Any"]):
 
 def from_row(row: Sequence[Any], lease: int | None = None) -> Job:
     """The job in a row of COLUMNS; with `lease`, as it is once it has been claimed."""
-    priority, number, attempts, max_attempts, key, group, payload, error, created_at, status = row
+    priority, job_id, attempts, max_attempts, key, group, payload, error, created_at, status = row
     job = Job(
-        id=number,
+        id=job_id,
         key=key,
         group=group or None,
         payload=_from_json(payload),
@@ -72,7 +72,7 @@ def from_row(row: Sequence[Any], lease: int | None = None) -> Job:
         last_error=error,
         created_at=created_at,
     )
-    job._id, job._lease = number, lease
+    job._id, job._lease = job_id, lease
     return job
 
 
@@ -80,25 +80,27 @@ def to_row(job: Mapping[str, Any], queue: str, max_attempts: int, now: int) -> t
     """The arguments of INSERT."""
     if type(job) is not dict and not isinstance(job, Mapping):
         raise TypeError(f'a job is a dict such as {{"payload": ...}}, not a {type(job).__name__}')
-    if not _KNOWN.issuperset(job):
-        unknown = next(field for field in job if field not in _KNOWN)
+    if not _FIELD_SET.issuperset(job):
+        unknown = next(field for field in job if field not in _FIELD_SET)
         raise ValueError(
             f"a job has no field {unknown!r}; it has {', '.join(FIELDS)}, and data goes in payload"
         )
     key, group, priority = job.get("key"), job.get("group"), job.get("priority")
-    delay, tries = job.get("delay"), job.get("max_attempts")
+    delay, own_max_attempts = job.get("delay"), job.get("max_attempts")
     payload = _to_json(job.get("payload"))
-    if len(payload) > MAX_PAYLOAD:
-        raise ValueError(f"a payload is over {MAX_PAYLOAD} bytes as JSON; keep it in a table")
-    wait = 0 if delay is None else millis(delay, "delay")
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        raise ValueError(f"a payload is over {MAX_PAYLOAD_BYTES} bytes as JSON; keep it in a table")
+    delay_ms = 0 if delay is None else duration_ms(delay, "delay")
     return (
         queue,
-        None if key is None else name(key, "key"),
-        "" if group is None else name(group, "group"),
+        None if key is None else checked_name(key, "key"),
+        "" if group is None else checked_name(group, "group"),
         payload,
-        0 if priority is None else whole(priority, "priority", -(1 << 62)),
-        max_attempts if tries is None else whole(tries, "max_attempts", 1),
-        now + wait if wait else None,
+        0 if priority is None else checked_integer(priority, "priority", -(1 << 62)),
+        max_attempts
+        if own_max_attempts is None
+        else checked_integer(own_max_attempts, "max_attempts", 1),
+        now + delay_ms if delay_ms else None,
         now,
         now,
     )
@@ -109,7 +111,7 @@ def each_status(sql: str) -> str:
     return ", ".join(sql.replace("@", status) for status in STATUSES)
 
 
-def name(value: object, field: str) -> str:
+def checked_name(value: object, field: str) -> str:
     if isinstance(value, str):
         return value
     if type(value) is not int:
@@ -117,8 +119,8 @@ def name(value: object, field: str) -> str:
     return str(value)
 
 
-def whole(value: object, field: str, least: int) -> int:
-    if not isinstance(value, int) or not least <= value <= 1 << 62:
-        bound = f" of at least {least}" if least >= 0 else ""
+def checked_integer(value: object, field: str, minimum: int) -> int:
+    if not isinstance(value, int) or not minimum <= value <= 1 << 62:
+        bound = f" of at least {minimum}" if minimum >= 0 else ""
         raise ValueError(f"{field} must be an integer{bound}, not {value!r}")
     return int(value)

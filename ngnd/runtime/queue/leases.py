@@ -1,4 +1,4 @@
-"""The ends of a lease. Each takes effect only while the job's lease is still the claimer's."""
+"""Ending and renewing leases. Each change applies only while the claimer still holds the lease."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
     from ngnd.runtime.queue.job import Job
 
-MAX_ERROR = 4000  # characters
+MAX_ERROR_CHARS = 4000
 
 _HELD = "status = 'leased' AND lease = :lease AND id IN (SELECT value FROM json_each(:ids))"
 _END = "UPDATE _ngn_jobs SET lease = NULL, updated_at = :now, wake_at = :wake_at"
@@ -20,12 +20,12 @@ def complete(db: Connection, jobs: Sequence[Job], now: int) -> int:
 
 
 def fail(db: Connection, job: Job, error: str, now: int, wake_at: int | None) -> str | None:
-    """The job's new status, or None if its lease has passed."""
+    """The job's new status, or None if its lease has been lost."""
     status = "ready" if job["attempts"] < job["max_attempts"] else "dead"
     wake_at = wake_at if status == "ready" else None
     change = f"{_END}, status = :status, last_error = :error"
     failed = _update(
-        db, change, [job], now=now, wake_at=wake_at, status=status, error=error[:MAX_ERROR]
+        db, change, [job], now=now, wake_at=wake_at, status=status, error=error[:MAX_ERROR_CHARS]
     )
     return status if failed else None
 
@@ -49,7 +49,7 @@ def pause_group(db: Connection, queue: str, group: str, until: int) -> None:
 
 
 def _update(db: Connection, change: str, jobs: Sequence[Job], **values: object) -> int:
-    """`jobs` come from one claim."""
+    """Returns how many jobs were still held. They must all come from one claim."""
     if not jobs:
         return 0
     values.update(lease=jobs[0]._lease, ids=str([job._id for job in jobs]))

@@ -1,30 +1,28 @@
-"""`queue.work`: workers as threads for a plain handler, and as tasks for an async one."""
+"""`queue.work`: its arguments and its summary."""
 
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Mapping
 
-from ngnd.runtime.calls import Caller, fit, is_async, is_awaitable, resolve, running_loop
-from ngnd.runtime.queue.job import whole
-from ngnd.runtime.queue.shift import SLOW_SECONDS, UNLIMITED, Hand, Handle, Shift
-from ngnd.runtime.slot import millis, now
+from ngnd.runtime.calling import Caller, running_loop
+from ngnd.runtime.queue.job import checked_integer
+from ngnd.runtime.queue.session import UNLIMITED, WorkSession
+from ngnd.runtime.queue.workers import WorkerPool
+from ngnd.runtime.run_info import duration_ms, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+    from collections.abc import Callable, Coroutine, Generator
     from datetime import datetime
     from typing import Any
 
-    from ngnd.runtime.queue.queue import Queue
-    from ngnd.runtime.slot import Duration
+    from ngnd.runtime.queue.leaser import Leaser
+    from ngnd.runtime.run_info import AbortSignal, Duration
 
     Until = int | datetime | Duration | Callable[[], object]
-    Waiter = Callable[..., Awaitable[Any]]
 
 MAX_CONCURRENCY = 1000
-EARLIEST_TIME = 10**11  # in milliseconds; any less is a duration, or seconds, by mistake
+_EARLIEST_TIME_MS = 10**11  # a smaller `until` is a duration, or seconds, by mistake
 
 
 class Summary(dict[str, "Any"]):
@@ -43,6 +41,7 @@ class Summary(dict[str, "Any"]):
 
     @property
     def settled(self) -> bool:
+        """False while the work has yet to be awaited."""
         return self._pending is None
 
     def __await__(self) -> Generator[Any, None, Summary]:
@@ -65,163 +64,38 @@ class Summary(dict[str, "Any"]):
 
 
 def work(
-    queue: Queue,
+    leaser: Leaser,
     handler: Callable[..., object],
     concurrency: int,
-    most: int | None,
+    max_jobs: int | None,
     per_group: int | None,
     until: Until | None,
     worker: object,
 ) -> Summary:
-    if whole(concurrency, "concurrency", 1) > MAX_CONCURRENCY:
+    if checked_integer(concurrency, "concurrency", 1) > MAX_CONCURRENCY:
         raise ValueError(f"concurrency: {concurrency} is over the limit of {MAX_CONCURRENCY}")
-    if queue.db.client.in_transaction:
+    if leaser.db.client.in_transaction:
         raise RuntimeError("work cannot run inside a transaction; commit it first")
-    most = UNLIMITED if most is None else whole(most, "max", 0)
-    per_group = UNLIMITED if per_group is None else whole(per_group, "per_group", 1)
-    crew = Crew(handler, worker)
-    shift = Shift(queue, most, per_group, _ending(queue, until))
-    shift.hands = [Hand(Handle(index, queue._run.signal)) for index in range(concurrency)]
+    max_jobs = UNLIMITED if max_jobs is None else checked_integer(max_jobs, "max", 0)
+    per_group = UNLIMITED if per_group is None else checked_integer(per_group, "per_group", 1)
+    pool = WorkerPool(handler, worker)
+    session = WorkSession(
+        leaser, concurrency, max_jobs, per_group, _stop_condition(leaser.run.signal, until)
+    )
     summary = Summary()
-    if running_loop():
-        queue._run._unawaited.add(shift)
-        summary._pending = lambda: crew.run_on_loop(shift)
-    elif crew.is_async:
+    if running_loop():  # the caller is async, so the work starts when it awaits the summary
+        leaser.run._unawaited.add(session)
+        summary._pending = lambda: pool.run_on_loop(session)
+    elif pool.is_async:
         with contextlib.closing(Caller()) as caller:
-            summary.update(caller.call(crew.run_on_loop, shift))
+            summary.update(caller.call(pool.run_on_loop, session))
     else:
-        summary.update(crew.run_in_threads(shift))
+        summary.update(pool.run_in_threads(session))
     return summary
 
 
-class Crew:
-    """A handler, and the setup and teardown of each worker that calls it."""
-
-    def __init__(self, handler: Callable[..., object], worker: object) -> None:
-        if not callable(handler):
-            raise TypeError("work takes a function of (job) or (job, handle)")
-        self._handler = handler
-        self._setup, self._teardown = _worker_parts(worker)
-        self._takes_handle = len(fit(handler, (None, None), 1)) == 2
-        self.is_async = any(map(is_async, (handler, self._setup, self._teardown)))
-
-    def run_in_threads(self, shift: Shift) -> dict[str, Any]:
-        def serve(hand: Hand) -> None:
-            with contextlib.closing(Caller()) as caller:
-                self._serve_in_thread(shift, hand, lambda it: caller.loop().run_until_complete(it))
-
-        with _tended(shift) as summary:
-            others = [_start(serve, hand) for hand in shift.hands[1:]]
-            serve(shift.hands[0])
-            for thread in others:
-                thread.join()
-        return summary
-
-    async def run_on_loop(self, shift: Shift) -> dict[str, Any]:
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
-
-        shift.queue._run._unawaited.discard(shift)
-        loop = asyncio.get_running_loop()
-
-        def on_loop(work: Coroutine[Any, Any, Any]) -> Any:
-            return asyncio.run_coroutine_threadsafe(work, loop).result()
-
-        async def off_loop(function: Callable[..., object], *arguments: object) -> Any:
-            return await asyncio.shield(loop.run_in_executor(pool, function, *arguments))
-
-        with _tended(shift) as summary, ThreadPoolExecutor(len(shift.hands)) as pool:
-            if is_async(self._handler):
-                shift.shares_thread = len(shift.hands) > 1
-                serving = [self._serve(shift, hand, off_loop, resolve) for hand in shift.hands]
-            else:
-                serving = [
-                    off_loop(self._serve_in_thread, shift, hand, on_loop) for hand in shift.hands
-                ]
-            workers = [loop.create_task(each) for each in serving]
-            try:
-                await asyncio.wait(workers)
-            except asyncio.CancelledError as error:
-                shift.halt(error)
-                if is_async(self._handler):
-                    for each in workers:
-                        each.cancel()
-                await asyncio.wait(workers)
-        return summary
-
-    def _serve_in_thread(self, shift: Shift, hand: Hand, wait: Callable[[Any], Any]) -> None:
-        """Nothing that `_serve` awaits here ever suspends, so one step runs it to its end."""
-
-        async def in_place(function: Callable[..., object], *arguments: object) -> Any:
-            return function(*arguments)
-
-        async def result(value: object) -> Any:
-            return wait(resolve(value)) if is_awaitable(value) else value
-
-        with contextlib.suppress(StopIteration):
-            self._serve(shift, hand, in_place, result).send(None)
-
-    async def _serve(self, shift: Shift, hand: Hand, blocking: Waiter, result: Waiter) -> None:
-        """One worker. `blocking` makes a call that may block; `result` awaits a user's value."""
-        handle, set_up = hand.handle, False
-        extra = (handle,) if self._takes_handle else ()
-        with _halting(shift):
-            while job := shift.next_in_hand(hand) or await blocking(shift.next, hand):
-                if not set_up:
-                    handle.resource = await result(self._setup(*fit(self._setup, (handle.index,))))
-                    set_up = True
-                try:
-                    if (value := self._handler(job, *extra)) is not None:
-                        await result(value)
-                except Exception as error:
-                    shift.finish(hand, job, error)
-                else:
-                    shift.finish(hand, job, None)
-        if set_up:
-            with _halting(shift):
-                await result(self._teardown(*fit(self._teardown, (handle.resource,), 1)))
-
-
-@contextlib.contextmanager
-def _halting(shift: Shift) -> Iterator[None]:
-    """A fault outside a handler ends the call, once the other workers have finished their jobs."""
-    try:
-        yield
-    except BaseException as error:
-        shift.halt(error)
-
-
-@contextlib.contextmanager
-def _tended(shift: Shift) -> Iterator[dict[str, Any]]:
-    """Tends the shift while the block runs, then closes it and fills in the summary."""
-    over = threading.Event()
-    summary: dict[str, Any] = {}
-
-    def tend() -> None:
-        with _halting(shift):
-            while not over.wait(min(SLOW_SECONDS, shift.queue._lease / 6000)):
-                shift.tend()
-
-    keeper = _start(tend)
-    try:
-        with _halting(shift):
-            yield summary
-    finally:
-        over.set()
-        keeper.join()
-        summary.update(shift.close())
-    if shift.error is not None:
-        raise shift.error
-
-
-def _start(function: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
-    thread.start()
-    return thread
-
-
-def _ending(queue: Queue, until: Any) -> Callable[[], bool]:
-    signal = queue._run.signal
+def _stop_condition(signal: AbortSignal, until: Any) -> Callable[[], bool]:
+    """A function that says whether to stop taking jobs."""
     if until is None:
         return lambda: signal.aborted
     if callable(until):
@@ -229,20 +103,8 @@ def _ending(queue: Queue, until: Any) -> Callable[[], bool]:
     if hasattr(until, "timestamp"):
         end = until.timestamp() * 1000
     elif isinstance(until, (int, float)):
-        if (end := until) < EARLIEST_TIME:
+        if (end := until) < _EARLIEST_TIME_MS:
             raise ValueError(f'until: {until} is not a time in Unix milliseconds, nor like "30s"')
     else:
-        end = now() + millis(until, "until")
+        end = now() + duration_ms(until, "until")
     return lambda: signal.reason == "terminated" or now() >= end
-
-
-def _worker_parts(worker: object) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    names = ("setup", "teardown")
-    if isinstance(worker, Mapping):
-        parts = dict(worker)
-    else:
-        parts = {name: getattr(worker, name) for name in names if hasattr(worker, name)}
-    usable = parts.keys() <= set(names) and all(map(callable, parts.values()))
-    if not usable or not (parts or worker is None):
-        raise TypeError('worker must be {"setup": function, "teardown": function}')
-    return parts.get("setup", lambda: None), parts.get("teardown", lambda: None)

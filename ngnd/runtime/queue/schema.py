@@ -3,8 +3,8 @@
 A job is *runnable* when it is ready and has no `wake_at`. A delay, a backoff and a lease each set
 `wake_at`, and a claim first wakes what is due, so no search ever passes over jobs that must wait.
 
-`_ngn_groups` gives each group a number, and jobs with no group one for ''. Claims go by number
-alone: groups that came together then lie together, where their names would lie on a page each.
+`_ngn_groups` gives each group a number, and jobs with no group one for ''. Claims use only the
+number, so groups that were added together share index pages; by name they would be scattered.
 A job that has ended may keep a number that is out of date.
 
 `_ngn_line` has a row for each group with a runnable job, whose `priority` is at least that of its
@@ -15,10 +15,10 @@ served goes to the back.
 job lies before `first_fresh`. To find the oldest, only those that came back need an index.
 
 A commit pays for each page that it changes, so a new job is only appended, with no `group_id`. The
-jobs past `_ngn_filed.through` are numbered, lined up and counted together, when that is moved up:
-by every so many adds, and by whatever is about to choose among them.
+jobs past `_ngn_filed.through` are later *filed* together: given a group number, put in the line
+and counted. That happens after every so many adds, and before anything chooses among the jobs.
 
-Triggers do the keeping, so that an add is one statement and users' own SQL stays safe.
+Triggers maintain all of this, so that an add is one statement and users' own SQL stays safe.
 """
 
 from __future__ import annotations
@@ -31,27 +31,27 @@ if TYPE_CHECKING:
 
 ENDED = "status != 'ready' AND status != 'leased'"  # a query must say this to use the index
 
-FILE_EVERY = 128  # jobs
-LARGE = 4096  # characters of payload. Filing writes a row again, which is cheapest at once
-FILE = """
+_FILE_EVERY_JOBS = 128
+_LARGE_PAYLOAD_BYTES = 4096  # filed at once: filing rewrites the row, which costs more later
+FILE_NEW_JOBS = """
     UPDATE _ngn_filed SET through = (SELECT max(id) FROM _ngn_jobs)
     WHERE through < (SELECT max(id) FROM _ngn_jobs);
 """
 
 _ITS_GROUP = "_ngn_groups WHERE id = new.group_id AND queue = new.queue AND name = new.group_key"
-_RAISE = """
+_RAISE_PRIORITY = """
     ON CONFLICT (group_id) DO UPDATE SET priority = excluded.priority
     WHERE priority < excluded.priority
 """
 
 
-def _number(which: str) -> str:
+def _assign_group_ids(condition: str) -> str:
     return f"""
     INSERT INTO _ngn_groups (queue, name)
-    SELECT DISTINCT queue, group_key FROM _ngn_jobs WHERE {which} ON CONFLICT DO NOTHING;
+    SELECT DISTINCT queue, group_key FROM _ngn_jobs WHERE {condition} ON CONFLICT DO NOTHING;
     UPDATE _ngn_jobs SET group_id = (
         SELECT id FROM _ngn_groups WHERE queue = _ngn_jobs.queue AND name = group_key
-    ) WHERE {which};
+    ) WHERE {condition};
     """
 
 
@@ -63,11 +63,11 @@ _LEAVE_LINE = """
 """
 
 
-def _count_in(which: str) -> str:
+def _count_in(condition: str) -> str:
     return f"""
     INSERT INTO _ngn_queues
     SELECT queue, min(id), {each_status("sum(status = '@')")} FROM _ngn_jobs NOT INDEXED
-    WHERE {which} GROUP BY queue
+    WHERE {condition} GROUP BY queue
     ON CONFLICT (name) DO UPDATE SET {each_status("@ = @ + excluded.@")},
     first_fresh = min(coalesce(first_fresh, excluded.first_fresh), excluded.first_fresh);
     """
@@ -139,19 +139,19 @@ CREATE TABLE _ngn_filed (through INTEGER NOT NULL);
 INSERT INTO _ngn_filed VALUES (0);
 
 CREATE TRIGGER _ngn_job_added AFTER INSERT ON _ngn_jobs
-WHEN new.id - (SELECT through FROM _ngn_filed) NOT BETWEEN 1 AND {FILE_EVERY - 1}
-    OR new.group_id IS NOT NULL OR length(new.payload) > {LARGE}
+WHEN new.id - (SELECT through FROM _ngn_filed) NOT BETWEEN 1 AND {_FILE_EVERY_JOBS - 1}
+    OR new.group_id IS NOT NULL OR length(new.payload) > {_LARGE_PAYLOAD_BYTES}
 BEGIN
     UPDATE _ngn_jobs SET group_id = NULL WHERE id = new.id AND group_id IS NOT NULL; -- a copy
     UPDATE _ngn_filed SET through = new.id - 1 WHERE through >= new.id; -- a deleted job's id
-    {FILE}
+    {FILE_NEW_JOBS}
 END;
 CREATE TRIGGER _ngn_filing AFTER UPDATE ON _ngn_filed WHEN new.through > old.through BEGIN
-    {_count_in(_UNFILED)} {_number(_UNFILED)}
+    {_count_in(_UNFILED)} {_assign_group_ids(_UNFILED)}
     INSERT INTO _ngn_line (group_id, queue, name, priority)
     SELECT group_id, queue, group_key, max(priority) FROM _ngn_jobs NOT INDEXED
     WHERE id > old.through AND status = 'ready' AND wake_at IS NULL
-    GROUP BY group_id ORDER BY min(id) {_RAISE};
+    GROUP BY group_id ORDER BY min(id) {_RAISE_PRIORITY};
 END;
 
 CREATE TRIGGER _ngn_job_changed AFTER UPDATE OF status ON _ngn_jobs
@@ -162,11 +162,11 @@ BEGIN {_COUNT_OUT} {_count_in("id = new.id")} END;
 
 CREATE TRIGGER _ngn_job_regrouped AFTER UPDATE OF queue, group_key, status ON _ngn_jobs
 WHEN new.status = 'ready' AND old.group_id IS NOT NULL AND NOT EXISTS (SELECT 1 FROM {_ITS_GROUP})
-BEGIN {_number("id = new.id")} END;
+BEGIN {_assign_group_ids("id = new.id")} END;
 CREATE TRIGGER _ngn_job_runnable AFTER UPDATE OF group_id, priority, status, wake_at ON _ngn_jobs
 WHEN new.status = 'ready' AND old.group_id IS NOT NULL AND new.wake_at IS NULL BEGIN
     INSERT INTO _ngn_line (group_id, queue, name, priority)
-    SELECT id, queue, name, new.priority FROM {_ITS_GROUP} {_RAISE};
+    SELECT id, queue, name, new.priority FROM {_ITS_GROUP} {_RAISE_PRIORITY};
 END;
 
 CREATE TRIGGER _ngn_job_parked AFTER UPDATE OF status ON _ngn_jobs
@@ -185,6 +185,7 @@ END;
 
 
 def prepare(database: Database) -> None:
+    """Create the tables, or migrate them."""
     if database._migrate(VERSIONS, "_ngn_queue_layout"):
         raise RuntimeError(
             f"the queues in {database.path} were laid out by a later release; upgrade ngnd"

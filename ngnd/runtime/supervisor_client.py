@@ -1,4 +1,4 @@
-"""The job's end of its link to the supervisor. Any thread may use it, and a fork may send."""
+"""The job's end of its socket to the supervisor."""
 
 from __future__ import annotations
 
@@ -17,34 +17,40 @@ if TYPE_CHECKING:
 
     from ngnd.core.messages import JobContext, Message
 
-LOG_PIECE = MAX_MESSAGE // 16  # characters, each of which may take 12 bytes of JSON
-PATIENCE = 0.1  # seconds between looks at whether a wait should be given up
+_LOG_CHUNK_CHARS = MAX_MESSAGE // 16  # a character may take 12 bytes of JSON
+_POLL_INTERVAL_S = 0.1  # how often a waiting thread checks whether to give up
 
 
-class Channel:
+class SupervisorClient:
+    """Sends the supervisor log lines, outcomes and requests, and reads its replies.
+
+    Any thread may use it. A forked child may send, but cannot ask.
+    """
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._decoder = Decoder()
         self.secrets: dict[str, str] = {}
         self._pid = os.getpid()
-        self._sending = RLock()
-        self._shared = False
-        self._ids = count(1)
+        self._send_lock = RLock()
+        self._has_forked = False
+        self._request_ids = count(1)
         self._answers: dict[int, Message] = {}
-        self._arrived: Condition | None = None
+        self._answer_arrived: Condition | None = None
         self._reading = False
         os.register_at_fork(
             before=self._before_fork,
-            after_in_parent=lambda: self._sending.release(),
-            after_in_child=lambda: setattr(self, "_sending", RLock()),
+            after_in_parent=lambda: self._send_lock.release(),
+            after_in_child=lambda: setattr(self, "_send_lock", RLock()),
         )
 
     @property
     def forked(self) -> bool:
-        """Whether this is a child process, which does not speak for the run."""
+        """Whether this is a child process, which must not report the run's outcome."""
         return os.getpid() != self._pid
 
-    def brief(self) -> JobContext:
+    def read_context(self) -> JobContext:
+        """Wait for the supervisor's first message, which describes the run."""
         while not (messages := self._read()):
             pass
         self.secrets = {name: os.environ.get(name, "") for name in messages[0]["secrets"]}
@@ -54,11 +60,11 @@ class Channel:
         data = encode(message)
         if len(data) > MAX_MESSAGE:
             raise ValueError(f"this takes over {MAX_MESSAGE} bytes as JSON; store less")
-        with self._sending:
-            if not self._shared:
+        with self._send_lock:
+            if not self._has_forked:
                 self._write(data)
                 return
-            import fcntl
+            import fcntl  # other processes write to the socket too
 
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
             try:
@@ -67,31 +73,31 @@ class Channel:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
     def log(self, status: str, text: str) -> None:
-        if len(text) > LOG_PIECE:  # the supervisor would not know a secret that is cut in two
+        if len(text) > _LOG_CHUNK_CHARS:  # the supervisor cannot mask a secret split across chunks
             for secret in filter(None, self.secrets.values()):
                 text = text.replace(secret, "***")
-        for start in range(0, len(text) or 1, LOG_PIECE):
-            piece = printable(text[start : start + LOG_PIECE])
-            self.send({"op": "log", "status": status, "value": piece})
+        for start in range(0, len(text) or 1, _LOG_CHUNK_CHARS):
+            chunk = printable(text[start : start + _LOG_CHUNK_CHARS])
+            self.send({"op": "log", "status": status, "value": chunk})
 
     def ask(self, message: Message) -> int:
         """Send a request, and return the id to await its `answer` by."""
         if self.forked:
             raise RuntimeError("a child process cannot read ctx.kv or take a lock; do it in task()")
-        request = next(self._ids)
+        request = next(self._request_ids)
         self.send({**message, "id": request})
         return request
 
-    def answer(self, request: int, give_up: Callable[[], bool] = bool) -> Any:
-        """Wait for a reply; None once `give_up` is true. One waiting thread reads for them all."""
+    def answer(self, request: int, should_give_up: Callable[[], bool] = lambda: False) -> Any:
+        """Wait for a reply, or return None on giving up. One waiting thread reads for all."""
         arrived = self._condition()
         with arrived:
             while request not in self._answers:
                 if self._reading:
-                    arrived.wait(PATIENCE)
+                    arrived.wait(_POLL_INTERVAL_S)
                 else:
                     self._read_answers(arrived)
-                if request not in self._answers and give_up():
+                if request not in self._answers and should_give_up():
                     return None
             reply = self._answers.pop(request)
         if "error" in reply:
@@ -99,12 +105,12 @@ class Channel:
         return reply["value"]
 
     def _condition(self) -> Condition:
-        if self._arrived is None:
+        if self._answer_arrived is None:
             from threading import Condition
 
-            with self._sending:
-                self._arrived = self._arrived or Condition()
-        return self._arrived
+            with self._send_lock:
+                self._answer_arrived = self._answer_arrived or Condition()
+        return self._answer_arrived
 
     def _read_answers(self, arrived: Condition) -> None:
         from select import select
@@ -112,7 +118,7 @@ class Channel:
         self._reading = True
         arrived.release()
         try:
-            if select([self._descriptor], [], [], PATIENCE)[0]:
+            if select([self._descriptor], [], [], _POLL_INTERVAL_S)[0]:
                 self._answers.update((reply["id"], reply) for reply in self._read())
         finally:
             arrived.acquire()
@@ -130,5 +136,5 @@ class Channel:
             data = data[os.write(self._descriptor, data) :]
 
     def _before_fork(self) -> None:
-        self._sending.acquire()
-        self._shared = True
+        self._send_lock.acquire()
+        self._has_forked = True

@@ -11,12 +11,17 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-VARARGS, COROUTINE = 0x04, 0x80  # flags of a code object
-OURS = ("ctx", "handle", "index")
+# Flags of a code object, as in `inspect`, which is slow to import.
+CO_VARARGS = 0x04
+_CO_COROUTINE = 0x80
+_PROVIDED_NAMES = ("ctx", "handle", "index")  # parameters that get an argument even if optional
 
 
 class Caller:
-    """Runs calls to their end. Async ones share a loop, so a hook can use what the task opened."""
+    """Calls plain or async functions to completion.
+
+    The async ones share one event loop, so that a hook can use what the task opened.
+    """
 
     def __init__(self) -> None:
         self._loop: AbstractEventLoop | None = None
@@ -40,22 +45,25 @@ class Caller:
         import asyncio
 
         loop, self._loop = self._loop, None
-        left = asyncio.all_tasks(loop)
-        for task in left:
+        unfinished = asyncio.all_tasks(loop)
+        for task in unfinished:
             task.cancel()
-        if left:
-            loop.run_until_complete(asyncio.wait(left))
+        if unfinished:
+            loop.run_until_complete(asyncio.wait(unfinished))
         loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
 
 
 def is_awaitable(value: object) -> bool:
+    """Whether a function's result still has to be awaited. Raises for a generator."""
     if isinstance(value, (GeneratorType, AsyncGeneratorType)):
         raise TypeError(f"{value.__name__} is a generator, so it did not run; return, do not yield")
+    # A queue's Summary can always be awaited, but once `settled` it is a plain result.
     return hasattr(type(value), "__await__") and not getattr(value, "settled", False)
 
 
 async def resolve(value: Any) -> Any:
+    """Await `value`, and whatever that gives, until a plain result is left."""
     while is_awaitable(value):
         value = await value
     return value
@@ -72,13 +80,15 @@ def running_loop() -> AbstractEventLoop | None:
         return None
 
 
-def fit(function: Any, arguments: tuple[object, ...], needed: int = 0) -> tuple[object, ...]:
+def fit_arguments(
+    function: Any, arguments: tuple[object, ...], needed: int = 0
+) -> tuple[object, ...]:
     """As many of `arguments` as `function` asks for.
 
     A parameter with a default, as in `lambda job, n=n`, keeps it, unless it is among the first
     `needed` or is named for what we pass.
     """
-    if type(function) is FunctionType and not function.__code__.co_flags & VARARGS:
+    if type(function) is FunctionType and not function.__code__.co_flags & CO_VARARGS:
         code = function.__code__  # spares most runs the import of inspect
         names = code.co_varnames[: code.co_argcount]
         required = len(names) - len(function.__defaults__ or ())
@@ -86,21 +96,27 @@ def fit(function: Any, arguments: tuple[object, ...], needed: int = 0) -> tuple[
         import inspect
 
         try:
-            found = inspect.signature(function).parameters.values()
-        except ValueError:  # a built-in that does not say
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError:  # a built-in with no signature
             return arguments[:needed]
-        if any(each.kind is each.VAR_POSITIONAL for each in found):
+        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
             return arguments[: needed or None]
-        positional = [each for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        names = tuple(each.name for each in positional)
-        required = sum(each.default is each.empty for each in positional)
-    named = max((at + 1 for at, name in enumerate(names) if name in OURS), default=0)
-    return arguments[: max(required, named, min(needed, len(names)))]
+        positional = [
+            parameter
+            for parameter in parameters
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        ]
+        names = tuple(parameter.name for parameter in positional)
+        required = sum(parameter.default is parameter.empty for parameter in positional)
+    last_named = max(
+        (index + 1 for index, name in enumerate(names) if name in _PROVIDED_NAMES), default=0
+    )
+    return arguments[: max(required, last_named, min(needed, len(names)))]
 
 
 def is_async(function: object) -> bool:
     if type(function) is FunctionType:
-        return bool(function.__code__.co_flags & COROUTINE)
+        return bool(function.__code__.co_flags & _CO_COROUTINE)
     from inspect import iscoroutinefunction
 
     return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)

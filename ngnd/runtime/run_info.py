@@ -17,20 +17,24 @@ if TYPE_CHECKING:
     Duration = str | timedelta | Literal[0]
 
 
-# Defaults, which need not cost every run the import of the parser.
-LOCK_TTL, LEASE, MAX_BACKOFF = "60s", "10m", "1d"
-_KNOWN = {LOCK_TTL: 60_000, LEASE: 600_000, MAX_BACKOFF: 86_400_000}
+LOCK_TTL = "60s"
+LEASE = "10m"
+MAX_BACKOFF = "1d"
+# Parsed already, so that a run which uses the defaults does not import the parser.
+_DEFAULTS_MS = {LOCK_TTL: 60_000, LEASE: 600_000, MAX_BACKOFF: 86_400_000}
+_LONGEST_SLEEP_S = 60  # the deadline is on the wall clock, which may be stepped
 
 
 def now() -> int:
+    """Unix milliseconds."""
     return time.time_ns() // 1_000_000
 
 
-def millis(duration: object, field: str) -> int:
+def duration_ms(duration: object, field: str) -> int:
     """A duration such as "30s", or a timedelta, in milliseconds."""
     if isinstance(duration, str):
-        if duration in _KNOWN:
-            return _KNOWN[duration]
+        if duration in _DEFAULTS_MS:
+            return _DEFAULTS_MS[duration]
         from ngnd.core.units import parse_duration
 
         try:
@@ -46,14 +50,14 @@ def millis(duration: object, field: str) -> int:
     return 0
 
 
-class Signal:
+class AbortSignal:
     """A request to wind down. Nothing stops a task that ignores it, until its timeout."""
 
     def __init__(self, deadline: int | None = None) -> None:
         self._deadline = deadline
         self._terminated = False
-        self._open = allocate_lock()  # an Event could deadlock in a signal handler
-        self._open.acquire()
+        self._wakeup = allocate_lock()  # held until TERM; an Event could deadlock in a handler
+        self._wakeup.acquire()
 
     @property
     def reason(self) -> Literal["terminated", "deadline"] | None:
@@ -69,28 +73,31 @@ class Signal:
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep like `time.sleep`, but no longer than until the abort. Returns `aborted`."""
         end = float("inf") if seconds is None else time.monotonic() + seconds
-        while not self.aborted and (left := min(end - time.monotonic(), 60)) > 0:
+        while not self.aborted:
+            left = min(end - time.monotonic(), _LONGEST_SLEEP_S)
+            if left <= 0:
+                break
             if self._deadline is not None:
                 left = min(left, max(self._deadline - now(), 0) / 1000)
-            if self._open.acquire(timeout=left):
-                self._open.release()
+            if self._wakeup.acquire(timeout=left):
+                self._wakeup.release()
         return self.aborted
 
     def _terminate(self, *_: object) -> None:
         if not self._terminated:
             self._terminated = True
-            self._open.release()
+            self._wakeup.release()
 
 
 class RunInfo:
-    """Times are Unix milliseconds."""
+    """`ctx.run`: the run's id, times and abort signal. Times are Unix milliseconds."""
 
-    def __init__(self, brief: JobContext) -> None:
-        self.id: int = brief["run_id"]
-        self.scheduled_at: int = brief["scheduled_for"]
-        self.next_at: int | None = brief["next_at"]
-        self.signal: Signal = Signal(brief["slot_end"])
-        self._budget = brief["budget"]
+    def __init__(self, context: JobContext) -> None:
+        self.id: int = context["run_id"]
+        self.scheduled_at: int = context["scheduled_for"]
+        self.next_at: int | None = context["next_at"]
+        self.signal: AbortSignal = AbortSignal(context["slot_end"])
+        self._budget_ms = context["budget"]
         self._unawaited: set[object] = set()  # `work` calls made in async code, and not yet begun
 
     @property
@@ -98,17 +105,19 @@ class RunInfo:
         """The earlier of the start plus `budget`, and shortly before the next fire."""
         return self.signal._deadline
 
-    def _begin(self) -> None:
-        if self._budget is not None:
-            end = now() + self._budget
+    def _start_budget(self) -> None:
+        if self._budget_ms is not None:
+            end = now() + self._budget_ms
             self.signal._deadline = min(end, self.deadline or end)
 
 
-def abort_on_term(abort: Signal) -> None:
+def abort_on_term(abort: AbortSignal) -> None:
+    """Have SIGTERM set `abort` instead of ending this process."""
     handler = abort._terminate
     signal.signal(signal.SIGTERM, handler)
 
-    # Forks must die of TERM as usual, even an instant one, or multiprocessing cannot end them.
+    # A forked child must die of TERM as usual, or multiprocessing cannot end it. TERM is blocked
+    # during the fork, so that it cannot arrive before the child has reset the handler.
     def in_child() -> None:
         if signal.getsignal(signal.SIGTERM) is handler:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

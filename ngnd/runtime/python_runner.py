@@ -1,11 +1,11 @@
-"""What task files and handlers share: running users' code, and reporting how it ended."""
+"""What task files and handlers have in common."""
 
 from __future__ import annotations
 
 import faulthandler
 import sys
 
-from ngnd.runtime.calls import Caller
+from ngnd.runtime.calling import Caller
 from ngnd.runtime.imports import after_import
 from ngnd.runtime.results import describe, storable, trace
 
@@ -14,13 +14,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ngnd.core.messages import JobContext, Message
-    from ngnd.runtime.channel import Channel
+    from ngnd.runtime.supervisor_client import SupervisorClient
 
 
-class Attempt:
-    def __init__(self, brief: JobContext, channel: Channel) -> None:
-        self.brief = brief
-        self.channel = channel
+class PythonRunner:
+    """Base of the runners that call a user's Python function and report how it ended."""
+
+    def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
+        self.context = context
+        self.supervisor = supervisor
         self.caller = Caller()
         self.outcome: Message = {"op": "outcome"}
         self.exit_code = 0
@@ -32,18 +34,18 @@ class Attempt:
         result = None
         try:
             result = self.caller.call(work)
-        except SystemExit as stop:
-            self.leave_if_forked(stop)
-            self.exit_code = _exit_code(stop)
-            if self.exit_code not in self.brief.get("success_codes", (0,)):
-                said = not isinstance(stop.code, (int, type(None)))
-                detail = describe(stop) if said else f"exit code {self.exit_code}"
+        except SystemExit as exit_request:
+            self.exit_if_forked(exit_request)
+            self.exit_code = _exit_code_of(exit_request)
+            if self.exit_code not in self.context.get("success_codes", (0,)):
+                has_message = not isinstance(exit_request.code, (int, type(None)))
+                detail = describe(exit_request) if has_message else f"exit code {self.exit_code}"
                 self.report(status="failure", reason="exit", detail=detail)
-                return stop
+                return exit_request
         except BaseException as error:
             self.fail(error)
             return error
-        self.leave_if_forked()
+        self.exit_if_forked()
         self.succeed(result)
         return None
 
@@ -52,22 +54,22 @@ class Attempt:
             try:
                 self.outcome["result"] = storable(result)
             except Exception as error:
-                self.channel.log("warning", f"the result was not kept: {describe(error)}")
+                self.supervisor.log("warning", f"the result was not kept: {describe(error)}")
         self.report(status="success")
 
     def fail(self, error: BaseException, **fields: object) -> None:
-        self.leave_if_forked(error)
+        self.exit_if_forked(error)
         self.exit_code = 1
-        self.channel.log("error", trace(error))
+        self.supervisor.log("error", trace(error))
         self.report(status="failure", reason="throw", detail=describe(error), **fields)
 
     def report(self, **fields: object) -> None:
         self.outcome.update(fields)
-        self.channel.send(self.outcome)
+        self.supervisor.send(self.outcome)
 
-    def leave_if_forked(self, error: BaseException | None = None) -> None:
-        """A child that falls out of the users' code ends there, as it would in a script."""
-        if not self.channel.forked:
+    def exit_if_forked(self, error: BaseException | None = None) -> None:
+        """End a forked child that returns from the user's code, as a script's child would end."""
+        if not self.supervisor.forked:
             return
         if error is None or isinstance(error, SystemExit):
             raise error or SystemExit
@@ -76,10 +78,15 @@ class Attempt:
     def _capture_logging(self) -> None:
         from ngnd.runtime.log_handler import install
 
-        install(self.channel)
+        install(self.supervisor)
 
 
-def _exit_code(stop: SystemExit) -> int:
-    if isinstance(stop.code, int):
-        return stop.code if 0 <= stop.code < 256 else stop.code % 256 or 1
-    return 0 if stop.code is None else 1
+def _exit_code_of(exit_request: SystemExit) -> int:
+    code = exit_request.code
+    if code is None:
+        return 0
+    if not isinstance(code, int):
+        return 1
+    if code == 0:
+        return 0
+    return code % 256 or 1  # sys.exit(256) is a failure, though the kernel would report 0
