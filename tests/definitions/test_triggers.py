@@ -111,3 +111,14 @@ def test_a_new_kind_takes_one_module_and_one_line(tmp_path):
     (tmp_path / "tasks/bad.yaml").write_text("every: 1h\nuntil_success: 5s\ncommand: x\n")
     program = NEW_KIND.format(project=str(tmp_path))
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_describing_a_label_imports_nothing_slow():
+    """`ngn list` does it for every task."""
+    program = (
+        "import sys; before = set(sys.modules); from ngnd.core import words;"
+        "words.schedule('0 3 L * *', 'Asia/Tokyo'); print(*set(sys.modules) - before)"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "ngnd.core.triggers.cron" in imported
+    assert not {"croniter", "dataclasses", "urllib.parse", "zoneinfo"}.intersection(imported)

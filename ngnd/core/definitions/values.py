@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from ngnd.core.definitions.located import FieldError, LocatedDict, YamlNull
 from ngnd.core.problem import InvalidError
@@ -343,6 +342,8 @@ def mapping(pattern: str, rule: str, kind: ValueType) -> ValueType:
 
 
 def web_url(raw: object, handwritten: bool = True) -> str:
+    from urllib.parse import urlsplit  # slow to import, and `ngn list` loads this module
+
     url = line(raw).strip()
     try:
         parts = urlsplit(re.sub(r"\$\{\w+\}", "1", url))

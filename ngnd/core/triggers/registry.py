@@ -41,8 +41,9 @@ def trigger_field_names() -> set[str]:
 
 def trigger_from_field(name: str, fields: Mapping[str, Any]) -> Trigger:
     """The trigger that a definition gives in its field `name`."""
+    value = fields[name]
     for kind in _KINDS:
-        if kind.field.name == name and (trigger := kind.from_field(fields[name], fields)):
+        if kind.field.name == name and (trigger := kind.from_field(value, fields)):
             return trigger
     raise AssertionError(f"no kind of trigger takes this value of {name}")
 
