@@ -92,7 +92,7 @@ class Assembly:
 
     def _open_history(self, context: EngineContext, path: str) -> str:
         """Returns the folder beside it that holds the ledger and the spools."""
-        from ngnd.store.history import HistoryFile
+        from ngnd.store.history_file import HistoryFile
         from ngnd.store.sqlite_store import SqliteStore
 
         state = f"{path}.state"
@@ -112,7 +112,7 @@ class Assembly:
         store = SqliteStore(os.path.join(state, "ledger.sqlite"), file, Retention(), context.boot)
         self._exits.push_async_callback(store.close)
         context.store = self._store = store
-        memory = store.memory
+        memory = store.recovered
         context.last_id, context.task_states, context.pauses = (
             memory.last_id,
             memory.task_states,
@@ -140,7 +140,7 @@ class Assembly:
 
     async def _resume(self, context: EngineContext) -> None:
         """Take up what the history's last writer left, and begin."""
-        engine, memory = self._engine, self._store.memory if self._store else None
+        engine, memory = self._engine, self._store.recovered if self._store else None
         if memory and memory.runs:
             engine.recover(memory.runs, self._targets)
             await self._targets.supervised.adopted(ADOPTION)
@@ -179,7 +179,7 @@ class Assembly:
             self._last_sync = clock.now(), not reconciler.failing(name)
             known, self._problems = set(self._problems), list(change.problems)
             if self._store:
-                self._store.problems(change.problems)
+                self._store.save_problems(change.problems)
         # A bad entry is news once. A failing source is news each time.
         news = [p for p in change.problems if p not in known or p.key == SOURCE_KEY]
         if news:

@@ -39,8 +39,12 @@ class Adopter(Protocol):
 class Store(Protocol):
     """Where the engine writes. Writes keep their order; those of one step are all or nothing."""
 
-    def claim(self, run: Run, done: Callable[[str | None], None]) -> None:
-        """Record, safely against a power cut, that this run may start. `done` gets any error."""
+    def claim(self, run: Run, done: Callable[[str | None], None], *, needed_by: Instant) -> None:
+        """Record, safely against a power cut, that this run may start. `done` gets any error.
+
+        The store may hold it back to share a transaction with other claims, but aims to have it
+        on disk by `needed_by`.
+        """
 
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
         """Forget the claim of a run that never started."""

@@ -77,7 +77,7 @@ class Runner:
             elif attempt.phase is Phase.ADMITTED:
                 self._start(attempt)
 
-        self._context.store.claim(attempt.run, claimed)
+        self._context.store.claim(attempt.run, claimed, needed_by=attempt.run.due_at)
 
     def withdraw(self, scheduled: ScheduledTask) -> None:
         if attempt := scheduled.ahead:
@@ -95,7 +95,9 @@ class Runner:
         # Its supervisor stays until the claim is gone: after a crash, it can say it never started.
         if attempt.written or attempt.won:
             self._context.store.save(attempt.run)
-            self._context.store.claim(attempt.run, lambda _: handle.discard())
+            self._context.store.claim(
+                attempt.run, lambda _: handle.discard(), needed_by=attempt.run.due_at
+            )
         else:
             attempt.run.id = self._context.new_id()  # the old one names a scope that may linger
             self._context.store.withdraw(prepared, handle.discard)

@@ -19,7 +19,7 @@ class NullStore:
     def __init__(self) -> None:
         self._stored: dict[tuple[str, str], str | None] = {}
 
-    def claim(self, run: Run, done: Callable[[str | None], None]) -> None:
+    def claim(self, run: Run, done: Callable[[str | None], None], *, needed_by: Instant) -> None:
         done(None)
 
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:

@@ -24,7 +24,7 @@ from ngnd.engine.state import EngineContext, ScheduledTask
 from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
 from ngnd.scheduler.null_store import NullStore
 from ngnd.sources.catalog import Catalog
-from ngnd.store.history import HistoryFile
+from ngnd.store.history_file import HistoryFile
 from ngnd.store.sqlite_store import SqliteStore
 from ngnd.system import clock
 from ngnd.system.identity import boot_id
@@ -88,9 +88,9 @@ class Scheduler:
 
         store.on_health_error = report_health
         context.store = self._store = store
-        context.last_id = store.memory.last_id
-        context.task_states = store.memory.task_states
-        context.pauses = store.memory.pauses
+        context.last_id = store.recovered.last_id
+        context.task_states = store.recovered.task_states
+        context.pauses = store.recovered.pauses
 
     def add_listener(self, listener: EventListener) -> None:
         """Listeners hear of each of the engine's events in the order in which they were added."""
@@ -144,8 +144,8 @@ class Scheduler:
         """Take over the runs that the last scheduler left open."""
         if self._store:
             executor = self._config.executor
-            self._engine.recover(self._store.memory.runs, executor)
-            self._store.memory.runs.clear()
+            self._engine.recover(self._store.recovered.runs, executor)
+            self._store.recovered.runs.clear()
             await executor.adopted(self._config.adoption_timeout_s)
         if self._fleet:
             self._fleet.resume(attempt.fire_id for attempt in self._engine.open)
@@ -154,7 +154,7 @@ class Scheduler:
         """Begin to fire tasks."""
         engine = self._engine
         self._clock_driver = Loop(engine) if self._config.busy_wait else Loop(engine, early=0)
-        last_boot = self._store.memory.boot if self._store else ""
+        last_boot = self._store.recovered.boot if self._store else ""
         engine.begin(new_boot=last_boot not in ("", self._context.boot))
 
     # Queries
@@ -280,7 +280,7 @@ class Scheduler:
     async def flush(self) -> None:
         """Wait until the history has all that has happened, unless it cannot be written."""
         if self._store:
-            await self._store.settled()
+            await self._store.flush()
 
     # Changes to definitions and settings
 
@@ -296,7 +296,7 @@ class Scheduler:
 
     def reconfigure(self, *, retention: Retention, max_running: int | None) -> None:
         if self._store:
-            self._store.history.policy = retention
+            self._store.set_retention(retention)
         if self._fleet:
             self._fleet.pruning.policy = retention
         self._engine.limit(max_running)
@@ -310,7 +310,7 @@ class Scheduler:
         previous = self.problems
         self.problems = [*self._settings_problems, *change.problems]
         if self._store and self.problems != previous:
-            self._store.problems(self.problems)
+            self._store.save_problems(self.problems)
         self.observer.problems_reported(self.problems, previous)
 
     # Stopping

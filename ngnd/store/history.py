@@ -1,298 +1,242 @@
-"""The history's one writer. What cannot be written yet waits, in order, until it can."""
+"""The history's only writer. What cannot be written yet waits, in order, until it can."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import queue
 import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 
 import ngnd
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Retention
-from ngnd.store import retention, schema
+from ngnd.store import history_file
 from ngnd.store.history_batch import HistoryBatch
+from ngnd.store.history_file import HistoryFile
+from ngnd.store.retention import Pruner
 from ngnd.system import clock, memory
 from ngnd.system.identity import process_identity
-from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
 
-BUSY, RETRY = 0.25, 0.5  # seconds
-TROUBLE_AFTER = 2  # seconds for which a lock is nobody's business
-MAX_WAITING = 64 << 20  # bytes of output
-LARGE = 1 << 20  # bytes written, after which there is memory to give back
-AT_ONCE = 200  # batches
-DAY, YEAR = 86_400_000, 365 * 86_400_000
-ORPHANS = """
+_RETRY_S = 0.5
+_REPORT_LOCK_AFTER_S = 2  # another program's shorter transactions are not a health error
+_MAX_BACKLOG_BYTES = 64 << 20  # beyond this, jobs' output is dropped until writing works again
+_RELEASE_MEMORY_AFTER_BYTES = 1 << 20
+_MAX_BATCHES_PER_TRANSACTION = 200
+_OPEN_RUNS = "SELECT id FROM task_runs WHERE status IN ('pending', 'running') AND id <= ?"
+_MARK_LOST = """
     UPDATE task_runs SET status = 'failure', reason = 'lost', ended_at = ?,
         detail = 'the scheduler lost its ledger, so its outcome is unknown'
     WHERE id = ?
 """
 
-Job = HistoryBatch | Callable[[], None] | None
+# For the thread: a batch to write, a read to perform, or None to stop.
+_Command = HistoryBatch | Callable[[], None] | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class HistoryFile:
-    path: str
-    host: str
-    executor: str
-    group: int | None = None  # who else may read it
+class HistoryWriter:
+    """The thread that owns the history's connection. It calls all callbacks in that thread.
 
-
-class History:
-    """Made on the engine's thread; `written` and `trouble` are then called on its own."""
+    It does not use `WriteBehind`, because it also answers reads and prunes between writes, and
+    works off a backlog in several transactions.
+    """
 
     def __init__(
         self,
         file: HistoryFile,
-        policy: Retention,
-        written: Callable[[list[HistoryBatch]], None],
-        health_error: Callable[[str | None], None],
+        retention: Retention,
+        *,
+        on_written: Callable[[list[HistoryBatch]], None],
+        on_health_error: Callable[[str | None], None],
     ) -> None:
-        self.policy = policy
-        self._file, self._written, self._health_error = file, written, health_error
+        self._file = file
+        self._on_written = on_written
+        self._on_health_error = on_health_error
+        self._pruner = Pruner(retention)
+        self._started_at = clock.now()
+        self._commands = queue.SimpleQueue[_Command]()
+        self._thread = threading.Thread(target=self._run, name="ngn-history", daemon=True)
+
         self._db: sqlite3.Connection | None = None
         self._inode = 0
-        self._jobs = queue.SimpleQueue[Job]()
-        self._waiting: deque[HistoryBatch] = deque()
-        self._waiting_size = self._written_size = self._untrimmed = 0
-        self._present = HistoryBatch()  # for a file that is new or behind
-        self._introduced = self._behind = False
-        self._allowance = 0  # bytes beyond which to prune without waiting
-        self._failing_since: float | None = None
-        self._complaint: str | None = None
-        self._pruning: Iterator[None] | None = None
-        self._pruned_at = float("-inf")
-        self._started_at, self._offset = clock.now(), clock.offset()
-        self._open_ids: Collection[int] = ()
-        self._last_id = 0
-        self._thread = threading.Thread(target=self._serve, name="ngn-history", daemon=True)
+        self._registered = False  # whether the open file has this scheduler's `daemon` row
 
-    def open(self, open_ids: Collection[int], last_id: int) -> int:
-        """Start writing. Returns the highest run id in use, here or in the ledger."""
-        self._open_ids = open_ids
+        self._backlog: deque[HistoryBatch] = deque()
+        self._backlog_bytes = 0
+        self._bytes_since_release = 0
+        # The current tasks, locks, pauses and problems, for a file that is new or has missed some.
+        self._current_state = HistoryBatch()
+        self._needs_current_state = False
+        self._failing_since: float | None = None
+        self._health_error: str | None = None
+
+        self._recovered_ids: Collection[int] = ()  # the runs that were in the ledger at start-up
+        self._last_id_at_start = 0
+
+    def start(self, recovered_ids: Collection[int], last_id: int) -> int:
+        """Start the thread. Returns the highest run id in use, here or in the ledger."""
+        self._recovered_ids = recovered_ids
         try:
             db = self._connect()
             last_id = max(last_id, db.execute("SELECT max(id) FROM task_runs").fetchone()[0] or 0)
-            for pid, identity in db.execute("SELECT pid, identity FROM daemon").fetchall():
-                if pid != os.getpid() and process_identity(pid) == identity:
-                    raise RefusedError(
-                        f"pid {pid} is writing to {self._file.path}; give each its own db_path"
-                    )
+            self._refuse_second_writer(db)
         except (sqlite3.Error, OSError) as error:
-            if not last_id:  # there is no telling which ids are free
-                raise RefusedError(self._explain(error)) from None
-        self._last_id = last_id
+            if not last_id:  # with no ledger either, there is no way to know which ids are free
+                raise RefusedError(history_file.describe_error(error, self._file.path)) from None
+        self._last_id_at_start = last_id
         self._thread.start()
         return last_id
 
-    def add(self, entries: HistoryBatch) -> None:
-        self._jobs.put(entries)
+    def put(self, batch: HistoryBatch) -> None:
+        self._commands.put(batch)
 
     def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
+        """Read a `ctx.kv` value. A failed read is retried, since None would mean "not set"."""
+
         def read() -> None:
             try:
                 sql = "SELECT value FROM kvs WHERE task = ? AND key = ?"
                 row = self._connect().execute(sql, (task, key)).fetchone()
             except (sqlite3.Error, OSError, RefusedError):
-                threading.Timer(RETRY, self._jobs.put, [read]).start()  # never a false "not set"
+                threading.Timer(_RETRY_S, self._commands.put, [read]).start()
             else:
                 done(row[0] if row else None)
 
-        self._jobs.put(read)
+        self._commands.put(read)
 
-    def close(self, seconds: float) -> None:
-        self._jobs.put(None)
-        self._thread.join(seconds)
+    def set_retention(self, retention: Retention) -> None:
+        self._pruner.policy = retention
+
+    def close(self, timeout_s: float) -> None:
+        self._commands.put(None)
+        self._thread.join(timeout_s)
+
+    def _refuse_second_writer(self, db: sqlite3.Connection) -> None:
+        for pid, identity in db.execute("SELECT pid, identity FROM daemon").fetchall():
+            if pid != os.getpid() and process_identity(pid) == identity:
+                raise RefusedError(
+                    f"pid {pid} is writing to {self._file.path}; give each its own db_path"
+                )
 
     def _connect(self) -> sqlite3.Connection:
-        path = self._file.path
-        if self._db and path != MEMORY and _inode(path) != self._inode:
-            self._disconnect()  # moved away or deleted: what we wrote now would reach nobody
+        if self._db and history_file.inode_of(self._file.path) != self._inode:
+            # It was moved or deleted, so nobody would see further writes. Start a new file.
+            self._db.close()
+            self._db, self._needs_current_state = None, True
+            self._pruner.cancel()
         if self._db is None:
-            new = not _inode(path)
-            db = open_writable(path, 0o600 if self._file.group is None else 0o640, BUSY)
-            try:
-                if new and self._file.group is not None:
-                    os.chown(path, -1, self._file.group)
-                    os.chmod(path, 0o640)
-                schema.migrate(db, path)
-                db.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-                    "PRAGMA journal_size_limit = 8000000; PRAGMA cache_size = -1000"
-                )
-            except BaseException:
-                db.close()
-                raise
-            self._db, self._inode, self._introduced = db, _inode(path), False
+            self._db = history_file.open_history(self._file)
+            self._inode, self._registered = history_file.inode_of(self._file.path), False
         return self._db
 
-    def _disconnect(self) -> None:
-        self._pruning, self._behind = None, True
+    def _run(self) -> None:
+        running = True
+        while running:
+            running = self._take_commands()
+            self._write_and_prune()
+        while self._backlog and not self._failing_since:
+            self._write_and_prune()
         if self._db:
-            self._db.close()
-        self._db = None
+            history_file.close_history(self._db, self._file.path)
 
-    def _serve(self) -> None:
-        closing = False
-        while not closing:
-            wait = RETRY if self._failing_since else 0 if self._waiting or self._pruning else None
-            until = time.monotonic() + (wait or 0)
-            with contextlib.suppress(queue.Empty):
-                while not closing:
-                    job = self._jobs.get(timeout=wait)
-                    if isinstance(job, HistoryBatch):
-                        self._queue(job)
-                    elif job:
-                        job()
-                    closing, wait = job is None, max(0, until - time.monotonic())
-                    del job  # or a large one would stay until the next
-            self._work()
-        while self._waiting and not self._failing_since:
-            self._work()
-        self._leave()
+    def _take_commands(self) -> bool:
+        """Take commands until it is time to write. Returns False when told to stop."""
+        timeout_s: float | None = None
+        if self._failing_since:
+            timeout_s = _RETRY_S
+        elif self._backlog or self._pruner.in_progress:
+            timeout_s = 0
+        deadline = time.monotonic() + (timeout_s or 0)
+        with contextlib.suppress(queue.Empty):
+            while (command := self._commands.get(timeout=timeout_s)) is not None:
+                if isinstance(command, HistoryBatch):
+                    self._add_to_backlog(command)
+                else:
+                    command()
+                timeout_s = max(0, deadline - time.monotonic())
+            return False
+        return True
 
-    def _queue(self, entries: HistoryBatch) -> None:
-        self._present.absorb(entries)
-        if self._failing_since:  # only their latest state matters, and the present has that
-            entries.locks, entries.task_states, self._behind = {}, {}, True
-            if self._waiting_size > MAX_WAITING:
-                entries.drop_output()
-        self._waiting_size += entries.size
-        self._waiting.append(entries)
+    def _add_to_backlog(self, batch: HistoryBatch) -> None:
+        self._current_state.update_current_state(batch)
+        if self._failing_since:
+            # Keep the backlog small: only the latest locks and task states matter.
+            batch.locks, batch.task_states = {}, {}
+            self._needs_current_state = True
+            if self._backlog_bytes > _MAX_BACKLOG_BYTES:
+                batch.drop_output()
+        self._backlog_bytes += batch.size_bytes()
+        self._backlog.append(batch)
 
-    def _work(self) -> None:
+    def _write_and_prune(self) -> None:
         try:
-            if self._waiting:
+            if self._backlog:
                 self._write()
-            self._prune()
+            if self._db:
+                self._pruner.step(self._db, self._last_id_at_start)
         except Exception as error:  # whatever it is, the operator must hear of it
-            self._pruning = None
-            if self._waiting:
-                self._fail(error)
+            self._pruner.cancel()
+            if self._backlog:
+                self._write_failed(error)
 
     def _write(self) -> None:
+        """Write the oldest batches of the backlog in one transaction."""
         db, host = self._connect(), self._file.host
-        batches = [self._waiting[index] for index in range(min(len(self._waiting), AT_ONCE))]
+        batches = list(itertools.islice(self._backlog, _MAX_BATCHES_PER_TRANSACTION))
+        empties_backlog = len(batches) == len(self._backlog)
         with db:
             db.execute("BEGIN IMMEDIATE")
-            if not self._introduced:
-                self._introduce(db)
-            for entries in batches:
-                entries.write(db, host)
-            if caught_up := self._behind and len(batches) == len(self._waiting):
+            if not self._registered:
+                self._register(db)
+            for batch in batches:
+                batch.write(db, host)
+            if self._needs_current_state and empties_backlog:
                 db.execute("DELETE FROM locks")
-                self._present.write(db, host)
-        self._introduced, self._behind = True, self._behind and not caught_up
-        for _ in batches:
-            size = self._waiting.popleft().size
-            self._waiting_size -= size
-            self._written_size += size
-            self._untrimmed += size
+                self._current_state.write(db, host)
+        self._registered = True
+        if empties_backlog:
+            self._needs_current_state = False
+        written_bytes = sum(self._backlog.popleft().size_bytes() for _ in batches)
+        self._backlog_bytes -= written_bytes
+        self._pruner.note_written(written_bytes)
         self._failing_since = None
-        self._complain(None)
-        self._written(batches)
-        if not self._waiting and self._untrimmed > LARGE:
-            self._untrimmed = 0
+        self._set_health_error(None)
+        self._on_written(batches)
+        self._bytes_since_release += written_bytes
+        if empties_backlog and self._bytes_since_release > _RELEASE_MEMORY_AFTER_BYTES:
+            self._bytes_since_release = 0
             memory.release_free_memory()
 
-    def _introduce(self, db: sqlite3.Connection) -> None:
-        """Replace what an earlier scheduler said of the present."""
-        file, pid, now = self._file, os.getpid(), clock.now()
+    def _register(self, db: sqlite3.Connection) -> None:
+        """Replace the previous scheduler's state with this one's."""
+        file, pid = self._file, os.getpid()
         for table in ("daemon", "locks", "pauses", "problems"):
             db.execute(f"DELETE FROM {table}")
         db.execute("UPDATE tasks SET defined = 0 WHERE defined")
-        us = (pid, process_identity(pid), self._started_at, file.host, file.executor)
-        db.execute("INSERT INTO daemon VALUES (?, ?, ?, ?, ?, ?)", (*us, ngnd.__version__))
-        unfinished = "SELECT id FROM task_runs WHERE status IN ('pending', 'running') AND id <= ?"
-        for (run_id,) in db.execute(unfinished, (self._last_id,)).fetchall():
-            if run_id not in self._open_ids:
-                db.execute(ORPHANS, (now, run_id))
-        if self._behind:
-            self._present.write(db, file.host)
+        identity, version = process_identity(pid), ngnd.__version__
+        db.execute(
+            "INSERT INTO daemon (pid, identity, started_at, host, executor, version)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
+            (pid, identity, self._started_at, file.host, file.executor, version),
+        )
+        for (run_id,) in db.execute(_OPEN_RUNS, (self._last_id_at_start,)).fetchall():
+            if run_id not in self._recovered_ids:
+                db.execute(_MARK_LOST, (clock.now(), run_id))
+        if self._needs_current_state:
+            self._current_state.write(db, file.host)
 
-    def _fail(self, error: Exception) -> None:
+    def _write_failed(self, error: Exception) -> None:
         now = time.monotonic()
         self._failing_since = self._failing_since or now
-        if not _is(error, "BUSY") or now - self._failing_since >= TROUBLE_AFTER:
-            self._complain(f"{self._explain(error)}. Jobs still run, and their outcomes are kept")
+        if not history_file.is_locked(error) or now - self._failing_since >= _REPORT_LOCK_AFTER_S:
+            fault = history_file.describe_error(error, self._file.path)
+            self._set_health_error(f"{fault}. Jobs still run, and their outcomes are kept")
 
-    def _explain(self, error: Exception) -> str:
-        if _is(error, "BUSY"):
-            why = "is locked by another program; end its transaction"
-        elif _is(error, "FULL") or _is_full(self._file.path):
-            why = "cannot be written: its disk is full; make room"
-        elif _is(error, "CORRUPT") or _is(error, "NOTADB"):
-            why = f"is damaged ({error}); move it away, and a new one is made"
-        else:
-            why = f"cannot be written: {getattr(error, 'strerror', None) or error}"
-        return f"the history {self._file.path} {why}"
-
-    def _complain(self, complaint: str | None) -> None:
-        if complaint != self._complaint:
-            self._complaint = complaint
-            self._health_error(complaint)
-
-    def _prune(self) -> None:
-        """Only in the wake of a write: an idle history does not grow."""
-        if (db := self._db) is None:
-            return
-        if self._pruning is None:
-            rested = time.monotonic() - self._pruned_at
-            if rested < min(600, self.policy.age / 10_000) and not self._has_outgrown(db):
-                return
-            self._pruning = retention.prune(db, self.policy, self._trusted_now(db))
-        if next(self._pruning, False) is False:
-            self._pruning, self._pruned_at = None, time.monotonic()
-            # If the latest runs alone are over the cap, trying again at once would be in vain.
-            self._allowance = max(self.policy.size, retention.used(db) * 21 // 20)
-
-    def _has_outgrown(self, db: sqlite3.Connection) -> bool:
-        if self._written_size < self.policy.size // 50:
-            return False
-        self._written_size = 0
-        return retention.used(db) > self._allowance
-
-    def _trusted_now(self, db: sqlite3.Connection) -> int:
-        """The time for ageing runs. A clock that leaps ahead must not empty the history."""
-        now = clock.now() - max(0, clock.offset() - self._offset)
-        sql = "SELECT scheduled_for FROM task_runs WHERE id <= ? ORDER BY id DESC LIMIT 1"
-        before_us = (db.execute(sql, (self._last_id,)).fetchone() or [now])[0]
-        return before_us if now - before_us > YEAR and now - self._started_at < DAY else now
-
-    def _leave(self) -> None:
-        if (db := self._db) is None:
-            return
-        try:
-            db.execute("DELETE FROM daemon")
-            # A reader who may not write cannot open a WAL database once its log is gone.
-            db.execute("PRAGMA journal_mode = DELETE")
-        except sqlite3.Error:  # so keep the log: SQLite deletes none from a read-only connection
-            with (
-                contextlib.suppress(sqlite3.Error),
-                contextlib.closing(open_readonly(self._file.path)) as keeper,
-            ):
-                keeper.execute("SELECT 1 FROM daemon").fetchall()
-                db.close()
-        self._disconnect()
-
-
-def _inode(path: str) -> int:
-    with contextlib.suppress(FileNotFoundError):
-        return os.stat(path).st_ino
-    return 0
-
-
-def _is(error: Exception, name: str) -> bool:
-    return str(getattr(error, "sqlite_errorname", "")).startswith(f"SQLITE_{name}")
-
-
-def _is_full(path: str) -> bool:
-    with contextlib.suppress(OSError):
-        return os.statvfs(os.path.dirname(path)).f_bavail == 0
-    return False
+    def _set_health_error(self, text: str | None) -> None:
+        if text != self._health_error:
+            self._health_error = text
+            self._on_health_error(text)

@@ -1,4 +1,4 @@
-"""A batch of what the history is to learn, and the SQL that writes it."""
+"""A batch of changes to the history, and the SQL that writes it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sqlite3
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ngnd.core.problem import Problem
 from ngnd.core.task import PythonTarget, Task
@@ -18,27 +18,29 @@ if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 # The keys of a `StoredRun` that are columns of `task_runs`.
-RUN_COLUMNS = (
+_RUN_COLUMNS = (
     *("id", "task", "scheduled_for", "trigger", "attempt", "retry_of", "retried", "fires"),
     *("status", "reason", "detail", "skip_reason", "exit_code", "signal", "result"),
     *("due_at", "started_at", "ended_at", "unit", "executor", "cpu_ms", "memory_peak"),
 )
-CHANGING = [name for name in RUN_COLUMNS if name not in ("id", "task", "trigger", "attempt")]
-# An outcome is never replaced, except that paused fires go on sharing their row.
-SAVE_RUN = f"""
-    INSERT INTO task_runs ({", ".join(RUN_COLUMNS)}, host, version_id)
-    VALUES ({", ".join(f":{name}" for name in RUN_COLUMNS)}, :host,
+_UPDATED_COLUMNS = [
+    name for name in _RUN_COLUMNS if name not in ("id", "task", "trigger", "attempt")
+]
+# An outcome is never replaced, except that paused fires keep adding to the row that they share.
+_SAVE_RUN = f"""
+    INSERT INTO task_runs ({", ".join(_RUN_COLUMNS)}, host, version_id)
+    VALUES ({", ".join(f":{name}" for name in _RUN_COLUMNS)}, :host,
             (SELECT id FROM task_versions WHERE task = :task AND digest = :version))
     ON CONFLICT (id) DO UPDATE SET
-        {", ".join(f"{name} = excluded.{name}" for name in CHANGING)},
+        {", ".join(f"{name} = excluded.{name}" for name in _UPDATED_COLUMNS)},
         version_id = excluded.version_id
     WHERE status IN ('pending', 'running') OR excluded.fires > fires
 """
-SAVE_VERSION = """
+_SAVE_VERSION = """
     INSERT OR IGNORE INTO task_versions (task, digest, definition, code, created_at)
     VALUES (?, ?, ?, ?, ?)
 """
-SAVE_TASK = """
+_SAVE_TASK = """
     INSERT INTO tasks (key, enabled, description, schedule, timezone, source, file, line,
                        created_at, defined, version_id)
     VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, 1,
@@ -48,13 +50,13 @@ SAVE_TASK = """
         file = ?7, line = ?8, version_id = excluded.version_id
 """
 # A less trusted source that takes over a key must not read what its last owner stored.
-DISINHERIT = """
+_DELETE_KEYS_OF_OTHER_SOURCE = """
     DELETE FROM kvs WHERE task = ?1 AND EXISTS (SELECT 1 FROM tasks WHERE key = ?1 AND source != ?2)
 """
-SAVE_STANDING = """
+_SAVE_TASK_STATE = """
     UPDATE tasks SET next_at = ?2, failures_in_row = ?3, last_success_at = ?4 WHERE key = ?1
 """
-SAVE_RECORD = {
+_SAVE_RECORD = {
     "log": """INSERT OR IGNORE INTO logs (task_run_id, seq, status, stream, value, created_at)
               VALUES (:run, :seq, :status, :stream, :value, :at)""",
     "timing": """INSERT OR IGNORE INTO timings (task_run_id, seq, label, started_at, duration_ms)
@@ -62,94 +64,145 @@ SAVE_RECORD = {
     "kv_set": "REPLACE INTO kvs VALUES (:task, :key, :value, :now)",
     "kv_delete": "DELETE FROM kvs WHERE task = :task AND key = :key",
 }
+_SAVE_LOCK = "REPLACE INTO locks (name, task, task_run_id, acquired_at) VALUES (?, ?, ?, ?)"
+_SAVE_PAUSE = """
+    REPLACE INTO pauses (task, since, until, reason) VALUES (:task, :since, :until, :reason)
+"""
+_SAVE_PROBLEM = "INSERT INTO problems (file, line, field, message, key) VALUES (?, ?, ?, ?, ?)"
+
+_OVERHEAD_BYTES = 400  # the memory that a run or record takes besides its text
+_OUTPUT_DROPPED = {
+    "stream": "ngn",
+    "status": "warning",
+    "value": "output left out: the history could not be written for too long",
+}
 
 
-def digest(task: Task) -> str:
-    """Of what the history may show, so that it cannot be used to guess what it may not."""
-    text = f"{task.shown}\0{_code(task)}".encode(errors="replace")
+def task_digest(task: Task) -> str:
+    """Identifies a version. It covers only what the history shows, so it reveals no secret."""
+    text = f"{task.shown}\0{_shown_code(task)}".encode(errors="replace")
     return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"  # hashlib would load all of OpenSSL
 
 
-def _code(task: Task) -> str | None:
+def _shown_code(task: Task) -> str | None:
     return task.target.shown_code if isinstance(task.target, PythonTarget) else None
+
+
+class TaskStateRow(NamedTuple):
+    """The part of a task's state that the `tasks` table shows."""
+
+    next_at: Instant | None
+    failures_in_row: int
+    last_success_at: Instant | None
+
+
+class LockRow(NamedTuple):
+    """The run that holds a lock."""
+
+    task: str
+    run_id: int
+    acquired_at: Instant
+
+
+class RunRecords(NamedTuple):
+    """Log lines, timings and `ctx.kv` writes from one run."""
+
+    run_id: int
+    task: str
+    records: Sequence[Message]
 
 
 @dataclass(slots=True)
 class HistoryBatch:
+    """Changes that reach the history together. In `locks` and `pauses`, None deletes the row."""
+
     now: Instant = 0
     tasks: dict[str, Task] = field(default_factory=dict)
-    versions: list[Task] = field(default_factory=list)  # those replaced within this batch
-    gone: set[str] = field(default_factory=set)
-    task_states: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    replaced_tasks: list[Task] = field(default_factory=list)  # replaced within this batch
+    removed_keys: set[str] = field(default_factory=set)
+    task_states: dict[str, TaskStateRow] = field(default_factory=dict)
     runs: dict[int, StoredRun] = field(default_factory=dict)
-    records: list[tuple[int, str, Sequence[Message]]] = field(default_factory=list)
-    locks: dict[str, tuple[str, int, Instant] | None] = field(default_factory=dict)
+    records: list[RunRecords] = field(default_factory=list)
+    locks: dict[str, LockRow | None] = field(default_factory=dict)
     pauses: dict[str, StoredPause | None] = field(default_factory=dict)
-    problems: Sequence[Problem] | None = None
-    done: list[Callable[[], None]] = field(default_factory=list)
+    problems: Sequence[Problem] | None = None  # None if unchanged
+    callbacks: list[Callable[[], None]] = field(default_factory=list)  # for when it is written
 
-    @property
-    def size(self) -> int:
-        """Roughly, the bytes that its runs and records take."""
+    def is_empty(self) -> bool:
+        return self == HistoryBatch(now=self.now)
+
+    def size_bytes(self) -> int:
+        """An estimate of the memory that its runs and records take."""
         texts = [run["result"] for run in self.runs.values()]
-        texts += [record.get("value") for *_, records in self.records for record in records]
-        return sum(len(text or "") + 400 for text in texts)
+        texts += [record.get("value") for group in self.records for record in group.records]
+        return sum(len(text or "") + _OVERHEAD_BYTES for text in texts)
 
     def drop_output(self) -> None:
-        note = {"stream": "ngn", "status": "warning"}
-        note["value"] = "output left out: the history could not be written for too long"
-        for index, (run_id, task, items) in enumerate(self.records):
-            first = [item | note for item in items if item["op"] == "log"][:1]
-            self.records[index] = (run_id, task, first + [i for i in items if i["op"] != "log"])
+        """Replace each run's log lines with one warning. Timings and `ctx.kv` writes stay."""
+        for index, group in enumerate(self.records):
+            logs = [record for record in group.records if record["op"] == "log"]
+            kept = [record for record in group.records if record["op"] != "log"]
+            if logs:
+                kept.insert(0, logs[0] | _OUTPUT_DROPPED)
+            self.records[index] = group._replace(records=kept)
 
-    def absorb(self, later: HistoryBatch) -> None:
-        """Keep track of the present: tasks, standings, locks, pauses and problems."""
+    def update_current_state(self, later: HistoryBatch) -> None:
+        """Apply a later batch's tasks, task states, locks, pauses and problems, but no runs."""
         self.now = later.now
         self.tasks |= later.tasks
         self.task_states |= later.task_states
-        for key in later.gone:
+        for key in later.removed_keys:
             self.tasks.pop(key, None)
             self.task_states.pop(key, None)
-        if later.locks or later.pauses:
-            self.locks = {name: by for name, by in (self.locks | later.locks).items() if by}
-            self.pauses = {key: p for key, p in (self.pauses | later.pauses).items() if p}
-        self.problems = self.problems if later.problems is None else later.problems
+        if later.locks:
+            self.locks = {name: row for name, row in (self.locks | later.locks).items() if row}
+        if later.pauses:
+            self.pauses = {key: row for key, row in (self.pauses | later.pauses).items() if row}
+        if later.problems is not None:
+            self.problems = later.problems
 
     def write(self, db: sqlite3.Connection, host: str) -> None:
+        """Execute the changes, within the caller's transaction."""
         self._write_tasks(db)
-        db.executemany(SAVE_RUN, (_storable_run(run, host) for run in self.runs.values()))
-        for run_id, task, items in self.records:
-            about = {"run": run_id, "task": task, "now": self.now}
-            for item in items:
-                kind = "kv_delete" if item.get("value", "") is None else item["op"]
-                db.execute(SAVE_RECORD[kind], item | about)
+        db.executemany(_SAVE_RUN, (_run_row(run, host) for run in self.runs.values()))
+        self._write_records(db)
         for name, holder in self.locks.items():
-            db.execute("DELETE FROM locks WHERE name = ?", (name,))
             if holder:
-                db.execute("INSERT INTO locks VALUES (?, ?, ?, ?)", (name, *holder))
+                db.execute(_SAVE_LOCK, (name, *holder))
+            else:
+                db.execute("DELETE FROM locks WHERE name = ?", (name,))
         for key, pause in self.pauses.items():
-            db.execute("DELETE FROM pauses WHERE task = ?", (key,))
             if pause:
-                values = {**pause, "key": key}
-                db.execute("INSERT INTO pauses VALUES (:key, :since, :until, :reason)", values)
+                db.execute(_SAVE_PAUSE, {**pause, "task": key})
+            else:
+                db.execute("DELETE FROM pauses WHERE task = ?", (key,))
         if self.problems is not None:
             db.execute("DELETE FROM problems")
-            rows = (_problem_row(problem) for problem in self.problems)
-            db.executemany("INSERT INTO problems VALUES (?, ?, ?, ?, ?)", rows)
+            db.executemany(_SAVE_PROBLEM, map(_problem_row, self.problems))
 
     def _write_tasks(self, db: sqlite3.Connection) -> None:
-        if tasks := [(task, digest(task)) for task in (*self.versions, *self.tasks.values())]:
-            untrusted = (task for task, _ in tasks if not task.origin.trusted)
-            db.executemany(DISINHERIT, ((task.key, task.origin.source) for task in untrusted))
-            db.executemany(SAVE_VERSION, (_version_row(*each, self.now) for each in tasks))
-            db.executemany(SAVE_TASK, (_task_row(*each, self.now) for each in tasks))
-        for key in self.gone:
+        if tasks := [*self.replaced_tasks, *self.tasks.values()]:
+            confined = [(task.key, task.origin.source) for task in tasks if not task.origin.trusted]
+            db.executemany(_DELETE_KEYS_OF_OTHER_SOURCE, confined)
+            versions = [(task, task_digest(task)) for task in tasks]
+            db.executemany(_SAVE_VERSION, (_version_row(*pair, self.now) for pair in versions))
+            db.executemany(_SAVE_TASK, (_task_row(*pair, self.now) for pair in versions))
+        for key in self.removed_keys:
             db.execute("UPDATE tasks SET defined = 0, next_at = NULL WHERE key = ?", (key,))
-        db.executemany(SAVE_STANDING, ((key, *rest) for key, rest in self.task_states.items()))
+        db.executemany(_SAVE_TASK_STATE, ((key, *row) for key, row in self.task_states.items()))
+
+    def _write_records(self, db: sqlite3.Connection) -> None:
+        for run_id, task, records in self.records:
+            common = {"run": run_id, "task": task, "now": self.now}
+            for record in records:
+                operation = record["op"]
+                if operation == "kv_set" and record["value"] is None:
+                    operation = "kv_delete"
+                db.execute(_SAVE_RECORD[operation], record | common)
 
 
 def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
-    return task.key, version, _storable(task.shown), _code(task), now
+    return task.key, version, _storable(task.shown), _shown_code(task), now
 
 
 def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
@@ -163,7 +216,7 @@ def _problem_row(problem: Problem) -> list[object]:
     return [_storable(value) for value in values]
 
 
-def _storable_run(run: StoredRun, host: str) -> dict[str, object]:
+def _run_row(run: StoredRun, host: str) -> dict[str, object]:
     return {
         **run,
         "detail": _storable(run["detail"]),
@@ -173,5 +226,6 @@ def _storable_run(run: StoredRun, host: str) -> dict[str, object]:
     }
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: object) -> object:
+    """SQLite refuses text with lone surrogates, which file names and job output can contain."""
     return storable(value) if isinstance(value, str) else value

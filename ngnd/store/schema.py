@@ -1,4 +1,4 @@
-"""The history's format version, and the way from each version to the next."""
+"""The history's format version, and its migrations."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def check_readable(connection: sqlite3.Connection) -> int:
     """The format version, which is 0 for an empty file. Refuses what this release cannot read."""
     path = connection.execute("PRAGMA database_list").fetchone()[2]
     version: int = connection.execute("PRAGMA user_version").fetchone()[0]
-    ours = connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID
-    if not ours and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+    is_history = connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID
+    if not is_history and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
         raise RefusedError(f"{path} is a database, but not a history of ngnd's; check the path")
     if version > VERSION:
         raise RefusedError(
@@ -30,7 +30,7 @@ def check_readable(connection: sqlite3.Connection) -> int:
 
 
 def migrate(connection: sqlite3.Connection, path: str) -> None:
-    """Bring a history up to date, each step whole or not at all, keeping a copy of the old one."""
+    """Bring a history up to date, one transaction per version, keeping a copy of the old one."""
     version = check_readable(connection)
     if version == 0:
         connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so retention can shrink the file

@@ -1,229 +1,312 @@
-"""The engine's bookkeeper. It gathers writes, for the ledger first and then the history."""
+"""The engine's `Store`: it collects writes into batches, for the ledger and then the history."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import functools
-import queue
-import sqlite3
-import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ngnd.core.problem import Problem
-from ngnd.core.run import MANUAL_CAUSES, Pause, Run, TaskState
+from ngnd.core.run import Pause, Run, TaskState
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
-from ngnd.store.history import History, HistoryFile
-from ngnd.store.history_batch import HistoryBatch, digest
-from ngnd.store.ledger import Changes, Ledger
-from ngnd.store.records import encode_ledger_run, encode_pause, encode_run, encode_task_state
+from ngnd.store.history import HistoryWriter
+from ngnd.store.history_batch import HistoryBatch, LockRow, RunRecords, TaskStateRow, task_digest
+from ngnd.store.history_file import HistoryFile
+from ngnd.store.ledger import Ledger, LedgerBatch
+from ngnd.store.records import (
+    OPEN_STATUSES,
+    encode_ledger_run,
+    encode_pause,
+    encode_run,
+    encode_task_state,
+)
 from ngnd.system import clock, threads
+from ngnd.system.write_behind import WriteBehind
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-GATHER = 0.04  # seconds: a short job's start and end then cost one transaction
-AFTER_TICK = 0.1  # seconds, for what a tick writes: its jobs start first
-CLAIM_BY = 0.15  # seconds before its tick that a claim is written, with all others so far
-LONGEST_GATHER = 2
-RESTED = 0.2  # seconds without a write, after which a lone run waits for no others
+# How long each kind of write may wait for others to share its transaction.
+_BATCH_DELAY_S = 0.04
+_PROGRESS_DELAY_S = 0.1  # open runs and task states, which nobody waits for
+_CLEANUP_DELAY_S = 1.0  # removing finished runs from the ledger
+_MAX_CLAIM_DELAY_S = 2.0
+_CLAIM_WRITE_TIME_S = 0.15  # allowed for a claim to reach the disk
+# After this long without a write, a single run is written at once: a timer would only add latency.
+_IDLE_AFTER_S = 0.2
+_TIMER_SLACK_S = 0.002  # the timer is not moved for less than this
 
+_LEDGER_RETRY_S = 1.0
+_FLUSH_TIMEOUT_S = 3.0
+_UNHEALTHY_FLUSH_TIMEOUT_S = 0.2
+_CLOSE_TIMEOUT_S = 20.0
 
-@dataclass(slots=True)
-class Batch:
-    ledger: Changes = field(default_factory=dict)
-    history: HistoryBatch = field(default_factory=HistoryBatch)
-    durable: bool = False
-    done: list[Callable[[str | None], None]] = field(default_factory=list)
+ClaimCallback = Callable[[str | None], None]
 
 
 class SqliteStore:
-    def __init__(self, ledger: str, file: HistoryFile, retention: Retention, boot: str) -> None:
-        self.health_errors: dict[str, str] = {}
+    """Implements `engine.ports.Store` with two SQLite files, each written by its own thread.
+
+    It is created and used on the event loop, and calls back there. A batch reaches the history only
+    after the attempt to write it to the ledger, and a run leaves the ledger only when the history
+    has its outcome.
+    """
+
+    def __init__(
+        self, ledger_path: str, history_file: HistoryFile, retention: Retention, boot: str
+    ) -> None:
+        self.health_errors: dict[str, str] = {}  # by file: "ledger" or "history"
         self.on_health_error: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
-        self._post = functools.partial(threads.post, self._loop)
-        self._ledger = Ledger(ledger)
-        self.memory = memory = self._ledger.memory
-        self.history = History(
-            file,
-            retention,
-            lambda batches: self._post(self._written, batches),
-            lambda text: self._post(self._health_error, "history", text),
-        )
-        open_ids = {run.id for run in memory.runs}
-        self._last_id = memory.last_id = self.history.open(open_ids, memory.last_id)
-        self._batch = Batch({("facts", "boot"): boot})
-        self._batch.history.pauses = {
-            key: encode_pause(each) for key, each in memory.pauses.items()
-        }
-        self._runs: dict[int, tuple[Run, bool]] = {}  # and whether it has a row
-        self._task_states: dict[str, tuple[TaskState | None, Instant | None]] = {}
-        self._keys: dict[tuple[str, str], Message] = {}  # stored keys on their way to the history
-        self._unwritten: dict[int, int] = {}  # by run: the saves on their way to the history
-        self._timer: asyncio.TimerHandle | None = None
-        self._flushed_at = 0.0
-        self._batches = queue.SimpleQueue[Batch | None]()
-        self._thread = threading.Thread(target=self._serve, name="ngn-ledger", daemon=True)
-        self._thread.start()
+        self._call_on_loop = functools.partial(threads.post, self._loop)
 
-    def claim(self, run: Run, done: Callable[[str | None], None]) -> None:
-        self._runs[run.id] = (run, self._runs.get(run.id, (run, False))[1])
-        self._batch.done.append(done)
-        early = (run.due_at - clock.now()) / 1000 - CLAIM_BY
-        self._soon(0 if self._alone(run) else min(max(early, 0), LONGEST_GATHER), durable=True)
+        self._ledger = Ledger(ledger_path)
+        self.recovered = recovered = self._ledger.recovered
+        self._history = HistoryWriter(
+            history_file,
+            retention,
+            on_written=functools.partial(self._call_on_loop, self._history_written),
+            on_health_error=functools.partial(
+                self._call_on_loop, self._set_health_error, "history"
+            ),
+        )
+        open_ids = {run.id for run in recovered.runs}
+        self._last_id = recovered.last_id = self._history.start(open_ids, recovered.last_id)
+        self._ledger_writer = WriteBehind(
+            "ngn-ledger",
+            self._ledger.write,
+            LedgerBatch.merge,
+            retry_s=_LEDGER_RETRY_S,
+            on_error=self._ledger_error_changed,
+            keep_thread=True,
+        )
+
+        # The next batch. Runs and task states are encoded only when it is submitted, so that
+        # several changes to one cost a single write.
+        self._ledger_batch = LedgerBatch(boot=boot)
+        self._history_batch = HistoryBatch(
+            pauses={key: encode_pause(pause) for key, pause in recovered.pauses.items()}
+        )
+        self._ledger_callbacks: list[ClaimCallback] = []
+        self._changed_runs: dict[int, Run] = {}
+        self._saved_ids: set[int] = set()  # those of them that get a row; the rest are only claims
+        self._changed_states: dict[str, tuple[TaskState | None, Instant | None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._submitted_at = 0.0
+        self._closed = False
+
+        # What is on its way to the history.
+        self._keys_in_flight: dict[tuple[str, str], Message] = {}  # by task and key
+        self._saves_in_flight = Counter[int]()  # by run id
+
+    # The `Store` port, which documents these methods
+
+    def claim(self, run: Run, done: ClaimCallback, *, needed_by: Instant) -> None:
+        self._changed_runs[run.id] = run
+        self._ledger_callbacks.append(done)
+        self._ledger_batch.durable = True
+        spare_s = (needed_by - clock.now()) / 1000 - _CLAIM_WRITE_TIME_S
+        if spare_s <= 0 or self._is_single_write_after_idle():
+            self._submit_within(0)
+        else:
+            self._submit_within(min(spare_s, _MAX_CLAIM_DELAY_S))
 
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
-        self._runs.pop(run.id, None)
-        self._batch.ledger["runs", run.id] = None
-        self._batch.done.append(lambda _: done())
-        self._soon(0)
+        self._changed_runs.pop(run.id, None)
+        self._saved_ids.discard(run.id)
+        self._ledger_batch.runs[run.id] = None
+        self._ledger_callbacks.append(lambda error: done())
+        self._submit_within(0)
 
     def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
-        self._runs[run.id] = (run, True)
-        self._batch.history.done += [done] if done else []
-        delay = (0 if self._alone(run) else GATHER) if run.over else AFTER_TICK
-        self._soon(delay, durable=run.status != "running")
+        self._changed_runs[run.id] = run
+        self._saved_ids.add(run.id)
+        if done:
+            self._history_batch.callbacks.append(done)
+        if run.status != "running":  # a running run's claim is already durable
+            self._ledger_batch.durable = True
+        if run.over and self._is_single_write_after_idle():
+            self._submit_within(0)
+        else:
+            self._submit_within(_BATCH_DELAY_S if run.over else _PROGRESS_DELAY_S)
 
     def save_task_state(
         self, key: str, task_state: TaskState | None, next_at: Instant | None
     ) -> None:
-        self._task_states[key] = (task_state, next_at)
-        self._soon(AFTER_TICK)
+        self._changed_states[key] = (task_state, next_at)
+        self._submit_within(_PROGRESS_DELAY_S)
 
     def define(self, task: Task, now: Instant) -> str:
-        entries = self._batch.history
-        entries.versions += [earlier] if (earlier := entries.tasks.get(task.key)) else []
-        entries.tasks[task.key] = task
-        entries.gone.discard(task.key)
-        self._soon(0)
-        return digest(task)
+        batch = self._history_batch
+        if earlier := batch.tasks.get(task.key):
+            batch.replaced_tasks.append(earlier)
+        batch.tasks[task.key] = task
+        batch.removed_keys.discard(task.key)
+        self._submit_within(0)
+        return task_digest(task)
 
     def undefine(self, key: str) -> None:
-        self._batch.history.gone.add(key)
-        self._soon(0)
+        self._history_batch.removed_keys.add(key)
+        self._submit_within(0)
 
     def pause(self, key: str, pause: Pause | None) -> None:
-        taken = None if pause is None else encode_pause(pause)
-        self._batch.ledger["pauses", key] = self._batch.history.pauses[key] = taken
-        self._soon(0, durable=True)
+        stored = None if pause is None else encode_pause(pause)
+        self._ledger_batch.pauses[key] = stored
+        self._ledger_batch.durable = True
+        self._history_batch.pauses[key] = stored
+        self._submit_within(0)
 
     def lock(self, name: str, holder: Run | None, now: Instant) -> None:
-        self._batch.history.locks[name] = (holder.task, holder.id, now) if holder else None
-        self._soon()
-
-    def problems(self, problems: Sequence[Problem]) -> None:
-        self._batch.history.problems = problems
-        self._soon(0)
+        self._history_batch.locks[name] = LockRow(holder.task, holder.id, now) if holder else None
+        self._submit_within(_BATCH_DELAY_S)
 
     def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
-        self._keys |= {(run.task, item["key"]): item for item in records if "key" in item}
-        self._batch.history.records.append((run.id, run.task, records))
-        self._batch.history.done.append(done)
-        self._soon()
+        for record in records:
+            if "key" in record:
+                self._keys_in_flight[run.task, record["key"]] = record
+        self._history_batch.records.append(RunRecords(run.id, run.task, records))
+        self._history_batch.callbacks.append(done)
+        self._submit_within(_BATCH_DELAY_S)
 
     def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
-        if item := self._keys.get((task, key)):
-            done(item["value"])
+        if record := self._keys_in_flight.get((task, key)):
+            done(record["value"])
         else:
-            self.history.read_key(task, key, lambda value: self._post(done, value))
+            self._history.read_key(task, key, functools.partial(self._call_on_loop, done))
 
-    async def settled(self, seconds: float = 3) -> None:
-        """Wait until the history has all that came before, unless it cannot be written."""
+    # For the scheduler
+
+    def save_problems(self, problems: Sequence[Problem]) -> None:
+        """Replace the history's list of rejected definitions."""
+        self._history_batch.problems = problems
+        self._submit_within(0)
+
+    def set_retention(self, retention: Retention) -> None:
+        self._history.set_retention(retention)
+
+    async def flush(self, timeout_s: float = _FLUSH_TIMEOUT_S) -> None:
+        """Wait until the history has every write so far, unless it cannot be written."""
         written = asyncio.Event()
-        self._batch.history.done.append(written.set)
-        self._soon(0)
+        self._history_batch.callbacks.append(written.set)
+        self._submit_within(0)
+        if self.health_errors:
+            timeout_s = _UNHEALTHY_FLUSH_TIMEOUT_S
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(written.wait(), 0.2 if self.health_errors else seconds)
+            await asyncio.wait_for(written.wait(), timeout_s)
 
     async def close(self) -> None:
-        await self.settled(20)
-        self._flush()  # what the history now has, the ledger can forget
-        self._batches.put(None)
-        self._thread.join(20)
-        self.history.close(20)
+        await self.flush(_CLOSE_TIMEOUT_S)
+        self._submit()  # the ledger can now forget the runs whose outcomes the history has
+        if self._ledger_writer.close(_CLOSE_TIMEOUT_S):
+            self._ledger.close()
+        self._history.close(_CLOSE_TIMEOUT_S)
+        self._closed = True
 
-    def _alone(self, run: Run) -> bool:
-        awaited = run.trigger in MANUAL_CAUSES  # someone may be waiting for it
-        return len(self._runs) == 1 and (awaited or self._loop.time() - self._flushed_at > RESTED)
+    # Batching
 
-    def _soon(self, delay: float = GATHER, *, durable: bool = False) -> None:
-        self._batch.durable |= durable
-        when = self._loop.time() + delay
-        if self._timer is None or when < self._timer.when() - 0.002:
+    def _is_single_write_after_idle(self) -> bool:
+        idle_s = self._loop.time() - self._submitted_at
+        return len(self._changed_runs) == 1 and idle_s > _IDLE_AFTER_S
+
+    def _submit_within(self, delay_s: float) -> None:
+        """Even with no delay, this waits for the loop: one engine step is one transaction."""
+        when = self._loop.time() + delay_s
+        if self._timer is None or when < self._timer.when() - _TIMER_SLACK_S:
             if self._timer:
                 self._timer.cancel()
-            self._timer = self._loop.call_at(when, self._flush)
+            self._timer = self._loop.call_at(when, self._submit)
 
-    def _flush(self) -> None:
+    def _submit(self) -> None:
+        """Hand the batch to the ledger's thread, which passes its history part on."""
         if self._timer:
             self._timer.cancel()
-        batch, self._batch, self._timer = self._batch, Batch(), None
-        ledger, entries = batch.ledger, batch.history
-        entries.now = clock.now()
-        for run, has_row in self._runs.values():
-            ledger["runs", run.id] = encode_ledger_run(run)
-            if run.id > self._last_id:
-                ledger["facts", "last_id"] = self._last_id = run.id
-            if has_row:
-                entries.runs[run.id] = encode_run(run)
-                self._unwritten[run.id] = self._unwritten.get(run.id, 0) + 1
-        for key, (task_state, next_at) in self._task_states.items():
-            ledger["standings", key] = None if task_state is None else encode_task_state(task_state)
-            if task_state:
-                entries.task_states[key] = (
-                    next_at,
-                    task_state.failures,
-                    task_state.last_success_at,
-                )
-        self._runs, self._task_states, self._flushed_at = {}, {}, self._loop.time()
-        self._batches.put(batch)
+        self._timer, self._submitted_at = None, self._loop.time()
+        if self._closed:
+            return
+        self._encode_changed_runs()
+        self._encode_changed_states()
+        ledger_batch, self._ledger_batch = self._ledger_batch, LedgerBatch()
+        history_batch, self._history_batch = self._history_batch, HistoryBatch()
+        callbacks, self._ledger_callbacks = self._ledger_callbacks, []
+        history_batch.now = clock.now()
+        done = functools.partial(self._after_ledger_write, callbacks, history_batch)
+        self._ledger_writer.put(ledger_batch, done)
 
-    def _serve(self) -> None:
-        owed: Changes = {}  # what a failure has left unwritten
-        complaint = None
-        while (batch := self._batches.get()) is not None:
-            owed |= batch.ledger
-            error = None
-            try:
-                if owed:
-                    self._ledger.write(owed, durable=batch.durable)
-                owed = {}
-            except sqlite3.Error as failure:
-                error = f"the ledger cannot be written, so no job can start: {failure}"
-            if error != complaint:
-                self._post(self._health_error, "ledger", complaint := error)
-            if batch.done:
-                self._post(_call_each, batch.done, error)
-            if batch.history != HistoryBatch(now=batch.history.now):
-                self.history.add(batch.history)
-            del batch  # or a large one would stay until the next
-        self._ledger.close()
+    def _encode_changed_runs(self) -> None:
+        for run_id, run in self._changed_runs.items():
+            self._ledger_batch.runs[run_id] = encode_ledger_run(run)
+            if run_id > self._last_id:
+                self._ledger_batch.last_id = self._last_id = run_id
+            if run_id in self._saved_ids:
+                self._history_batch.runs[run_id] = encode_run(run)
+                self._saves_in_flight[run_id] += 1
+        self._changed_runs, self._saved_ids = {}, set()
 
-    def _written(self, batches: list[HistoryBatch]) -> None:
-        for entries in batches:
-            for run_id, run in entries.runs.items():
-                if left := self._unwritten.pop(run_id) - 1:
-                    self._unwritten[run_id] = left
-                elif run["status"] not in ("pending", "running"):
-                    self._batch.ledger["runs", run_id] = None
-                    self._soon(LONGEST_GATHER / 2)
-            for _, task, items in entries.records if self._keys else ():
-                for item in items:
-                    if "key" in item and self._keys.get((task, item["key"])) is item:
-                        del self._keys[task, item["key"]]
-            _call_each(entries.done)
+    def _encode_changed_states(self) -> None:
+        for key, (state, next_at) in self._changed_states.items():
+            if state is None:
+                self._ledger_batch.task_states[key] = None
+                continue
+            stored = self._ledger_batch.task_states[key] = encode_task_state(state)
+            row = TaskStateRow(next_at, stored["failures"], stored["last_success_at"])
+            self._history_batch.task_states[key] = row
+        self._changed_states = {}
 
-    def _health_error(self, part: str, text: str | None) -> None:
-        self.health_errors.pop(part, None)
-        self.health_errors |= {part: text} if text else {}
+    # In the ledger's thread
+
+    def _after_ledger_write(
+        self, callbacks: list[ClaimCallback], history_batch: HistoryBatch, error: Exception | None
+    ) -> None:
+        if callbacks:
+            self._call_on_loop(_call_each, callbacks, _describe_ledger_error(error))
+        if not history_batch.is_empty():
+            self._history.put(history_batch)
+
+    def _ledger_error_changed(self, error: Exception | None) -> None:
+        self._call_on_loop(self._set_health_error, "ledger", _describe_ledger_error(error))
+
+    # Back on the loop
+
+    def _history_written(self, batches: list[HistoryBatch]) -> None:
+        for batch in batches:
+            self._drop_finished_runs(batch)
+            if self._keys_in_flight:
+                self._drop_written_keys(batch)
+            for callback in batch.callbacks:
+                callback()
+
+    def _drop_finished_runs(self, written: HistoryBatch) -> None:
+        """Remove from the ledger each run whose last save was its outcome."""
+        for run_id, stored in written.runs.items():
+            self._saves_in_flight[run_id] -= 1
+            if self._saves_in_flight[run_id] == 0:
+                del self._saves_in_flight[run_id]
+                if stored["status"] not in OPEN_STATUSES:
+                    self._ledger_batch.runs[run_id] = None
+                    self._submit_within(_CLEANUP_DELAY_S)
+
+    def _drop_written_keys(self, written: HistoryBatch) -> None:
+        for _, task, records in written.records:
+            for record in records:
+                if "key" in record and self._keys_in_flight.get((task, record["key"])) is record:
+                    del self._keys_in_flight[task, record["key"]]
+
+    def _set_health_error(self, file: str, text: str | None) -> None:
+        self.health_errors.pop(file, None)
+        if text:
+            self.health_errors[file] = text
         self.on_health_error()
 
 
-def _call_each(callbacks: Sequence[Callable[..., None]], *arguments: Any) -> None:
+def _describe_ledger_error(error: Exception | None) -> str | None:
+    return None if error is None else f"the ledger cannot be written, so no job can start: {error}"
+
+
+def _call_each(callbacks: Sequence[ClaimCallback], error: str | None) -> None:
     for callback in callbacks:
-        callback(*arguments)
+        callback(error)

@@ -42,7 +42,7 @@ class FakeStore:
         for callback in done:
             self.sim.later(0, callback)
 
-    def claim(self, run, done):
+    def claim(self, run, done, *, needed_by):
         self.runs[run.id] = (run, self.runs.get(run.id, (run, False))[1])
         self.done.append(lambda: done(self.sim.claim_error))
         self.soon()
