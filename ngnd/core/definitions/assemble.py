@@ -99,10 +99,8 @@ def _build_target(values: Values, script: PythonTarget | None) -> Target:
             if name in values:
                 raise FieldError((name,), "cannot be set in a task file, which is its own target")
         return script
-    if (
-        _the_one_given(_TARGET_FIELD_NAMES, values, "say what to run, or give a target")
-        == "command"
-    ):
+    given = _the_one_given(_TARGET_FIELD_NAMES, values, "say what to run, or give a target")
+    if given == "command":
         return FileTarget(_argv(values["command"], values.get("shell")))
     target: Target = values["target"]
     return target

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from ngnd.core.definitions import field_kinds as kinds
@@ -93,31 +93,24 @@ FIELDS: Mapping[str, Field] = {
 MAX_FIELDS = 100
 ALIASES = {alias: name for name, field in TRIGGER_FIELDS.items() for alias in field.aliases}
 
-# Hints for unknown fields: the names that other schedulers use, and parts that lost their indent.
-_HINTS = {
-    name: f"; did you mean {field}?"
-    for field, names in {
-        "key": "name id",
-        "schedule": "cron when",
-        "every": "interval",
-        "command": "run cmd exec script",
-        "timezone": "tz",
-        "env": "environment",
-        "cwd": "dir workdir working_directory",
-        "retry": "retries",
-        "enabled: false": "disabled",
-    }.items()
-    for name in names.split()
-} | {
-    name: f" here; it goes under {field}"
-    for field, names in {
-        "limits": kinds.LIMIT_PARTS,
-        "sandbox": kinds.SANDBOX_PARTS,
-        "retry": kinds.RETRY_PARTS,
-        "notify": ("to", "failures", "recovery", "overrun", "stale"),
-        "target": ("type", "path", "args", "url", "method", "headers", "body"),
-    }.items()
-    for name in names
+# For hints about unknown fields: what other schedulers call ours, and parts that lost their indent.
+_NAMES_ELSEWHERE = {
+    "key": ("name", "id"),
+    "schedule": ("cron", "when"),
+    "every": ("interval",),
+    "command": ("run", "cmd", "exec", "script"),
+    "timezone": ("tz",),
+    "env": ("environment",),
+    "cwd": ("dir", "workdir", "working_directory"),
+    "retry": ("retries",),
+    "enabled: false": ("disabled",),
+}
+_NESTED_NAMES: Mapping[str, Collection[str]] = {
+    "limits": kinds.LIMIT_PARTS,
+    "sandbox": kinds.SANDBOX_PARTS,
+    "retry": kinds.RETRY_PARTS,
+    "notify": ("to", "failures", "recovery", "overrun", "stale"),
+    "target": ("type", "path", "args", "url", "method", "headers", "body"),
 }
 
 
@@ -205,7 +198,7 @@ def _read_fields(
     for written, raw in fields.items():
         name = ALIASES.get(written, written)
         if (field := FIELDS.get(name)) is None:
-            hint = _HINTS.get(name) or did_you_mean(str(name), FIELDS) or "; see man ngn.d"
+            hint = _hint_for_unknown(name)
             errors.append(v.unknown_name_error(fields, written, FIELDS, hint))
             continue
         if raw is None and not handwritten:
@@ -228,6 +221,17 @@ def _read_fields(
             f"{file}:{number}" if number else file,
         )
     return parsed
+
+
+def _hint_for_unknown(name: str) -> str:
+    """The end of the message about a field that does not exist."""
+    for field, names in _NESTED_NAMES.items():
+        if name in names:
+            return f" here; it goes under {field}"
+    for field, names in _NAMES_ELSEWHERE.items():
+        if name in names:
+            return f"; did you mean {field}?"
+    return did_you_mean(str(name), FIELDS) or "; see man ngn.d"
 
 
 def _fallback_key(key: str | None) -> str:

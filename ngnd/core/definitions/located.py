@@ -18,9 +18,8 @@ class LocatedDict(dict[str, Any]):
     def __init__(self, line: int | None) -> None:
         self.line = line
         self.lines: dict[str, int] = {}
-        self.repeats: dict[str, int] | None = (
-            None  # a name that is given twice, and its second line
-        )
+        # A name that is given twice, with its second line.
+        self.repeats: dict[str, int] | None = None
 
     def put(self, name: str, value: object, line: int) -> None:
         if name not in self.lines:
