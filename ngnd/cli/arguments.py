@@ -1,4 +1,4 @@
-"""Kinds of argument that several commands take. A bad one is misuse."""
+"""Argument types that several commands share. A bad value is a usage error."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from ngnd.core.units import parse_duration
 if TYPE_CHECKING:
     from datetime import datetime
 
-LARGEST = 1_000_000_000
+_MAX_NUMBER = 1_000_000_000
 
 
 def whole_number(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= LARGEST):
-        raise ArgumentTypeError(f"{text} is not a whole number from 0 to {LARGEST:,}")
+    if not (text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _MAX_NUMBER):
+        raise ArgumentTypeError(f"{text} is not a whole number from 0 to {_MAX_NUMBER:,}")
     return int(text)
 
 
 def duration(text: str) -> int:
+    """In milliseconds."""
     try:
         return parse_duration(text)
     except InvalidError as error:
@@ -29,7 +30,7 @@ def duration(text: str) -> int:
 
 
 def iso_time(text: str) -> datetime:
-    from datetime import datetime
+    from datetime import datetime  # not at start-up: most commands never need it
 
     try:
         when = datetime.fromisoformat(text)

@@ -1,4 +1,4 @@
-"""ngnd"""
+"""The ngnd command, which runs the scheduler as a service."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _import_asyncio_without_tls() -> None:
-    """The daemon's loop speaks no TLS, and OpenSSL would be a tenth of its memory."""
+    """asyncio loads OpenSSL if it can, which adds a tenth to the daemon's memory for no use."""
     if "ssl" not in sys.modules:
-        sys.modules["ssl"] = None  # type: ignore[assignment]
+        sys.modules["ssl"] = None  # type: ignore[assignment]  # makes `import ssl` fail
         __import__("asyncio")
         del sys.modules["ssl"]
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 from ngnd.cli.terminal import clean, coloured, columns, cut, one_line, paint, styled, width
 
 Cell = str | tuple[str, str | None]  # a text, or a text and its style
 
 GAP = "  "
-NARROWEST = 12  # a column is not squeezed below this, as it would no longer say anything
+_MIN_COLUMN_WIDTH = 12  # a narrower column would no longer be readable
 
 
 def print_table(
@@ -26,7 +23,7 @@ def print_table(
 ) -> None:
     """Print rows under a header, which may be empty.
 
-    The columns in `right` are aligned right. Those in `squeeze` give way on a narrow terminal.
+    The columns in `right` are aligned right. Those in `squeeze` are cut short on a narrow terminal.
     """
     cells = list(zip(*rows, strict=True)) or [()] * len(header)
     print_columns(header, cells, right=right, squeeze=squeeze, indent=indent)
@@ -41,14 +38,15 @@ def print_columns(
     indent: str = "",
 ) -> None:
     """The same, given column by column."""
-    laid = [_Column(header[index : index + 1], column) for index, column in enumerate(cells)]
-    if laid and (room := columns()):
-        spare = room - len(indent) - sum(len(GAP) + column.width for column in laid) + len(GAP)
-        _squeeze([laid[index] for index in squeeze], -spare)
+    table = [_Column(header[index : index + 1], column) for index, column in enumerate(cells)]
+    if table and (room := columns()):
+        needed = len(indent) + sum(column.width for column in table) + len(GAP) * (len(table) - 1)
+        _squeeze([table[index] for index in squeeze], needed - room)
     colour = coloured(sys.stdout)
-    texts = [column.render(index in right, colour) for index, column in enumerate(laid)]
-    if lines := list(map(str.rstrip, map(GAP.join, zip(*texts, strict=True)))):
-        print(indent + f"\n{indent}".join(lines))
+    texts = [column.render(index in right, colour) for index, column in enumerate(table)]
+    lines = [indent + GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
+    if lines:
+        print("\n".join(lines))
 
 
 def print_heading(text: str, style: str = "bold") -> None:
@@ -69,56 +67,43 @@ def wrap(text: str, margin: int) -> list[str]:
     """The clean lines of `text`, broken at spaces to fit a terminal beside a margin."""
     lines = clean(text).split("\n")
     room = (columns() or 0) - margin
-    if room < 2 * NARROWEST or max(map(len, lines)) <= room:
+    if room < 2 * _MIN_COLUMN_WIDTH or max(map(len, lines)) <= room:
         return lines
-    from textwrap import TextWrapper
+    from textwrap import TextWrapper  # not at start-up: most output fits
 
     wrapper = TextWrapper(room, break_long_words=False, break_on_hyphens=False)
     return [part for line in lines for part in wrapper.wrap(line) or [""]]
 
 
 class _Column:
-    def __init__(self, title: Sequence[str], cells: Iterable[Cell]) -> None:
-        self.drawn: list[Cell] = [(text, "bold") for text in title]
-        self.plain, self.plain_width = _if_plain(cells := list(cells))
-        if not self.plain:
-            self.drawn += cells
-        # Cells repeat a lot, so each is measured and drawn once.
-        self.texts = {
-            cell: one_line(cell if isinstance(cell, str) else cell[0]) for cell in set(self.drawn)
-        }
-        self.width = max([self.plain_width, *map(width, self.texts.values())])
+    """One column's cells, with its title first if it has one, and the width to print them in."""
 
-    def render(self, right: bool, colour: bool) -> Iterator[str]:
+    def __init__(self, title: Sequence[str], cells: Iterable[Cell]) -> None:
+        self._cells: list[Cell] = [(text, "bold") for text in title]
+        self._cells += cells
+        # Cells repeat a lot, so each distinct one is measured and drawn once.
+        self._texts = {
+            cell: one_line(cell if isinstance(cell, str) else cell[0]) for cell in set(self._cells)
+        }
+        self.width = max(map(width, self._texts.values()), default=0)
+
+    def render(self, align_right: bool, colour: bool) -> list[str]:
         drawn = {}
-        for cell, text in self.texts.items():
-            if (spare := self.width - width(text)) < 0:
-                text = cut(text, self.width)
-                spare = self.width - width(text)
-            padding = " " * spare
+        for cell, text in self._texts.items():
+            text = cut(text, self.width)
+            padding = " " * (self.width - width(text))
             if colour and not isinstance(cell, str):
                 text = styled(text, cell[1])
-            drawn[cell] = padding + text if right else text + padding
-        room = repeat(self.width)
-        fitted = map(cut, self.plain, room) if self.plain_width > self.width else self.plain
-        padded = map(str.rjust if right else str.ljust, fitted, room)
-        return chain(map(drawn.__getitem__, self.drawn), padded)
+            drawn[cell] = padding + text if align_right else text + padding
+        return [drawn[cell] for cell in self._cells]
 
 
-def _if_plain(cells: list[Any]) -> tuple[list[str], int]:
-    """The cells and their width, if all are ASCII with no style: those need only padding."""
-    with contextlib.suppress(TypeError):
-        if (whole := "".join(cells)).isascii() and whole.isprintable():
-            return cells, max(map(len, cells), default=0)
-    return [], 0
-
-
-def _squeeze(giving: Sequence[_Column], excess: int) -> None:
+def _squeeze(shrinkable: Sequence[_Column], excess: int) -> None:
     """Take `excess` cells from the widest of these columns; on a tie, from the first."""
-    while giving and excess > 0:
-        widest = max(giving, key=lambda column: column.width)
-        if widest.width <= NARROWEST:
+    while shrinkable and excess > 0:
+        widest = max(shrinkable, key=lambda column: column.width)
+        if widest.width <= _MIN_COLUMN_WIDTH:
             return
-        step = max(1, min(excess, widest.width - NARROWEST) // (2 * len(giving)))
+        step = max(1, min(excess, widest.width - _MIN_COLUMN_WIDTH) // (2 * len(shrinkable)))
         widest.width -= step
         excess -= step

@@ -26,6 +26,7 @@ CASES = [
     ("ngn trigger --root=project odd", ODD_KEY),
     ("ngn trigger --root project 'odd", ODD_KEY),
     ("ngn runs --root proj", "project"),
+    ("ngn check project/tas", "project/tasks"),
     ("ngn check some", "some.yaml"),
     ("ngn next --cron x --timezone Europe/Berl", "Europe/Berlin"),
 ]

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ngnd import __version__
-from ngnd.cli import main, terminal
+from ngnd.cli import main, parsers, terminal
 from tests.support.project import BIN
 
 HOSTILE = "a\x1b]0;title\x07b\x9b2Jc\rd\u202ee"
@@ -18,7 +18,7 @@ def ngn(*args, **options):
     return subprocess.run([BIN / "ngn", *args], capture_output=True, text=True, **options)
 
 
-@pytest.mark.parametrize("name", main.COMMANDS)
+@pytest.mark.parametrize("name", parsers.COMMANDS)
 def test_every_command_has_help_and_takes_root(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         main.main([name, "--help"])

@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 
-from ngnd.cli import main
+from ngnd.cli import parsers
 from ngnd.cli.commands import sql
 from ngnd.core import run
 from ngnd.daemon import journal_entries
@@ -26,12 +26,12 @@ def sections(page):
 
 
 def test_every_command_has_a_section():
-    assert sections(NGN).keys() == main.COMMANDS.keys()
+    assert sections(NGN).keys() == parsers.COMMANDS.keys()
 
 
-@pytest.mark.parametrize("name", main.COMMANDS)
+@pytest.mark.parametrize("name", parsers.COMMANDS)
 def test_a_commands_flags_are_those_in_its_section(name):
-    actions = main.load(name)[1]._actions
+    actions = parsers.load_command(name)[1]._actions
     real = {flag for a in actions if a.help != argparse.SUPPRESS for flag in a.option_strings}
     section = sections(NGN)[name]
     synopsis = section.strip().partition("\n")[0]

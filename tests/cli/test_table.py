@@ -6,7 +6,7 @@ from ngnd.cli import table
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_plain_text_is_laid_out_as_any_other(seed, capsys, monkeypatch):
+def test_a_style_does_not_change_the_layout(seed, capsys, monkeypatch):
     chance = random.Random(seed)
     monkeypatch.setattr(table, "columns", lambda: [None, 40, 70][seed % 3])
     letters = "ab -" if seed % 4 else "ab -é夜\x1b\n"

@@ -23,14 +23,16 @@ from ngnd.sources.locate import locate
 from ngnd.sources.settings_file import load_settings
 
 _MARKS = {"ok": ("✓", "green"), "limited": ("!", "yellow"), "fault": ("✗", "red")}
-_MOST = 10  # findings of one name; JSON has them all
+_MAX_FINDINGS_SHOWN = 10  # of each name; JSON has them all
 _NAME_WIDTH = 11
-_LIMITS = {"memory": "memory", "tasks": "pids", "cpu": "cpu", "io_weight": "io"}
+_CONTROLLER_BY_LIMIT = {"memory": "memory", "tasks": "pids", "cpu": "cpu", "io_weight": "io"}
 
 
 class Finding(NamedTuple):
+    """The result of one check of the host, and how to fix it if it failed."""
+
     name: str
-    state: Literal["ok", "limited", "fault"]  # limited: a lack that no task suffers from yet
+    state: Literal["ok", "limited", "fault"]  # limited: missing, but no task needs it yet
     detail: str
     fix: str | None = None
 
@@ -47,14 +49,14 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(locate(args.root))
     host = probe_host("process" if settings.executor == "process" else "auto")
     tasks, _ = check(settings)
-    twice = _also_in_cron(tasks)
+    duplicates = _also_in_cron(tasks)
     findings = [
-        *_enforcement(settings, host, tasks),
-        _sandbox(host, needed=any(task.sandbox for task in tasks)),
-        *_privacy(settings),
-        *_mail(settings, tasks),
-        *_clock(),
-        *_cron(twice),
+        *_check_enforcement(settings, host, tasks),
+        _check_sandbox(host, needed=any(task.sandbox for task in tasks)),
+        *_check_settings_mode(settings),
+        *_check_mail(settings, tasks),
+        *_check_clock(),
+        *_check_cron(duplicates),
     ]
     ok = all(finding.state != "fault" for finding in findings)
     if args.json:
@@ -64,25 +66,26 @@ def run(args: argparse.Namespace) -> int:
                 "executor": host.executor,
                 "checks": [finding._asdict() for finding in findings],
                 "also_in_cron": [
-                    {"key": task.key, "file": job.file, "line": job.line} for task, job in twice
+                    {"key": task.key, "file": job.file, "line": job.line}
+                    for task, job in duplicates
                 ],
             }
         )
     else:
-        _print(findings)
+        _print_findings(findings)
     return 0 if ok else 1
 
 
-def _enforcement(
+def _check_enforcement(
     settings: Settings, host: HostCapabilities, tasks: Sequence[Task]
 ) -> list[Finding]:
     if settings.locations.root is None and os.geteuid() != 0:
         detail = "the service runs as root, so only root can try out its scopes and limits"
         return [Finding("scopes", "limited", detail, "sudo ngn doctor")]
-    return [*_scopes(settings, host), *_limits(host), *_tasks(host, tasks)]
+    return [*_check_scopes(settings, host), *_check_limits(host), *_check_tasks(host, tasks)]
 
 
-def _scopes(settings: Settings, host: HostCapabilities) -> Iterator[Finding]:
+def _check_scopes(settings: Settings, host: HostCapabilities) -> Iterator[Finding]:
     if host.manager is None:
         needed = settings.executor == "scope"
         result = "the scheduler cannot start" if needed else "runs are tracked as process trees"
@@ -100,8 +103,8 @@ def _scopes(settings: Settings, host: HostCapabilities) -> Iterator[Finding]:
             yield Finding("linger", "limited", "runs end when you log out", fix)
 
 
-def _limits(host: HostCapabilities) -> Iterator[Finding]:
-    for limit, controller in _LIMITS.items():
+def _check_limits(host: HostCapabilities) -> Iterator[Finding]:
+    for limit, controller in _CONTROLLER_BY_LIMIT.items():
         if controller in host.controllers:
             where = ", on disks with the bfq scheduler or io.cost" if controller == "io" else ""
             yield Finding(limit, "ok", f"enforced by the kernel{where}")
@@ -117,53 +120,60 @@ def _limits(host: HostCapabilities) -> Iterator[Finding]:
         yield Finding(limit, "limited", detail or "a task with this limit is refused", fix)
 
 
-def _sandbox(host: HostCapabilities, *, needed: bool) -> Finding:
+def _check_sandbox(host: HostCapabilities, *, needed: bool) -> Finding:
     state: Literal["limited", "fault"] = "fault" if needed else "limited"
     if not host.bubblewrap:
         return Finding("sandbox", state, "bubblewrap is missing", "apt install bubblewrap")
     flags = "--ro-bind / / --dev /dev --proc /proc --unshare-pid --unshare-net true"
-    # As an ordinary user, which most jobs are, and whom more hosts refuse than they do root.
-    trial = _ask([host.bubblewrap, *flags.split()], user=65534 if os.geteuid() == 0 else None)
+    # Test as nobody: most jobs are not root, and many hosts allow namespaces only to root.
+    trial = _run_command(
+        [host.bubblewrap, *flags.split()], user=65534 if os.geteuid() == 0 else None
+    )
     if trial.returncode == 0:
         return Finding("sandbox", "ok", "bubblewrap works")
     fix = "allow unprivileged user namespaces (sysctl user.max_user_namespaces, or AppArmor)"
     return Finding("sandbox", state, f"bubblewrap fails: {trial.stdout.strip()}", fix)
 
 
-def _tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Finding]:
+def _check_tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Finding]:
     for task in tasks:
         if why := host.veto(task):
             why = why.removesuffix("; see `ngn doctor`")
             yield Finding("refused", "fault", f"{task.key}: {why}")
 
 
-def _privacy(settings: Settings) -> Iterator[Finding]:
+def _check_settings_mode(settings: Settings) -> Iterator[Finding]:
     path = settings.locations.settings
     urls = [settings.coordinator or "", *(source.location for source in settings.sources)]
-    secret = any(without_passwords(url) != url for url in urls)
-    secret |= any(source.headers for source in settings.sources)
-    secret |= any(
-        isinstance(one, Webhook) or (isinstance(one, Mail) and one.smtp and one.smtp.password)
-        for one in settings.channels.values()
+    has_secret = any(without_passwords(url) != url for url in urls)
+    has_secret |= any(source.headers for source in settings.sources)
+    has_secret |= any(
+        isinstance(channel, Webhook)
+        or (isinstance(channel, Mail) and channel.smtp and channel.smtp.password)
+        for channel in settings.channels.values()
     )
-    if secret and os.stat(path).st_mode & 0o004:
+    if has_secret and os.stat(path).st_mode & 0o004:
         detail = "anyone can read the passwords, webhooks or headers in them"
         yield Finding("settings", "limited", detail, f"chmod o-r {path}")
 
 
-def _mail(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
+def _check_mail(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
     channels = list(settings.channels.values())
     if any(to.startswith(MAILTO) for task in tasks if task.notify for to in task.notify.to):
         channels.append(Mail(()))
-    programs = {one.sendmail for one in channels if isinstance(one, Mail) and not one.smtp}
+    programs = {
+        channel.sendmail for channel in channels if isinstance(channel, Mail) and not channel.smtp
+    }
     for program in sorted(programs):
         if not os.access(program, os.X_OK):
             fix = "apt install default-mta, or use a mail channel with `smtp`"
             yield Finding("mail", "fault", f"alerts need {program}, which is missing", fix)
 
 
-def _clock() -> Iterator[Finding]:
-    answer = _ask(["timedatectl", "show", "--value", "-p", "NTPSynchronized"]).stdout.strip()
+def _check_clock() -> Iterator[Finding]:
+    answer = _run_command(
+        ["timedatectl", "show", "--value", "-p", "NTPSynchronized"]
+    ).stdout.strip()
     if answer == "yes":
         yield Finding("clock", "ok", "in step with a time server")
     elif answer == "no":
@@ -175,21 +185,21 @@ def _clock() -> Iterator[Finding]:
 def _also_in_cron(tasks: Sequence[Task]) -> list[tuple[Task, CrontabJob]]:
     if not any(map(os.path.exists, crontabs.DAEMONS)):
         return []
-    items = (item for tab in crontabs.installed() for item in tab.read())
+    items = (item for crontab in crontabs.installed() for item in crontab.read())
     return list(also_run_by_cron(tasks, [item for item in items if isinstance(item, CrontabJob)]))
 
 
-def _cron(twice: Sequence[tuple[Task, CrontabJob]]) -> Iterator[Finding]:
-    for task, job in twice:
+def _check_cron(duplicates: Sequence[tuple[Task, CrontabJob]]) -> Iterator[Finding]:
+    for task, job in duplicates:
         where = job.file if crontabs.is_system(job.file) else f"crontab -e -u {job.user}"
         fix = f"take out line {job.line} in {where}"
         yield Finding("cron", "fault", f"cron also runs the command of {task.key}", fix)
-    if not twice:
+    if not duplicates:
         seen = "" if os.geteuid() == 0 else " that you may read"
         yield Finding("cron", "ok", f"no task's command is also in a crontab{seen}")
 
 
-def _ask(argv: Sequence[str], user: int | None = None) -> subprocess.CompletedProcess[str]:
+def _run_command(argv: Sequence[str], user: int | None = None) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             argv,
@@ -206,13 +216,13 @@ def _ask(argv: Sequence[str], user: int | None = None) -> subprocess.CompletedPr
         return subprocess.CompletedProcess(argv, 1, str(error))
 
 
-def _print(findings: Sequence[Finding]) -> None:
+def _print_findings(findings: Sequence[Finding]) -> None:
     margin = _NAME_WIDTH + 2
     for name in dict.fromkeys(finding.name for finding in findings):
         group = [finding for finding in findings if finding.name == name]
-        for finding in group[:_MOST]:
-            text = finding.detail + (f"\nTo mend it: {finding.fix}" if finding.fix else "")
+        for finding in group[:_MAX_FINDINGS_SHOWN]:
+            text = finding.detail + (f"\nTo fix it: {finding.fix}" if finding.fix else "")
             lines = ("\n" + " " * margin).join(wrap(text, margin))
             print(paint(*_MARKS[finding.state]), f"{name:<{_NAME_WIDTH}}{lines}")
-        if len(group) > _MOST:
-            print(f"{'':<{margin}}and {len(group) - _MOST:,} more; --json has all")
+        if len(group) > _MAX_FINDINGS_SHOWN:
+            print(f"{'':<{margin}}and {len(group) - _MAX_FINDINGS_SHOWN:,} more; --json has all")

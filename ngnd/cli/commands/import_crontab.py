@@ -20,8 +20,8 @@ from ngnd.core.importers import crontab_tasks
 from ngnd.core.importers.crontab import CrontabJob, ImportRemark
 from ngnd.core.problem import InvalidError
 
-_MOST_COMMENTS = 5  # a longer block is about the file, not the job
-_RETIRED = re.compile(r"#+\s*(@[a-z]+\s|[0-9*]\S*\s+[0-9*]|m\s+h\s)")
+_MAX_COMMENT_LINES = 5  # a longer block is about the file, not the job
+_COMMENTED_OUT_JOB = re.compile(r"#+\s*(@[a-z]+\s|[0-9*]\S*\s+[0-9*]|m\s+h\s)")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    tabs = list(_crontabs(args))
+    tabs = list(_chosen_crontabs(args))
     found = [item for tab in tabs for item in tab.read()]
     jobs = [item for item in found if isinstance(item, CrontabJob)]
     remarks = [item for item in found if isinstance(item, ImportRemark)]
@@ -52,26 +52,27 @@ def run(args: argparse.Namespace) -> int:
     texts = []
     for job, key in zip(jobs, crontab_tasks.task_keys(jobs), strict=True):
         try:
-            texts.append(_yaml(job, crontab_tasks.task_fields(job, key, host)))
+            texts.append(_job_as_yaml(job, crontab_tasks.task_fields(job, key, host)))
         except InvalidError as error:
             remarks.append(ImportRemark(job.file, job.line, str(error), fatal=True))
         else:
             remarks += (
-                ImportRemark(job.file, job.line, say) for say in crontab_tasks.remarks_on(job, host)
+                ImportRemark(job.file, job.line, text)
+                for text in crontab_tasks.remarks_on(job, host)
             )
     if not all(tab.public for tab in tabs):
-        _keep_private()
+        _make_output_private()
     sys.stdout.buffer.write(("\n".join(texts) or "[]\n").encode())
     for item in sorted(remarks):
         remark(str(item))
     if not host.mailer and any(job.variables.get("MAILTO") for job in jobs):
         remark("There is no /usr/sbin/sendmail for MAILTO; install one, or use a channel.")
-    lost = sum(item.fatal for item in remarks)
-    remark(_summary(jobs, len(texts), lost, host.timezone))
-    return 1 if lost else 0
+    failed = sum(item.fatal for item in remarks)
+    remark(_summary(jobs, len(texts), failed, host.timezone))
+    return 1 if failed else 0
 
 
-def _crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
+def _chosen_crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
     def user(path: str) -> str | None:
         if args.system or (not args.user and crontabs.is_system(path)):
             return None
@@ -90,13 +91,15 @@ def _crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
     for path in paths or crontabs.system_files():
         if path == "-":
             yield crontabs.from_stream(sys.stdin.buffer, "stdin", user(path))
-        elif crontabs.passed_over(path):
+        elif crontabs.is_ignored_by_cron(path):
             remark(f"{path}: passed over, as cron does not read a file with such a name")
         else:
             yield crontabs.from_file(path, user(path))
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML, and escapes any string that has a line break or an unprintable character."""
+
     def represent_text(self, text: str) -> yaml.Node:
         style = None if text.isprintable() else '"'  # on one line, and with nothing hidden
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
@@ -105,16 +108,16 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _yaml(job: CrontabJob, fields: dict[str, object]) -> str:
-    comments = job.comments if len(job.comments) <= _MOST_COMMENTS else ()
-    kept = [line for line in comments if line.strip("# \t") and not _RETIRED.match(line)]
+def _job_as_yaml(job: CrontabJob, fields: dict[str, object]) -> str:
+    comments = job.comments if len(job.comments) <= _MAX_COMMENT_LINES else ()
+    kept = [line for line in comments if line.strip("# \t") and not _COMMENTED_OUT_JOB.match(line)]
     head = "".join(f"{one_line(line)}\n" for line in kept if line.replace("\t", "").isprintable())
     return head + yaml.dump(
         [fields], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30
     )
 
 
-def _keep_private() -> None:
+def _make_output_private() -> None:
     """Crontabs hold passwords, and a shell's `>` makes a file that anyone can read."""
     status = os.fstat(sys.stdout.fileno())
     if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077 and status.st_uid == os.geteuid():
@@ -122,12 +125,12 @@ def _keep_private() -> None:
         remark("The output file is now readable by you alone, since a crontab may hold secrets.")
 
 
-def _summary(jobs: list[CrontabJob], made: int, lost: int, timezone: str) -> str:
-    left = f"; {words.count(lost, 'line')} not imported" if lost else ""
-    if not made:
+def _summary(jobs: list[CrontabJob], imported: int, failed: int, timezone: str) -> str:
+    left = f"; {words.count(failed, 'line')} not imported" if failed else ""
+    if not imported:
         return f"No tasks{left}."
     users = ", ".join(sorted({job.user for job in jobs}))
     return (
-        f"{words.count(made, 'task')}, run as {users}, in {timezone}{left}."
+        f"{words.count(imported, 'task')}, run as {users}, in {timezone}{left}."
         " Cron runs them too until you take them out of its files; ngn doctor checks."
     )
