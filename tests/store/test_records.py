@@ -1,6 +1,8 @@
 """The ledger's stored names, which do not depend on attribute names."""
 
 import contextlib
+import dataclasses
+import json
 import shutil
 import sqlite3
 from pathlib import Path
@@ -8,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from ngnd.core.problem import RefusedError
+from ngnd.core.run import Pause, Run, RunRequest, TaskState
+from ngnd.store import records
 from ngnd.store.ledger import Ledger
 
 RELEASE = Path(__file__).parents[1] / "fixtures/0.1.0"
@@ -16,6 +20,31 @@ RELEASE = Path(__file__).parents[1] / "fixtures/0.1.0"
 def edit(path, script):
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript(script)
+
+
+def with_distinct_values(record_class, **given):
+    """An instance in which no attribute has its default, or the value of another."""
+    values = {
+        field.name: (number,) if field.default == () else number
+        for number, field in enumerate(dataclasses.fields(record_class), 100)
+    }
+    return record_class(**values | given)
+
+
+@pytest.mark.parametrize(
+    ("record", "encode", "decode"),
+    [
+        (
+            with_distinct_values(Run, status="running", request=with_distinct_values(RunRequest)),
+            records.encode_ledger_run,
+            records.decode_run,
+        ),
+        (with_distinct_values(TaskState), records.encode_task_state, records.decode_task_state),
+        (with_distinct_values(Pause), records.encode_pause, records.decode_pause),
+    ],
+)
+def test_every_attribute_has_a_stored_name(record, encode, decode):
+    assert decode(json.loads(json.dumps(encode(record)))) == record
 
 
 def test_unknown_names_in_the_ledger_do_not_stop_start_up(project):

@@ -1,4 +1,4 @@
-"""The simulation's store, which writes late and loses what a crash catches unwritten."""
+"""The simulation's store. tests/store/test_contract.py holds it to the real one's behaviour."""
 
 import copy
 from dataclasses import dataclass, field
@@ -6,64 +6,95 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Disk:
-    ledger: dict = field(default_factory=dict)
-    history: dict = field(default_factory=dict)
+    """What survives a simulated crash."""
+
+    ledger: dict = field(default_factory=dict)  # open runs, by id
+    history: dict = field(default_factory=dict)  # runs that have a row, by id
     task_states: dict = field(default_factory=dict)
     pauses: dict = field(default_factory=dict)
+    values: dict = field(default_factory=dict)  # those of `ctx.kv`, by task and key
     last_id: int = 0
 
 
 class FakeStore:
+    """Writes to a `Disk` after a simulated delay, so a crash loses what is still unwritten."""
+
     def __init__(self, sim):
         self.sim, self.disk = sim, sim.disk
-        self.runs, self.task_states, self.pauses, self.done = {}, {}, {}, []
-        self.due = False
+        self._start_batch()
 
-    def soon(self):
-        if not self.due:
-            self.due = True
+    def _start_batch(self):
+        self._runs = {}  # by id: the run, or None if it was withdrawn
+        self._saved_ids = set()  # the runs that get a row
+        self._task_states, self._pauses, self._values = {}, {}, {}
+        self._callbacks = []
+        self._flush_scheduled = False
+
+    def _flush_soon(self):
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
             self.sim.later(self.sim.random.choice(self.sim.write_times), self.flush)
 
     def flush(self):
-        disk, done = self.disk, self.done
-        for run_id, (run, has_row) in self.runs.items():
-            disk.last_id = max(disk.last_id, run_id)
-            disk.ledger[run_id] = copy.copy(run)
-            if run is None or (run.over and has_row):
-                del disk.ledger[run_id]
-            if has_row:
-                old = disk.history.get(run_id)
-                assert not (old and old.over) or run.fires > old.fires, "an outcome was replaced"
-                disk.history[run_id] = copy.copy(run)
-        disk.task_states |= copy.deepcopy(self.task_states)
-        disk.task_states = {key: each for key, each in disk.task_states.items() if each}
-        disk.pauses = {key: pause for key, pause in (disk.pauses | self.pauses).items() if pause}
-        self.runs, self.task_states, self.pauses, self.done, self.due = {}, {}, {}, [], False
-        for callback in done:
+        disk, callbacks = self.disk, self._callbacks
+        for run_id, run in self._runs.items():
+            self._write_run(run_id, run)
+        disk.task_states = _updated(disk.task_states, copy.deepcopy(self._task_states))
+        disk.pauses = _updated(disk.pauses, self._pauses)
+        disk.values = _updated(disk.values, self._values)
+        self._start_batch()
+        for callback in callbacks:
             self.sim.later(0, callback)
 
+    def _write_run(self, run_id, run):
+        disk, has_row = self.disk, run_id in self._saved_ids
+        if run is not None:
+            disk.last_id = max(disk.last_id, run_id)
+        if run is None or (run.over and has_row):
+            disk.ledger.pop(run_id, None)
+        else:
+            disk.ledger[run_id] = copy.copy(run)
+        if has_row:
+            # The real store would ignore such a write. Here it shows a fault in the engine.
+            old = disk.history.get(run_id)
+            assert not (old and old.over) or run.fires > old.fires, "an outcome was replaced"
+            disk.history[run_id] = copy.copy(run)
+
     def claim(self, run, done, *, needed_by):
-        self.runs[run.id] = (run, self.runs.get(run.id, (run, False))[1])
-        self.done.append(lambda: done(self.sim.claim_error))
-        self.soon()
+        self._runs[run.id] = run
+        self._callbacks.append(lambda: done(self.sim.claim_error))
+        self._flush_soon()
 
     def withdraw(self, run, done):
-        self.runs[run.id] = (None, False)
-        self.done.append(done)
-        self.soon()
+        self._runs[run.id] = None
+        self._saved_ids.discard(run.id)
+        self._callbacks.append(done)
+        self._flush_soon()
 
     def save(self, run, done=None):
-        self.runs[run.id] = (run, True)
-        self.done += [done] if done else []
-        self.soon()
+        self._runs[run.id] = run
+        self._saved_ids.add(run.id)
+        if done:
+            self._callbacks.append(done)
+        self._flush_soon()
 
     def save_task_state(self, key, task_state, next_at):
-        self.task_states[key] = task_state
-        self.soon()
+        self._task_states[key] = task_state
+        self._flush_soon()
 
     def pause(self, key, pause):
-        self.pauses[key] = pause
-        self.soon()
+        self._pauses[key] = pause
+        self._flush_soon()
+
+    def record(self, run, records, done):
+        for record in records:
+            if "key" in record:
+                self._values[run.task, record["key"]] = record["value"]
+        self._callbacks.append(done)
+        self._flush_soon()
+
+    def read_key(self, task, key, done):
+        done((self.disk.values | self._values).get((task, key)))
 
     def define(self, task, now):
         return task.description
@@ -73,3 +104,8 @@ class FakeStore:
 
     def lock(self, name, holder, now):
         pass
+
+
+def _updated(stored, changes):
+    """None deletes a key."""
+    return {key: value for key, value in (stored | changes).items() if value is not None}
