@@ -22,20 +22,25 @@ from ngnd.core.task import Task
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-BACKLOG = 2000  # texts that may wait for a slow or stopped terminal
-SLOW = 1.0  # seconds; a quicker run gets only the line for its end
-TAIL = 10  # lines of a failed run's output
-MARKS = {"success": "✓", "failure": "✗", "skipped": "-"}
+_MAX_QUEUED_TEXTS = 2000  # past this, lines for a slow or stopped terminal are dropped
+_ANNOUNCE_AFTER_S = 1.0  # a quicker run gets only the line for its end
+_FAILURE_TAIL_LINES = 10
+_MARKS = {"success": "✓", "failure": "✗", "skipped": "-"}
 
 
 class LiveLines(EventListener):
-    """The engine only queues; a thread prints, so that Ctrl-S or a full pipe delays no fire."""
+    """Prints a line as each run ends, and as tasks change.
+
+    The engine only queues the text. A thread prints it, so Ctrl-S or a full pipe delays no fire.
+    """
 
     def __init__(self, *, all_output: bool = False) -> None:
         self.tasks: dict[str, Task] = {}
         self._all_output = all_output
         self._queue: SimpleQueue[str | None] = SimpleQueue()
-        self._unannounced: dict[int, tuple[float, str]] = {}  # by run id: when to say it, and what
+        self._unannounced: dict[
+            int, tuple[float, str]
+        ] = {}  # by run id: when to print it, and the line
         self._dropped = 0
         self._thread = threading.Thread(target=self._print_all, name="lines", daemon=True)
 
@@ -49,27 +54,27 @@ class LiveLines(EventListener):
             self._thread.join(5)
 
     def defined(self, task: Task) -> None:
-        news = "changed" if task.key in self.tasks else "added"
+        change = "changed" if task.key in self.tasks else "added"
         self.tasks[task.key] = task
         if self._thread.is_alive():
             when = words.schedule(task.timing.label, task.timezone) if task.enabled else "disabled"
-            self._say(_line("•", task.key, one_line(f"{news}: {when}")))
+            self._enqueue(_line("•", task.key, one_line(f"{change}: {when}")))
 
     def undefined(self, key: str) -> None:
         if self.tasks.pop(key, None):
-            self._say(_line("•", key, "removed"))
+            self._enqueue(_line("•", key, "removed"))
 
     def started(self, task: Task, run: Run) -> None:
         line = _run_line(run, paint("▸", "cyan"), "started")
         if self._all_output:
-            self._say(line)
+            self._enqueue(line)
         else:
-            self._unannounced[run.id] = time.monotonic() + SLOW, line
-            self._say("")  # wakes the printer
+            self._unannounced[run.id] = time.monotonic() + _ANNOUNCE_AFTER_S, line
+            self._enqueue("")  # wakes the printer
 
     def logged(self, task: Task, run: Run, records: Sequence[Message]) -> None:
         if self._all_output:
-            self._say("".join(output.render(record, " " * 11) for record in records))
+            self._enqueue("".join(output.render(record, " " * 11) for record in records))
 
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         self._unannounced.pop(run.id, None)
@@ -83,15 +88,18 @@ class LiveLines(EventListener):
         else:
             result = f" → {run.result[:500]}" if run.result else ""
             text = f"done in {words.took(row, times.now())}{result}"
-        line = _run_line(run, paint(MARKS[run.status], STATUS_STYLES[run.status]), text)
+        line = _run_line(run, paint(_MARKS[run.status], STATUS_STYLES[run.status]), text)
         if run.status == "failure" and not self._all_output:
-            for said in output.plain(outcome.tail).rstrip().splitlines()[-TAIL:]:
-                line += f"{' ' * 11}{paint(said, 'dim')}\n"
-        self._say(line)
+            for output_line in (
+                output.plain(outcome.tail).rstrip().splitlines()[-_FAILURE_TAIL_LINES:]
+            ):
+                line += f"{' ' * 11}{paint(output_line, 'dim')}\n"
+        self._enqueue(line)
 
-    def _say(self, text: str) -> None:
-        if self._queue.qsize() >= BACKLOG:
-            self._dropped += bool(text)
+    def _enqueue(self, text: str) -> None:
+        if self._queue.qsize() >= _MAX_QUEUED_TEXTS:
+            if text:
+                self._dropped += 1
             return
         if self._dropped:
             text = f"({self._dropped:,} left out, as the terminal was not reading)\n{text}"
@@ -102,27 +110,30 @@ class LiveLines(EventListener):
         # Not through sys.stdout: a thread that is blocked inside it would keep its lock at exit.
         encoding = sys.stdout.encoding
         with contextlib.suppress(OSError), open(os.dup(1), "wb") as stream:
-            while (text := self._next()) is not None:
+            while (text := self._next_text()) is not None:
                 stream.write(text.encode(encoding, "backslashreplace"))
                 stream.flush()
 
-    def _next(self) -> str | None:
-        wait = None
+    def _next_text(self) -> str | None:
+        """Wait for queued text, or for a "started" line to come due. None means stop."""
+        timeout_s = None
         for run_id, (due, line) in self._unannounced.copy().items():
-            if (wait := due - time.monotonic()) > 0:
+            remaining_s = due - time.monotonic()
+            if remaining_s > 0:
+                timeout_s = remaining_s
                 break
-            wait = None
             if self._unannounced.pop(run_id, None):
                 return line
         try:
-            return self._queue.get(timeout=wait)
+            return self._queue.get(timeout=timeout_s)
         except Empty:
             return ""
 
 
 def _run_line(run: Run, mark: str, text: str) -> str:
     attempt = f", try {run.attempt}" if run.attempt > 1 else ""
-    key, number = one_line(run.task), f"(run {run.id}{attempt})"
+    key = one_line(run.task)
+    number = f"(run {run.id}{attempt})"
     text = one_line(text)
     if run.status == "success" and (room := columns()):  # a result may be cut; a cause may not
         text = cut(text, max(30, room - len(key) - len(number) - 13))

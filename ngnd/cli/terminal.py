@@ -1,4 +1,4 @@
-"""Writing for people and for pipes. Every text that we did not write passes through `clean`."""
+"""Printing to terminals and pipes. All text from users or jobs passes through `clean`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ STATUS_STYLES = {
 
 
 def clean(text: str) -> str:
-    """`text` with all that a terminal would obey spelled out. Newlines and tabs stay."""
+    """`text` with its control characters escaped. Newlines and tabs stay."""
     if text.isprintable():
         return text
     return re.sub(UNSAFE, lambda found: ascii(found[0])[1:-1], text)
@@ -37,7 +37,7 @@ def width(text: str) -> int:
     """How many cells clean text takes on a terminal."""
     if text.isascii():
         return len(text)
-    from unicodedata import category, east_asian_width
+    from unicodedata import category, east_asian_width  # not at start-up: seldom needed
 
     return sum(
         2 if east_asian_width(char) in "WF" else 1
@@ -47,6 +47,7 @@ def width(text: str) -> int:
 
 
 def cut(text: str, cells: int) -> str:
+    """`text`, shortened with an ellipsis if it is wider than `cells`."""
     if width(text) <= cells:
         return text
     text = text[:cells]
@@ -76,7 +77,7 @@ def paint(text: str, style: str | None) -> str:
 
 
 def remark(text: str) -> None:
-    """Say something beside the rows, on stderr."""
+    """Print a message on stderr, after whatever has been printed on stdout."""
     sys.stdout.flush()
     print(clean(text), file=sys.stderr, flush=True)
 
@@ -86,5 +87,5 @@ def add_json_flag(parser: argparse._ActionsContainer) -> None:
 
 
 def print_json(value: object) -> None:
-    # Only the compact form has a fast encoder, and only people need the other.
+    # Indenting is much slower, so it is done only for a terminal.
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))

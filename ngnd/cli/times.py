@@ -1,4 +1,4 @@
-"""Times in the reader's own zone, as journalctl and systemctl show them."""
+"""Times in the user's own zone, as journalctl and systemctl show them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ def local(at: int, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
 
 
 def moment(at: int, now: int) -> str:
+    """The local date and time, and how far that is from now."""
     return f"{local(at)} ({relative(at, now)})"
 
 
@@ -27,5 +28,6 @@ def clock(at: int, now: int) -> str:
 
 
 def pause(row: Row, now: int) -> str:
+    """How long a pause lasts, and its reason."""
     until = f"until {moment(row['until'], now)}" if row["until"] else "until resumed"
     return f"{until}: {row['reason']}" if row["reason"] else until

@@ -1,4 +1,4 @@
-"""A limit on a whole exchange with a server, however slowly it drips."""
+"""A time limit on a whole exchange. A socket's own timeout starts again at every byte."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from ngnd.core.definitions.keys import check_key
 from ngnd.core.definitions.values import line
 from ngnd.core.problem import RefusedError
 
-PYTHON = """\
+_PYTHON_TEMPLATE = """\
 # Hooks, queues, locks and the rest of ctx: man ngn-tasks
 
 timing = "* * * * *"  # minute, hour, day, month, weekday, in UTC; a sixth field in front is seconds
@@ -25,7 +25,7 @@ def task(ctx):
     ctx.log.info(f"hello from run number {runs}")
     return {"runs": runs}  # kept with the run
 """
-YAML = """\
+_YAML_TEMPLATE = """\
 # All fields: man ngn.d
 
 schedule: "* * * * *"  # minute, hour, day, month, weekday; a sixth field in front is seconds
@@ -35,7 +35,7 @@ timeout: 5m
 #limits: {memory: 512M}
 #retry: 2
 """
-TEMPLATES = {".py": PYTHON, ".yaml": YAML, ".yml": YAML}
+TEMPLATES = {".py": _PYTHON_TEMPLATE, ".yaml": _YAML_TEMPLATE, ".yml": _YAML_TEMPLATE}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reader = Reader(args.root)
     reader.require_project()
-    key, extension = _split(args.name)
+    key, extension = _key_and_extension(args.name)
     stem = os.path.join(reader.locations.definitions, key)
     for taken in (stem + other for other in TEMPLATES):
         if os.path.lexists(taken):
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _split(name: str) -> tuple[str, str]:
+def _key_and_extension(name: str) -> tuple[str, str]:
     """The task's key, and its file's extension."""
     key, extension = os.path.splitext(os.path.normpath(name).removeprefix("tasks/"))
     if extension.lower() in (".ts", ".js", ".sh", ".json", ".toml"):

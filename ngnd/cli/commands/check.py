@@ -17,6 +17,7 @@ from ngnd.cli.terminal import add_json_flag, print_json, remark
 from ngnd.core import words
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.task import FileTarget, Task
+from ngnd.executor.host import HostCapabilities, probe_host
 from ngnd.sources.folder import is_passed_over
 from ngnd.sources.settings_file import load_settings
 
@@ -30,19 +31,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    gc.disable()  # tasks hold no cycles, and there may be very many
+    gc.disable()  # there may be very many tasks, and they hold no reference cycles
     reader = Reader(args.root)
     found, problems = read_definitions(reader.locations, args.paths)
     refused = _refused_here(reader, found)
     if not (args.paths or reader.locations.root):
-        # These are the host's own. Any others may be meant for another host, and get a warning.
+        # The service's own tasks must run here. Others may be for another host, so only warn.
         problems += refused.values()
         found, refused = [task for task in found if task.key not in refused], {}
     warnings = [
-        *(f"this host would refuse {key}: {at.field}: {at.message}" for key, at in refused.items()),
-        *_missing_paths(found),
-        *(() if args.paths else _unread_files(reader.locations.definitions)),
+        f"this host would refuse {key}: {problem.field}: {problem.message}"
+        for key, problem in refused.items()
     ]
+    warnings += _missing_paths(found)
+    if not args.paths:
+        warnings += _unread_files(reader.locations.definitions)
     for warning in warnings:
         remark(f"warning: {warning}")
     tasks = [as_row(task, reader.now) for task in found]
@@ -71,25 +74,23 @@ def run(args: argparse.Namespace) -> int:
 
 def _refused_here(reader: Reader, tasks: Sequence[Task]) -> dict[str, Problem]:
     """The tasks that ask for more than this host can enforce."""
-    from ngnd.executor.host import HostCapabilities, probe_host
-
-    barest = HostCapabilities(None, None, frozenset())
-    doubtful = [task for task in tasks if barest.veto(task)]
-    if not doubtful or (reader.locations.root is None and os.getuid() != 0):
-        return {}  # the service's scopes are not this user's to ask about
+    minimal_host = HostCapabilities(None, None, frozenset())
+    demanding = [task for task in tasks if minimal_host.veto(task)]
+    if not demanding or (reader.locations.root is None and os.getuid() != 0):
+        return {}  # only root can probe the service's scopes
     refused = {}
     with contextlib.suppress(RefusedError):
         host = probe_host(load_settings(reader.locations, only="executor").executor)
-        for task in doubtful:
+        for task in demanding:
             if reason := host.veto(task):
                 field, _, message = reason.partition(": ")
-                at = task.origin
-                refused[task.key] = Problem(at.file, at.line, field, message, task.key)
+                origin = task.origin
+                refused[task.key] = Problem(origin.file, origin.line, field, message, task.key)
     return refused
 
 
 def _missing_paths(tasks: Sequence[Task]) -> Iterator[str]:
-    """What would stop a run from starting. No error, as it may be there by then."""
+    """Warnings for missing files that a run needs. Not errors, as they may exist by then."""
 
     @cache
     def is_missing(path: str) -> bool:
@@ -100,20 +101,24 @@ def _missing_paths(tasks: Sequence[Task]) -> Iterator[str]:
         return False
 
     for task in tasks:
+        if not task.enabled:
+            continue
         program = task.target.argv[0] if isinstance(task.target, FileTarget) else None
         paths = [("its program", program), ("cwd", task.cwd), ("env_file", task.env_file)]
         paths += [(f"secrets.{name}", path) for name, path in task.secrets]
-        for what, path in paths if task.enabled else ():
+        for what, path in paths:
             if path and path.startswith("/") and is_missing(path):
                 yield f"{task.key} cannot start yet: {what} {path} does not exist"
 
 
 def _unread_files(folder: str) -> Iterator[str]:
-    """Files named as in /etc/cron.d or another .d folder, which would never run, in silence."""
+    """Warnings for files named as in /etc/cron.d, which would silently never run."""
     with contextlib.suppress(OSError):
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             name = entry.name
-            astray = os.path.splitext(name)[1] in ("", ".conf", ".cron") and not name.isupper()
-            inert = entry.is_file() and not entry.stat().st_mode & 0o111
-            if astray and inert and not is_passed_over(name):
+            looks_like_definition = (
+                os.path.splitext(name)[1] in ("", ".conf", ".cron") and not name.isupper()
+            )
+            is_plain_file = entry.is_file() and not entry.stat().st_mode & 0o111
+            if looks_like_definition and is_plain_file and not is_passed_over(name):
                 yield f"{entry.path} is not read; a definition's name ends in .yaml or .py"

@@ -14,7 +14,7 @@ from ngnd.core.locations import Locations, project
 from ngnd.core.problem import RefusedError
 from ngnd.sources.settings_file import load_settings
 
-HEAD = "# This folder is an ngn project. Every setting is optional: man ngn.yaml\n"
+_SETTINGS_HEADER = "# This folder is an ngn project. Every setting is optional: man ngn.yaml\n"
 # Setting: (what it is for, its default)
 SETTINGS = {
     "db_path": ("The history of runs.", "ngn.sqlite"),
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         os.makedirs(os.path.dirname(file), 0o755, exist_ok=True)
         Path(file).touch(0o600)
         _announce("created", file)
-    _keep_out_of_git(root, settings.db_path, settings.env_file or "")
+    _update_gitignore(root, settings.db_path, settings.env_file or "")
     reader = Reader(args.root)
     remark(f"\nAdd a task:   {reader.command('add', 'hello')}")
     remark(f"Schedule it:  {reader.command('run')}")
@@ -71,7 +71,7 @@ def _announce(verb: str, path: str, suffix: str = "") -> None:
 
 
 def _write_settings(locations: Locations, given: dict[str, object]) -> None:
-    text = HEAD
+    text = _SETTINGS_HEADER
     for name, (purpose, default) in SETTINGS.items():
         value = json.dumps(given.get(name), ensure_ascii=False)  # JSON is YAML
         line = f"{name}: {value}" if name in given else f"#{name}: {default}"
@@ -91,7 +91,7 @@ def write_new(path: str, text: str) -> None:
         file.write(os.fsencode(text))
 
 
-def _keep_out_of_git(root: str, history: str, env_file: str) -> None:
+def _update_gitignore(root: str, history: str, env_file: str) -> None:
     wanted = [".ngn/", "*.sqlite", "*.sqlite-*", "*.db", "*.db-*", "__pycache__/"]
     for path, tail in ((history, "*"), (env_file, "")):
         if path.startswith(f"{root}/") and not path.endswith((".sqlite", ".db")):
@@ -100,7 +100,9 @@ def _keep_out_of_git(root: str, history: str, env_file: str) -> None:
     old = file.read_bytes() if file.exists() else b""
     missing = [line for line in map(os.fsencode, wanted) if line not in old.splitlines()]
     if missing:
-        lines = [b""] * bool(old) + [b"# ngn: state, databases and secrets", *missing, b""]
+        lines = [b"# ngn: state, databases and secrets", *missing, b""]
+        if old:
+            lines.insert(0, b"")  # also ends a last line that has no newline
         with file.open("ab") as stream:
             stream.write(b"\n".join(lines))
         _announce("added to" if old else "created", str(file))

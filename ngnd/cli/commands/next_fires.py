@@ -19,7 +19,7 @@ from ngnd.core.triggers.registry import calendar_from_label
 from ngnd.store import queries
 from ngnd.store.queries import Row
 
-MOST = 100_000
+_MAX_COUNT = 100_000
 
 Fire = tuple[int, str, str]  # when, the task's key, its time zone
 
@@ -44,35 +44,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.timezone is not None and args.cron is None:
         args.misuse("--timezone goes with --cron; a task has its own")
-    if args.count > MOST:
-        args.misuse(f"--count is at most {MOST:,}")
+    if args.count > _MAX_COUNT:
+        args.misuse(f"--count is at most {_MAX_COUNT:,}")
     now = times.now()
     if args.cron is None:
         reader = Reader(args.root)
         defined = Defined(reader)
-        fires = _of_tasks(reader, defined, args)
+        fires = _fires_of_tasks(reader, defined, args)
         if fires and not args.json:
             defined.remark_if_down()
     else:
         cron = parse_cron(args.cron, args.timezone or "UTC")
         task = {"key": "", "schedule": cron.expression, "timezone": cron.timezone, "next_at": None}
-        fires = list(islice(_fires(task, _start(args.after, cron.timezone, now)), args.count))
+        fires = list(islice(_fires(task, _start_ms(args.after, cron.timezone, now)), args.count))
         if not args.json:
             remark(words.schedule(cron.expression, cron.timezone))
     if args.json:
-        print_json([_iso(_when(at, zone)) for at, _, zone in fires])
+        print_json([_iso(_as_datetime(at, zone)) for at, _, zone in fires])
     elif fires:
-        _print_fires(fires, now, keys=args.cron is None and args.task is None)
+        _print_fires(fires, now, show_keys=args.cron is None and args.task is None)
     return 0
 
 
-def _of_tasks(reader: Reader, defined: Defined, args: argparse.Namespace) -> list[Fire]:
+def _fires_of_tasks(reader: Reader, defined: Defined, args: argparse.Namespace) -> list[Fire]:
     resuming = {pause["task"] for pause in defined.pauses if pause["until"]}
     if args.task is not None:
         tasks = [defined.get(args.task)]
-        _remark_on(tasks[0], defined.pause_of(args.task), reader.now)
+        _describe_task(tasks[0], defined.pause_of(args.task), reader.now)
     elif defined.live and not args.after and "*" not in resuming:
-        # No other can come sooner than these, but for those whose pause may end first.
+        # Only the tasks that are due first matter, and those whose pause may end before them.
         tasks = queries.upcoming(reader.db, reader.now, args.count)
         resuming -= {task["key"] for task in tasks}
         tasks += [
@@ -82,7 +82,7 @@ def _of_tasks(reader: Reader, defined: Defined, args: argparse.Namespace) -> lis
         tasks = defined.all("key, enabled, schedule, timezone, next_at")
     streams = []
     for task in tasks:
-        start = _start(args.after, task["timezone"] if args.task else "UTC", reader.now)
+        start = _start_ms(args.after, task["timezone"] if args.task else "UTC", reader.now)
         pause = defined.pause_of(task["key"])
         if task["enabled"] and (pause is None or pause["until"]):
             streams.append(_fires(task, max(start, pause["until"] - 1) if pause else start))
@@ -92,7 +92,7 @@ def _of_tasks(reader: Reader, defined: Defined, args: argparse.Namespace) -> lis
     return fires
 
 
-def _remark_on(task: Row, pause: Row | None, now: int) -> None:
+def _describe_task(task: Row, pause: Row | None, now: int) -> None:
     remark(f"{task['key']}: {words.schedule(task['schedule'], task['timezone'])}")
     if not task["enabled"]:
         remark("it is disabled, so it does not fire")
@@ -116,18 +116,18 @@ def _fires(task: Row, at: int) -> Iterator[Fire]:
 def _zone(name: str) -> tzinfo:
     if name == "UTC":
         return UTC
-    from zoneinfo import ZoneInfo
+    from zoneinfo import ZoneInfo  # not at start-up: UTC needs no zone files
 
     return ZoneInfo(name)
 
 
-def _start(after: datetime | None, zone: str, now: int) -> int:
+def _start_ms(after: datetime | None, zone: str, now: int) -> int:
     if after is None:
         return now
     return round(after.replace(tzinfo=after.tzinfo or _zone(zone)).timestamp() * 1000)
 
 
-def _when(at: int, zone: str) -> datetime:
+def _as_datetime(at: int, zone: str) -> datetime:
     return datetime.fromtimestamp(at // 1000, _zone(zone)).replace(microsecond=at % 1000 * 1000)
 
 
@@ -135,9 +135,10 @@ def _iso(when: datetime) -> str:
     return when.isoformat(timespec="milliseconds" if when.microsecond else "seconds")
 
 
-def _print_fires(fires: list[Fire], now: int, *, keys: bool) -> None:
+def _print_fires(fires: list[Fire], now: int, *, show_keys: bool) -> None:
     rows = []
     for at, key, zone in fires:
-        when = _when(at, zone)
-        rows.append([f"{when:%a}", _iso(when), words.relative(at, now), *[key] * keys])
-    print_table([], rows, squeeze=(3,) * keys)
+        when = _as_datetime(at, zone)
+        row = [f"{when:%a}", _iso(when), words.relative(at, now)]
+        rows.append([*row, key] if show_keys else row)
+    print_table([], rows, squeeze=[3] if show_keys else [])

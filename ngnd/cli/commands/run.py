@@ -15,15 +15,15 @@ from ngnd.scheduler.selection import task_matcher
 from ngnd.sources.settings_file import load_settings
 from ngnd.store.queries import Row
 
-EXECUTORS = {
+_EXECUTOR_NOTES = {
     "scope": "each run gets a systemd scope",
     "process": "no systemd scopes; see ngn doctor",
 }
-STOPPING = "Ctrl-C waits for runs to end, and a second one kills them."
+_HOW_TO_STOP = "Ctrl-C waits for runs to end, and a second one kills them."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = STOPPING
+    parser.epilog = _HOW_TO_STOP
     parser.add_argument(
         "--match", metavar="GLOB", help="schedule only the tasks whose key or file matches"
     )
@@ -53,20 +53,22 @@ def foreground(
     extra: Sequence[Task] = (),
     ui: str | None = None,
 ) -> int:
-    """Be the scheduler until stopped. An `extra` task is not recorded, so its output is shown."""
-    from ngnd.daemon.serve import serve  # not for --help or a completion
+    """Run a scheduler until stopped. An `extra` task is not recorded, so its output is shown."""
+    from ngnd.daemon.serve import serve  # slow to import, and --help does not need it
 
     lines = LiveLines(all_output=bool(extra))
 
-    def greet(info: Row) -> None:
+    def print_banner(info: Row) -> None:
         remark(headline(list(lines.tasks.values())))
-        remark(f"Executor: {info['executor']} ({EXECUTORS[info['executor']]})")
+        remark(f"Executor: {info['executor']} ({_EXECUTOR_NOTES[info['executor']]})")
         if ui and info["live_url"]:
             remark(f"Dashboard: {ui} {info['live_url']}")
-        remark(f"{STOPPING}\n")
+        remark(f"{_HOW_TO_STOP}\n")
         lines.begin()
 
     try:
-        return serve(settings, schedule=schedule, extra=extra, listeners=[lines], on_ready=greet)
+        return serve(
+            settings, schedule=schedule, extra=extra, listeners=[lines], on_ready=print_banner
+        )
     finally:
         lines.close()
