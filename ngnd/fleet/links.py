@@ -20,7 +20,7 @@ from ngnd.core.problem import RefusedError
 from ngnd.core.text import storable
 from ngnd.core.urls import is_postgres, sqlite_path
 from ngnd.system import postgres
-from ngnd.system.deadline import Wires
+from ngnd.system.deadline import SocketInterrupter
 from ngnd.system.sqlite import open_writable
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class PostgresLink:
         self._url = url
         self._seconds = seconds
         self._connection: psycopg.Connection[Any] | None = None
-        self._wires = Wires()
+        self._interrupter = SocketInterrupter()
 
     @staticmethod
     @functools.cache
@@ -119,20 +119,20 @@ class PostgresLink:
     def _connected(self) -> psycopg.Connection[Any]:
         if self._connection is None:
             self._connection = postgres.connect(self._url, self._seconds)
-            self._wires.hold(self._connection.fileno())
+            self._interrupter.watch(self._connection.fileno())
             encoding = self._connection.info.parameter_status("server_encoding")
             if encoding not in ("UTF8", "SQL_ASCII"):
                 self.close()
                 raise LinkError(f"its encoding is {encoding}; create the database as UTF8")
-        if self._wires.is_cut:
+        if self._interrupter.interrupted:
             raise TimeoutError("it took too long to connect")
         return self._connection
 
     def abort(self) -> None:
-        self._wires.cut()
+        self._interrupter.interrupt()
 
     def close(self) -> None:
-        self._wires.release()
+        self._interrupter.close()
         if self._connection is not None:
             self._connection.close()
         self._connection = None

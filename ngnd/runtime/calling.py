@@ -17,7 +17,7 @@ _CO_COROUTINE = 0x80
 _PROVIDED_NAMES = ("ctx", "handle", "index")  # parameters that get an argument even if optional
 
 
-class Caller:
+class FunctionCaller:
     """Calls plain or async functions to completion.
 
     The async ones share one event loop, so that a hook can use what the task opened.

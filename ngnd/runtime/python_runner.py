@@ -5,7 +5,7 @@ from __future__ import annotations
 import faulthandler
 import sys
 
-from ngnd.runtime.calling import Caller
+from ngnd.runtime.calling import FunctionCaller
 from ngnd.runtime.imports import after_import
 from ngnd.runtime.results import describe, storable, trace
 
@@ -23,7 +23,7 @@ class PythonRunner:
     def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
         self.context = context
         self.supervisor = supervisor
-        self.caller = Caller()
+        self.caller = FunctionCaller()
         self.outcome: Message = {"op": "outcome"}
         self.exit_code = 0
         faulthandler.enable()  # a segfault leaves a traceback too

@@ -11,42 +11,42 @@ from collections.abc import Callable, Iterator
 from ngnd.core.problem import InvalidError
 
 
-class Wires:
-    """Sockets that another thread may cut, which ends any call that waits on them."""
+class SocketInterrupter:
+    """Lets another thread shut sockets down, which ends any call that is blocked on them."""
 
     def __init__(self) -> None:
-        self.is_cut = False
-        self._held: list[socket.socket] = []
+        self.interrupted = False
+        self._sockets: list[socket.socket] = []
 
-    def hold(self, fd: int) -> None:
-        """Keeps a copy, as the owner may close its descriptor, and the number be reused."""
-        self._held.append(socket.socket(fileno=os.dup(fd)))
-        if self.is_cut:
-            self.cut()
+    def watch(self, fd: int) -> None:
+        """Keeps a duplicate, as the owner may close its descriptor, and the number be reused."""
+        self._sockets.append(socket.socket(fileno=os.dup(fd)))
+        if self.interrupted:
+            self.interrupt()
 
-    def cut(self) -> None:
-        self.is_cut = True
-        for link in self._held[:]:
+    def interrupt(self) -> None:
+        self.interrupted = True
+        for duplicate in self._sockets[:]:
             with contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+                duplicate.shutdown(socket.SHUT_RDWR)
 
-    def release(self) -> None:
-        while self._held:
-            self._held.pop().close()
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
 
 
 @contextlib.contextmanager
-def deadline(seconds: float) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes a socket's descriptor. When time is up, it is shut down."""
-    wires = Wires()
-    timer = threading.Timer(seconds, wires.cut)
+def deadline(timeout_s: float) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes a socket's descriptor, to be shut down when time is up."""
+    interrupter = SocketInterrupter()
+    timer = threading.Timer(timeout_s, interrupter.interrupt)
     timer.daemon = True
     timer.start()
     try:
-        yield wires.hold
+        yield interrupter.watch
     finally:
         timer.cancel()
         timer.join()
-        wires.release()
-        if wires.is_cut:
-            raise InvalidError(f"no full answer within {seconds:g}s") from None
+        interrupter.close()
+        if interrupter.interrupted:
+            raise InvalidError(f"no full answer within {timeout_s:g}s") from None

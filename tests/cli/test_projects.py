@@ -108,7 +108,7 @@ def test_outside_a_project_they_point_to_init(tmp_path, args):
     assert "ngn init" in done.stderr
 
 
-def test_run_tells_of_itself_and_of_each_run(project, launch):
+def test_run_prints_a_banner_and_a_line_for_each_run(project, launch):
     project.write("tasks/good.py", "timing = '* * * * * *'\ndef task(ctx): return {'pages': 3}")
     project.write("tasks/bad.yaml", EACH_SECOND + "command: echo no such table; exit 4")
     project.write("tasks/other/left.yaml", EACH_SECOND + "command: 'true'")

@@ -163,7 +163,7 @@ def test_stop_group(ctx, refund, attempts):
     assert queue.work(lambda job: None).done == 2
 
 
-def test_a_group_stopped_with_a_delay_rests_for_everyone(ctx, clock):
+def test_a_group_stopped_with_a_delay_is_paused_for_every_worker(ctx, clock):
     queue = queue_with(ctx, "a1 a2")
     queue.work(lambda job, handle: handle.stop_group(delay="1m"))
     queue.add({"group": "a", "priority": 1})

@@ -66,7 +66,7 @@ def test_no_retry_reaches_into_the_next_tick_and_the_breaker_outlasts_a_restart(
     assert not (project.root / "asked").exists()
 
 
-def test_tasks_that_spin_crash_or_swell_are_ended_alone(project):
+def test_tasks_that_spin_crash_or_leak_do_not_affect_others(project):
     write_task(project, "def task(ctx): pass", "neighbour", EACH_SECOND)
     project.write("tasks/broken.py", "timing = '* * * * *'\ndef task(ctx:")
     spin = "ngn = {'timeout': '1s', 'kill_after': '100ms'}\ndef task(ctx):\n while True: pass"

@@ -48,7 +48,7 @@ def test_outside_2xx_fails_and_redirects_are_not_followed(call, site, status):
     assert row["detail"].startswith(f"HTTP {status}")
 
 
-def test_an_interim_answer_is_passed_over(call, site):
+def test_an_interim_response_is_skipped(call, site):
     row = call(site.url + "/hints")
     assert (row["status"], row["result"]) == ("success", "hello")
 

@@ -58,7 +58,7 @@ def test_hooks(shared, key, run, kind, skip, faults, again, statuses, calls):
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(3)", "os._exit(3)", "os.abort()"])
-def test_done_work_stands_however_a_hook_ends(run, ending):
+def test_a_success_is_kept_however_a_hook_ends(run, ending):
     row = run(f"""
         import os, sys
         retry = {{"attempts": 2, "delay": "1ms"}}
@@ -242,7 +242,7 @@ def test_a_plain_task_loads_nothing_heavy(run, tmp_path):
     assert not heavy & set(row["result"])
 
 
-def test_children_do_not_inherit_the_channel(run):
+def test_children_do_not_inherit_the_supervisor_socket(run):
     row = run("import os\ndef task(ctx): return os.system('[ -e /dev/fd/3 -o -e /dev/fd/4 ]')")
     assert row["result"] != 0
 
@@ -272,7 +272,7 @@ def test_multiprocessing(shared, run, method):
     assert not list(shared.root.rglob("__pycache__"))
 
 
-def test_forks_and_threads_may_log_but_do_not_speak_for_the_run(run):
+def test_forks_and_threads_may_log_but_do_not_report_the_outcome(run):
     row = run("""
         import os, threading
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from ngnd.runtime.calling import Caller, running_loop
+from ngnd.runtime.calling import FunctionCaller, running_loop
 from ngnd.runtime.queue.job import checked_integer
 from ngnd.runtime.queue.session import UNLIMITED, WorkSession
 from ngnd.runtime.queue.workers import WorkerPool
@@ -87,7 +87,7 @@ def work(
         leaser.run._unawaited.add(session)
         summary._pending = lambda: pool.run_on_loop(session)
     elif pool.is_async:
-        with contextlib.closing(Caller()) as caller:
+        with contextlib.closing(FunctionCaller()) as caller:
             summary.update(caller.call(pool.run_on_loop, session))
     else:
         summary.update(pool.run_in_threads(session))

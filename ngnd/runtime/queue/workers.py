@@ -9,7 +9,7 @@ import contextlib
 import threading
 from collections.abc import Mapping
 
-from ngnd.runtime.calling import Caller, fit_arguments, is_async, is_awaitable, resolve
+from ngnd.runtime.calling import FunctionCaller, fit_arguments, is_async, is_awaitable, resolve
 from ngnd.runtime.queue.session import SLOW_BATCH_S
 
 TYPE_CHECKING = False
@@ -38,7 +38,7 @@ class WorkerPool:
         """Work with no event loop, and return the summary. This thread is the first worker."""
 
         def run_worker(batch: WorkerBatch) -> None:
-            with contextlib.closing(Caller()) as caller:
+            with contextlib.closing(FunctionCaller()) as caller:
                 self._run_blocking_worker(
                     session, batch, lambda coroutine: caller.loop().run_until_complete(coroutine)
                 )
