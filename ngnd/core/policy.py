@@ -11,7 +11,7 @@ from ngnd.core.timing import Calendar, Instant, Millis
 CLOCK_CORRECTION_MS = 3 * 3_600_000  # a step back by more than this is a correction
 MAX_CATCH_UP = 100
 MAX_WAITING = 200  # fires of one task
-LEAST_GRACE = 500  # no start is exactly on time
+MIN_GRACE_MS = 500  # no start is exactly on time
 NEVER = 1 << 62
 
 
@@ -43,7 +43,7 @@ def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Ba
 
 
 def within_grace(task: Task, due: Instant, now: Instant) -> bool:
-    return now - due <= max(task.grace, LEAST_GRACE)
+    return now - due <= max(task.grace, MIN_GRACE_MS)
 
 
 def on_overlap(mode: str, going: int, waiting: int) -> Literal["run", "wait", "replace", "skip"]:

@@ -1,212 +1,103 @@
-"""The gates between a fire's tick and its start: pause, overlap, breaker, locks, room, fleet."""
+"""The checks between a fire's tick and its start. They return decisions, and change nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
 
 from ngnd.core import policy
-from ngnd.core.fleet import ClaimRequest, ClaimResult
-from ngnd.core.run import BACKLOG, CANCELLED, CIRCUIT_OPEN, PAUSED, STILL_RUNNING, lock_held
-from ngnd.core.timing import Instant
+from ngnd.core.run import BACKLOG, CIRCUIT_OPEN, PAUSED, STILL_RUNNING, lock_held
 from ngnd.engine.locks import Locks
-from ngnd.engine.state import Attempt, EngineContext, Phase
+from ngnd.engine.slots import RunSlots
+from ngnd.engine.state import Attempt, EngineContext, RunState
 
-REBID = 250  # ms between bids for a fire that is busy on another host
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """The run gets a skipped row."""
+
+    reason: str
+    detail: str | None = None
 
 
-class Fates(Protocol):
-    """What the gates can decide for an attempt."""
+@dataclass(frozen=True, slots=True)
+class Enqueue:
+    """The run waits until its task's earlier fires are over. Those in `replaces` are killed."""
 
-    def admit(self, attempt: Attempt) -> None: ...
+    behind: Attempt
+    replaces: tuple[Attempt, ...] = ()
 
-    def hold(self, attempt: Attempt, phase: Phase, why: str) -> None: ...
 
-    def skip(self, attempt: Attempt, reason: str, detail: str | None = None) -> None: ...
+@dataclass(frozen=True, slots=True)
+class WaitForLock:
+    """The run waits for one of its `exclusive` locks, for `lock_wait` at most."""
 
-    def kill(self, attempt: Attempt, detail: str) -> None: ...
+    name: str
+    detail: str
 
-    def concede(self, attempt: Attempt) -> None: ...
+
+@dataclass(frozen=True, slots=True)
+class WaitForSlot:
+    """The run waits until fewer than `max_running` others are running."""
+
+
+AdmissionDecision = Skip | Enqueue | WaitForLock | WaitForSlot
 
 
 class Admission:
-    def __init__(self, context: EngineContext, locks: Locks, fates: Fates) -> None:
+    """Decides whether a run may go on. Each check returns None if it has no objection."""
+
+    def __init__(self, context: EngineContext, locks: Locks, slots: RunSlots) -> None:
         self._context = context
         self._locks = locks
-        self._fates = fates
-        self._inside: set[Attempt] = set()  # those that count against max_running
-        self._outside: dict[Attempt, None] = {}  # those waiting for room, in order
-        self._bids: list[Attempt] = []
-        self._filling = False
+        self._slots = slots
 
-    def enter(self, attempt: Attempt) -> None:
-        """Take a fire whose time has come through the gates."""
-        scheduled = attempt.scheduled
-        if self._context.pauses and self._paused(attempt):
-            return
-        if earlier := scheduled.fires[: scheduled.fires.index(attempt)]:
-            queued = [other for other in earlier if other.phase is Phase.QUEUED]
-            choice = policy.on_overlap(
-                attempt.task.overlap, len(earlier) - len(queued), len(queued)
-            )
-            if "catch_up" in (attempt.run.trigger, earlier[-1].run.trigger) and (
-                attempt.task.catch_up == "all"
-            ):
-                choice = "wait"
-            if choice == "skip":
-                self._fates.skip(attempt, STILL_RUNNING, f"run {earlier[0].run.id}")
-                return
-            if sum(other.phase is not Phase.RUNNING for other in earlier) >= policy.MAX_WAITING:
-                self._fates.skip(attempt, BACKLOG)
-                return
-            if choice != "run":
-                self._fates.hold(attempt, Phase.QUEUED, f"waiting for run {earlier[-1].run.id}")
-                for other in reversed(earlier) if choice == "replace" else ():
-                    self._fates.kill(other, f"replaced by run {attempt.run.id}")
-                return
-        self._pass_breaker(attempt)
+    def check_policies(self, attempt: Attempt) -> AdmissionDecision | None:
+        """The checks for a fire whose time has come. A retry does not repeat them."""
+        return self._check_pause(attempt) or _check_overlap(attempt) or _check_breaker(attempt)
 
-    def its_turn(self, attempt: Attempt) -> None:
-        """The fires that it was queued behind are over."""
-        attempt.phase = Phase.WAITING
-        if not self._paused(attempt):
-            self._pass_breaker(attempt)
+    def check_dequeued(self, attempt: Attempt) -> AdmissionDecision | None:
+        """The same, for a fire that has waited for the earlier ones to end."""
+        return self._check_pause(attempt) or _check_breaker(attempt)
 
-    def _paused(self, attempt: Attempt) -> bool:
-        pause = None if attempt.is_manual else self._context.pause_of(attempt.task.key)
-        if pause:
-            self._fates.skip(attempt, PAUSED, pause.reason or None)
-        return pause is not None
-
-    def _pass_breaker(self, attempt: Attempt) -> None:
-        task_state, breaker = attempt.scheduled.task_state, attempt.task.retry.breaker
-        if attempt.is_manual or not policy.breaker_is_open(
-            breaker, task_state.failures, task_state.held_back
-        ):
-            self.pass_locks(attempt)
-            return
-        task_state.held_back += 1
-        self._fates.skip(attempt, CIRCUIT_OPEN, f"{task_state.failures} fires in a row failed")
-
-    def pass_locks(self, attempt: Attempt) -> None:
-        """The gates from `exclusive` on. A retry joins here, still holding its fire's locks."""
-        scheduled, run, limit = attempt.scheduled, attempt.run, self._context.max_running
-        if scheduled.defined and attempt.handle is None:  # it may have waited through an edit
-            overlap, attempt.task, run.version = (
-                attempt.task.overlap,
-                scheduled.task,
-                scheduled.version,
-            )
-            if overlap != scheduled.task.overlap and run.attempt == 1:
-                self.enter(attempt)
-                return
+    def check_resources(self, attempt: Attempt) -> AdmissionDecision | None:
+        """Whether its locks and a slot are free. A retry may hold its locks already."""
         task = attempt.task
-        if run.holds and run.holds != task.exclusive:
-            self.leave(attempt)
-        wanted = () if run.holds else task.exclusive
-        if wanted and (name := self._locks.busy(wanted)) is not None:
+        needs_locks = task.exclusive and not attempt.run.holds
+        if needs_locks and (name := self._locks.first_held(task.exclusive)) is not None:
             holder = self._locks.holder(name)
             detail = f"by {holder.task}, run {holder.id}"
-            if not task.lock_wait:
-                self._fates.skip(attempt, lock_held(name), detail)
-                return
-            self._fates.hold(attempt, Phase.WAITING, f"{lock_held(name)} {detail}")
-            self._locks.wait(name, attempt, lambda: self.pass_locks(attempt))
-            self._be_patient(attempt, task.lock_wait, lock_held(name), detail)
-            return
-        # Locks are taken only with room to run: a waiting fire must not block a running job.
-        if limit is not None and len(self._inside) >= limit:
-            self._outside[attempt] = None
-            self._fates.hold(attempt, Phase.WAITING, f"waiting: max_running is {limit}")
-            return
-        self._inside.add(attempt)
-        if wanted:
-            run.holds = wanted
-            self._locks.take(wanted, run)
-        if not self._context.coordinator_of(task, run.trigger):
-            self._fates.admit(attempt)
-            return
-        # One that has won asks again: its hold may have run out, or its task have changed.
-        if attempt.is_manual and not attempt.written:  # whoever asked for it looks for its row
-            self._fates.hold(attempt, Phase.BIDDING, "waiting for the coordinator")
-        attempt.phase = Phase.BIDDING
-        self._bids.append(attempt)
-        if len(self._bids) == 1:
-            self._context.timers.add(self._context.now(), self._send_bids, relative=True)
+            return WaitForLock(name, detail) if task.lock_wait else Skip(lock_held(name), detail)
+        return None if self._slots.has_free else WaitForSlot()
 
-    def _be_patient(self, attempt: Attempt, wait: int, reason: str, detail: str | None) -> None:
-        def give_up() -> None:
-            attempt.last_try = True
-            if attempt.phase is not Phase.BIDDING:  # else its verdict, which may be a win, decides
-                self._fates.skip(attempt, reason, detail)
+    def _check_pause(self, attempt: Attempt) -> Skip | None:
+        pause = self._context.pause_of(attempt.task.key)
+        if pause is None or attempt.is_manual:
+            return None
+        return Skip(PAUSED, pause.reason or None)
 
-        if attempt.patience is None:
-            until = self._context.now() + wait
-            attempt.patience = self._context.timers.add(until, give_up, relative=True)
 
-    def pass_at(self, attempt: Attempt, due: Instant) -> None:
-        attempt.timer = self._context.timers.add(
-            due, lambda: self.pass_locks(attempt), relative=True
-        )
+def _check_overlap(attempt: Attempt) -> Skip | Enqueue | None:
+    fires = attempt.scheduled.fires
+    earlier = fires[: fires.index(attempt)]
+    if not earlier:
+        return None
+    queued = sum(other.state is RunState.QUEUED for other in earlier)
+    choice = policy.on_overlap(attempt.task.overlap, len(earlier) - queued, queued)
+    catching_up = "catch_up" in (attempt.run.trigger, earlier[-1].run.trigger)
+    if catching_up and attempt.task.catch_up == "all":
+        choice = "wait"
+    if choice == "skip":
+        return Skip(STILL_RUNNING, f"run {earlier[0].run.id}")
+    if sum(other.state is not RunState.RUNNING for other in earlier) >= policy.MAX_WAITING:
+        return Skip(BACKLOG)
+    if choice == "run":
+        return None
+    return Enqueue(behind=earlier[-1], replaces=earlier if choice == "replace" else ())
 
-    def _send_bids(self) -> None:
-        bidders, self._bids = self._bids, []
-        bids = [
-            ClaimRequest(b.task, b.run.scheduled_for, b.fire_id, b.run.trigger, b.needs, b.won)
-            for b in bidders
-        ]
 
-        def decided(verdicts: Sequence[ClaimResult]) -> None:
-            for bidder, verdict in zip(bidders, verdicts, strict=True):
-                self._obey(bidder, verdict)
-
-        assert self._context.coordinator
-        self._context.coordinator.claim(bids, decided)
-
-    def _obey(self, attempt: Attempt, verdict: ClaimResult) -> None:
-        if attempt.phase is Phase.OVER:  # a retry that the next fire overtook
-            return
-        attempt.phase = Phase.WAITING
-        attempt.won |= verdict.kind == "won"
-        task, reason = attempt.task, verdict.reason or STILL_RUNNING
-        if verdict.kind == "taken":
-            self._fates.concede(attempt)
-        elif attempt.called_off:
-            self._fates.skip(attempt, CANCELLED, attempt.called_off)
-        elif verdict.kind == "won":
-            attempt.last_try = False
-            self._fates.admit(attempt)
-        elif verdict.kind == "skip" or attempt.last_try:
-            self._fates.skip(attempt, reason, verdict.detail)
-        else:
-            self._fates.hold(attempt, Phase.WAITING, reason)
-            self.leave(attempt)
-            if reason != STILL_RUNNING:
-                self._be_patient(attempt, task.lock_wait, reason, verdict.detail)
-            self.pass_at(attempt, self._context.now() + REBID)
-
-    def count_in(self, attempt: Attempt) -> None:
-        self._inside.add(attempt)
-
-    def leave(self, attempt: Attempt, *, keep_locks: bool = False) -> None:
-        """Give up the attempt's place in every line, and let in whoever is next."""
-        self._inside.discard(attempt)
-        self._outside.pop(attempt, None)
-        self._locks.stop_waiting(attempt)
-        if attempt.run.holds and not keep_locks:
-            held, attempt.run.holds = attempt.run.holds, ()
-            self._locks.release(held)
-        self.fill()
-
-    def fill(self) -> None:
-        if self._filling:  # a fire that is skipped here leaves too
-            return
-        self._filling = True
-        try:
-            limit = self._context.max_running
-            while self._outside and (limit is None or len(self._inside) < limit):
-                attempt = next(iter(self._outside))
-                del self._outside[attempt]
-                self.pass_locks(attempt)
-        finally:
-            self._filling = False
+def _check_breaker(attempt: Attempt) -> Skip | None:
+    task_state, breaker = attempt.scheduled.task_state, attempt.task.retry.breaker
+    is_open = policy.breaker_is_open(breaker, task_state.failures, task_state.held_back)
+    if not is_open or attempt.is_manual:
+        return None
+    return Skip(CIRCUIT_OPEN, f"{task_state.failures} fires in a row failed")

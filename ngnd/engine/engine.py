@@ -1,4 +1,4 @@
-"""The engine: tasks in, runs out. The service, `ngn run` and `Schedule` each assemble one."""
+"""The engine: it is given tasks, and makes their runs."""
 
 from __future__ import annotations
 
@@ -7,68 +7,75 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ngnd.core import policy
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import (
-    ALL_TASKS,
-    MANUAL_REQUEST,
-    PAUSED,
-    Pause,
-    Run,
-    RunCause,
-    RunRequest,
-    TaskState,
-)
+from ngnd.core.run import ALL_TASKS, MANUAL_REQUEST, PAUSED, Pause, Run, RunRequest, TaskState
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.core.triggers.manual import ManualTrigger
+from ngnd.engine.followers import Followers
+from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.ports import Adopter
-from ngnd.engine.recovery import AdoptingRunner
-from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
+from ngnd.engine.recovery import Recovery
+from ngnd.engine.runner import Runner
+from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 from ngnd.engine.ticker import Ticker
+
+# Removed tasks are pruned each time the number of task states has grown by this much.
+PRUNE_GROWTH_PERCENT = 25
+PRUNE_GROWTH_TASKS = 100
+
+_SKIPPED_BY_PAUSE = (RunState.RECOVERED, RunState.WAITING, RunState.QUEUED)
 
 
 class Engine:
-    """Call `update` with the tasks, `recover` with any open runs, and then `begin`."""
+    """Schedules and runs tasks, on one thread and without blocking.
+
+    Call `update` with the tasks, `recover` with the ledger's runs, and then `begin`. A task for
+    which `schedules` returns false runs only when it is triggered by hand.
+    """
 
     def __init__(
         self, context: EngineContext, schedules: Callable[[Task], bool] = lambda task: True
     ) -> None:
         self.context = context
         self.tasks: dict[str, ScheduledTask] = {}
-        self.on_idle: Callable[[], None] = lambda: None  # the last open fire is over
+        self.on_idle: Callable[[], None] = lambda: None  # called when the last open fire closes
         self._schedules = schedules
-        self._runner = AdoptingRunner(context, self._settled)
-        self._ticker = Ticker(context, self._runner)
-        self._followers: dict[str, set[ScheduledTask]] = {}  # by the key that they come after
-        self._going = False
-        self._sweep_at = policy.NEVER
+        self._lifecycle = lifecycle = Lifecycle(context)
+        self._runner = Runner(context, lifecycle, self._on_fire_closed)
+        self._recovery = Recovery(context, lifecycle, self._runner)
+        self._ticker = Ticker(context, lifecycle, self._runner)
+        self._followers = Followers(
+            context, lifecycle, self._ticker, self.tasks, schedules, self._may_fire
+        )
+        self._running = False
+        self._prune_above = policy.NEVER
 
     @property
     def open(self) -> set[Attempt]:
-        """The fires that are past their tick and not over."""
-        return self._runner.open
+        """The current attempt of each fire that is past its tick and not closed."""
+        return self._lifecycle.open_attempts
 
     @property
     def next_due(self) -> tuple[Instant, str] | None:
+        """The time of the next tick, and the key of one of its tasks."""
         return self._ticker.next_due
 
     # Definitions
 
     def update(self, tasks: Iterable[Task], removed: Iterable[str] = ()) -> None:
+        """Add or change some tasks, and remove others."""
         for key in removed:
-            if (
-                (scheduled := self.tasks.get(key))
-                and scheduled.defined
-                and scheduled.task.cascade != "keep"
-            ):
+            scheduled = self.tasks.get(key)
+            if scheduled and scheduled.defined and scheduled.task.cascade != "keep":
                 self._remove(scheduled)
-        if len(self.context.task_states) > self._sweep_at:
-            self._sweep()
+        if len(self.context.task_states) > self._prune_above:
+            self._prune_removed_tasks()
         for task in tasks:
-            scheduled = self._scheduled_task(task)
+            scheduled = self._find_or_add(task)
             if not scheduled.defined or scheduled.task != task:
                 self._define(scheduled, task)
 
-    def _scheduled_task(self, task: Task) -> ScheduledTask:
+    def _find_or_add(self, task: Task) -> ScheduledTask:
         if (scheduled := self.tasks.get(task.key)) is None:
             task_state = self.context.task_states.setdefault(task.key, TaskState())
             scheduled = self.tasks[task.key] = ScheduledTask(task, task_state)
@@ -80,59 +87,55 @@ class Engine:
         scheduled.task, scheduled.defined = task, True
         scheduled.jitter = policy.jitter_of(task, self.context.host)
         scheduled.version = self.context.store.define(task, self.context.now())
-        for key in task.timing.upstream:
-            self._followers.setdefault(key, set()).add(scheduled)
+        self._followers.add(scheduled)
         self.context.publish(lambda listener: listener.defined(task))
-        if self._going:
+        if self._running:
             self._plan(scheduled)
         if was_enabled and not task.enabled:
-            self._call_off(
-                [fire for fire in scheduled.fires if not fire.is_manual], "it was disabled"
-            )
+            automatic = [attempt for attempt in scheduled.fires if not attempt.is_manual]
+            self._cancel(automatic, "it was disabled")
 
     def _remove(self, scheduled: ScheduledTask) -> None:
         self._unplan(scheduled)
         scheduled.defined = False
-        self._forget(scheduled.task.key, scheduled.task_state)
-        self._call_off(
-            scheduled.fires, "its definition is gone", kill=scheduled.task.cascade == "stop"
-        )
+        self._undefine(scheduled.task.key, scheduled.task_state)
+        kill_running = scheduled.task.cascade == "stop"
+        self._cancel(scheduled.fires, "its definition is gone", kill_running=kill_running)
 
-    def _forget(self, key: str, task_state: TaskState) -> None:
+    def _undefine(self, key: str, task_state: TaskState) -> None:
         task_state.timing = task_state.boot = ""
         self.context.store.save_task_state(key, task_state, None)
         self.context.store.undefine(key)
         self.context.publish(lambda listener: listener.undefined(key))
 
-    def _sweep(self) -> None:
-        """Drop what is left of removed tasks, once no clock step can bring their fires back."""
-        task_states, long_ago = (
-            self.context.task_states,
-            self.context.now() - policy.CLOCK_CORRECTION_MS,
-        )
+    def _prune_removed_tasks(self) -> None:
+        """Forget removed tasks, once no step of the clock can bring their fires back."""
+        task_states = self.context.task_states
+        cutoff = self.context.now() - policy.CLOCK_CORRECTION_MS
         for key, task_state in list(task_states.items()):
-            if not ((scheduled := self.tasks.get(key)) and (scheduled.defined or scheduled.fires)):
-                self.tasks.pop(key, None)
-                if task_state.cursor < long_ago:
-                    del task_states[key]
-                    self.context.store.save_task_state(key, None, None)
-        self._sweep_at = len(task_states) * 5 // 4 + 100
+            scheduled = self.tasks.get(key)
+            if scheduled and (scheduled.defined or scheduled.fires):
+                continue
+            self.tasks.pop(key, None)
+            if task_state.cursor < cutoff:
+                del task_states[key]
+                self.context.store.save_task_state(key, None, None)
+        growth = len(task_states) * PRUNE_GROWTH_PERCENT // 100 + PRUNE_GROWTH_TASKS
+        self._prune_above = len(task_states) + growth
 
     def _unplan(self, scheduled: ScheduledTask) -> None:
-        self._ticker.settle_up(scheduled)
+        self._ticker.fire_if_due(scheduled)
         self._ticker.unplan(scheduled)
-        for key in scheduled.task.timing.upstream:
-            self._followers.get(key, set()).discard(scheduled)
-            if not self._followers.get(key):
-                self._followers.pop(key, None)
+        self._followers.remove(scheduled)
 
     def _plan(self, scheduled: ScheduledTask, *, new_boot: bool = False) -> None:
-        task, task_state, now = scheduled.task, scheduled.task_state, self.context.now()
+        task, task_state = scheduled.task, scheduled.task_state
         if not self._schedules(task):
             return
         timing = sys.intern(f"{task.timing.label} {task.timezone}") if task.enabled else ""
-        if timing != task_state.timing:  # it owes nothing for the time before
-            task_state.timing, task_state.cursor = timing, max(task_state.cursor, now)
+        if timing != task_state.timing:  # a new schedule has no fires to catch up on
+            task_state.timing = timing
+            task_state.cursor = max(task_state.cursor, self.context.now())
             task_state.satisfied = ()
         if not task.enabled:
             task_state.boot = ""
@@ -141,136 +144,126 @@ class Engine:
         cause = task.timing.on_load(task_state, self.context.boot, new_boot=new_boot)
         self._ticker.plan(scheduled)
         if cause:
-            self._fire_now(scheduled, RunRequest(cause))
+            self._ticker.fire_now(scheduled, RunRequest(cause))
 
-    def _call_off(self, fires: Iterable[Attempt], why: str, *, kill: bool = False) -> None:
-        for attempt in reversed(list(fires)):
-            attempt.last_try = True
-            if kill or attempt.phase is not Phase.RUNNING:
-                self._runner.kill(attempt, why)
+    def _may_fire(self, scheduled: ScheduledTask) -> bool:
+        return self._running and scheduled.defined and self._schedules(scheduled.task)
+
+    def _on_fire_closed(self, scheduled: ScheduledTask, run: Run) -> None:
+        task_state = scheduled.task_state
+        if task_state.timing and scheduled.task.timing.on_run_end(task_state, run):
+            self.context.save_task_state(scheduled)
+            if self._may_fire(scheduled):
+                self._ticker.replan(scheduled)
+        self._followers.on_upstream_end(run)
+        if not self.open:
+            self.on_idle()
+
+    def _cancel(
+        self, attempts: Sequence[Attempt], detail: str, *, kill_running: bool = False
+    ) -> None:
+        """Skip the runs that have not started, and let none of the others be retried."""
+        for attempt in reversed(attempts):  # newest first, or each skip would let the next one in
+            attempt.may_retry = False
+            if kill_running or attempt.state is not RunState.RUNNING:
+                self._runner.kill(attempt, detail)
+
+    def _open_oldest_first(self) -> list[Attempt]:
+        return sorted(self.open, key=lambda attempt: attempt.run.id)
 
     # Starting and stopping
 
     def recover(self, runs: Iterable[Run], adopter: Adopter) -> None:
+        """Take over the runs that the last scheduler left in the ledger."""
         for run in runs:
-            scheduled = self._scheduled_task(
-                Task(key=run.task, timing=ManualTrigger(), target=FileTarget(()))
-            )
-            self._runner.recover(scheduled, run, adopter)
+            # It stands in for a definition that has gone.
+            placeholder = Task(key=run.task, timing=ManualTrigger(), target=FileTarget(()))
+            self._recovery.recover(self._find_or_add(placeholder), run, adopter)
 
     def begin(self, *, new_boot: bool = False) -> None:
-        self._going = True
+        """Start to fire tasks. `new_boot` says that this is the first scheduler since a reboot."""
+        self._running = True
         for attempt in self.open:
             if attempt.run.trigger == "after":
-                attempt.needs = self._shared_upstream(attempt.scheduled)
-        self._runner.begin()
+                attempt.shared_upstream = self._followers.shared_upstream(attempt.scheduled)
+        self._recovery.complete()
         for key, task_state in self.context.task_states.items():
-            if task_state.timing and not (key in self.tasks and self.tasks[key].defined):
-                self._forget(key, task_state)
+            is_defined = key in self.tasks and self.tasks[key].defined
+            if task_state.timing and not is_defined:  # removed while no scheduler was running
+                self._undefine(key, task_state)
         for key, pause in self.context.pauses.items():
-            self._await_end(key, pause)
+            self._schedule_resume(key, pause)
         for scheduled in self.tasks.values():
             if scheduled.defined and scheduled.next_fire is None:
                 self._plan(scheduled, new_boot=new_boot)
         for scheduled in self.tasks.values():
-            self._follow(scheduled)
-        self._sweep()
+            self._followers.fire_if_ready(scheduled)
+        self._prune_removed_tasks()
 
     def halt(self, *, call_off: bool) -> None:
-        """Fire no more. Fires that wait are called off, or else left for the next scheduler."""
-        self._going = False
+        """Fire no more. Waiting runs are either cancelled, or left for the next scheduler."""
+        self._running = False
         for scheduled in self.tasks.values():
             self._ticker.unplan(scheduled)
         if call_off:
-            self._call_off(self._newest_last(), "the scheduler is stopping")
-
-    def _newest_last(self) -> list[Attempt]:
-        return sorted(self.open, key=lambda attempt: attempt.run.id)
+            self._cancel(self._open_oldest_first(), "the scheduler is stopping")
 
     def clock_stepped(self, step: Millis) -> None:
         self.context.timers.shift(step)
         for scheduled in self.tasks.values():
             if scheduled.next_fire is not None:
-                self._ticker.unplan(scheduled)
-                self._ticker.plan(scheduled)
+                self._ticker.replan(scheduled)
 
     def limit(self, max_running: int | None) -> None:
         self.context.max_running = max_running
-        self._runner.admission.fill()
+        self._runner.slots.wake_waiters()
 
     # What an operator asks for
 
     def trigger(self, key: str, request: RunRequest = MANUAL_REQUEST) -> Run:
         """Fire a task now. With the cause `once`, the run ignores the task's next fire."""
-        return self._by_hand(self.tasks[key], request)
-
-    def _by_hand(self, scheduled: ScheduledTask, request: RunRequest) -> Run:
-        if not self._going:
-            raise RefusedError("the scheduler is stopping")
-        return self._fire_now(scheduled, request).run
+        return self._fire_on_request(self.tasks[key], request)
 
     def run_draft(self, task: Task) -> Run:
-        """Fire a task that no source holds."""
-        scheduled = self._scheduled_task(task)
-        scheduled.task, scheduled.version = (
-            task,
-            self.context.store.define(task, self.context.now()),
-        )
+        """Fire a task that no source holds. The history keeps its version, but not the task."""
+        scheduled = self._find_or_add(task)
+        scheduled.task = task
+        scheduled.version = self.context.store.define(task, self.context.now())
         self.context.store.undefine(task.key)
-        return self._by_hand(scheduled, RunRequest("live"))
+        return self._fire_on_request(scheduled, RunRequest("live"))
 
-    def _fire_now(
-        self,
-        scheduled: ScheduledTask,
-        request: RunRequest,
-        *,
-        needs: tuple[str, ...] = (),
-    ) -> Attempt:
-        run = self._run_now(scheduled, request.cause)
-        run.request = request
-        attempt = Attempt(scheduled, scheduled.task, run, needs=needs)
-        if scheduled.task.timing.gap_after_run_ms is not None:
-            self._ticker.unplan(scheduled)
-        if not attempt.is_manual:
-            attempt.run.due_at += scheduled.jitter
-        self._runner.fire(attempt)
-        return attempt
-
-    def _run_now(self, scheduled: ScheduledTask, trigger: RunCause) -> Run:
-        # A fire is named by its time. Scheduled ones fall on even milliseconds, so these do not.
-        now = self.context.now()
-        fire = now - 1 | 1
-        if abs(scheduled.last_by_hand - fire) < 1000:
-            fire = max(fire, scheduled.last_by_hand + 2)
-        scheduled.last_by_hand = fire
-        return self.context.new_run(scheduled, fire, now, trigger)
+    def _fire_on_request(self, scheduled: ScheduledTask, request: RunRequest) -> Run:
+        if not self._running:
+            raise RefusedError("the scheduler is stopping")
+        return self._ticker.fire_now(scheduled, request)
 
     def kill(self, *, key: str | None = None, run_id: int | None = None, detail: str) -> list[int]:
-        """End a task's fires, or one fire, or all; returns the ids of their runs."""
+        """End a task's fires, or one fire, or all. Returns the ids of their runs."""
         chosen = [
             attempt
-            for attempt in self._newest_last()
+            for attempt in self._open_oldest_first()
             if key in (None, attempt.run.task)
             and run_id in (None, attempt.run.id, attempt.fire_id)
             and not attempt.run.over
         ]
-        self._call_off(chosen, detail, kill=True)
+        self._cancel(chosen, detail, kill_running=True)
         return [attempt.run.id for attempt in chosen]
 
     def pause(self, key: str, pause: Pause) -> None:
-        slots = [scheduled for name, scheduled in self.tasks.items() if key in (name, ALL_TASKS)]
-        for scheduled in slots:
-            self._ticker.settle_up(scheduled)
+        """Pause one task, or with ALL_TASKS every task. Runs that have started go on."""
+        affected = self._tasks_named([key])
+        for scheduled in affected:
+            self._ticker.fire_if_due(scheduled)
         self.context.pauses[key] = pause
         self.context.store.pause(key, pause)
-        self._await_end(key, pause)
-        for scheduled in slots:
+        self._schedule_resume(key, pause)
+        for scheduled in affected:
             self._runner.withdraw(scheduled)
             for attempt in reversed(scheduled.fires):
-                if not attempt.is_manual and attempt.phase in (Phase.QUEUED, Phase.WAITING):
+                if not attempt.is_manual and attempt.state in _SKIPPED_BY_PAUSE:
                     self._runner.skip(attempt, PAUSED, pause.reason or None)
 
-    def _await_end(self, key: str, pause: Pause) -> None:
+    def _schedule_resume(self, key: str, pause: Pause) -> None:
         def expire() -> None:
             if self.context.pauses.get(key) is pause:
                 self.resume([key], pause.until)
@@ -279,21 +272,25 @@ class Engine:
             self.context.timers.add(pause.until, expire)
 
     def resume(self, keys: Sequence[str], since: Instant | None = None) -> None:
-        slots = [
-            scheduled for key, scheduled in self.tasks.items() if key in keys or ALL_TASKS in keys
-        ]
-        for scheduled in slots:
-            self._ticker.settle_up(scheduled, since)
+        """End these pauses, as of now or of an earlier time."""
+        affected = self._tasks_named(keys)
+        for scheduled in affected:
+            self._ticker.fire_if_due(scheduled, since)
         for key in keys:
             self.context.pauses.pop(key, None)
             self.context.store.pause(key, None)
-        for scheduled in slots:
+        for scheduled in affected:
             if scheduled.task_state.paused_row and not self.context.pause_of(scheduled.task.key):
                 scheduled.task_state.paused_row = ()
                 self.context.save_task_state(scheduled)
 
+    def _tasks_named(self, keys: Sequence[str]) -> list[ScheduledTask]:
+        if ALL_TASKS in keys:
+            return list(self.tasks.values())
+        return [self.tasks[key] for key in keys if key in self.tasks]
+
     def learn(self, key: str, failures: int, last_success_at: Instant | None) -> TaskState | None:
-        """Another scheduler has ended one of this task's fires."""
+        """Take over a task's counts from another host, which has ended one of its fires."""
         if (scheduled := self.tasks.get(key)) is None:
             return None
         task_state = scheduled.task_state
@@ -301,49 +298,3 @@ class Engine:
         task_state.last_success_at = last_success_at
         self.context.save_task_state(scheduled)
         return task_state
-
-    # What follows from a fire's end
-
-    def _settled(self, scheduled: ScheduledTask, run: Run) -> None:
-        task_state = scheduled.task_state
-        if task_state.timing and scheduled.task.timing.on_run_end(task_state, run):
-            self.context.save_task_state(scheduled)
-            if self._going and scheduled.defined and self._schedules(scheduled.task):
-                self._ticker.unplan(scheduled)
-                self._ticker.plan(scheduled)
-        self._tell_followers(run)
-        if not self.open:
-            self.on_idle()
-
-    def _tell_followers(self, run: Run) -> None:
-        for scheduled in sorted(
-            self._followers.get(run.task, ()), key=lambda scheduled: scheduled.task.key
-        ):
-            if not (scheduled.task.enabled and self._schedules(scheduled.task)):
-                continue
-            reaction = scheduled.task.timing.on_upstream_end(scheduled.task_state, run)
-            if reaction is None:
-                continue
-            self.context.save_task_state(scheduled)
-            if reaction.skip_reason:
-                skipped = self._run_now(scheduled, "after")
-                self._runner.miss(scheduled, skipped, f"run {run.id}", reaction.skip_reason)
-            self._follow(scheduled)
-
-    def _follow(self, scheduled: ScheduledTask) -> None:
-        task = scheduled.task
-        is_active = self._going and scheduled.defined
-        if not (task.timing.upstream and is_active and self._schedules(task)):
-            return
-        shared = self._shared_upstream(scheduled)
-        if task.timing.take_upstream_fire(scheduled.task_state, shared):
-            self.context.save_task_state(scheduled)
-            self._fire_now(scheduled, RunRequest("after"), needs=shared)
-
-    def _shared_upstream(self, scheduled: ScheduledTask) -> tuple[str, ...]:
-        shares = self.context.coordinator_of
-        return tuple(
-            key
-            for key in scheduled.task.timing.upstream
-            if shares(scheduled.task) and key in self.tasks and shares(self.tasks[key].task)
-        )

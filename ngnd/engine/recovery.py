@@ -2,144 +2,154 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ngnd.core import policy
 from ngnd.core.run import CANCELLED, MISSED, Outcome, Run
 from ngnd.core.timing import Instant
+from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.ports import Adopter
 from ngnd.engine.runner import Runner
-from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
+from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 
-class AdoptingRunner(Runner):
-    """A claimed run counts as running until its supervisor, or its spool, says otherwise."""
+class Recovery:
+    """Brings the ledger's runs back into the engine.
 
-    def __init__(
-        self, context: EngineContext, settled: Callable[[ScheduledTask, Run], None]
-    ) -> None:
-        super().__init__(context, settled)
-        self._early: list[tuple[int, Message]] | None = []  # requests made before `begin`
+    It implements `AdoptionEvents` for the runs that it adopts, and passes to the `Runner` whatever
+    is no different for an adopted run. Call `recover` for each run, and then `complete`.
+    """
 
-    def asked(self, run_id: int, request: Message) -> None:
-        # No lock is granted until every run has said which it holds.
-        if self._early is None or request.get("held"):
-            super().asked(run_id, request)
-        else:
-            self._early.append((run_id, request))
-
-    def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
-        if (attempt := self._handled.get(run_id)) is None:
-            return
-        if attempt.phase is Phase.OVER:  # known before the restart; only its records were wanted
-            self._retell(self._handled.pop(run_id), outcome)
-        else:
-            self._pass_cursor(attempt)
-            super().ended(run_id, outcome, lingers=lingers)
-
-    def prepare_failed(self, run_id: int) -> None:
-        attempt = self._handled.get(run_id)
-        if attempt is None or not attempt.adopted:
-            super().prepare_failed(run_id)
-        elif attempt.phase is Phase.OVER:
-            self._save_last(self._handled.pop(run_id))
-        else:
-            self._never_started(attempt)
+    def __init__(self, context: EngineContext, lifecycle: Lifecycle, runner: Runner) -> None:
+        self._context = context
+        self._lifecycle = lifecycle
+        self._runner = runner
+        self._completed = False
+        self._deferred_requests: list[tuple[int, Message]] = []
 
     def recover(self, scheduled: ScheduledTask, run: Run, adopter: Adopter) -> None:
-        attempt = Attempt(scheduled, scheduled.task, run, Phase.OVER, written=True, adopted=True)
-        wanted = scheduled.defined and (scheduled.task.enabled or attempt.is_manual)
-        attempt.last_try = not wanted and run.trigger != "live"
+        attempt = self._lifecycle.recover(scheduled, run)
         if run.address:
-            self._handled[run.id] = attempt
-            attempt.handle = adopter.adopt(run, self)
-        if run.over:
+            self._lifecycle.adopt(attempt, adopter.adopt(run, self))
+        if attempt.is_over:
             if not run.address:
-                self._retell(attempt, Outcome(status=run.status))
+                self._announce_end_again(attempt, Outcome(status=run.status))
             return
-        attempt.phase = Phase.RUNNING if run.address else Phase.WAITING
-        attempt.won = bool(run.address) or run.attempt > 1
+        still_wanted = scheduled.defined and (scheduled.task.enabled or attempt.is_manual)
+        attempt.may_retry = still_wanted or run.trigger == "live"
         if run.address:
-            self.admission.count_in(attempt)
-        run.holds = tuple(name for name in run.holds if not self._locks.busy([name]))
-        scheduled.fires += (attempt,)
-        self.open.add(attempt)
+            self._runner.slots.take(attempt)
+        locks = self._runner.locks
         if run.status == "running" or run.attempt > 1:
-            self._locks.take(run.holds, run)
+            locks.take_exclusive(tuple(name for name in run.holds if not locks.is_held(name)), run)
         else:
             run.holds = ()
 
-    def _retell(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Say again how it ended, since the last scheduler may have died before it did."""
-        context, run = self._context, attempt.run
-        run.result = run.result or outcome.result  # the ledger keeps no large ones
-        self._save_last(attempt)
-        outcome = replace(outcome, status=run.status, reason=run.reason, detail=run.detail)
-        if run.started_at and not run.retried and (to := context.coordinator_of(attempt.task)):
-            to.release(attempt.task, run, outcome)
-        context.publish(
-            lambda listener: listener.ended(
-                attempt.task, run, outcome, attempt.scheduled.task_state
-            )
-        )
+    def complete(self) -> None:
+        """Adoption is over: serve the deferred requests, and resubmit the waiting runs."""
+        self._completed = True
+        for run_id, request in self._deferred_requests:
+            self._runner.asked(run_id, request)
+        self._deferred_requests.clear()
+        for attempt in sorted(self._lifecycle.open_attempts, key=lambda attempt: attempt.run.id):
+            self._advance_cursor(attempt)
+            if attempt.state is RunState.RECOVERED:
+                self._resubmit(attempt)
 
-    def resumed(self, run_id: int, started_at: Instant) -> None:
-        attempt = self._handled.get(run_id)
-        if attempt and attempt.run.status == "pending":
-            run = attempt.run
-            run.status, run.started_at, run.detail = "running", started_at, None
-            if not run.holds and not self._locks.busy(attempt.task.exclusive):
-                run.holds = attempt.task.exclusive
-                self._locks.take(run.holds, run)
-            self._pass_cursor(attempt)
-            self._announce(attempt)
-
-    def _pass_cursor(self, attempt: Attempt) -> None:
-        """A claim is written before its tick, so the cursor on disk may still be behind it."""
-        task_state, run = attempt.scheduled.task_state, attempt.run
-        if attempt.adopted and run.trigger == "schedule" and run.scheduled_for > task_state.cursor:
-            task_state.cursor = run.scheduled_for
+    def _advance_cursor(self, attempt: Attempt) -> None:
+        if _is_ahead_of_cursor(attempt):
+            attempt.scheduled.task_state.cursor = attempt.run.scheduled_for
             self._context.save_task_state(attempt.scheduled)
 
-    def _never_started(self, attempt: Attempt) -> None:
-        run = attempt.run
-        run.status, run.started_at = "pending", None
-        if run.trigger == "schedule" and run.scheduled_for > attempt.scheduled.task_state.cursor:
-            attempt.written = attempt.won = False  # its tick was not reached: it is still to come
-            self._let_go(attempt)
-            self._close(attempt)
-            return
-        self._let_go(attempt)
-        attempt.phase = Phase.WAITING
-        self.admission.leave(attempt, keep_locks=run.attempt > 1)
-        if self._early is None:
-            self._rejoin(attempt)
-
-    def begin(self) -> None:
-        """Adoption is over: whatever was waiting goes back to its gate."""
-        early, self._early = self._early or [], None
-        for run_id, request in early:
-            self.asked(run_id, request)
-        for attempt in sorted(self.open, key=lambda attempt: attempt.run.id):
-            self._pass_cursor(attempt)
-            if attempt.adopted and attempt.phase is Phase.WAITING:
-                self._rejoin(attempt)
-
-    def _rejoin(self, attempt: Attempt) -> None:
-        attempt.adopted, task, run = False, attempt.task, attempt.run
-        in_time = task.catch_up != "none" or policy.within_grace(
-            task, run.due_at, self._context.now()
-        )
-        if attempt.last_try:
-            self.skip(attempt, CANCELLED, "its definition is gone or disabled")
+    def _resubmit(self, attempt: Attempt) -> None:
+        task, run, runner = attempt.task, attempt.run, self._runner
+        self._lifecycle.move(attempt, RunState.WAITING)
+        in_grace = policy.within_grace(task, run.due_at, self._context.now())
+        was_held = bool(run.detail)  # admission had made it wait, so it may start late
+        if not attempt.may_retry:
+            runner.skip(attempt, CANCELLED, "its definition is gone or disabled")
         elif run.attempt > 1:
-            self._await_retry(attempt)
-        elif in_time or run.detail:  # one with a detail was waiting at a gate, as it may
-            self._enter_when_due(attempt)
+            runner.schedule_retry(attempt)
+        elif in_grace or was_held or task.catch_up != "none":
+            runner.submit_after_jitter(attempt)
         else:
-            self.skip(attempt, MISSED, "the scheduler stopped before it could start")
+            runner.skip(attempt, MISSED, "the scheduler stopped before it could start")
+
+    def _announce_end_again(self, attempt: Attempt, outcome: Outcome) -> None:
+        """The last scheduler knew the outcome, but may have died before it told anyone."""
+        run = attempt.run
+        run.result = run.result or outcome.result  # the ledger leaves out large results
+        self._lifecycle.save_outcome(attempt)
+        outcome = replace(outcome, status=run.status, reason=run.reason, detail=run.detail)
+        coordinator = self._context.coordinator_of(attempt.task)
+        if coordinator and run.started_at and not run.retried:
+            coordinator.release(attempt.task, run, outcome)
+        self._lifecycle.announce_end(attempt, run, outcome)
+
+    # AdoptionEvents
+
+    def resumed(self, run_id: int, started_at: Instant) -> None:
+        attempt = self._lifecycle.at_executor.get(run_id)
+        if attempt is None or attempt.run.status != "pending":
+            return
+        locks, exclusive = self._runner.locks, attempt.task.exclusive
+        if not attempt.run.holds and locks.first_held(exclusive) is None:
+            locks.take_exclusive(exclusive, attempt.run)
+        self._advance_cursor(attempt)
+        self._lifecycle.confirm_start(attempt, started_at)
+
+    def prepare_failed(self, run_id: int) -> None:
+        lifecycle = self._lifecycle
+        if (attempt := lifecycle.at_executor.get(run_id)) is None:
+            return
+        if attempt.is_over:
+            del lifecycle.at_executor[run_id]
+            lifecycle.save_outcome(attempt)
+            return
+        lifecycle.undo_start(attempt, RunState.RECOVERED)
+        if _is_ahead_of_cursor(attempt):  # its tick was never reached, and will be planned again
+            attempt.has_row = attempt.won = False
+            lifecycle.unprepare(attempt)
+            self._runner.close(attempt)
+            return
+        lifecycle.unprepare(attempt)
+        self._runner.release_resources(attempt, keep_locks=attempt.run.attempt > 1)
+        if self._completed and attempt.state is RunState.RECOVERED:
+            self._resubmit(attempt)
+
+    def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
+        if (attempt := self._lifecycle.at_executor.get(run_id)) is None:
+            return
+        if attempt.is_over:  # it was adopted only for the records that its supervisor still had
+            del self._lifecycle.at_executor[run_id]
+            self._announce_end_again(attempt, outcome)
+        else:
+            self._advance_cursor(attempt)
+            self._runner.ended(run_id, outcome, lingers=lingers)
+
+    def asked(self, run_id: int, request: Message) -> None:
+        # No lock may be granted until every adopted job has said which locks it holds.
+        if self._completed or request.get("held"):
+            self._runner.asked(run_id, request)
+        else:
+            self._deferred_requests.append((run_id, request))
+
+    def ready(self, run_id: int) -> None:
+        self._runner.ready(run_id)
+
+    def recorded(self, run_id: int, records: Sequence[Message]) -> None:
+        self._runner.recorded(run_id, records)
+
+    def gone(self, run_id: int) -> None:
+        self._runner.gone(run_id)
+
+
+def _is_ahead_of_cursor(attempt: Attempt) -> bool:
+    """A claim is written before its tick, so the stored cursor may still be behind the fire."""
+    run = attempt.run
+    return run.trigger == "schedule" and run.scheduled_for > attempt.scheduled.task_state.cursor

@@ -1,400 +1,381 @@
-"""An attempt's life: prepared, claimed, started, ended, and perhaps tried again."""
+"""Takes each run from its tick, through admission and the executor, to its end or its retry."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, assert_never
 
 from ngnd.core import policy
+from ngnd.core.fleet import ClaimResult
 from ngnd.core.launch import Launch
-from ngnd.core.run import CANCELLED, MISSED, PAUSED, UNCLAIMED, Outcome, Run
+from ngnd.core.run import CANCELLED, CIRCUIT_OPEN, STILL_RUNNING, UNCLAIMED, Outcome, Run, lock_held
 from ngnd.core.timing import Instant
-from ngnd.engine.admission import Admission
-from ngnd.engine.locks import JobLocks, Locks
-from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
+from ngnd.engine.admission import (
+    Admission,
+    AdmissionDecision,
+    Enqueue,
+    Skip,
+    WaitForLock,
+    WaitForSlot,
+)
+from ngnd.engine.claims import ClaimBatcher
+from ngnd.engine.job_requests import JobRequestHandler
+from ngnd.engine.lifecycle import Lifecycle
+from ngnd.engine.locks import Locks
+from ngnd.engine.slots import RunSlots
+from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-MAX_BREAKS = 3
+MAX_PREPARE_FAILURES = 3
+CLAIM_RETRY_MS = 250  # between claims of a fire that is busy on another host
 
 
 class Runner:
+    """Chooses each run's next step, and has `Lifecycle` carry it out.
+
+    It acts on the decisions of `Admission` and of the coordinator, and implements `RunEvents` for
+    the executor.
+    """
+
     def __init__(
-        self, context: EngineContext, settled: Callable[[ScheduledTask, Run], None]
+        self,
+        context: EngineContext,
+        lifecycle: Lifecycle,
+        on_fire_closed: Callable[[ScheduledTask, Run], None],
     ) -> None:
         self._context = context
-        self._settled = settled  # told of each fire's end
-        self._locks = Locks(context)
-        self._job_locks = JobLocks(context, self._locks)
-        self.admission = Admission(context, self._locks, self)
-        self._handled: dict[int, Attempt] = {}  # by run id: those that an executor has
-        self.open: set[Attempt] = set()  # those past their tick
-        self._just_started: list[Attempt] | None = None
+        self._lifecycle = lifecycle
+        self._on_fire_closed = on_fire_closed
+        self.locks = Locks(context)
+        self.slots = RunSlots(context, self._acquire_resources)
+        self._admission = Admission(context, self.locks, self.slots)
+        self._claims = ClaimBatcher(context, self._apply_claim_result)
+        self._job_requests = JobRequestHandler(context, self.locks)
+        self._unannounced: list[Attempt] | None = None  # a list only during `fire_together`
 
-    # Before the tick
+    # Preparation
 
     def prepare(self, attempt: Attempt) -> None:
         task, run = attempt.task, attempt.run
-        next_at = self._next_due(attempt)
+        next_at = _next_tick_after(attempt)
         retry_until = policy.retry_until(task.retry, run.attempt, next_at)
-        launch = Launch(task, run, next_at, retry_until)
-        self._handled[run.id] = attempt
-        attempt.handle = self._context.executor.prepare(launch, self)
-        run.executor, run.unit, run.address = attempt.handle.placement
+        self._lifecycle.prepare(attempt, Launch(task, run, next_at, retry_until), self)
         if getattr(attempt.handle, "instant", False):
             self.ready(run.id)
 
-    def _next_due(self, attempt: Attempt) -> Instant | None:
-        scheduled, run = attempt.scheduled, attempt.run
-        calendar = scheduled.task.timing.calendar
-        if run.trigger == "once" or calendar is None or not scheduled.task_state.timing:
-            return None
-        if run.trigger == "catch_up" or attempt.is_manual:
-            return (
-                calendar.first_after(max(run.due_at, scheduled.task_state.cursor))
-                + scheduled.jitter
-            )
-        return calendar.first_after(run.scheduled_for) + scheduled.jitter
-
-    def ready(self, run_id: int) -> None:
-        if (attempt := self._handled.get(run_id)) is None:
-            return
-        handle, run = attempt.handle, attempt.run
-        assert handle
-        run.executor, run.unit, run.address = handle.placement
-
-        def claimed(error: str | None) -> None:
-            if attempt.handle is not handle:
-                return
-            attempt.claimed = error is None
-            if attempt.phase is Phase.AHEAD:
-                if error:
-                    self.withdraw(attempt.scheduled)
-            elif error:
-                self.skip(attempt, UNCLAIMED, error)
-            elif attempt.phase is Phase.ADMITTED:
-                self._start(attempt)
-
-        self._context.store.claim(attempt.run, claimed, needed_by=attempt.run.due_at)
-
     def withdraw(self, scheduled: ScheduledTask) -> None:
-        if attempt := scheduled.ahead:
-            scheduled.ahead = None
-            self._let_go(attempt)
+        """Drop the run that was prepared for the task's next tick, if there is one."""
+        if attempt := scheduled.prepared:
+            scheduled.prepared = None
+            self._lifecycle.unprepare(attempt)
+            self._lifecycle.close(attempt)
 
-    def _let_go(self, attempt: Attempt) -> None:
-        """Undo an attempt's preparation."""
-        if (handle := attempt.handle) is None:
-            return
-        prepared = attempt.run
-        del self._handled[prepared.id]
-        attempt.handle, attempt.claimed = None, False
-        attempt.run = replace(prepared, address=None, unit=None, executor=None)
-        # Its supervisor stays until the claim is gone: after a crash, it can say it never started.
-        if attempt.written or attempt.won:
-            self._context.store.save(attempt.run)
-            self._context.store.claim(
-                attempt.run, lambda _: handle.discard(), needed_by=attempt.run.due_at
-            )
-        else:
-            attempt.run.id = self._context.new_id()  # the old one names a scope that may linger
-            self._context.store.withdraw(prepared, handle.discard)
-
-    # From the tick on
-
-    def fire(self, attempt: Attempt) -> None:
-        attempt.phase = Phase.WAITING
-        attempt.scheduled.fires += (attempt,)
-        self.open.add(attempt)
-        context, run = self._context, attempt.run
-        coordinator = (
-            context.coordinator_of(attempt.task, run.trigger) if run.trigger == "schedule" else None
-        )
-        if coordinator and (delay := coordinator.delay(run.task, run.scheduled_for)):
-            attempt.timer = context.timers.add(
-                context.now() + delay, lambda: self.admission.enter(attempt), relative=True
-            )
-        else:
-            self._enter_when_due(attempt)
-
-    def _enter_when_due(self, attempt: Attempt) -> None:
-        """A fire with no tick waits out its jitter in a row, so that a restart keeps it."""
-        run, now = attempt.run, self._context.now()
-        left = min(run.due_at - now, attempt.scheduled.jitter)
-        if left > 0 and run.trigger in ("after", "reboot"):
-            self.hold(attempt, Phase.WAITING, "waiting out its jitter")
-            attempt.timer = self._context.timers.add(
-                now + left, lambda: self.admission.enter(attempt), relative=True
-            )
-        else:
-            self.admission.enter(attempt)
+    # Admission
 
     def fire_together(self, attempts: Sequence[Attempt]) -> None:
-        """Start all of a tick's jobs first, and only then write anything down."""
-        started = self._just_started = list[Attempt]()
+        """Start all of a tick's jobs first, and only then store and announce the starts."""
+        started: list[Attempt] = []
+        self._unannounced = started
         try:
             for attempt in attempts:
                 self.fire(attempt)
         finally:
-            self._just_started = None
+            self._unannounced = None
         for attempt in started:
-            self._announce(attempt)
+            self._lifecycle.announce_start(attempt)
 
-    def admit(self, attempt: Attempt) -> None:
-        attempt.phase, attempt.run.detail = Phase.ADMITTED, None
-        attempt.cancel_timers()
+    def fire(self, attempt: Attempt) -> None:
+        self._lifecycle.open(attempt)
+        run = attempt.run
+        coordinator = self._context.coordinator_of(attempt.task)
+        is_tick = run.trigger == "schedule"
+        if coordinator and is_tick and (delay := coordinator.delay(run.task, run.scheduled_for)):
+            attempt.timer = self._context.call_later(delay, lambda: self._submit(attempt))
+        else:
+            self.submit_after_jitter(attempt)
+
+    def submit_after_jitter(self, attempt: Attempt) -> None:
+        """A fire with no tick waits for its jitter as a pending row, so that a restart keeps it."""
+        run = attempt.run
+        if run.trigger in ("after", "reboot"):
+            remaining = min(run.due_at - self._context.now(), attempt.scheduled.jitter)
+            if remaining > 0:
+                self._lifecycle.hold(attempt, RunState.WAITING, "waiting out its jitter")
+                attempt.timer = self._context.call_later(remaining, lambda: self._submit(attempt))
+                return
+        self._submit(attempt)
+
+    def _submit(self, attempt: Attempt) -> None:
+        if decision := self._admission.check_policies(attempt):
+            self._apply(attempt, decision)
+        else:
+            self._acquire_resources(attempt)
+
+    def _dequeue(self, attempt: Attempt) -> None:
+        self._lifecycle.move(attempt, RunState.WAITING)
+        if decision := self._admission.check_dequeued(attempt):
+            self._apply(attempt, decision)
+        else:
+            self._acquire_resources(attempt)
+
+    def _acquire_resources(self, attempt: Attempt) -> None:
+        """Get the run its locks, a slot and the coordinator's consent. A retry begins here."""
+        scheduled, run = attempt.scheduled, attempt.run
+        if scheduled.defined and attempt.handle is None:  # it may have waited through an edit
+            overlap_changed = attempt.task.overlap != scheduled.task.overlap
+            attempt.task, run.version = scheduled.task, scheduled.version
+            if overlap_changed and run.attempt == 1:
+                self._submit(attempt)
+                return
+        task = attempt.task
+        if run.holds and run.holds != task.exclusive:
+            self.release_resources(attempt)
+            if attempt.is_over:  # replaced by a run that this has let in
+                return
+        if decision := self._admission.check_resources(attempt):
+            self._apply(attempt, decision)
+            return
+        # Locks are taken only together with a slot: a waiting fire must not block a running job.
+        self.slots.take(attempt)
+        if task.exclusive and not run.holds:
+            self.locks.take_exclusive(task.exclusive, run)
+        if self._context.coordinator_of(task, run.trigger):
+            self._ask_coordinator(attempt)
+        else:
+            self._admit(attempt)
+
+    def _apply(self, attempt: Attempt, decision: AdmissionDecision) -> None:
+        hold = self._lifecycle.hold
+        match decision:
+            case Skip(reason, detail):
+                if reason == CIRCUIT_OPEN:
+                    attempt.scheduled.task_state.held_back += 1
+                self.skip(attempt, reason, detail)
+            case Enqueue(behind, replaces):
+                hold(attempt, RunState.QUEUED, f"waiting for run {behind.run.id}")
+                for earlier in reversed(replaces):
+                    self.kill(earlier, f"replaced by run {attempt.run.id}")
+            case WaitForLock(name, detail):
+                hold(attempt, RunState.WAITING, f"{lock_held(name)} {detail}")
+                self.locks.wait(name, attempt, lambda: self._acquire_resources(attempt))
+                self._limit_lock_wait(attempt, lock_held(name), detail)
+            case WaitForSlot():
+                limit = self._context.max_running
+                hold(attempt, RunState.WAITING, f"waiting: max_running is {limit}")
+                self.slots.wait(attempt)
+            case _:
+                assert_never(decision)
+
+    def _limit_lock_wait(self, attempt: Attempt, reason: str, detail: str | None) -> None:
+        def give_up() -> None:
+            # The coordinator may be about to grant it, so its answer decides.
+            if attempt.state is not RunState.COORDINATING:
+                self.skip(attempt, reason, detail)
+
+        if attempt.deadline is None:
+            attempt.deadline = self._context.call_later(attempt.task.lock_wait, give_up)
+
+    def _acquire_resources_at(self, attempt: Attempt, at: Instant) -> None:
+        timers = self._context.timers
+        attempt.timer = timers.add(at, lambda: self._acquire_resources(attempt), relative=True)
+
+    def _ask_coordinator(self, attempt: Attempt) -> None:
+        """A retry asks again, since its lease may have run out or its task have changed."""
+        if attempt.is_manual and not attempt.has_row:  # its caller is about to look for the row
+            self._lifecycle.hold(attempt, RunState.COORDINATING, "waiting for the coordinator")
+        else:
+            self._lifecycle.move(attempt, RunState.COORDINATING)
+        self._claims.add(attempt)
+
+    def _apply_claim_result(self, attempt: Attempt, result: ClaimResult) -> None:
+        if attempt.is_over:  # a retry that the next fire has overtaken
+            return
+        attempt.won |= result.kind == "won"
+        reason = result.reason or STILL_RUNNING
+        if result.kind == "taken" and (attempt.has_row or attempt.is_manual):
+            self.skip(attempt, CANCELLED, "another scheduler took this fire")
+        elif result.kind == "taken":
+            attempt.run.ended_at = self._context.now()
+            self.close(attempt)
+        elif attempt.kill_detail:
+            self.skip(attempt, CANCELLED, attempt.kill_detail)
+        elif result.kind == "won":
+            self._admit(attempt)
+        elif result.kind == "skip" or attempt.deadline_passed:
+            self.skip(attempt, reason, result.detail)
+        else:
+            self._lifecycle.hold(attempt, RunState.WAITING, reason)
+            if reason != STILL_RUNNING:
+                self._limit_lock_wait(attempt, reason, result.detail)
+            self._acquire_resources_at(attempt, self._context.now() + CLAIM_RETRY_MS)
+            self.release_resources(attempt)
+
+    # The start
+
+    def _admit(self, attempt: Attempt) -> None:
+        self._lifecycle.admit(attempt)
         if attempt.claimed:
             self._start(attempt)
             return
         if attempt.handle is None:
             self.prepare(attempt)
-        if attempt.phase is Phase.ADMITTED:
-            self._write(attempt)
-
-    def hold(self, attempt: Attempt, phase: Phase, why: str) -> None:
-        self._let_go(attempt)
-        attempt.phase = phase
-        if attempt.run.detail != why or not attempt.written:
-            attempt.run.detail = why
-            self._write(attempt)
-
-    def _write(self, attempt: Attempt) -> None:
-        attempt.written = True
-        self._context.store.save(attempt.run)
+        if attempt.state is RunState.ADMITTED:  # with no ledger to wait for, it has started
+            self._lifecycle.save(attempt)
 
     def _start(self, attempt: Attempt) -> None:
         now, run = self._context.now(), attempt.run
-        if 0 < run.scheduled_for - now <= policy.CLOCK_CORRECTION_MS and (
-            run.attempt == 1 and run.trigger in ("schedule", "catch_up")
-        ):
-            self.hold(attempt, Phase.WAITING, "waiting: the clock was set back")
-            self.admission.leave(attempt)
+        is_early = 0 < run.scheduled_for - now <= policy.CLOCK_CORRECTION_MS
+        if is_early and run.attempt == 1 and run.trigger in ("schedule", "catch_up"):
+            self._lifecycle.hold(attempt, RunState.WAITING, "waiting: the clock was set back")
             timers = self._context.timers
-            attempt.timer = timers.add(run.scheduled_for, lambda: self.admission.enter(attempt))
+            attempt.timer = timers.add(run.scheduled_for, lambda: self._submit(attempt))
+            self.release_resources(attempt)
             return
-        assert attempt.handle
-        attempt.handle.start(now)
-        attempt.cancel_timers()
-        attempt.phase, run.status, run.started_at = Phase.RUNNING, "running", now
-        if self._just_started is None:
-            self._announce(attempt)
+        self._lifecycle.start(attempt, now)
+        if self._unannounced is None:
+            self._lifecycle.announce_start(attempt)
         else:
-            self._just_started.append(attempt)
-
-    def _announce(self, attempt: Attempt) -> None:
-        attempt.scheduled.skipping = False
-        self._write(attempt)
-        self._context.publish(lambda listener: listener.started(attempt.task, attempt.run))
-
-    def mark_overrun(self, attempt: Attempt) -> None:
-        if not attempt.overran:
-            attempt.overran = True
-            self._context.publish(lambda listener: listener.overran(attempt.task, attempt.run))
-
-    def kill(self, attempt: Attempt, detail: str) -> None:
-        attempt.last_try, attempt.called_off = True, detail
-        if attempt.phase is Phase.RUNNING:
-            assert attempt.handle
-            attempt.handle.kill(detail)
-        elif attempt.phase not in (Phase.OVER, Phase.BIDDING):  # a bid's verdict may be a win
-            self.skip(attempt, CANCELLED, detail)
-
-    def skip(self, attempt: Attempt, reason: str, detail: str | None = None) -> None:
-        self._let_go(attempt)
-        scheduled, run = attempt.scheduled, attempt.run
-        scheduled.skipping = True
-        if reason == PAUSED and not attempt.written:
-            self.miss(scheduled, run, detail)
-            self._close(attempt)
-            return
-        outcome = Outcome(status="skipped", skip_reason=reason, detail=detail)
-        self._finish(attempt, outcome)
-        if run.attempt > 1:  # a retry that never came: the fire has failed
-            outcome = Outcome(status="failure", reason="unknown", detail=f"not retried: {reason}")
-            run = replace(run, status="failure", reason=outcome.reason, detail=outcome.detail)
-        self._settle(attempt, run, outcome)
-        self._close(attempt)
-
-    def concede(self, attempt: Attempt) -> None:
-        if attempt.written or attempt.is_manual:
-            self.skip(attempt, CANCELLED, "another scheduler took this fire")
-            return
-        attempt.run.ended_at = self._context.now()
-        self._close(attempt)
-
-    def miss(
-        self, scheduled: ScheduledTask, run: Run, detail: str | None, reason: str = MISSED
-    ) -> None:
-        """Account for `run.fires` fires that never reached a start."""
-        context, task_state = self._context, scheduled.task_state
-        if pause := context.pause_of(run.task):
-            reason, detail = PAUSED, pause.reason or None
-            if task_state.paused_row:
-                run.id, run.scheduled_for, earlier = task_state.paused_row
-                run.fires += earlier
-            task_state.paused_row = (run.id, run.scheduled_for, run.fires)
-        outcome = Outcome(status="skipped", skip_reason=reason, detail=detail)
-        attempt = Attempt(scheduled, scheduled.task, run)
-        self._finish(attempt, outcome)
-        self._settle(attempt, run, outcome)
+            self._unannounced.append(attempt)
 
     # The end
 
-    def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
-        if (attempt := self._handled.get(run_id)) is None:
-            return
-        run, scheduled = attempt.run, attempt.scheduled
-        self._job_locks.forget(run_id)
-        if not lingers:
-            del self._handled[run_id]
-        self._finish(attempt, outcome)
-        wanted = (
-            outcome.status == "failure"
-            and outcome.retry
-            and outcome.reason not in ("killed", "lost")
-            and not (attempt.last_try or lingers)
-            and (attempt.is_manual or not self._context.pause_of(run.task))
-        )
-        due = wanted and policy.next_retry(
-            scheduled.task.retry, run.attempt, self._context.now(), self._next_due(attempt)
-        )
-        if due:
-            run.retried = True
-            self._context.publish(
-                lambda listener: listener.ended(attempt.task, run, outcome, scheduled.task_state)
-            )
-            self._retry(attempt, due)
-            return
-        attempt.lingering = outcome if lingers else None
-        self._settle(attempt, run, outcome)
-        if not lingers:
-            self._close(attempt)
+    def kill(self, attempt: Attempt, detail: str) -> None:
+        """End a run's job, or skip the run if it has not started."""
+        attempt.may_retry, attempt.kill_detail = False, detail
+        if attempt.state is RunState.RUNNING:
+            assert attempt.handle
+            attempt.handle.kill(detail)
+        # A claim that is under way may be won, and must then be released: its answer skips the run.
+        elif not attempt.is_over and attempt.state is not RunState.COORDINATING:
+            self.skip(attempt, CANCELLED, detail)
 
-    def gone(self, run_id: int) -> None:
-        if attempt := self._handled.pop(run_id, None):
-            if attempt.lingering:
-                self._release(attempt, attempt.run, attempt.lingering)
-            self._close(attempt)
+    def skip(self, attempt: Attempt, reason: str, detail: str | None = None) -> None:
+        self._lifecycle.skip(attempt, reason, detail)
+        self.close(attempt)
 
-    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
-        run = attempt.run
-        attempt.phase, attempt.written = Phase.OVER, True
-        run.status, run.reason, run.detail = outcome.status, outcome.reason, outcome.detail
-        run.skip_reason, run.result = outcome.skip_reason, outcome.result
-        run.exit_code, run.signal = outcome.exit_code, outcome.signal
-        run.cpu_ms, run.memory_peak = outcome.cpu_ms, outcome.memory_peak
-        run.started_at = outcome.started_at or run.started_at
-        run.ended_at = outcome.ended_at or max(self._context.now(), run.started_at or 0)
-        self._save_last(attempt)
-
-    def _save_last(self, attempt: Attempt) -> None:
-        handle = attempt.handle
-        self._context.store.save(attempt.run, (lambda: handle.stored(None)) if handle else None)
-
-    def _retry(self, failed: Attempt, due: Instant) -> None:
-        scheduled, last = failed.scheduled, failed.run
-        run = self._context.new_run(scheduled, last.scheduled_for, due, last.trigger)
-        run.request = last.request
-        run.attempt, run.retry_of, run.holds = last.attempt + 1, failed.fire_id, last.holds
-        attempt = Attempt(scheduled, failed.task, run, won=failed.won)
-        scheduled.fires = tuple(attempt if fire is failed else fire for fire in scheduled.fires)
-        self.open.discard(failed)
-        self.open.add(attempt)
-        self._locks.take(run.holds, run)
-        self.hold(attempt, Phase.WAITING, f"waiting to retry run {last.id}")
-        self._await_retry(attempt)
-        self.admission.leave(failed, keep_locks=True)
-
-    def _await_retry(self, attempt: Attempt) -> None:
-        if (next_due := self._next_due(attempt)) is not None:
-            # A moment before the tick, so that the next fire finds the way clear.
-            attempt.patience = self._context.timers.add(
-                next_due - 1,
-                lambda: self.skip(attempt, CANCELLED, "the next fire came first"),
-            )
-            if next_due <= self._context.now():
-                return
-        self.admission.pass_at(attempt, attempt.run.due_at)
-
-    def _settle(self, attempt: Attempt, run: Run, outcome: Outcome) -> None:
-        """A fire has its last word."""
-        context, task_state = self._context, attempt.scheduled.task_state
-        if run.status == "success":
-            task_state.failures, task_state.held_back, task_state.last_success_at = (
-                0,
-                0,
-                run.ended_at,
-            )
-        elif run.status == "failure":
-            task_state.failures, task_state.held_back = task_state.failures + 1, 0
-        context.save_task_state(attempt.scheduled)
-        if not attempt.lingering:
-            self._release(attempt, run, outcome)
-        context.publish(lambda listener: listener.ended(attempt.task, run, outcome, task_state))
-
-    def _release(self, attempt: Attempt, run: Run, outcome: Outcome) -> None:
-        if coordinator := self._context.coordinator_of(attempt.task, run.trigger):
-            if attempt.won:
-                coordinator.release(attempt.task, run, outcome)
-            else:
-                coordinator.passed(attempt.task, run)
-
-    def _close(self, attempt: Attempt) -> None:
+    def close(self, attempt: Attempt) -> None:
+        """Close a fire's last run, and let whatever was waiting for it go on."""
         scheduled = attempt.scheduled
-        attempt.phase = Phase.OVER
-        attempt.cancel_timers()
-        scheduled.fires = tuple(fire for fire in scheduled.fires if fire is not attempt)
-        self.open.discard(attempt)
-        self.admission.leave(attempt)
-        if scheduled.fires and scheduled.fires[0].phase is Phase.QUEUED:
-            # By the agenda, or a long line of skips would be as deep a stack.
-            next_up = scheduled.fires[0]
-            next_up.cancel_timers()
-            next_up.timer = self._context.timers.add(
-                self._context.now(), lambda: self.admission.its_turn(next_up), relative=True
+        self._lifecycle.close(attempt)
+        self.release_resources(attempt)
+        if scheduled.fires and scheduled.fires[0].state is RunState.QUEUED:
+            # Through a timer, or a long queue of skips would recurse as deep as it is long.
+            queued = scheduled.fires[0]
+            queued.cancel_timers()
+            queued.timer = self._context.call_later(0, lambda: self._dequeue(queued))
+        self._on_fire_closed(scheduled, attempt.run)
+
+    def release_resources(self, attempt: Attempt, *, keep_locks: bool = False) -> None:
+        """Give up the run's slot, locks and places in queues. Other runs may start at once."""
+        self.slots.release(attempt)
+        self.locks.stop_waiting(attempt)
+        if not keep_locks:
+            self.locks.release_exclusive(attempt.run)
+        self.slots.wake_waiters()
+
+    def _retry_time(self, attempt: Attempt, outcome: Outcome) -> Instant | None:
+        if outcome.status != "failure" or outcome.reason in ("killed", "lost"):
+            return None
+        if not (outcome.retry and attempt.may_retry):
+            return None
+        if self._context.pause_of(attempt.run.task) and not attempt.is_manual:
+            return None
+        retry, now = attempt.scheduled.task.retry, self._context.now()
+        return policy.next_retry(retry, attempt.run.attempt, now, _next_tick_after(attempt))
+
+    def schedule_retry(self, retry: Attempt) -> None:
+        if (next_tick := _next_tick_after(retry)) is not None:
+            # Just before that tick, so that its fire does not overlap this one.
+            retry.deadline = self._context.timers.add(
+                next_tick - 1, lambda: self.skip(retry, CANCELLED, "the next fire came first")
             )
-        self._settled(scheduled, attempt.run)
+            if next_tick <= self._context.now():
+                return
+        self._acquire_resources_at(retry, retry.run.due_at)
+
+    # RunEvents
+
+    def ready(self, run_id: int) -> None:
+        if (attempt := self._lifecycle.at_executor.get(run_id)) is None:
+            return
+        handle = attempt.handle
+
+        def on_claimed(error: str | None) -> None:
+            if attempt.handle is not handle or attempt.is_over:
+                return
+            attempt.claimed = error is None
+            if error and attempt.state is RunState.PLANNED:
+                self.withdraw(attempt.scheduled)
+            elif error:
+                self.skip(attempt, UNCLAIMED, error)
+            elif attempt.state is RunState.ADMITTED:
+                self._start(attempt)
+
+        self._lifecycle.record_placement(attempt)
+        self._context.store.claim(attempt.run, on_claimed, needed_by=attempt.run.due_at)
 
     def prepare_failed(self, run_id: int) -> None:
-        if (attempt := self._handled.get(run_id)) is None:
+        if (attempt := self._lifecycle.at_executor.get(run_id)) is None:
             return
-        if attempt.phase is Phase.AHEAD:
+        if attempt.state is RunState.PLANNED:
             self.withdraw(attempt.scheduled)
             return
-        attempt.breaks += 1
-        if attempt.breaks > MAX_BREAKS:
+        attempt.prepare_failures += 1
+        if attempt.prepare_failures > MAX_PREPARE_FAILURES:
             detail = "its supervisor keeps dying before the start"
             self.ended(run_id, Outcome(status="failure", reason="spawn", detail=detail))
             return
-        attempt.run.status, attempt.run.started_at = "pending", None
-        if attempt.called_off:
-            self.skip(attempt, CANCELLED, attempt.called_off)
+        self._lifecycle.undo_start(attempt, RunState.WAITING)
+        if attempt.kill_detail:
+            self.skip(attempt, CANCELLED, attempt.kill_detail)
         else:
-            self._let_go(attempt)
-            self.admit(attempt)
-
-    # What a running job asks for
+            self._lifecycle.unprepare(attempt)
+            self._admit(attempt)
 
     def recorded(self, run_id: int, records: Sequence[Message]) -> None:
-        if (attempt := self._handled.get(run_id)) and (handle := attempt.handle):
-            last = records[-1]["seq"]
-            self._context.store.record(attempt.run, records, lambda: handle.stored(last))
-            if lines := [record for record in records if record["op"] == "log"]:
-                self._context.publish(
-                    lambda listener: listener.logged(attempt.task, attempt.run, lines)
-                )
+        if attempt := self._lifecycle.at_executor.get(run_id):
+            self._job_requests.store_records(attempt, records)
 
     def asked(self, run_id: int, request: Message) -> None:
-        attempt = self._handled.get(run_id)
-        if attempt is None or (handle := attempt.handle) is None:
+        if attempt := self._lifecycle.at_executor.get(run_id):
+            self._job_requests.serve(attempt, request)
+
+    def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
+        lifecycle = self._lifecycle
+        if (attempt := lifecycle.at_executor.get(run_id)) is None:
             return
-        number = request["id"]
-        if request["op"] == "lock":
-            self._job_locks.lock(attempt, request)
-        elif request["op"] == "unlock":
-            self._job_locks.unlock(run_id, number)
+        self._job_requests.release_locks(run_id)
+        lifecycle.finish(attempt, outcome)
+        if lingers:
+            attempt.lingering_outcome = outcome
+            lifecycle.end_fire(attempt, attempt.run, outcome)
+            return
+        del lifecycle.at_executor[run_id]
+        if due := self._retry_time(attempt, outcome):
+            retry = lifecycle.open_retry(attempt, outcome, due)
+            self.locks.take(retry.run.holds, retry.run)
+            self.schedule_retry(retry)
+            self.release_resources(attempt, keep_locks=True)
         else:
-            store = self._context.store
-            store.read_key(attempt.run.task, request["key"], lambda got: handle.answer(number, got))
+            lifecycle.end_fire(attempt, attempt.run, outcome)
+            self.close(attempt)
+
+    def gone(self, run_id: int) -> None:
+        if attempt := self._lifecycle.at_executor.pop(run_id, None):
+            if outcome := attempt.lingering_outcome:
+                self._lifecycle.report_to_coordinator(attempt, attempt.run, outcome)
+            self.close(attempt)
+
+
+def _next_tick_after(attempt: Attempt) -> Instant | None:
+    """The task's next tick, by which this fire's retries must be done. None if there is none."""
+    scheduled, run = attempt.scheduled, attempt.run
+    calendar = scheduled.task.timing.calendar
+    if run.trigger == "once" or calendar is None or not scheduled.task_state.timing:
+        return None
+    after = run.scheduled_for
+    if run.trigger == "catch_up" or attempt.is_manual:
+        after = max(run.due_at, scheduled.task_state.cursor)
+    return calendar.first_after(after) + scheduled.jitter

@@ -1,4 +1,4 @@
-"""What the engine holds for each task and each attempt, and what its parts share."""
+"""What the engine holds in memory for each task and each run, and what its parts share."""
 
 from __future__ import annotations
 
@@ -27,19 +27,26 @@ from ngnd.engine.ports import ClaimCoordinator, Executor, Store
 log = logging.getLogger("ngnd")
 
 
-class Phase(enum.Enum):
-    AHEAD = enum.auto()  # its tick has not come
+class RunState(enum.Enum):
+    """Where a run is in its life. `lifecycle.TRANSITIONS` has the legal changes."""
+
+    PLANNED = enum.auto()  # its tick has not come; it may already be prepared and claimed
+    RECOVERED = enum.auto()  # read from the ledger, and not yet back in admission
+    WAITING = enum.auto()  # for its time, for a lock, or for a free slot under max_running
     QUEUED = enum.auto()  # behind an earlier fire of its task
-    WAITING = enum.auto()  # for a lock, for room, or for its time
-    BIDDING = enum.auto()
-    ADMITTED = enum.auto()  # through the gates; starts as soon as it is claimed
+    COORDINATING = enum.auto()  # the coordinator is deciding which host runs it
+    ADMITTED = enum.auto()  # it starts as soon as it is prepared and claimed
     RUNNING = enum.auto()
-    OVER = enum.auto()
+    FINISHED = enum.auto()  # it has its outcome, but still holds its locks and its slot
+    CLOSED = enum.auto()
 
 
 @dataclass(slots=True, eq=False)
 class ScheduledTask:
-    """A task's place in the engine. It outlives the definition, so a comeback finds its runs."""
+    """A task with its next fire and its open runs.
+
+    It outlives the definition, so a task that is removed and added again still sees those runs.
+    """
 
     task: Task
     task_state: TaskState
@@ -47,10 +54,10 @@ class ScheduledTask:
     version: str | None = None
     jitter: Millis = 0
     next_fire: Instant | None = None
-    ahead: Attempt | None = None  # made ready for the next fire
-    fires: tuple[Attempt, ...] = ()  # past their tick and not over, oldest first
-    last_by_hand: Instant = 0  # its latest fire outside the calendar
-    skipping: bool = False  # its last fire was skipped, so making the next ready may be in vain
+    prepared: Attempt | None = None  # for the next fire, ahead of its tick
+    fires: tuple[Attempt, ...] = ()  # the current attempt of each open fire, oldest first
+    last_unscheduled_fire: Instant = 0  # the latest fire that did not come from a tick
+    last_fire_skipped: bool = False
 
     @property
     def next_due(self) -> Instant | None:
@@ -59,41 +66,54 @@ class ScheduledTask:
 
 @dataclass(slots=True, eq=False)
 class Attempt:
+    """A run, with all that the engine knows about it and does not store."""
+
     scheduled: ScheduledTask
-    task: Task
+    task: Task  # the version that it runs
     run: Run
-    phase: Phase = Phase.AHEAD
-    handle: RunHandle | None = None
-    claimed: bool = False
-    written: bool = False  # it has a row
-    adopted: bool = False
-    needs: tuple[str, ...] = ()  # the keys that only the arbiter can say have succeeded
-    lingering: Outcome | None = None  # it has ended so, but its work goes on
-    won: bool = False  # from the arbiter
-    overran: bool = False
-    last_try: bool = False
-    called_off: str | None = None  # why it was killed, in case it turns out not to have started
-    breaks: int = 0
-    timer: Timer | None = None
-    patience: Timer | None = None  # gives up on a lock or a bid
+    state: RunState = RunState.PLANNED  # only `Lifecycle` changes this
+    handle: RunHandle | None = None  # set while an executor has it
+    # Each of these facts can be true or false in several states.
+    claimed: bool = False  # its claim is safely in the ledger
+    has_row: bool = False  # it has been saved to the history
+    won: bool = False  # the coordinator has given its fire to this host
+    may_retry: bool = True
+    overran: bool = False  # listeners have been told that it outlasted the next fire
+    shared_upstream: tuple[str, ...] = ()  # tasks whose success the coordinator must confirm
+    kill_detail: str | None = None  # why it was killed, in case it turns out not to have started
+    lingering_outcome: Outcome | None = None  # its outcome, if its work could not be stopped
+    prepare_failures: int = 0
+    timer: Timer | None = None  # takes it to its next step
+    deadline: Timer | None = None  # skips it, if it has waited too long
 
     @property
     def is_manual(self) -> bool:
-        return self.run.trigger in MANUAL_CAUSES
+        return self.run.request.cause in MANUAL_CAUSES
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in (RunState.FINISHED, RunState.CLOSED)
+
+    @property
+    def deadline_passed(self) -> bool:
+        return self.deadline is not None and self.deadline.action is None
 
     @property
     def fire_id(self) -> int:
+        """The id of its fire's first run."""
         return self.run.retry_of or self.run.id
 
     def cancel_timers(self) -> None:
-        for timer in (self.timer, self.patience):
+        for timer in (self.timer, self.deadline):
             if timer:
                 timer.cancel()
-        self.timer = self.patience = None
+        self.timer = self.deadline = None
 
 
 @dataclass(slots=True, kw_only=True)
 class EngineContext:
+    """The engine's clock, ports and settings, and the state that all its parts share."""
+
     now: Callable[[], Instant]
     executor: Executor
     store: Store
@@ -102,34 +122,39 @@ class EngineContext:
     coordinator: ClaimCoordinator | None = None
     max_running: int | None = None
     boot: str = ""
-    # What the last scheduler left.
+    timers: TimerQueue = field(default_factory=TimerQueue)
+    # These start as the last scheduler left them.
     last_id: int = 0
     task_states: dict[str, TaskState] = field(default_factory=dict)
     pauses: dict[str, Pause] = field(default_factory=dict)
-    timers: TimerQueue = field(default_factory=TimerQueue)
 
     def new_id(self) -> int:
         self.last_id += 1
         return self.last_id
 
     def new_run(
-        self, scheduled: ScheduledTask, fire: Instant, due: Instant, trigger: RunCause
+        self, scheduled: ScheduledTask, fire: Instant, due: Instant, request: RunRequest
     ) -> Run:
-        key, request = scheduled.task.key, RunRequest(trigger)
+        key = scheduled.task.key
         return Run(self.new_id(), key, fire, request, due_at=due, version=scheduled.version)
+
+    def call_later(self, delay: Millis, action: Callable[[], None]) -> Timer:
+        """Run an action after a delay, whose length a step of the clock does not change."""
+        return self.timers.add(self.now() + delay, action, relative=True)
 
     def pause_of(self, key: str) -> Pause | None:
         return self.pauses.get(key) or self.pauses.get(ALL_TASKS)
 
-    def coordinator_of(self, task: Task, trigger: RunCause = "schedule") -> ClaimCoordinator | None:
-        shared = not task.each_host and trigger not in ("reboot", "live")
+    def coordinator_of(self, task: Task, cause: RunCause = "schedule") -> ClaimCoordinator | None:
+        """The coordinator, if there is one and it decides which host runs such a fire."""
+        shared = not task.each_host and cause not in ("reboot", "live")
         return self.coordinator if shared else None
 
     def save_task_state(self, scheduled: ScheduledTask) -> None:
         self.store.save_task_state(scheduled.task.key, scheduled.task_state, scheduled.next_due)
 
     def publish(self, deliver: Callable[[EventListener], None]) -> None:
-        """Deliver an event to each listener. One that raises affects neither the others nor us."""
+        """Deliver an event to each listener. An exception in one is logged, and goes no further."""
         for listener in self.listeners:
             try:
                 deliver(listener)

@@ -1,4 +1,4 @@
-"""The calendar side of the engine: which fire is next, and what is owed when its time comes."""
+"""Plans each task's next fire, and makes the runs that are due when its tick comes."""
 
 from __future__ import annotations
 
@@ -6,11 +6,18 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from ngnd.core import policy
-from ngnd.core.run import RunCause
+from ngnd.core.run import MISSED, SCHEDULED_REQUEST, Run, RunRequest
 from ngnd.core.timers import Timer
 from ngnd.core.timing import Instant
+from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.runner import Runner
-from ngnd.engine.state import Attempt, EngineContext, Phase, ScheduledTask
+from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
+
+# Preparing takes no more than this share of the time that is left before a tick, because right
+# after the previous tick that tick's jobs are still starting.
+MAX_LEAD_PERCENT = 80
+# A fire without a tick is kept after the previous one, unless the clock has stepped by this much.
+UNSCHEDULED_ORDER_WINDOW_MS = 1000
 
 
 @dataclass(slots=True)
@@ -19,28 +26,47 @@ class Tick:
 
     due: Instant
     ticker: Ticker
-    tasks: dict[ScheduledTask, None] = field(default_factory=dict)
-    timer: Timer | None = None  # for its warm-up, and then for itself
+    tasks: dict[ScheduledTask, None] = field(default_factory=dict)  # an ordered set
+    timer: Timer | None = None  # first for preparing its runs, and then for the tick itself
 
     def __call__(self) -> None:
-        """Its own action, as a closure for each would double the memory of a varied calendar."""
-        self.ticker.ring(self)
+        """A tick is its own timer's action: a closure for each would double their memory."""
+        self.ticker.on_timer(self)
 
-    def disarm(self) -> None:
+    def cancel_timer(self) -> None:
         if self.timer:
             self.timer.cancel()
 
 
 class Ticker:
-    def __init__(self, context: EngineContext, runner: Runner) -> None:
+    """Turns the passing of time into runs. Tasks that are due together share one timer."""
+
+    def __init__(self, context: EngineContext, lifecycle: Lifecycle, runner: Runner) -> None:
         self._context = context
+        self._lifecycle = lifecycle
         self._runner = runner
         self._ticks: dict[Instant, Tick] = {}
 
     @property
     def next_due(self) -> tuple[Instant, str] | None:
-        due = min(self._ticks, default=None)
-        return None if due is None else (due, next(iter(self._ticks[due].tasks)).task.key)
+        """The time of the next tick, and the key of one of its tasks."""
+        if not self._ticks:
+            return None
+        tick = self._ticks[min(self._ticks)]
+        return tick.due, next(iter(tick.tasks)).task.key
+
+    # Planning
+
+    def plan(self, scheduled: ScheduledTask) -> None:
+        now, state = self._context.now(), scheduled.task_state
+        if state.cursor - now > policy.CLOCK_CORRECTION_MS:  # a wrong clock has been corrected
+            state.peak, state.cursor = state.cursor, now
+        elif state.cursor < state.peak <= now:  # it was the correction that was wrong
+            state.peak, state.cursor = 0, state.peak
+        scheduled.next_fire = scheduled.task.timing.next_fire(state, running=bool(scheduled.fires))
+        self._context.save_task_state(scheduled)
+        if (due := scheduled.next_due) is not None:
+            self._add_to_tick(scheduled, due, now)
 
     def unplan(self, scheduled: ScheduledTask) -> None:
         self._runner.withdraw(scheduled)
@@ -48,99 +74,94 @@ class Ticker:
             tick.tasks.pop(scheduled, None)
             if not tick.tasks:
                 del self._ticks[due]
-                tick.disarm()
+                tick.cancel_timer()
         scheduled.next_fire = None
 
-    def plan(self, scheduled: ScheduledTask) -> None:
-        now, task_state, timing = self._context.now(), scheduled.task_state, scheduled.task.timing
-        if task_state.cursor - now > policy.CLOCK_CORRECTION_MS:
-            task_state.peak, task_state.cursor = task_state.cursor, now
-        elif task_state.cursor < task_state.peak <= now:  # the correction was the mistake
-            task_state.peak, task_state.cursor = 0, task_state.peak
-        scheduled.next_fire = timing.next_fire(task_state, running=bool(scheduled.fires))
-        self._context.save_task_state(scheduled)
-        if (due := scheduled.next_due) is not None:
-            self._join(scheduled, due, now)
+    def replan(self, scheduled: ScheduledTask) -> None:
+        self.unplan(scheduled)
+        self.plan(scheduled)
 
-    def _join(self, scheduled: ScheduledTask, due: Instant, now: Instant) -> None:
+    def _add_to_tick(self, scheduled: ScheduledTask, due: Instant, now: Instant) -> None:
         if (tick := self._ticks.get(due)) is None:
             tick = self._ticks[due] = Tick(due, self)
         tick.tasks[scheduled] = None
-        lead = self._context.executor.lead(scheduled.task, len(tick.tasks)) if due > now else 0
-        # Never right after the last tick, whose jobs are still starting.
-        at = due - min(lead, max(0, due - now) * 4 // 5)
-        if tick.timer is None or at < tick.timer.at:
-            self._arm(tick, at)
+        prepare_at = due
+        if due > now:
+            lead = self._context.executor.lead(scheduled.task, len(tick.tasks))
+            prepare_at -= min(lead, (due - now) * MAX_LEAD_PERCENT // 100)
+        if tick.timer is None or prepare_at < tick.timer.at:
+            self._set_timer(tick, prepare_at)
 
-    def _arm(self, tick: Tick, at: Instant) -> None:
-        tick.disarm()
+    def _set_timer(self, tick: Tick, at: Instant) -> None:
+        tick.cancel_timer()
         tick.timer = self._context.timers.add(at, tick, precise=at == tick.due)
 
-    def ring(self, tick: Tick) -> None:
+    # Ticks
+
+    def on_timer(self, tick: Tick) -> None:
         if tick.timer and tick.timer.at < tick.due:
-            self._arm(tick, tick.due)
-            self._warm_up(tick)
+            self._set_timer(tick, tick.due)
+            self._prepare_runs(tick)
         else:
-            self._strike(tick.due)
+            self._fire_tick(tick.due)
 
-    def _warm_up(self, tick: Tick) -> None:
-        context = self._context
-        room = len(tick.tasks) if context.max_running is None else context.max_running
+    def fire_if_due(self, scheduled: ScheduledTask, until: Instant | None = None) -> None:
+        """Fire a tick whose time has come but whose timer has not run, before its task changes."""
+        due = scheduled.next_due
+        if due is not None and due in self._ticks and due <= (until or self._context.now()):
+            self._fire_tick(due)
+
+    def _prepare_runs(self, tick: Tick) -> None:
+        limit, prepared = self._context.max_running, 0
         for scheduled in tick.tasks:
-            task = scheduled.task
-            in_vain = scheduled.skipping and (scheduled.fires or scheduled.task_state.failures)
-            if (
-                scheduled.ahead
-                or in_vain
-                or context.pause_of(task.key)
-                or context.coordinator_of(task)
-            ):
-                continue
-            if (room := room - 1) < 0:
+            if limit is not None and prepared >= limit:
                 return
-            assert scheduled.next_fire is not None
-            scheduled.ahead = self._attempt(scheduled, scheduled.next_fire, "schedule")
-            self._runner.prepare(scheduled.ahead)
+            if self._is_worth_preparing(scheduled):
+                assert scheduled.next_fire is not None
+                scheduled.prepared = self._on_time_attempt(scheduled, scheduled.next_fire)
+                self._runner.prepare(scheduled.prepared)
+                prepared += 1
 
-    def _attempt(self, scheduled: ScheduledTask, fire: Instant, trigger: RunCause) -> Attempt:
-        due = fire + scheduled.jitter if trigger == "schedule" else self._context.now()
-        return Attempt(
-            scheduled, scheduled.task, self._context.new_run(scheduled, fire, due, trigger)
-        )
+    def _is_worth_preparing(self, scheduled: ScheduledTask) -> bool:
+        task, context = scheduled.task, self._context
+        if scheduled.prepared or context.pause_of(task.key) or context.coordinator_of(task):
+            return False
+        # An overlap or the breaker that skipped the last fire is likely to skip this one too.
+        may_skip_again = scheduled.fires or scheduled.task_state.failures
+        return not (scheduled.last_fire_skipped and may_skip_again)
 
-    def _strike(self, due: Instant) -> None:
+    def _fire_tick(self, due: Instant) -> None:
         tick = self._ticks.pop(due)
-        tick.disarm()
+        tick.cancel_timer()
         now = self._context.now()
-        owed = []
+        on_time = now - due < policy.MIN_GRACE_MS
+        attempts = []
         for scheduled in tick.tasks:
-            owed += self._owed(scheduled, now, prompt=now - due < policy.LEAST_GRACE)
+            attempts += self._due_attempts(scheduled, now, on_time=on_time)
             scheduled.next_fire = None
-        self._runner.fire_together(owed)
+        self._runner.fire_together(attempts)
         for scheduled in tick.tasks:
-            self._note_overruns(scheduled, owed_from=due)
+            self._announce_overruns(scheduled, due)
             if scheduled.next_fire is None:
                 self.plan(scheduled)
 
-    def _owed(self, scheduled: ScheduledTask, now: Instant, *, prompt: bool) -> list[Attempt]:
+    def _due_attempts(
+        self, scheduled: ScheduledTask, now: Instant, *, on_time: bool
+    ) -> list[Attempt]:
         """Move the cursor up to now, and account for each fire that it passes."""
-        task, task_state, fire = scheduled.task, scheduled.task_state, scheduled.next_fire
+        task, fire = scheduled.task, scheduled.next_fire
         assert fire is not None
-        if not prompt and (calendar := task.timing.calendar):
+        if not on_time and (calendar := task.timing.calendar):
+            due = fire + scheduled.jitter
             if (pause := self._context.pause_of(task.key)) and pause.until:
-                now = min(
-                    now, max(pause.until, fire + scheduled.jitter)
-                )  # later fires are not paused
+                # Stop at the end of the pause, since later fires are not paused.
+                now = min(now, max(pause.until, due))
             backlog = policy.backlog(task, calendar, fire - 1, now - scheduled.jitter)
-            if backlog.late != (fire,) or not policy.within_grace(
-                task, fire + scheduled.jitter, now
-            ):
+            if backlog.late != (fire,) or not policy.within_grace(task, due, now):
                 return self._catch_up(scheduled, fire, backlog, now)
-        attempt, scheduled.ahead = (
-            scheduled.ahead or self._attempt(scheduled, fire, "schedule"),
-            None,
-        )
-        task_state.cursor = fire
+        attempt = scheduled.prepared or self._on_time_attempt(scheduled, fire)
+        scheduled.prepared = None
+        scheduled.task_state.cursor = fire
         return [attempt]
 
     def _catch_up(
@@ -149,32 +170,55 @@ class Ticker:
         self._runner.withdraw(scheduled)
         scheduled.task_state.cursor = backlog.latest
         if backlog.missed:
-            run = self._context.new_run(scheduled, first, first + scheduled.jitter, "schedule")
-            run.fires = backlog.missed
-            since = datetime.fromtimestamp(first // 1000, UTC).isoformat()
-            fires = "1 fire at" if run.fires == 1 else f"{run.fires} fires from"
-            why = "the scheduler was stopped or held up, or the clock jumped"
-            self._runner.miss(scheduled, run, f"{fires} {since}: {why}")
-        alone = len(backlog.late) == 1
-        return [
-            self._attempt(
-                scheduled,
-                fire,
-                "schedule"
-                if alone and policy.within_grace(scheduled.task, fire + scheduled.jitter, now)
-                else "catch_up",
-            )
-            for fire in backlog.late
-        ]
+            self._record_missed(scheduled, first, backlog.missed)
+        if len(backlog.late) == 1:
+            [fire] = backlog.late
+            if policy.within_grace(scheduled.task, fire + scheduled.jitter, now):
+                return [self._on_time_attempt(scheduled, fire)]
+        return [self._catch_up_attempt(scheduled, fire) for fire in backlog.late]
 
-    def _note_overruns(self, scheduled: ScheduledTask, owed_from: Instant) -> None:
+    def _record_missed(self, scheduled: ScheduledTask, first: Instant, count: int) -> None:
+        run = self._context.new_run(scheduled, first, first + scheduled.jitter, SCHEDULED_REQUEST)
+        run.fires = count
+        since = datetime.fromtimestamp(first // 1000, UTC).isoformat()
+        fires = "1 fire at" if count == 1 else f"{count} fires from"
+        detail = f"{fires} {since}: the scheduler was stopped or held up, or the clock jumped"
+        self._lifecycle.record_missed(scheduled, run, MISSED, detail)
+
+    def _on_time_attempt(self, scheduled: ScheduledTask, fire: Instant) -> Attempt:
+        run = self._context.new_run(scheduled, fire, fire + scheduled.jitter, SCHEDULED_REQUEST)
+        return Attempt(scheduled, scheduled.task, run)
+
+    def _catch_up_attempt(self, scheduled: ScheduledTask, fire: Instant) -> Attempt:
+        run = self._context.new_run(scheduled, fire, self._context.now(), RunRequest("catch_up"))
+        return Attempt(scheduled, scheduled.task, run)
+
+    def _announce_overruns(self, scheduled: ScheduledTask, due: Instant) -> None:
         for attempt in scheduled.fires:
-            started = attempt.run.started_at
-            if attempt.phase is Phase.RUNNING and started and started < owed_from:
-                self._runner.mark_overrun(attempt)
+            started_at = attempt.run.started_at
+            if attempt.state is RunState.RUNNING and started_at and started_at < due:
+                self._lifecycle.announce_overrun(attempt)
 
-    def settle_up(self, scheduled: ScheduledTask, until: Instant | None = None) -> None:
-        """Strike a tick that has come but whose timer has not, before a change to its task."""
-        due = scheduled.next_due
-        if due in self._ticks and due is not None and due <= (until or self._context.now()):
-            self._strike(due)
+    # Fires that have no tick
+
+    def fire_now(
+        self, scheduled: ScheduledTask, request: RunRequest, shared_upstream: tuple[str, ...] = ()
+    ) -> Run:
+        run = self.new_unscheduled_run(scheduled, request)
+        attempt = Attempt(scheduled, scheduled.task, run, shared_upstream=shared_upstream)
+        if scheduled.task.timing.gap_after_run_ms is not None:
+            self.unplan(scheduled)  # its next fire will count from the end of this one
+        if not attempt.is_manual:
+            run.due_at += scheduled.jitter
+        self._runner.fire(attempt)
+        return attempt.run
+
+    def new_unscheduled_run(self, scheduled: ScheduledTask, request: RunRequest) -> Run:
+        # A fire's time is its identity. Scheduled fires fall on even milliseconds, so these take
+        # odd ones, and never the same one twice.
+        now, previous = self._context.now(), scheduled.last_unscheduled_fire
+        fire = now if now % 2 else now - 1
+        if abs(previous - fire) < UNSCHEDULED_ORDER_WINDOW_MS:
+            fire = max(fire, previous + 2)
+        scheduled.last_unscheduled_fire = fire
+        return self._context.new_run(scheduled, fire, now, request)

@@ -94,7 +94,7 @@ class Ordeal(Simulation):
         if action in (self.reschedule, self.take_away):
             key = pick(FICKLE)
         scheduled = self.engine.tasks.get(key)
-        if scheduled and scheduled.ahead and scheduled.ahead.claimed:
+        if scheduled and scheduled.prepared and scheduled.prepared.claimed:
             self.between[action.__name__] += 1
         action(key)
 

@@ -1,0 +1,101 @@
+"""What a running job asks of the engine: to store its records, to read a key, to take a lock."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ngnd.core.timers import Timer
+from ngnd.engine.locks import Locks, private_lock_name
+from ngnd.engine.state import Attempt, EngineContext
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+
+@dataclass(slots=True, eq=False)
+class _LockRequest:
+    """One call of `ctx.lock`, from when it is made until the lock is released."""
+
+    name: str
+    granted: bool = False
+    timeout: Timer | None = None
+
+
+class JobRequestHandler:
+    """Serves the logs, `ctx.kv` and `ctx.lock` of running jobs."""
+
+    def __init__(self, context: EngineContext, locks: Locks) -> None:
+        self._context = context
+        self._locks = locks
+        self._lock_requests: dict[int, dict[int, _LockRequest]] = {}  # by run id and request id
+
+    def store_records(self, attempt: Attempt, records: Sequence[Message]) -> None:
+        if (handle := attempt.handle) is None:
+            return
+        last_seq = records[-1]["seq"]
+        self._context.store.record(attempt.run, records, lambda: handle.stored(last_seq))
+        if lines := [record for record in records if record["op"] == "log"]:
+            task, run = attempt.task, attempt.run
+            self._context.publish(lambda listener: listener.logged(task, run, lines))
+
+    def serve(self, attempt: Attempt, message: Message) -> None:
+        if (handle := attempt.handle) is None:
+            return
+        request_id = message["id"]
+        if message["op"] == "lock":
+            self._lock(attempt, message)
+        elif message["op"] == "unlock":
+            self._unlock(attempt.run.id, request_id)
+        else:
+            self._context.store.read_key(
+                attempt.run.task, message["key"], lambda value: handle.answer(request_id, value)
+            )
+
+    def release_locks(self, run_id: int) -> None:
+        """Drop all the lock requests of a run that has ended."""
+        requests = self._lock_requests.pop(run_id, {}).values()
+        # Waiting requests go first, or they would be granted the locks that the others release.
+        for request in sorted(requests, key=lambda request: request.granted):
+            self._drop(request)
+
+    def _lock(self, attempt: Attempt, message: Message) -> None:
+        run, request_id, name = attempt.run, message["id"], message["name"]
+        # A job may ask for one of its own `exclusive` locks, which must not deadlock it.
+        request = _LockRequest(private_lock_name(run, name) if name in run.holds else name)
+        self._lock_requests.setdefault(run.id, {})[request_id] = request
+
+        def answer(granted: bool) -> None:
+            if request.timeout:
+                request.timeout.cancel()
+            # With `held`, an adopted job only reports a lock that the last scheduler granted.
+            if attempt.handle and not message.get("held"):
+                attempt.handle.answer(request_id, granted)
+
+        def give_up() -> None:
+            self._unlock(run.id, request_id)
+            answer(False)
+
+        def try_to_take() -> None:
+            if self._locks.is_held(request.name):
+                self._locks.wait(request.name, request, try_to_take)
+            else:
+                self._locks.take([request.name], run)
+                request.granted = True
+                answer(True)
+
+        try_to_take()
+        if not request.granted and message["wait"] is not None:
+            request.timeout = self._context.call_later(message["wait"], give_up)
+
+    def _unlock(self, run_id: int, request_id: int) -> None:
+        if request := self._lock_requests.get(run_id, {}).pop(request_id, None):
+            self._drop(request)
+
+    def _drop(self, request: _LockRequest) -> None:
+        if request.timeout:
+            request.timeout.cancel()
+        self._locks.stop_waiting(request)
+        if request.granted:
+            self._locks.release((request.name,))
