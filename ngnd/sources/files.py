@@ -1,4 +1,4 @@
-"""Reading files that somebody else may have turned into anything."""
+"""Reading untrusted paths, which may be FIFOs, huge files or links to other users' files."""
 
 from __future__ import annotations
 
@@ -12,34 +12,35 @@ from collections.abc import Callable, Iterator
 from ngnd.core.problem import InvalidError
 from ngnd.system.paths import Step, walk_path
 
-MAX_FILE = 4 << 20
+MAX_FILE_BYTES = 4 << 20
 
-_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # or opening a FIFO would hang
+_READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # without O_NONBLOCK, a FIFO would hang
 
-Probe = Callable[[str, os.stat_result, int], None]  # is given a file's path, status and descriptor
+# Called with a file's path, status and descriptor, just before the file is read.
+FileProbe = Callable[[str, os.stat_result, int], None]
 
 
 def read_file(
-    path: str, probe: Probe | None = None, flags: int = 0
+    path: str, probe: FileProbe | None = None, flags: int = 0
 ) -> tuple[bytes, os.stat_result]:
-    fd = os.open(path, _READ | flags)
+    fd = os.open(path, _READ_FLAGS | flags)
     try:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             raise InvalidError("is not an ordinary file")
         if probe:
             probe(path, status, fd)
-        if status.st_size > MAX_FILE:
-            raise InvalidError(f"is over {MAX_FILE >> 20}M; split it")
+        if status.st_size > MAX_FILE_BYTES:
+            raise InvalidError(f"is over {MAX_FILE_BYTES >> 20}M; split it")
         return os.read(fd, status.st_size), status
     finally:
         os.close(fd)
 
 
 def is_open_for_writing(file: str | int) -> bool:
-    """The kernel grants no read lease on such a file. False if it will not say."""
+    """Tested by asking for a read lease, which the kernel then refuses. False if unknown."""
     try:
-        fd = file if isinstance(file, int) else os.open(file, _READ)
+        fd = file if isinstance(file, int) else os.open(file, _READ_FLAGS)
     except OSError:
         return False
     try:
@@ -64,7 +65,10 @@ def why_unreadable(error: Exception) -> str:
 
 @contextlib.contextmanager
 def owned_file(path: str) -> Iterator[tuple[Step, os.stat_result]]:
-    """The ordinary file that a path leads to, held, unless a third party's link chose it."""
+    """Resolve a path to a regular file, and keep it open so that it cannot be swapped.
+
+    Every link on the way must belong to root or to the file's owner.
+    """
     links: list[tuple[str, int]] = []
     with contextlib.closing(walk_path(path)) as steps:
         for step in steps:
@@ -73,12 +77,13 @@ def owned_file(path: str) -> Iterator[tuple[Step, os.stat_result]]:
             if step.is_link:
                 links.append((step.path, status.st_uid))
             elif step.last:
-                if link := next((at for at, uid in links if uid not in (0, status.st_uid)), None):
-                    message = "is one user's link to another's file; name the file itself"
-                    raise InvalidError(f"{link} {message}")
+                for link, owner in links:
+                    if owner not in (0, status.st_uid):
+                        message = "is one user's link to another's file; name the file itself"
+                        raise InvalidError(f"{link} {message}")
                 if not stat.S_ISREG(status.st_mode):
                     raise InvalidError("is not an ordinary file")
                 yield step, status
                 return
-    os.stat(path)
+    os.stat(path)  # raises the usual error if the file is missing
     raise InvalidError("changed while it was being read")

@@ -11,7 +11,7 @@ from ngnd.core.definitions.definition import Definition, file_error
 from ngnd.core.definitions.yaml_text import yaml_definitions
 from ngnd.core.globs import matcher
 from ngnd.core.problem import InvalidError
-from ngnd.sources.files import Probe, read_file, why_unreadable
+from ngnd.sources.files import FileProbe, read_file, why_unreadable
 from ngnd.system.trust import only_root_can_change, others_can_change
 
 MAX_FILES = 100_000
@@ -21,14 +21,18 @@ _EXTENSIONS = (".yaml", ".yml", ".py")
 
 
 class TaskFile(NamedTuple):
+    """A file of a folder source, read but not yet parsed."""
+
     path: str
-    key: str  # its path below the folder, less the extension
+    key: str  # its path below the folder, without the extension
     data: bytes
     fault: str | None = None  # why it, or the subfolder of this name, could not be read
     status: os.stat_result | None = None
 
 
 class Listing(NamedTuple):
+    """The paths of the task files in a folder and its subfolders."""
+
     files: list[str]
     faults: dict[str, str]  # subfolders that cannot be read, and why
 
@@ -38,7 +42,11 @@ def is_passed_over(name: str) -> bool:
 
 
 class FolderSource:
-    """`match` has patterns of full paths. `root_only` refuses what anyone else can change."""
+    """Finds and reads the task files in a folder and its subfolders.
+
+    `match` narrows them with glob patterns for full paths. With `root_only`, files that anyone but
+    root can change are refused.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], match: Sequence[str] = (), *, root_only: bool = False
@@ -49,8 +57,8 @@ class FolderSource:
 
     def read(self) -> list[TaskFile]:
         files, faults = self.listing()
-        unread = [TaskFile(path, "", b"", fault) for path, fault in faults.items()]
-        return [*map(self.file, files), *unread]
+        unreadable = [TaskFile(path, "", b"", fault) for path, fault in faults.items()]
+        return [*map(self.file, files), *unreadable]
 
     def wants(self, path: str) -> bool:
         return path.lower().endswith(_EXTENSIONS) and (not self._matches or self._matches(path))
@@ -58,7 +66,7 @@ class FolderSource:
     def key_of(self, path: str) -> str:
         return path[len(self.path) + 1 :].rpartition(".")[0]
 
-    def file(self, path: str, probe: Probe | None = None) -> TaskFile:
+    def file(self, path: str, probe: FileProbe | None = None) -> TaskFile:
         try:
             fault = None
             try:
@@ -67,7 +75,7 @@ class FolderSource:
                 if error.errno != errno.ELOOP:
                     raise
                 data, status = read_file(path, probe)
-                fault = only_root_can_change(path)  # a link, so the whole way counts
+                fault = only_root_can_change(path)  # a link, so check all of its target's path
             if self._root_only:
                 fault = others_can_change(path, status) or fault
             return TaskFile(path, self.key_of(path), b"" if fault else data, fault, status)
@@ -79,30 +87,37 @@ class FolderSource:
         entering: Callable[[str], object] = lambda folder: None,
         following: Callable[[str], object] = lambda link: None,
     ) -> Listing:
-        """Raises OSError or InvalidError if the folder itself cannot be read."""
+        """List the task files. Raises OSError or InvalidError if the top folder is unreadable.
+
+        The callbacks get each folder and each link before it is read, so that it can be watched.
+        """
         found = Listing([], {})
-        ahead: list[tuple[str, frozenset[tuple[int, int]]]] = [(self.path, frozenset())]
+        unvisited: list[tuple[str, frozenset[tuple[int, int]]]] = [(self.path, frozenset())]
         for _ in range(MAX_FOLDERS):
-            folder, above = ahead.pop()
+            folder, ancestors = unvisited.pop()
             try:
                 status = os.stat(folder)
-                if (identity := (status.st_dev, status.st_ino)) not in above:  # else, a loop
+                if (
+                    identity := (status.st_dev, status.st_ino)
+                ) not in ancestors:  # or it is a loop of links
                     if self._root_only and (reason := only_root_can_change(folder)):
                         raise InvalidError(reason)
                     entering(folder)
-                    subfolders = self._list(folder, found, following)
-                    ahead += [(path, above | {identity}) for path in reversed(subfolders)]
+                    subfolders = self._scan_folder(folder, found, following)
+                    unvisited += [(path, ancestors | {identity}) for path in reversed(subfolders)]
             except (OSError, InvalidError) as error:
                 if folder == self.path:
                     raise
                 found.faults[folder] = why_unreadable(error)
             if len(found.files) > MAX_FILES:
                 break
-            if not ahead:
+            if not unvisited:
                 return found
         raise InvalidError(f"has over {MAX_FILES:,} task files or {MAX_FOLDERS:,} folders")
 
-    def _list(self, folder: str, found: Listing, following: Callable[[str], object]) -> list[str]:
+    def _scan_folder(
+        self, folder: str, found: Listing, following: Callable[[str], object]
+    ) -> list[str]:
         subfolders = []
         with os.scandir(folder) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
@@ -123,13 +138,15 @@ class FolderSource:
 
 
 class FolderParser:
+    """Turns a YAML or Python task file into its definitions."""
+
     def parse(self, entry: TaskFile) -> list[Definition]:
         if entry.fault:
             raise file_error(entry.path, None, entry.fault)
         if not entry.path.isprintable():
             raise file_error(entry.path, None, "its path is not plain UTF-8 text; rename it")
         if not entry.data:
-            # What a save leaves on a full disk, so it is no request to remove anything.
+            # A save on a full disk leaves an empty file, so this must not remove the tasks.
             raise file_error(entry.path, None, "is empty; write a task in it, or delete it")
         if entry.path.lower().endswith(".py"):
             from ngnd.core.definitions.python_exports import python_definitions

@@ -1,4 +1,4 @@
-"""From a definition to a task that fits these settings, this host and its source's rights."""
+"""Building tasks from definitions, checked against the settings, the host and their source."""
 
 from __future__ import annotations
 
@@ -23,15 +23,20 @@ from ngnd.sources.files import why_unreadable
 from ngnd.system.accounts import User, find_group, find_user
 from ngnd.system.trust import is_barred
 
+# Returns why this host cannot run a task, as "field: message" or just a message, or else None.
 Veto = Callable[[Task], str | None]
-Arguments = dict[str, Any]
+TaskArguments = dict[str, Any]  # the keyword arguments of a `Task` that is being built
 
-_USUAL_IO_WEIGHT = 100
-_USUAL_OPEN_FILES = 524_288  # the hard limit that systemd gives every user
+_DEFAULT_IO_WEIGHT = 100
+_DEFAULT_OPEN_FILES = 524_288  # the hard limit that systemd gives every user
 
 
 class Loader:
-    """Loads one source's definitions. Users are looked up once, so a reload makes a new loader."""
+    """Builds the tasks of one source. It caches accounts, so each reload makes a new loader.
+
+    A source with `users` is confined: its tasks get no right that those users lack. `loaded` looks
+    up the current task for a key, so that an unchanged one is reused.
+    """
 
     def __init__(
         self,
@@ -42,22 +47,24 @@ class Loader:
     ) -> None:
         self.settings, self.source, self._veto, self._loaded = settings, source, veto, loaded
         self._defaults = _defaults_for(source, settings.defaults)
-        self._account = functools.cache(find_user)
+        self._find_user = functools.cache(find_user)
         self._is_barred = functools.lru_cache(256)(is_barred)
         self._uid = os.geteuid()
         self._root = settings.locations.root
         service_user = SERVICE_USER if self._root is None else None
-        self._usual_user = source.users[0] if source.users else service_user
+        self._default_user = source.users[0] if source.users else service_user
 
     def begin(self) -> None:
-        """A reading starts. Within one, a path that many tasks name is looked at once."""
+        """Call before each read of the source. Permissions on paths are cached during one read."""
         self._is_barred.cache_clear()
 
     def entries(self, file: str, parse: Callable[[], Iterable[Definition]]) -> list[Entry]:
-        """Whatever goes wrong with a file or row becomes its problem, and nobody else's."""
+        """Parse and build one file or row. Any error rejects only that file or row."""
         try:
-            # Freed one by one: a large file's, all at once, would keep other threads waiting.
-            definitions, entries = [*parse()][::-1], []
+            # Popped to free them one by one: freeing thousands at once would hold the GIL too long.
+            definitions = list(parse())
+            definitions.reverse()
+            entries = []
             while definitions:
                 entries.append(build_entry(definitions.pop(), self.build))
             return entries
@@ -67,16 +74,16 @@ class Loader:
             return [Rejected([Problem(file, None, None, why_unreadable(error))])]
 
     def build(self, definition: Definition, *, again: bool = False) -> Task:
-        """`again` is for a last good version, which runs on even if its channel has gone."""
+        """`again` is for a last good version, which stays valid even if its channel has gone."""
         fields, file, line, key, handwritten, script = definition
 
-        def finish(task: Arguments, own: Mapping[str, Any]) -> None:
-            self._identity(task)
-            self._paths(task)
+        def finish(task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
+            self._resolve_user_and_group(task)
+            self._resolve_paths(task)
             if self.source.users:
-                self._confine(task, own)
+                self._confine(task, own_fields)
             if not again:
-                self._references(task)
+                self._check_references(task)
             task["written"] = definition.pack()
 
         task = build_task(
@@ -92,25 +99,25 @@ class Loader:
             field, colon, message = reason.partition(": ")
             error = FieldError(field.split("."), message) if colon else FieldError((), reason)
             raise DefinitionError([error.problem(fields, file, line, task.key)])
-        # Or a reload would leave two copies of each task, and all would be compared again.
+        # Reusing an equal task saves its memory, and makes later comparisons instant.
         loaded = self._loaded(task.key)
         return loaded if loaded and loaded.written == task.written and loaded == task else task
 
-    def _identity(self, task: Arguments) -> None:
+    def _resolve_user_and_group(self, task: TaskArguments) -> None:
         if "user" in task:
             if self.source.users and task["user"] not in self.source.users:
                 allowed = ", ".join(self.source.users)
                 message = f"this source's tasks may only run as {allowed}; see its `users`"
                 raise FieldError(("user",), message)
-            task["user"] = _within("user", self._account, task["user"]).name
+            task["user"] = _look_up("user", self._find_user, task["user"]).name
         else:
-            task["user"] = self._usual_user
+            task["user"] = self._default_user
         if "group" in task:
-            task["group"] = _within("group", find_group, task["group"]).gr_name
+            task["group"] = _look_up("group", find_group, task["group"]).gr_name
         if self._root is None or self._uid == 0:
             return
         advice = "a project's jobs run as whoever starts it; leave this out, or use the service"
-        if task["user"] and _within("user", self._account, task["user"]).uid != self._uid:
+        if task["user"] and _look_up("user", self._find_user, task["user"]).uid != self._uid:
             raise FieldError(("user",), advice)
         if "group" in task and find_group(task["group"]).gr_gid != os.getegid():
             raise FieldError(("group",), advice)
@@ -118,34 +125,38 @@ class Loader:
             raise FieldError(("nice",), "only root may go below 0; leave this out, or raise it")
         task["user"] = task["group"] = None
 
-    def _paths(self, task: Arguments) -> None:
-        task["cwd"] = self._path(task, "cwd", task["cwd"]) if "cwd" in task else self._root
+    def _resolve_paths(self, task: TaskArguments) -> None:
+        task["cwd"] = self._resolve_path(task, "cwd", task["cwd"]) if "cwd" in task else self._root
         if "env_file" in task:
-            task["env_file"] = self._path(task, "env_file", task["env_file"])
+            task["env_file"] = self._resolve_path(task, "env_file", task["env_file"])
         if "secrets" in task:
             task["secrets"] = tuple(
-                (name, self._path(task, "secrets", path)) for name, path in task["secrets"]
+                (name, self._resolve_path(task, "secrets", path)) for name, path in task["secrets"]
             )
         if sandbox := task.get("sandbox"):
             task["sandbox"] = replace(
                 sandbox,
-                writable=tuple(self._path(task, "sandbox.writable", p) for p in sandbox.writable),
-                readable=tuple(self._path(task, "sandbox.readable", p) for p in sandbox.readable),
+                writable=tuple(
+                    self._resolve_path(task, "sandbox.writable", p) for p in sandbox.writable
+                ),
+                readable=tuple(
+                    self._resolve_path(task, "sandbox.readable", p) for p in sandbox.readable
+                ),
             )
         target = task["target"]
         if is_python_file(target) and "python" not in task:
             script = os.path.join(task["cwd"] or "/", target.argv[0])
-            if self.source.users and task["user"]:  # or it could ask root what a folder holds
-                account = _within("user", self._account, task["user"])
+            if self.source.users and task["user"]:  # or it could probe for files as root
+                account = _look_up("user", self._find_user, task["user"])
                 barred = account.uid and self._is_barred(account, script, os.R_OK)
-                _refuse_if(barred, "target", _barred(account, script))
+                _refuse_if(barred, "target", _cannot_read_message(account, script))
             if os.path.isfile(script) and not os.access(script, os.X_OK):
                 task["target"] = FileTarget(("python3", *target.argv))
 
-    def _path(self, task: Arguments, field: str, path: str) -> str:
+    def _resolve_path(self, task: TaskArguments, field: str, path: str) -> str:
         if path == "~" or path.startswith("~/"):
             user = task["user"]
-            home = _within("user", self._account, user).home if user else os.path.expanduser("~")
+            home = _look_up("user", self._find_user, user).home if user else os.path.expanduser("~")
             path = home + path[1:]
         if path.startswith("/"):
             return path
@@ -153,44 +164,51 @@ class Loader:
             raise FieldError(field.split("."), "must be a full path, starting with / or ~/")
         return os.path.normpath(os.path.join(self._root, path))
 
-    def _references(self, task: Arguments) -> None:
+    def _check_references(self, task: TaskArguments) -> None:
         if notify := task.get("notify"):
             for name in notify.to:
-                _within("notify.to", lambda to: find_channel(to, self.settings.channels), name)
+                _look_up("notify.to", lambda to: find_channel(to, self.settings.channels), name)
         if isinstance(task["target"], HandlerTarget) and not self.settings.handlers:
             message = (
                 f"a handler needs `handlers: module:registry` in {self.settings.locations.settings}"
             )
             raise FieldError(("target",), message)
 
-    def _confine(self, task: Arguments, own: Mapping[str, Any]) -> None:
-        """Nothing that the user lacks, and nothing done in the scheduler's name unless granted."""
+    def _confine(self, task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
+        """Refuse alerts and pings that the source was not granted, and keep its locks private."""
         source = self.source
-        if "notify" in own and "to" in (own["notify"] or ()):
+        if "notify" in own_fields and "to" in (own_fields["notify"] or ()):
             _refuse_if(
-                not set(own["notify"]["to"]) <= set(source.channels),
+                not set(own_fields["notify"]["to"]) <= set(source.channels),
                 "notify.to",
                 "may only name what is in this source's `channels`",
             )
-        _refuse_if(own.get("ping") and not source.ping, "ping", "needs `ping: true` on its source")
-        if "exclusive" in own:
+        _refuse_if(
+            own_fields.get("ping") and not source.ping, "ping", "needs `ping: true` on its source"
+        )
+        if "exclusive" in own_fields:
             task["exclusive"] = tuple(
                 name if name in source.locks else f"{name}@{source.name}"
-                for name in own["exclusive"]
+                for name in own_fields["exclusive"]
             )
-        if task["user"] and (account := _within("user", self._account, task["user"])).uid != 0:
-            self._confine_to(account, task, own.get("limits", {}))
+        if task["user"] and (account := _look_up("user", self._find_user, task["user"])).uid != 0:
+            self._confine_to_account(account, task, own_fields.get("limits", {}))
 
-    def _confine_to(self, account: User, task: Arguments, limits: Mapping[str, Any]) -> None:
-        beyond = f"is more than {account.name} may have, and this source cannot grant it"
+    def _confine_to_account(
+        self, account: User, task: TaskArguments, limits: Mapping[str, Any]
+    ) -> None:
+        """Refuse anything that the account could not do or read by itself."""
+        not_allowed = f"is more than {account.name} may have, and this source cannot grant it"
         if task.get("group"):
-            _refuse_if(find_group(task["group"]).gr_gid not in account.groups, "group", beyond)
-        _refuse_if(task.get("nice", 0) < 0, "nice", beyond)
-        _refuse_if(task.get("allow_setuid"), "allow_setuid", beyond)
-        _refuse_if((limits.get("io_weight") or 0) > _USUAL_IO_WEIGHT, "limits.io_weight", beyond)
+            _refuse_if(find_group(task["group"]).gr_gid not in account.groups, "group", not_allowed)
+        _refuse_if(task.get("nice", 0) < 0, "nice", not_allowed)
+        _refuse_if(task.get("allow_setuid"), "allow_setuid", not_allowed)
+        _refuse_if(
+            (limits.get("io_weight") or 0) > _DEFAULT_IO_WEIGHT, "limits.io_weight", not_allowed
+        )
         if open_files := limits.get("open_files"):
-            most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _USUAL_OPEN_FILES)
-            _refuse_if(open_files > most, "limits.open_files", beyond)
+            allowed = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _DEFAULT_OPEN_FILES)
+            _refuse_if(open_files > allowed, "limits.open_files", not_allowed)
         files = [(f"secrets.{name}", path, os.R_OK) for name, path in task.get("secrets", ())]
         files.append(("env_file", task.get("env_file", ""), os.R_OK))
         files.append(("cwd", task["cwd"] or "", os.X_OK))
@@ -198,22 +216,24 @@ class Loader:
             files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
         for field, path, wanted in files:
             if path.startswith("/") and self._is_barred(account, path, wanted):
-                raise FieldError(field.split("."), _barred(account, path))
+                raise FieldError(field.split("."), _cannot_read_message(account, path))
 
 
-def _barred(account: User, path: str) -> str:
+def _cannot_read_message(account: User, path: str) -> str:
     return f"{account.name} may not read {path}, so neither may this task"
 
 
 def _defaults_for(source: SourceSettings, defaults: Defaults) -> Defaults:
-    """Defaults that a confined source's tasks could not have are not for them."""
+    """The defaults, without any that a confined source's tasks may not have."""
     if not source.users:
         return defaults
     value = {name: default.value for name, default in defaults.items()}
-    beyond = {"group", "allow_setuid"}
-    beyond |= {"nice"} if value.get("nice", 0) < 0 else set()
-    beyond |= {"user"} if value.get("user") not in source.users else set()
-    return {name: default for name, default in defaults.items() if name not in beyond}
+    excluded = {"group", "allow_setuid"}
+    if value.get("nice", 0) < 0:
+        excluded.add("nice")
+    if value.get("user") not in source.users:
+        excluded.add("user")
+    return {name: default for name, default in defaults.items() if name not in excluded}
 
 
 def _refuse_if(condition: object, field: str, message: str) -> None:
@@ -221,8 +241,9 @@ def _refuse_if(condition: object, field: str, message: str) -> None:
         raise FieldError(field.split("."), message)
 
 
-def _within(field: str, look_up: Callable[[str], Any], name: str) -> Any:
+def _look_up(field: str, find: Callable[[str], Any], name: str) -> Any:
+    """Call `find`, and attribute its error to `field`."""
     try:
-        return look_up(name)
+        return find(name)
     except InvalidError as error:
         raise FieldError(field.split("."), str(error)) from None

@@ -17,18 +17,20 @@ from ngnd.core.definitions.reconcile import require_list
 from ngnd.core.definitions.values import Schema
 from ngnd.core.problem import InvalidError, Problem
 
-MAX_PARTS = 1_000_000  # of JSON, counted before parsing: each may take 80 bytes
+# Limits on the values in a JSON text. They are counted before parsing: each may take 80 bytes.
+MAX_PARTS = 1_000_000
+MAX_COLUMN_PARTS = 100_000
 DEFAULT_QUERY = (
     "SELECT key, expression, target, timezone, enabled, retry, timeout, options"
     " FROM task_definitions"
 )
-_OPENING = re.compile(r"[ \t\r\n]*\[[ \t\r\n]*")
-_BETWEEN = re.compile(r"[ \t\r\n]*(?:,[ \t\r\n]*|(\][ \t\r\n]*\Z))")
+_LIST_START = re.compile(r"[ \t\r\n]*\[[ \t\r\n]*")
+_COMMA_OR_LIST_END = re.compile(r"[ \t\r\n]*(?:,[ \t\r\n]*|(\][ \t\r\n]*\Z))")
 
 
-def read_json(text: str, most: int = MAX_PARTS) -> Any:
-    """Objects become blocks, so that a name given twice is noticed."""
-    _refuse_many_parts(text, most)
+def read_json(text: str, max_parts: int = MAX_PARTS) -> Any:
+    """Parse JSON. An object with a repeated name becomes a `LocatedDict`, which records that."""
+    _refuse_many_parts(text, max_parts)
     try:
         return _decode(text)
     except json.JSONDecodeError as error:
@@ -40,52 +42,58 @@ def read_json(text: str, most: int = MAX_PARTS) -> Any:
 def json_items(text: str) -> Iterator[str]:
     """The text of each item of a list. Parsed all at once, a long one takes ten times its size."""
     _refuse_many_parts(text, MAX_PARTS)
-    skip = json.JSONDecoder().raw_decode
-    gap = _OPENING.match(text)
+    decode_item = json.JSONDecoder().raw_decode
+    separator = _LIST_START.match(text)
     with contextlib.suppress(ValueError, RecursionError):
-        while gap:
-            end = skip(text, gap.end())[1]
-            yield text[gap.end() : end]
-            if (gap := _BETWEEN.match(text, end)) and gap[1]:
+        while separator:
+            end = decode_item(text, separator.end())[1]
+            yield text[separator.end() : end]
+            if (separator := _COMMA_OR_LIST_END.match(text, end)) and separator[1]:
                 return
-    if require_list(read_json(text)):  # which says what is wrong, unless the list is empty
+    if require_list(read_json(text)):  # raises the precise error, unless the list is empty
         raise InvalidError("is not valid JSON")
 
 
-def _refuse_many_parts(text: str, most: int) -> None:
-    if len(text) > most and sum(text.count(mark) for mark in "[{,") > most:
-        raise InvalidError(f"has more than {most:,} parts; split it")
+def _refuse_many_parts(text: str, max_parts: int) -> None:
+    if len(text) > max_parts and sum(text.count(mark) for mark in "[{,") > max_parts:
+        raise InvalidError(f"has more than {max_parts:,} parts; split it")
 
 
-def _block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(plain := dict(pairs)) == len(pairs):
         return plain
-    block = LocatedDict(None)
+    located = LocatedDict(None)
     for name, value in pairs:
-        block.put(name, value, 0)
-    return block
+        located.put(name, value, 0)
+    return located
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_block).decode  # `loads` makes one for each call
+_decode = json.JSONDecoder(object_pairs_hook=_make_object).decode  # `loads` makes one for each call
 
 
-def _takes(schema: Schema, kind: str) -> bool:
-    return schema.get("type") == kind or any(_takes(one, kind) for one in schema.get("anyOf", ()))
+def _accepts(schema: Schema, kind: str) -> bool:
+    return schema.get("type") == kind or any(_accepts(one, kind) for one in schema.get("anyOf", ()))
 
 
-# A column can hold a mapping or a list only as JSON.
-_JSON_COLUMNS = {
-    name: tuple(
-        start
-        for start, kind in (("{", "object"), ("[", "array"))
-        if _takes(field.kind.schema, kind)
-    )
-    for name, field in FIELDS.items()
-} | {"options": ("",), "target": ("",), "command": ('["',), "condition": ('["',)}
+def _json_prefixes(schema: Schema) -> tuple[str, ...]:
+    starts = {"object": "{", "array": "["}
+    return tuple(start for kind, start in starts.items() if _accepts(schema, kind))
+
+
+# A column can hold a mapping or a list only as JSON. Its text is parsed if it starts like this.
+_JSON_PREFIXES = {name: _json_prefixes(field.kind.schema) for name, field in FIELDS.items()} | {
+    "options": ("",),  # always
+    "target": ("",),
+    "command": ('["',),  # a shell command may start with `[ -f`
+    "condition": ('["',),
+}
 
 
 class RowParser:
-    """A row's columns are fields, and `options` holds more. NULL and '' leave a field unset."""
+    """Turns a database row or a JSON object into a definition.
+
+    Its columns are fields, and `options` holds more as JSON. NULL and '' leave a field unset.
+    """
 
     def __init__(self, place: str = "row") -> None:
         self._place = place
@@ -102,14 +110,14 @@ class RowParser:
             key = KEY.read(entry.get("key"), False)
         except InvalidError:
             key = None
-        # A task's data folder is found from this, so a key must not add steps to the path.
+        # A task's data folder is derived from this, so a key must not add path components.
         file = f"{self._place}#{key.replace('/', '%2F')}" if key else self._place
         fields, problems = LocatedDict(None), []
         fields.repeats = entry.repeats if isinstance(entry, LocatedDict) else None
         for name, value in entry.items():
             try:
                 if value is not None and value != "":
-                    _put(fields, name, _value(name, value))
+                    _add_column(fields, name, _column_value(name, value))
             except InvalidError as error:
                 problems.append(Problem(file, None, name, str(error), key))
         if problems:
@@ -117,16 +125,16 @@ class RowParser:
         return Definition(fields, file)
 
 
-def _value(name: str, value: Any) -> object:
+def _column_value(name: str, value: Any) -> object:
     if isinstance(value, str):
-        is_json = value.lstrip().startswith(_JSON_COLUMNS.get(name, ()))
-        return read_json(value, MAX_PARTS // 10) if is_json else value
+        is_json = value.lstrip().startswith(_JSON_PREFIXES.get(name, ()))
+        return read_json(value, MAX_COLUMN_PARTS) if is_json else value
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)}ms"
-    return float(value) if type(value).__name__ == "Decimal" else value  # spares its import
+    return float(value) if type(value).__name__ == "Decimal" else value  # without importing decimal
 
 
-def _put(fields: LocatedDict, name: str, value: Any) -> None:
+def _add_column(fields: LocatedDict, name: str, value: Any) -> None:
     if name != "options":
         fields.put(name, value, 0)
     elif isinstance(value, dict):

@@ -30,77 +30,82 @@ RETENTION_PARTS = {"age": v.duration(1000), "size": v.size(1 << 20), "keep": v.i
 
 
 class SettingsError(RefusedError):
+    """The settings file cannot be used. `problems` lists each mistake in it."""
+
     def __init__(self, cause: DefinitionError) -> None:
         super().__init__(str(cause))
         self.problems = cause.problems
 
 
 def load_settings(locations: Locations, only: str | None = None) -> Settings:
-    """`only` reads one option and passes over the rest."""
+    """Read the settings file, if there is one. With `only`, all other options are ignored."""
     try:
-        try:
-            data, _ = read_file(locations.settings)
-            if (
-                locations.root is None
-                and not only
-                and (why := only_root_can_change(locations.settings))
-            ):
-                raise InvalidError(why)
-        except (OSError, InvalidError) as error:
-            if not isinstance(error, FileNotFoundError) or os.path.islink(locations.settings):
-                raise file_error(locations.settings, None, why_unreadable(error)) from None
-            data = b""
+        data = _read_settings(locations.settings, root_only=locations.root is None and not only)
         return parse_settings(data, locations, locations.settings, only)
     except DefinitionError as error:
         raise SettingsError(error) from None
+
+
+def _read_settings(path: str, *, root_only: bool) -> bytes:
+    try:
+        data, _ = read_file(path)
+        if root_only and (reason := only_root_can_change(path)):
+            raise InvalidError(reason)
+    except (OSError, InvalidError) as error:
+        if isinstance(error, FileNotFoundError) and not os.path.islink(path):
+            return b""  # the file is optional, but a broken link is a mistake
+        raise file_error(path, None, why_unreadable(error)) from None
+    return data
 
 
 def parse_settings(
     data: bytes, locations: Locations, file: str, only: str | None = None
 ) -> Settings:
     found = yaml_documents(data, file) or [(1, LocatedDict(1))]
-    line, block = found[-1]
-    if len(found) > 1 or not isinstance(block, LocatedDict):
+    line, mapping = found[-1]
+    if len(found) > 1 or not isinstance(mapping, LocatedDict):
         raise file_error(file, line, "settings are one mapping, of lines such as `max_running: 4`")
-    kinds = options(locations)
+    value_types = options(locations)
     values: dict[str, Any] = {}
-    errors = [] if only else list(v.duplicate_name_errors(block))
+    errors = [] if only else list(v.duplicate_name_errors(mapping))
     problems = []
-    for name, raw in block.items():
+    for name, raw in mapping.items():
         if only not in (None, name):
             continue
         try:
-            if name not in kinds:
-                raise v.unknown_name_error(block, name, kinds)
+            if name not in value_types:
+                raise v.unknown_name_error(mapping, name, value_types)
             if name == "defaults" and isinstance(raw, LocatedDict):
                 values[name] = parse_defaults(raw, file, handwritten=True)
             else:
-                values[name] = v.read_field(name, kinds[name], raw, True)
+                values[name] = v.read_field(name, value_types[name], raw, True)
         except DefinitionError as error:
             problems += [p._replace(field=f"defaults.{p.field or ''}") for p in error.problems]
         except FieldError as error:
             errors.append(error)
     if not errors and not problems:
         try:
-            return _settings(values, locations)
+            return _build_settings(values, locations)
         except FieldError as error:
             errors.append(error)
-    raise DefinitionError([*(error.problem(block, file, None) for error in errors), *problems])
+    raise DefinitionError([*(error.problem(mapping, file, None) for error in errors), *problems])
 
 
 def options(locations: Locations) -> Mapping[str, ValueType]:
-    def in_a_project(value: object) -> object:
+    """Each option of the settings file, with the type of its value."""
+
+    def project_only(value: object) -> object:
         if locations.root is None and value not in ("scope", None):
             raise InvalidError("is for projects only; the service runs scopes, and opens no editor")
         return value
 
     return {
-        "db_path": v.LINE.then(lambda text: _db_path(text, locations)),
+        "db_path": v.LINE.then(lambda text: _parse_db_path(text, locations)),
         "match": MATCH,
         "env_file": v.or_none(v.LINE.then(lambda path: full_path(path, locations))),
-        "executor": v.choice("auto", "scope", "process").then(in_a_project),
+        "executor": v.choice("auto", "scope", "process").then(project_only),
         "sources": source_list(locations),
-        "handlers": v.LINE.then(_handlers),
+        "handlers": v.LINE.then(_parse_handlers),
         "defaults": v.record({"FIELD": v.TEXT}),  # a mapping is read as a task's fields are
         "max_running": v.or_none(v.integer(1, 100_000)),
         "retention": v.either(
@@ -108,29 +113,30 @@ def options(locations: Locations) -> Mapping[str, ValueType]:
             v.record(RETENTION_PARTS).then(lambda parts: Retention(**parts)),
         ),
         "channels": v.mapping(
-            r"\w[\w.-]{0,99}", "letters, digits and . _ -", ValueType(_channel, {})
+            r"\w[\w.-]{0,99}", "letters, digits and . _ -", ValueType(_parse_channel, {})
         ),
-        "coordinator": v.LINE.then(lambda url: _coordinator(url, locations)),
-        "metrics_listen": v.or_none(v.LINE.then(_listen)),
-        "port": v.or_none(v.integer(0, 65535)).then(in_a_project),
+        "coordinator": v.LINE.then(lambda url: _parse_coordinator(url, locations)),
+        "metrics_listen": v.or_none(v.LINE.then(_parse_listen_address)),
+        "port": v.or_none(v.integer(0, 65535)).then(project_only),
     }
 
 
-def _settings(values: dict[str, Any], locations: Locations) -> Settings:
-    usual: dict[str, Any] = {"db_path": locations.history, "executor": "scope"}
+def _build_settings(values: dict[str, Any], locations: Locations) -> Settings:
+    defaults: dict[str, Any] = {"db_path": locations.history, "executor": "scope"}
     if locations.root is not None:
-        usual |= {"executor": "auto", "port": LIVE_PORT, "env_file": f"{locations.root}/.env"}
+        defaults |= {"executor": "auto", "port": LIVE_PORT, "env_file": f"{locations.root}/.env"}
     values["sources"] = all_sources(locations, values.get("match", ()), values.get("sources", ()))
     notify = values.get("defaults", {}).get("notify")
-    for name in (notify.value or {}).get("to", ()) if notify else ():
+    default_channels = notify.value.get("to", ()) if notify and notify.value else ()
+    for name in default_channels:
         try:
             find_channel(name, values.get("channels", {}))
         except InvalidError as error:
             raise FieldError(("defaults", "notify", "to"), str(error)) from None
-    return Settings(locations=locations, **usual | values)
+    return Settings(locations=locations, **defaults | values)
 
 
-def _db_path(text: str, locations: Locations) -> str:
+def _parse_db_path(text: str, locations: Locations) -> str:
     if text in (MEMORY, f"file:{MEMORY}"):
         if locations.root is None:
             raise InvalidError("must be a file, since the service always keeps a history")
@@ -144,21 +150,21 @@ def _db_path(text: str, locations: Locations) -> str:
     return full_path(text, locations)
 
 
-def _handlers(name: str) -> str:
+def _parse_handlers(name: str) -> str:
     module, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
         raise InvalidError("must name a registry as module:attribute, such as app.jobs:registry")
     return name
 
 
-def _channel(raw: object, handwritten: bool) -> object:
-    for block in (raw, *(raw.values() if isinstance(raw, LocatedDict) else ())):
-        for error in v.duplicate_name_errors(block):
+def _parse_channel(raw: object, handwritten: bool) -> object:
+    for mapping in (raw, *(raw.values() if isinstance(raw, LocatedDict) else ())):
+        for error in v.duplicate_name_errors(mapping):
             raise error
     return parse_channel("channel", raw)
 
 
-def _coordinator(url: str, locations: Locations) -> str:
+def _parse_coordinator(url: str, locations: Locations) -> str:
     if is_postgres(url):
         return url
     if path := sqlite_path(url):
@@ -166,7 +172,7 @@ def _coordinator(url: str, locations: Locations) -> str:
     raise InvalidError("must be a postgresql:// URL, or sqlite:PATH")
 
 
-def _listen(text: str) -> tuple[str, int]:
+def _parse_listen_address(text: str) -> tuple[str, int]:
     found = re.fullmatch(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):)?([0-9]{1,5})", text)
     if not found or int(found[3]) > 65535:
         raise InvalidError("must be PORT or HOST:PORT, such as 127.0.0.1:9464 or 0.0.0.0:9464")

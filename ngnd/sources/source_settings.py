@@ -17,6 +17,8 @@ from ngnd.core.problem import InvalidError
 from ngnd.core.settings import SourceSettings
 from ngnd.core.urls import is_postgres
 
+_MAX_SOURCES = 50
+
 
 def full_path(path: str, locations: Locations) -> str:
     if locations.root is not None:
@@ -27,9 +29,10 @@ def full_path(path: str, locations: Locations) -> str:
 
 
 def source_options(locations: Locations) -> Mapping[str, Mapping[str, ValueType]]:
+    """The options that each type of source takes."""
     path = {"path": v.LINE.then(lambda text: full_path(text, locations))}
     remote = {"sync": v.duration(100), "timeout": v.duration(100)}
-    own = {
+    by_type = {
         "folder": path,
         "file": path,
         "sqlite": path | {"query": v.TEXT, "timeout": remote["timeout"]},
@@ -39,17 +42,17 @@ def source_options(locations: Locations) -> Mapping[str, Mapping[str, ValueType]
     names = v.one_or_many(v.LINE)
     common = {"name": v.LINE, "users": names.then(v.not_empty)}
     common |= {"channels": names, "locks": names, "ping": v.FLAG}
-    return {kind: {"type": v.choice(kind)} | parts | common for kind, parts in own.items()}
+    return {kind: {"type": v.choice(kind)} | parts | common for kind, parts in by_type.items()}
 
 
 def source_list(locations: Locations) -> ValueType:
-    one = v.variants(
+    source = v.variants(
         {
             kind: v.record(parts, ["path" if "path" in parts else "url"])
             for kind, parts in source_options(locations).items()
         }
-    ).then(lambda parts: _source(parts, locations))
-    return ValueType(lambda raw, handwritten: v.items(one, raw, handwritten, 50), {})
+    ).then(lambda parts: _build_source(parts, locations))
+    return ValueType(lambda raw, handwritten: v.items(source, raw, handwritten, _MAX_SOURCES), {})
 
 
 def _postgres_url(url: str) -> str:
@@ -59,14 +62,14 @@ def _postgres_url(url: str) -> str:
 
 
 def public_name(location: str) -> str:
-    """A path, or a URL less its user, password and query."""
+    """A location that is safe to show: a path, or a URL without its user, password and query."""
     if not (found := re.match(r"(\w+://)(?:[^?#]*@)?([^?#]*)(.*)", location, re.DOTALL)):
         return location
     # An @ further on may end a password that has a ? in it, so nothing before it can be shown.
     return found[1] + ("..." if "@" in found[3] else found[2])
 
 
-def _source(parts: dict[str, Any], locations: Locations) -> SourceSettings:
+def _build_source(parts: dict[str, Any], locations: Locations) -> SourceSettings:
     location = parts.pop("path", None) or parts.pop("url")
     parts.setdefault("name", public_name(location))
     if locations.root is None and parts["type"] != "folder":
@@ -85,22 +88,23 @@ MATCH = (
 
 
 def all_sources(
-    locations: Locations, match: Sequence[str], more: Sequence[SourceSettings]
+    locations: Locations, match: Sequence[str], configured: Sequence[SourceSettings]
 ) -> tuple[SourceSettings, ...]:
+    """The built-in sources, followed by those in the `sources` setting."""
     sources = [
         SourceSettings(
             name=folder,
             type="folder",
             location=folder,
             match=tuple(patterns),
-            optional=bool(more) and not match and locations.root is not None,
+            optional=bool(configured) and not match and locations.root is not None,
         )
-        for folder, patterns in _folders(locations, match).items()
+        for folder, patterns in _folders_for_patterns(locations, match).items()
     ]
     if locations.root is None:
         database = SERVICE_DEFINITIONS_DB
         sources.append(SourceSettings(name=database, type="sqlite", location=database))
-    for index, source in enumerate(more):
+    for index, source in enumerate(configured):
         if any(source.name == other.name for other in sources):
             message = f"{source.name} is a source already; drop this one, or give it a `name`"
             raise FieldError(("sources", index), message)
@@ -108,8 +112,8 @@ def all_sources(
     return tuple(sources)
 
 
-def _folders(locations: Locations, match: Sequence[str]) -> dict[str, list[str]]:
-    """The folders that patterns reach into. Keys count from `tasks`, whatever the pattern."""
+def _folders_for_patterns(locations: Locations, match: Sequence[str]) -> dict[str, list[str]]:
+    """Group the `match` patterns by top folder. Keys are relative to it, not to the pattern."""
     base = locations.root or locations.definitions
     folders: dict[str, list[str]] = {} if match else {locations.definitions: []}
     for pattern in match:
@@ -117,9 +121,9 @@ def _folders(locations: Locations, match: Sequence[str]) -> dict[str, list[str]]
         if relative.startswith(("/", "..", "!")):
             raise FieldError(("match",), f"must name files below {base}")
         top, slash, _ = relative.partition("/")
-        is_fixed = locations.root is not None and slash and top == escape(top)
-        folder = os.path.join(base, top) if is_fixed else base
-        if locations.root is not None and not is_fixed:
+        top_is_literal = locations.root is not None and slash and top == escape(top)
+        folder = os.path.join(base, top) if top_is_literal else base
+        if locations.root is not None and not top_is_literal:
             message = "must start with a folder of the project, as in tasks/**/*.py"
             raise FieldError(("match",), message)
         folders.setdefault(folder, []).append(f"{escape(base)}/{relative}")

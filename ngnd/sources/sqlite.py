@@ -31,54 +31,63 @@ TABLE = """CREATE TABLE IF NOT EXISTS task_definitions (
     options    TEXT
 )"""
 
-_READER = f"import sys; sys.path[:0] = sys.argv[1:]; import {sqlite_query.__name__} as q; q.main()"
-_PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_READER_PROGRAM = (
+    f"import sys; sys.path[:0] = sys.argv[1:]; import {sqlite_query.__name__} as q; q.main()"
+)
+_IMPORT_PATH = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 def create_database(path: str) -> None:
-    """The service's own, for root alone."""
+    """Create the service's own definitions database, for root only, unless it exists."""
     if not os.path.exists(path) or not os.path.getsize(path):
         with contextlib.closing(open_writable(path, 0o600, 5)) as db:
             db.execute(TABLE)
 
 
 class SqliteSource:
+    """Reads definitions as rows, with a read-only query that is limited in time and size."""
+
     def __init__(
         self, path: str | os.PathLike[str], query: str | None = None, timeout: Millis = 10_000
     ) -> None:
         self.path = os.path.abspath(path)
-        self._query, self._seconds = query or DEFAULT_QUERY, timeout / 1000
+        self._query, self._timeout_s = query or DEFAULT_QUERY, timeout / 1000
 
     def read(self) -> list[dict[str, Any]]:
         return [*map(sqlite_query.unpack, self.read_packed())]
 
-    def read_packed(self) -> list[sqlite_query.Packed]:
+    def read_packed(self) -> list[sqlite_query.PackedRow]:
         try:
-            return self._packed(iter(sqlite_query.fetch(self.path, self._query, self._seconds)))
+            return self._parse_lines(
+                iter(sqlite_query.fetch(self.path, self._query, self._timeout_s))
+            )
         except sqlite3.Error as error:
             raise self._failure(sqlite_query.explain(error)) from None
 
-    def read_as_owner(self, stand_in: str) -> list[sqlite_query.Packed]:
-        """Root's way to read an application's file: in a process with the owner's rights only,
-        which the file may crash or hang. `stand_in` reads what is root's but not root's alone."""
+    def read_as_owner(self, fallback_user: str) -> list[sqlite_query.PackedRow]:
+        """Read an application's database safely as root: in a subprocess that runs as its owner.
+
+        A hostile file can then crash or hang only that process. If root owns the file but others
+        can change it, the subprocess runs as `fallback_user`.
+        """
         import subprocess
 
         with owned_file(self.path) as (file, status):
             path, uid, groups = file.path, status.st_uid, [status.st_gid]
         if uid == 0 and only_root_can_change(self.path):
-            account = find_user(stand_in)
+            account = find_user(fallback_user)
             uid, groups = account.uid, [account.gid, *account.groups]
         else:
             with contextlib.suppress(InvalidError):  # a container's user has no account here
                 account = find_user(str(uid))
-                main = status.st_gid if status.st_gid in account.groups else account.gid
-                groups = [main, *account.groups]
+                primary = status.st_gid if status.st_gid in account.groups else account.gid
+                groups = [primary, *account.groups]
         try:
-            done = subprocess.run(
-                [sys.executable, "-I", "-S", "-c", _READER, _PACKAGES],
-                input=json.dumps([path, self._query, self._seconds, uid, groups]).encode(),
+            process = subprocess.run(
+                [sys.executable, "-I", "-S", "-c", _READER_PROGRAM, _IMPORT_PATH],
+                input=json.dumps([path, self._query, self._timeout_s, uid, groups]).encode(),
                 capture_output=True,
-                timeout=self._seconds + 2,
+                timeout=self._timeout_s + 2,
                 cwd="/",
                 env={},
                 check=True,
@@ -87,16 +96,17 @@ class SqliteSource:
             raise self._failure("interrupted") from None
         except subprocess.CalledProcessError as error:
             raise self._failure(f"its reader ended with status {error.returncode}") from None
-        lines = (line.decode(errors="surrogatepass") for line in io.BytesIO(done.stdout))
-        return self._packed(lines, f" as user {uid}")
+        lines = (line.decode(errors="surrogatepass") for line in io.BytesIO(process.stdout))
+        return self._parse_lines(lines, f" as user {uid}")
 
-    def _packed(self, lines: Iterator[str], how: str = "") -> list[sqlite_query.Packed]:
+    def _parse_lines(self, lines: Iterator[str], as_user: str = "") -> list[sqlite_query.PackedRow]:
+        """The first line is the list of column names, or else an error message."""
         if isinstance(first := json.loads(next(lines)), str):
-            raise self._failure(first, how)
+            raise self._failure(first, as_user)
         names = tuple(first)
         return [(names, line) for line in lines]
 
-    def _failure(self, reason: str, how: str = "") -> InvalidError:
+    def _failure(self, reason: str, as_user: str = "") -> InvalidError:
         if reason == "interrupted":
-            reason = f"the query took over {self._seconds:g}s"
-        return InvalidError(f"cannot be read{how}: {reason[:200]}")
+            reason = f"the query took over {self._timeout_s:g}s"
+        return InvalidError(f"cannot be read{as_user}: {reason[:200]}")
