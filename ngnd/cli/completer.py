@@ -12,9 +12,8 @@ from zoneinfo import available_timezones
 import argcomplete
 
 from ngnd.cli import parsers
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.core.problem import RefusedError
-from ngnd.store import queries
 
 
 def complete() -> None:
@@ -75,7 +74,6 @@ def _paths(prefix: str, *, folders_only: bool) -> list[str]:
 def _task_keys(root: str | None) -> list[str]:
     """From the history, as reading the sources could leave the shell waiting on a server."""
     try:
-        tasks = queries.tasks(Reader(root).db, "key")
-        return [task["key"] for task in tasks]
+        return CommandContext(root).history.task_keys()
     except (RefusedError, sqlite3.Error):
         return []

@@ -91,7 +91,7 @@ class LiveLines(EventListener):
         line = _run_line(run, paint(_MARKS[run.status], STATUS_STYLES[run.status]), text)
         if run.status == "failure" and not self._all_output:
             for output_line in (
-                output.plain(outcome.tail).rstrip().splitlines()[-_FAILURE_TAIL_LINES:]
+                output.strip_colours(outcome.tail).rstrip().splitlines()[-_FAILURE_TAIL_LINES:]
             ):
                 line += f"{' ' * 11}{paint(output_line, 'dim')}\n"
         self._enqueue(line)

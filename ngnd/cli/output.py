@@ -1,31 +1,28 @@
-"""Printing what runs wrote, as it stands or as it comes."""
+"""Printing what runs wrote, all at once or as it comes."""
 
 from __future__ import annotations
 
 import re
-import sqlite3
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
+from ngnd.api.history import OPEN_STATUSES, History, Row, field_values
 from ngnd.cli import times
 from ngnd.cli.terminal import paint, remark
 from ngnd.core import words
-from ngnd.store import queries
-from ngnd.store.queries import Row
 
-POLL = 0.05  # seconds between looks at the history
-_SIGPIPE_EXIT = 141
-_PAGE = 500  # rows held at once, so that a huge log needs little memory and no long read
+POLL_INTERVAL_S = 0.05
+_SIGPIPE_EXIT_CODE = 141
 
 
-def plain(text: str) -> str:
-    """A job's text less its colours and CRLF line ends, which would be noise once spelled out."""
+def strip_colours(text: str) -> str:
+    """A job's text without its colours and CRLF line ends, which would be noise once escaped."""
     return text if text.isprintable() else re.sub(r"\x1b\[[0-9;]*m|\r(?=\n|\Z)", "", text)
 
 
 def render(row: Row, prefix: str = "") -> str:
     """A row of `logs`, safe to print, with `prefix` before each of its lines."""
-    text = plain(row["value"])
+    text = strip_colours(row["value"])
     if row["stream"] == "ngn":
         prefix += "[ngn] "
     elif row["stream"] == "log" and row["status"] != "info":
@@ -41,44 +38,37 @@ def print_rows(rows: Iterable[Row], *, stamped: bool = False, indent: str = "") 
         sys.stdout.write(render(row, indent + stamp))
 
 
-def read_all(db: sqlite3.Connection, run_id: int, after: int = -1) -> Iterator[Row]:
-    while page := queries.logs(db, run_id, after=after, limit=_PAGE):
-        yield from page
-        after = page[-1]["seq"]
+class LogFollower:
+    """Passes each log row of the runs that it watches to `emit`, once."""
 
-
-class Follower:
-    """Hands on each log row of the runs that it watches, once."""
-
-    def __init__(
-        self, db: sqlite3.Connection, emit: Callable[[Iterable[Row]], None] | None
-    ) -> None:
-        self._db = db
+    def __init__(self, history: History, emit: Callable[[Iterable[Row]], None] | None) -> None:
+        self._history = history
         self._emit = emit
-        self.watched: dict[int, int] = {}  # run id: the last seq handed on
+        self.watched: dict[int, int] = {}  # run id: the last seq emitted
 
     def watch(self, run_id: int, after: int = -1) -> None:
         self.watched.setdefault(run_id, after)
 
     def poll(self) -> list[Row]:
-        """Hand on what is new, and return the runs that have ended."""
+        """Emit what is new, and return the runs that have ended."""
         ended = []
         for run_id, after in list(self.watched.items()):
             # Read first: a run's last lines are written no later than its outcome.
-            run = queries.run(self._db, run_id)
+            run = self._history.run(run_id)
             if self._emit:
-                for row in read_all(self._db, run_id, after):
+                for row in self._history.iter_logs(run_id, after=after):
                     self._emit([row])
                     self.watched[run_id] = row["seq"]
-            if run is None or run["status"] not in queries.OPEN:
+            if run is None or run["status"] not in OPEN_STATUSES:
                 del self.watched[run_id]
-                ended += [run] if run else []
+                if run:
+                    ended.append(run)
         sys.stdout.flush()
         return ended
 
 
 def summary(run: Row) -> str:
-    """One sentence on how a run stands."""
+    """One sentence on a run's status."""
     verb = {"success": "succeeded", "failure": "failed", "skipped": "was skipped"}
     text = f"run {run['id']} of {run['task']} {verb.get(run['status'], 'is ' + run['status'])}"
     if run["status"] in ("success", "failure") and run["started_at"]:
@@ -88,19 +78,19 @@ def summary(run: Row) -> str:
     return text + ("; it will be tried again" if run["retried"] else "")
 
 
-def remark_on_defaults(db: sqlite3.Connection, run: Row) -> None:
-    """Explain a failure that comes of a default here, and would not happen in a terminal."""
-    version = queries.version(db, run["version_id"]) if run["reason"] == "exit" else None
+def hint_about_defaults(history: History, run: Row) -> None:
+    """Explain a failure that is caused by a default here, and would not happen in a terminal."""
+    version = history.version(run["version_id"]) if run["reason"] == "exit" else None
     if not version:
         return
-    given = {row["field"]: row["value"] for row in queries.definition(version["definition"])}
-    said = "\n".join(row["value"] for row in queries.log_tail(db, run["id"], 5))
-    command = given.get("command")
-    piped = isinstance(command, str) and "|" in command and "shell" not in given
-    if piped and run["exit_code"] == _SIGPIPE_EXIT:
+    fields = field_values(version)
+    tail = "\n".join(row["value"] for row in history.log_tail(run["id"], 5))
+    command = fields.get("command")
+    piped = isinstance(command, str) and "|" in command and "shell" not in fields
+    if piped and run["exit_code"] == _SIGPIPE_EXIT_CODE:
         remark(
             "hint: a reader such as head left a pipe early, and any failure in a pipe fails the"
             " run; set `shell: /bin/sh` to count only the last command"
         )
-    elif '"no new privileges"' in said and "allow_setuid" not in given:
+    elif '"no new privileges"' in tail and "allow_setuid" not in fields:
         remark("hint: sudo takes `allow_setuid: true`; or leave it out, and set `user`")

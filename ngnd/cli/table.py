@@ -26,18 +26,6 @@ def print_table(
     The columns in `right` are aligned right. Those in `squeeze` are cut short on a narrow terminal.
     """
     cells = list(zip(*rows, strict=True)) or [()] * len(header)
-    print_columns(header, cells, right=right, squeeze=squeeze, indent=indent)
-
-
-def print_columns(
-    header: Sequence[str],
-    cells: Iterable[Iterable[Cell]],
-    *,
-    right: Collection[int] = (),
-    squeeze: Sequence[int] = (),
-    indent: str = "",
-) -> None:
-    """The same, given column by column."""
     table = [_Column(header[index : index + 1], column) for index, column in enumerate(cells)]
     if table and (room := columns()):
         needed = len(indent) + sum(column.width for column in table) + len(GAP) * (len(table) - 1)

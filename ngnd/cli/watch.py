@@ -1,90 +1,109 @@
-"""Firing a task and following it to its end.
-
-It follows the history rather than the socket, so it rides out a restart of the scheduler.
-"""
+"""Triggering a task and following it to its end."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
 
-from ngnd.cli import output
-from ngnd.cli.history import Reader
+from ngnd.api.history import Row
+from ngnd.api.messages import RunFinishedReply, TriggerRequest
+from ngnd.cli import output, scheduler
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import remark
 from ngnd.core.problem import RefusedError
-from ngnd.store import queries
-from ngnd.store.queries import Row
-from ngnd.system import control
-from ngnd.system.sqlite import MEMORY
 
-RESTART = 1  # seconds without a scheduler that are worth no remark
-PATIENCE = 120  # seconds for it to come back
+RESTART_GRACE_S = 1  # a scheduler that is down for less is not worth a message
+RESTART_TIMEOUT_S = 120
 
 
-def failed(last: Row) -> bool:
-    """Whether a fire failed, given its last row. A retry that was called off mends nothing."""
-    return bool(
-        last["status"] == "failure" or (last["status"] == "skipped" and last.get("retry_of"))
-    )
+def fire_failed(last_run: Row) -> bool:
+    """Whether a fire failed, given its last row. A cancelled retry leaves it failed."""
+    is_cancelled_retry = last_run["status"] == "skipped" and last_run.get("retry_of")
+    return bool(last_run["status"] == "failure" or is_cancelled_retry)
 
 
-class Watch:
+class RunWatcher:
+    """Triggers a task, and prints its output and outcome through all its attempts.
+
+    It follows the history rather than the socket, so it survives a restart of the scheduler.
+    """
+
     def __init__(
-        self, reader: Reader, *, quiet: bool, revive: Callable[[], object] | None = None
+        self,
+        context: CommandContext,
+        *,
+        quiet: bool,
+        start_scheduler: Callable[[], object] | None = None,
     ) -> None:
-        """`revive` starts a scheduler to take over the run, should there be none."""
-        self._reader, self._quiet, self._revive = reader, quiet, revive
+        """`start_scheduler` is called to have the run adopted, should the scheduler stop."""
+        self._context = context
+        self._quiet = quiet
+        self._start_scheduler = start_scheduler
         self._down_since: float | None = None
-        self._remarked = False
+        self._reported_down = False
         self.run_id: int | None = None  # the latest attempt's
 
-    def trigger(self, task: str, **fields: object) -> Row:
+    def trigger(self, request: TriggerRequest) -> Row:
         """Return the row of the fire's last attempt."""
-        reader, request = self._reader, {"op": "trigger", "task": task, **fields}
-        if reader.path == MEMORY:
-            return self._wait_blind(task, request)
-        run = reader.run(control.ask(reader.locations.socket, request)["run"])
-        while (run := self._follow(run))["retried"]:
-            while (latest := queries.attempts(reader.db, run))[-1]["id"] == run["id"]:
-                self._rest(output.POLL)
-            run = next(attempt for attempt in latest if attempt["id"] > run["id"])
-        output.remark_on_defaults(reader.db, run)
+        context = self._context
+        if not context.keeps_history:
+            return self._wait_on_socket(request)
+        run_id = scheduler.client(context).send(request).run_id
+        run = self._follow(context.require_run(run_id))
+        while run["retried"]:
+            run = self._follow(self._wait_for_retry(run))
+        output.hint_about_defaults(context.history, run)
         return run
+
+    def _wait_for_retry(self, run: Row) -> Row:
+        while True:
+            for attempt in self._context.history.attempts(run):
+                if attempt["id"] > run["id"]:
+                    return attempt
+            self._sleep(output.POLL_INTERVAL_S)
 
     def _follow(self, run: Row) -> Row:
         self.run_id = run["id"]
         if run["status"] == "pending" and run["detail"]:
             remark(output.summary(run))
-        follower = output.Follower(self._reader.db, None if self._quiet else output.print_rows)
+        emit = None if self._quiet else output.print_rows
+        follower = output.LogFollower(self._context.history, emit)
         follower.watch(run["id"])
-        pause = output.POLL / 16  # a short run is seen to end soon
-        while follower.poll() == [] and follower.watched:
-            self._rest(pause)
-            pause = min(output.POLL, pause * 1.3)
-        run = self._reader.run(run["id"])
+        interval_s = output.POLL_INTERVAL_S / 16  # so that a short run is seen to end soon
+        follower.poll()
+        while follower.watched:
+            self._sleep(interval_s)
+            interval_s = min(output.POLL_INTERVAL_S, interval_s * 1.3)
+            follower.poll()
+        run = self._context.require_run(run["id"])
         remark(output.summary(run))
         return run
 
-    def _rest(self, seconds: float) -> None:
+    def _sleep(self, seconds: float) -> None:
+        """Wait, and then deal with a scheduler that has stopped."""
         time.sleep(seconds)
-        if self._reader.scheduler_is_alive():
-            self._down_since, self._remarked = None, False
+        if self._context.scheduler_is_alive():
+            self._down_since = None
+            self._reported_down = False
             return
         self._down_since = self._down_since or time.monotonic()
-        down = time.monotonic() - self._down_since
-        if down > PATIENCE:
-            later = self._reader.command("logs", "-f", self.run_id)
+        down_s = time.monotonic() - self._down_since
+        if down_s > RESTART_TIMEOUT_S:
+            later = self._context.command("logs", "-f", self.run_id)
             raise RefusedError(f"the scheduler is still down; once it is back, see: {later}")
-        if down > RESTART and self._revive:
-            self._revive()
-        elif down > RESTART and not self._remarked:
+        if down_s > RESTART_GRACE_S and self._start_scheduler:
+            self._start_scheduler()
+        elif down_s > RESTART_GRACE_S and not self._reported_down:
             remark(f"the scheduler has stopped; run {self.run_id} goes on; waiting to hear of it")
-            self._remarked = True
+            self._reported_down = True
 
-    def _wait_blind(self, task: str, request: Row) -> Row:
-        for reply in control.replies(self._reader.locations.socket, request | {"wait": True}):
-            if "done" in reply:
-                remark(f"{task}: {reply['status']}; with no history, there is no more to show")
-                return {"id": reply["done"], "task": task, "status": reply["status"]}
-            self.run_id = reply["run"]
+    def _wait_on_socket(self, request: TriggerRequest) -> Row:
+        """With no history to follow, only the scheduler can tell the outcome."""
+        task = request.task
+        request.wait = True
+        for reply in scheduler.client(self._context).stream(request):
+            if isinstance(reply, RunFinishedReply):
+                remark(f"{task}: {reply.status}; with no history, there is no more to show")
+                return {"id": reply.run_id, "task": task, "status": reply.status}
+            self.run_id = reply.run_id
         raise RefusedError(f"the scheduler stopped before {task} was over")

@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable
 from http import HTTPStatus
 
+from ngnd.api.history import History
+from ngnd.api.metrics import CONTENT_TYPE, render
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.daemon.http_request import HttpRequest
 from ngnd.daemon.listener import serve
-from ngnd.store.metrics import CONTENT_TYPE, render
 from ngnd.system import clock
 from ngnd.system.sqlite import MEMORY, open_readonly
 
@@ -57,7 +58,7 @@ class _Page:
         if self._path != MEMORY:
             try:
                 with contextlib.closing(open_readonly(self._path)) as db:
-                    return render(db, clock.now(), up=True, health_errors=health_errors)
+                    return render(History(db), clock.now(), up=True, health_errors=health_errors)
             except sqlite3.Error:
                 health_errors += 1
         return render(None, clock.now(), up=True, health_errors=health_errors)

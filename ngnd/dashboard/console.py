@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import sqlite3
 import time
 from contextlib import closing
 
 from flask import Blueprint, render_template, request
 
-from ngnd.dashboard.site import visit
-from ngnd.store import console, insights
-from ngnd.store.queries import Row
+from ngnd.api import user_sql
+from ngnd.api.database import DatabaseError
+from ngnd.api.history import Row
+from ngnd.dashboard.site import page_context
 
 pages = Blueprint("console", __name__)
 
-ROWS = 1000
-COLUMNS = 100  # with SIZE, this bounds the memory that one row can take
-SIZE = 2 << 20
-SECONDS = 5.0
+MAX_ROWS = 1000
+MAX_BYTES = 2 << 20
+TIMEOUT_S = 5.0
 
 EXAMPLES = {
     "Latest failures": """\
@@ -38,20 +37,21 @@ def page() -> str:
     sql = request.args.get("sql", "")
     return render_template(
         "sql.html",
-        **(_answer(sql) if sql.strip() else {}),
+        **(_run_query(sql) if sql.strip() else {}),
         sql=sql,
-        tables=insights.tables(visit().db),
+        tables=user_sql.table_columns(page_context().history.db),
         examples=EXAMPLES,
-        limits=(ROWS, SIZE, SECONDS),
+        limits=(MAX_ROWS, MAX_BYTES, TIMEOUT_S),
     )
 
 
-def _answer(sql: str) -> Row:
+def _run_query(sql: str) -> Row:
     start = time.monotonic()
-    with closing(visit().site.open()) as db:
-        db.setlimit(sqlite3.SQLITE_LIMIT_COLUMN, COLUMNS)
+    with closing(page_context().site.open_history()) as history:
         try:
-            result = console.query(db, sql, rows=ROWS, size=SIZE, seconds=SECONDS)
-        except (sqlite3.Error, ValueError) as error:
+            result = user_sql.limited_query(
+                history.db, sql, max_rows=MAX_ROWS, max_bytes=MAX_BYTES, timeout_s=TIMEOUT_S
+            )
+        except (DatabaseError, ValueError) as error:
             return {"error": str(error)}
     return {"result": result, "took": (time.monotonic() - start) * 1000}

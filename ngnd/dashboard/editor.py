@@ -10,16 +10,17 @@ from urllib.parse import urlsplit
 from flask import Blueprint, abort, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
+from ngnd.api.messages import StatusRequest
 from ngnd.core.loopback import ADDRESS
 from ngnd.core.problem import RefusedError
 from ngnd.daemon.live import MAX_CODE, pass_file
-from ngnd.dashboard.runs import details
-from ngnd.dashboard.site import Site, number, visit
+from ngnd.dashboard.runs import run_page_values
+from ngnd.dashboard.site import Site, int_arg, page_context
 
 pages = Blueprint("editor", __name__)
 
-PATIENCE = 60  # seconds
-STARTER = """\
+REQUEST_TIMEOUT_S = 60
+EXAMPLE_CODE = """\
 def task(ctx):
     with ctx.timing.start("sum"):
         total = sum(range(1_000_000))
@@ -30,25 +31,25 @@ def task(ctx):
 
 @pages.before_request
 def require_live() -> None:
-    if not visit().site.live:
+    if not page_context().site.live_url:
         abort(404, "The editor is off. Start the dashboard as `ngn run` says, with --live.")
 
 
 @pages.get("/live")
 def page() -> str:
-    shown = details(number("run")) if "run" in request.args else {}
-    ran = shown.get("version") and shown["version"]["code"]
-    return render_template("live.html", **shown, draft=ran or STARTER)
+    run_details = run_page_values(int_arg("run")) if "run" in request.args else {}
+    last_code = run_details["version"]["code"] if run_details.get("version") else None
+    return render_template("live.html", **run_details, draft=last_code or EXAMPLE_CODE)
 
 
 @pages.post("/live")
 def run() -> ResponseReturnValue:
     code = request.form["code"].replace("\r\n", "\n")  # forms send CRLF
     try:
-        run_id = _send(visit().site, code.encode())
+        run_id = _send(page_context().site, code.encode())
     except RefusedError as error:
         return render_template("live.html", draft=code, error=str(error))
-    return redirect(visit().link("live", run=run_id), 303)
+    return redirect(page_context().link("live", run=run_id), 303)
 
 
 def _send(site: Site, code: bytes) -> int:
@@ -56,11 +57,13 @@ def _send(site: Site, code: bytes) -> int:
         raise RefusedError(f"the code is over {MAX_CODE} bytes")
     port, token = _credentials(site)
     try:
-        with closing(http.client.HTTPConnection(ADDRESS, port, timeout=PATIENCE)) as link:
-            link.request("POST", "/run", code, {"Authorization": f"Bearer {token}"})
-            answer = json.load(link.getresponse())
+        with closing(
+            http.client.HTTPConnection(ADDRESS, port, timeout=REQUEST_TIMEOUT_S)
+        ) as connection:
+            connection.request("POST", "/run", code, {"Authorization": f"Bearer {token}"})
+            answer = json.load(connection.getresponse())
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise RefusedError(f"{site.live} does not answer ({error}); is ngn run up?") from None
+        raise RefusedError(f"{site.live_url} does not answer ({error}); is ngn run up?") from None
     if "error" in answer:
         raise RefusedError(answer["error"])
     return int(answer["run"])
@@ -68,15 +71,15 @@ def _send(site: Site, code: bytes) -> int:
 
 def _credentials(site: Site) -> tuple[int | None, str]:
     """Read for each run, since the token is new whenever `ngn run` starts."""
-    assert site.locations and site.live
+    assert site.locations and site.live_url
     # After a crash the file stays, and the port may by now be someone else's.
-    visit().order({"op": "status"}, PATIENCE)
+    page_context().send(StatusRequest(), REQUEST_TIMEOUT_S)
     try:
         with open(pass_file(site.locations)) as file:
-            kept = json.load(file)
+            endpoint = json.load(file)
     except (OSError, ValueError):
         raise RefusedError("this scheduler has no live endpoint; start it by ngn run") from None
-    port = urlsplit(kept["url"]).port
-    if port != urlsplit(site.live).port:
-        raise RefusedError(f"this project is at {kept['url']}; give that to ngn ui --live")
-    return port, kept["token"]
+    port = urlsplit(endpoint["url"]).port
+    if port != urlsplit(site.live_url).port:
+        raise RefusedError(f"this project is at {endpoint['url']}; give that to ngn ui --live")
+    return port, endpoint["token"]

@@ -9,53 +9,56 @@ from typing import Any
 
 from markupsafe import Markup
 
+from ngnd.api.history import Row, task_facts
 from ngnd.core import words
+from ngnd.core.health import task_health
 from ngnd.core.units import format_size
-from ngnd.store.queries import Row
 
-NOTHING = "\N{EN DASH}"
-EXCERPT = 600  # characters of a log row in a list
+NO_VALUE = "\N{EN DASH}"
+EXCERPT_CHARS = 600  # of a log row in a list
+EXCERPT_LINES = 4
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def clock(at: int | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
-    return NOTHING if at is None else time.strftime(form, time.localtime(at // 1000))
+    return NO_VALUE if at is None else time.strftime(form, time.localtime(at // 1000))
 
 
 def duration(ms: float | None) -> str:
-    return NOTHING if ms is None else words.span(ms)
+    return NO_VALUE if ms is None else words.span(ms)
 
 
 def size(amount: float | None) -> str:
-    return NOTHING if amount is None else format_size(int(amount))
+    return NO_VALUE if amount is None else format_size(int(amount))
 
 
-def share(part: int, whole: int) -> str:
+def percent(part: int, whole: int) -> str:
     """Rounded down, so that 100% means all."""
-    return f"{1000 * part // whole / 10:g}%" if whole else NOTHING
+    return f"{1000 * part // whole / 10:g}%" if whole else NO_VALUE
 
 
-def plain(output: str) -> str:
-    """Output less a terminal's colour codes, which a browser would show as litter."""
+def strip_colours(output: str) -> str:
+    """Output without a terminal's colour codes, which a browser would show as text."""
     return _COLOURS.sub("", output)
 
 
 def excerpt(output: str, text: str) -> Markup:
     """The part of some output that holds `text`, marked; without one, its start."""
-    output = plain(output)
+    output = strip_colours(output)
     found = text and re.search(re.escape(text), output, re.IGNORECASE)
-    at, to = found.span() if found else (0, 0)
-    start = max(output.rfind("\n", 0, at) + 1, at - EXCERPT // 3)
-    end = max(to, start + len("\n".join(output[start : start + EXCERPT].split("\n")[:4])))
-    before = ("…" if start else "") + output[start:at]
-    after = output[to:end] + ("…" if end < len(output) else "")
-    mark = Markup("<mark>%s</mark>") % output[at:to] if found else Markup()
+    match_start, match_end = found.span() if found else (0, 0)
+    start = max(output.rfind("\n", 0, match_start) + 1, match_start - EXCERPT_CHARS // 3)
+    lines = output[start : start + EXCERPT_CHARS].split("\n")[:EXCERPT_LINES]
+    end = max(match_end, start + len("\n".join(lines)))
+    before = ("…" if start else "") + output[start:match_start]
+    after = output[match_end:end] + ("…" if end < len(output) else "")
+    mark = Markup("<mark>%s</mark>") % output[match_start:match_end] if found else Markup()
     return before + mark + after
 
 
 def last_line(output: str) -> str:
-    return plain(output).strip().rpartition("\n")[2]
+    return strip_colours(output).strip().rpartition("\n")[2]
 
 
 def notes(run: Row) -> str:
@@ -66,9 +69,11 @@ def notes(run: Row) -> str:
 
 
 def next_fire(task: Row, pause: Row | None) -> int | None:
-    """The task's next fire, unless it will be passed over."""
+    """The task's next fire, unless a pause will skip it."""
     at: int | None = task["next_at"] if task["defined"] and task["enabled"] else None
-    return None if at and pause and (pause["until"] is None or pause["until"] > at) else at
+    if at and pause and (pause["until"] is None or pause["until"] > at):
+        return None
+    return at
 
 
 def cell(value: object) -> str:
@@ -77,18 +82,29 @@ def cell(value: object) -> str:
     return f"x'{value.hex()}'" if isinstance(value, bytes) else str(value)
 
 
+def health(task: Row, running: bool, pause: Row | None) -> str:
+    return task_health(task_facts(task, paused=pause is not None, running=running))
+
+
 FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function
-    for function in (
-        *(clock, duration, size, share, plain, excerpt, last_line, notes, next_fire, cell),
-        *(
-            words.relative,
-            words.schedule,
-            words.took,
-            words.why,
-            words.verdict,
-            words.place,
-            words.spell,
-        ),
-    )
-} | {"counted": words.count, "grouped": "{:,}".format}
+    "cell": cell,
+    "clock": clock,
+    "duration": duration,
+    "excerpt": excerpt,
+    "health": health,
+    "last_line": last_line,
+    "next_fire": next_fire,
+    "notes": notes,
+    "strip_colours": strip_colours,
+    "percent": percent,
+    "size": size,
+    "counted": words.count,
+    "grouped": "{:,}".format,
+    "place": words.place,
+    "relative": words.relative,
+    "schedule": words.schedule,
+    "spell": words.spell,
+    "took": words.took,
+    "verdict": words.verdict,
+    "why": words.why,
+}

@@ -4,37 +4,42 @@ from __future__ import annotations
 
 from flask import Blueprint, render_template
 
+from ngnd.api import summaries
+from ngnd.api.history import Row
+from ngnd.api.status import StatusReport
 from ngnd.dashboard import timeline
-from ngnd.dashboard.site import choice, visit
-from ngnd.store import insights, queries
+from ngnd.dashboard.site import choice_arg, page_context
 
 pages = Blueprint("overview", __name__)
 
-SHOWN = 6  # rows in each of the short lists
-LANES = 20
+LIST_ROWS = 6
+MAX_LANES = 20
 
 
 @pages.get("/")
 def overview() -> str:
-    db, now = visit().db, visit().now
-    span = choice("span", timeline.SPANS) or "24h"
-    census = queries.task_counts(db) | {"failing": queries.failing_count(db)}
-    failing = insights.failing(db, SHOWN) if census["failing"] else []
-    under_way = sorted(queries.open_runs(db, now), key=lambda run: run["status"] != "running")
-    keys = [task["key"] for task in failing] + [run["task"] for run in under_way[:SHOWN]]
-    lanes = list(dict.fromkeys(keys + insights.lately_active(db, LANES)))[:LANES]
+    context = page_context()
+    history = context.history
+    span = choice_arg("span", timeline.SPANS) or "24h"
+    report = StatusReport(history, context.scheduler, context.now)
+    failing: list[Row] = [
+        task | {"failure": summaries.last_failure(history, task["key"])}
+        for task in report.failing_tasks(LIST_ROWS)
+    ]
+    open_runs = report.running + report.pending
+    keys = [task["key"] for task in failing]
+    keys += [run["task"] for run in open_runs[:LIST_ROWS]]
+    keys += summaries.recently_active_keys(history, MAX_LANES)
+    lanes = list(dict.fromkeys(keys))[:MAX_LANES]
     return render_template(
         "overview.html",
-        shown=SHOWN,
-        census=census,
+        list_rows=LIST_ROWS,
+        report=report,
         failing=failing,
-        problems=queries.problems(db),
-        under_way=under_way,
-        running=sum(run["status"] == "running" for run in under_way),
-        overdue=[run for run in under_way if run["overdue"]],
-        upcoming=queries.upcoming(db, now, SHOWN),
-        locks=queries.locks(db),
+        open_runs=open_runs,
+        upcoming=history.upcoming(context.now, LIST_ROWS),
+        locks=history.locks(),
         span=span,
         spans=timeline.SPANS,
-        timeline=timeline.draw(visit(), timeline.SPANS[span], sorted(lanes), under_way),
+        timeline=timeline.draw(context, timeline.SPANS[span], sorted(lanes), report.running),
     )

@@ -9,23 +9,25 @@ from typing import NamedTuple
 
 from markupsafe import Markup, escape
 
-from ngnd.dashboard.site import visit
-from ngnd.store.queries import Row
+from ngnd.api.history import Row
+from ngnd.dashboard.site import page_context
 
-FEWEST_BARS = 30  # so that a few runs do not give a few slabs
-NEAR = 4  # a limit further than this many times above the peak would flatten the bars
+MIN_BARS = 30  # so that a few runs do not give a few very wide bars
+MAX_LIMIT_TO_PEAK = 4  # a limit further than this many times above the peak would flatten the bars
 
-_TONES = {"success": "success", "failure": "failure"}
-_ROUND = (1, 2, 4, 6, 10, 20, 40, 60, 100, 200, 400, 600)
-TIME_STEPS = (
-    *_ROUND,
-    *(unit * step for unit in (1000, 60_000) for step in _ROUND[:7]),
+_CSS_CLASSES = {"success": "success", "failure": "failure"}
+_ROUND_NUMBERS = (1, 2, 4, 6, 10, 20, 40, 60, 100, 200, 400, 600)
+TIME_SCALES_MS = (
+    *_ROUND_NUMBERS,
+    *(unit * step for unit in (1000, 60_000) for step in _ROUND_NUMBERS[:7]),
     *(3_600_000 * step for step in (1, 2, 4, 6, 12, 24, 48, 96)),
 )
-SIZE_STEPS = tuple(1 << power for power in range(10, 50))
+SIZE_SCALES_BYTES = tuple(1 << power for power in range(10, 50))
 
 
 class Plot(NamedTuple):
+    """A drawn bar plot, ready for the template."""
+
     bars: Markup
     grid: list[tuple[int, str]]  # height, label
     limit: str | None
@@ -37,37 +39,37 @@ def bars(
     runs: Sequence[Row],
     values: Sequence[float | None],
     limit: float | None,
-    steps: Sequence[int],
+    scales: Sequence[int],
     label: Callable[[float], str],
 ) -> Plot | None:
     """A bar for each run, with the latest at the right; None if no run was measured."""
     peak = max((value for value in values if value is not None), default=None)
     if peak is None:
         return None
-    near = limit if limit and limit <= NEAR * peak else None
-    highest = max(peak, near or 0)
-    top = next((step for step in steps if step >= highest), math.ceil(highest))
-    places = _places(max(FEWEST_BARS, len(runs)))[-len(runs) :]
-    address = str(escape(visit().link("runs/")))
+    drawn_limit = limit if limit and limit <= MAX_LIMIT_TO_PEAK * peak else None
+    highest = max(peak, drawn_limit or 0)
+    top = next((step for step in scales if step >= highest), math.ceil(highest))
+    positions = _bar_positions(max(MIN_BARS, len(runs)))[-len(runs) :]
+    address = str(escape(page_context().link("runs/")))
     drawn = []
     # A template is far slower over these. Only numbers and our own words go in.
-    for place, run, value in zip(places, runs, values, strict=True):
+    for position, run, value in zip(positions, runs, values, strict=True):
         if value is not None:
             run_id, height = run["id"], max(1, round(100 * value / top))
             drawn.append(
-                f'<a href="{address}{run_id}" tabindex="-1" class="{_TONES[run["status"]]}">'
+                f'<a href="{address}{run_id}" tabindex="-1" class="{_CSS_CLASSES[run["status"]]}">'
                 f"<title>run {run_id}: {label(value)}</title>"
-                f'<rect {place} y="{100 - height}%" height="{height}%"/></a>'
+                f'<rect {position} y="{100 - height}%" height="{height}%"/></a>'
             )
     return Plot(
         Markup("".join(drawn)),
         [(0, "0"), (50, label(top / 2)), (100, label(top))],
         label(limit) if limit else None,
-        near and round(100 * near / top, 1),
+        round(100 * drawn_limit / top, 1) if drawn_limit else None,
         label(peak),
     )
 
 
 @functools.cache
-def _places(slots: int) -> list[str]:
+def _bar_positions(slots: int) -> list[str]:
     return [f'x="{100 * slot / slots:.2f}%" width="{76 / slots:.2f}%"' for slot in range(slots)]

@@ -2,57 +2,42 @@
 
 from __future__ import annotations
 
-import os
-import sqlite3
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 from urllib.parse import urlencode
 
 from flask import abort, g, request
 
+from ngnd.api.client import ControlClient
+from ngnd.api.database import open_history_or_empty
+from ngnd.api.history import MAX_ID, History, Row
+from ngnd.api.status import SchedulerState, recorded_state, scheduler_state
+from ngnd.api.wire import ControlRequest, ReplyT
 from ngnd.core.locations import Locations
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS
-from ngnd.store import queries, schema
-from ngnd.store.insights import LAST_ID
-from ngnd.store.queries import Row
-from ngnd.system import control
-from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
 
-PAGE = 50  # rows
+PAGE_ROWS = 50
+STATUS_TIMEOUT_S = 3  # every page waits this long for a scheduler that is stuck
+
+_NO_SCHEDULER = "this history was opened by --db alone; add its project's --root"
 
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    history: str
-    locations: Locations | None = (
-        None  # None unless its scheduler is the one that writes this history
-    )
-    live: str | None = None  # the live endpoint's URL
+    """What one `ngn ui` serves."""
 
-    def open(self) -> sqlite3.Connection:
-        """The history, read-only. Until a scheduler has made it, an empty one stands in."""
-        if os.path.exists(self.history):
-            db = open_readonly(self.history)
-            db.text_factory = lambda raw: raw.decode(errors="replace")
-            if schema.check_readable(db):
-                return db
-            db.close()
-        db = open_writable(MEMORY, 0, 0)
-        schema.migrate(db, MEMORY)
-        return db
+    history_path: str
+    locations: Locations | None = None  # None unless its scheduler writes this history
+    live_url: str | None = None  # of the endpoint that runs the editor's code
+
+    def open_history(self) -> History:
+        return open_history_or_empty(self.history_path)
 
 
-class Scheduler(NamedTuple):
-    up: bool
-    facts: Row  # host, executor, started_at, version and, if it answered, troubles
-    barred: str | None  # why it takes no orders from here
-
-
-class Visit:
+class PageContext:
     """One request's view of the site. Nothing is read before a page asks for it."""
 
     def __init__(self, site: Site) -> None:
@@ -61,30 +46,28 @@ class Visit:
         self._root = request.script_root
 
     @cached_property
-    def db(self) -> sqlite3.Connection:
-        db = self.site.open()
-        db.execute("BEGIN")  # so that all parts of a page are of one moment
-        return db
+    def history(self) -> History:
+        history = self.site.open_history()
+        history.begin_snapshot()
+        return history
 
     @cached_property
-    def scheduler(self) -> Scheduler:
-        try:
-            return Scheduler(True, self.order({"op": "status"}, 3), None)
-        except RefusedError as error:
-            row = queries.daemon(self.db) or {}
-            return Scheduler(bool(row.get("alive")), row, str(error))
+    def scheduler(self) -> SchedulerState:
+        if self.site.locations is None:
+            return recorded_state(self.history, _NO_SCHEDULER)
+        return scheduler_state(self.site.locations, lambda: self.history, STATUS_TIMEOUT_S)
 
     @cached_property
     def pauses(self) -> dict[str, Row]:
-        return {pause["task"]: pause for pause in queries.pauses(self.db, self.now)}
+        return {pause["task"]: pause for pause in self.history.pauses(self.now)}
 
     def pause_of(self, key: str) -> Row | None:
         return self.pauses.get(key) or self.pauses.get(ALL_TASKS)
 
-    def order(self, message: Row, seconds: float) -> Row:
+    def send(self, control_request: ControlRequest[ReplyT], timeout_s: float) -> ReplyT:
         if self.site.locations is None:
-            raise RefusedError("this history was opened by --db alone; add its project's --root")
-        return control.ask(self.site.locations.socket, message, seconds)
+            raise RefusedError(_NO_SCHEDULER)
+        return ControlClient(self.site.locations.socket).send(control_request, timeout_s)
 
     def link(self, path: str, **args: object) -> str:
         """A page's address. Keys go in the query, as a browser would tidy `a/../b` in a path."""
@@ -92,29 +75,29 @@ class Visit:
         return f"{self._root}/{path}?{query}" if query else f"{self._root}/{path}"
 
     def close(self) -> None:
-        if "db" in vars(self):
-            self.db.close()
+        if "history" in vars(self):
+            self.history.close()
 
 
-def visit() -> Visit:
-    current: Visit = g.visit
+def page_context() -> PageContext:
+    current: PageContext = g.page_context
     return current
 
 
-def number(name: str, default: int = LAST_ID) -> int:
+def int_arg(name: str, default: int = MAX_ID) -> int:
     text = request.values.get(name) or str(default)
     digits = text.removeprefix("-")
-    if not (digits.isdecimal() and len(digits) < 20 and int(digits) <= LAST_ID):
+    if not (digits.isdecimal() and len(digits) < 20 and int(digits) <= MAX_ID):
         abort(400, f"{name} must be a whole number.")
     return int(text)
 
 
-def choice(name: str, allowed: Collection[str]) -> str | None:
+def choice_arg(name: str, allowed: Collection[str]) -> str | None:
     text = request.args.get(name) or None
     if text is not None and text not in allowed:
         abort(400, f"{name} must be one of: {', '.join(allowed)}.")
     return text
 
 
-def known_task(key: str) -> Row:
-    return queries.task(visit().db, key) or abort(404, f"There is no task {key[:100]}.")
+def task_or_404(key: str) -> Row:
+    return page_context().history.task(key) or abort(404, f"There is no task {key[:100]}.")

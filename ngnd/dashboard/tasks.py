@@ -7,33 +7,33 @@ from collections.abc import Callable
 
 from flask import Blueprint, Response, abort, render_template, request
 
+from ngnd.api import search, summaries
+from ngnd.api.history import OPEN_STATUSES, Row, definition_fields, field_values
 from ngnd.core.problem import InvalidError
 from ngnd.core.units import parse_duration, parse_size
 from ngnd.dashboard import filters, plots, versions
-from ngnd.dashboard.site import PAGE, choice, known_task, number, visit
-from ngnd.store import insights, queries, search
-from ngnd.store.insights import BRIEF, LAST_ID
-from ngnd.store.queries import Row
+from ngnd.dashboard.site import PAGE_ROWS, choice_arg, int_arg, page_context, task_or_404
 
 pages = Blueprint("tasks", __name__)
 
 MEASURED_RUNS = 50
 RECENT_RUNS = 10
+VERSION_ROWS = 20
 MEASURED_TIMINGS = 2000
-SHOWN_VALUE = 500  # characters
+MAX_VALUE_CHARS = 500
 
 
 @pages.get("/tasks")
 def listing() -> str:
-    db = visit().db
-    kind = choice("kind", insights.TASK_FILTERS) or "all"
+    history = page_context().history
+    kind = choice_arg("kind", search.TASK_FILTERS) or "all"
     text = request.args.get("q", "").strip()
-    rows = insights.tasks(db, kind, request.args.get("after", ""), visit().now, text)
+    rows = search.tasks(history, kind, request.args.get("after", ""), page_context().now, text)
     return render_template(
         "tasks.html",
-        page=search.take(rows, PAGE),
-        running=insights.running_keys(db),
-        kinds=insights.TASK_FILTERS,
+        page=search.take_page(rows, PAGE_ROWS),
+        running=history.running_counts(),
+        kinds=search.TASK_FILTERS,
         kind=kind,
         q=text,
     )
@@ -41,32 +41,34 @@ def listing() -> str:
 
 @pages.get("/task")
 def summary() -> str:
-    db, task = visit().db, known_task(request.args["key"])
+    history, task = page_context().history, task_or_404(request.args["key"])
     key = task["key"]
-    health = insights.health(db, key, MEASURED_RUNS)
-    version = queries.version(db, task["version_id"])
-    run_ids = [run["id"] for run in health.runs]
+    statistics = summaries.run_statistics(history, key, MEASURED_RUNS)
+    version = history.version(task["version_id"])
+    run_ids = [run["id"] for run in statistics.runs]
     return render_template(
         "task.html",
-        **heading(task),
-        failure=task["failures_in_row"] and insights.last_failure(db, key),
-        health=health,
-        plots=_plots(health.runs, version),
-        recent=queries.runs(db, task=key, limit=RECENT_RUNS, columns=BRIEF),
-        timings=insights.timing_summary(db, run_ids, MEASURED_TIMINGS),
-        fields=queries.definition(version["definition"]) if version else [],
+        **heading_values(task),
+        failure=task["failures_in_row"] and summaries.last_failure(history, key),
+        statistics=statistics,
+        plots=_plots(statistics.runs, version),
+        recent=search.recent_runs(history, key, RECENT_RUNS),
+        timings=summaries.timing_statistics(history, run_ids, MEASURED_TIMINGS),
+        fields=definition_fields(version["definition"]) if version else [],
     )
 
 
-def heading(task: Row) -> Row:
+def heading_values(task: Row) -> Row:
     """What task_frame.html needs."""
-    db, key = visit().db, task["key"]
-    busy = [s for s in queries.OPEN if queries.runs(db, task=key, status=s, limit=1, columns="id")]
-    return {"task": task, "busy": busy}
+    history, key = page_context().history, task["key"]
+    open_statuses = [
+        status for status in OPEN_STATUSES if search.latest_run_id(history, key, status)
+    ]
+    return {"task": task, "open_statuses": open_statuses}
 
 
 def _plots(runs: list[Row], version: Row | None) -> dict[str, plots.Plot | None]:
-    fields = versions.fields(version)
+    fields = field_values(version)
     limits = fields["limits"] if isinstance(fields.get("limits"), dict) else {}
     quota = _limit(limits.get("cpu"), lambda text: int(text.removesuffix("%")))
     cpu = [run["cpu_ms"] for run in runs]
@@ -79,13 +81,17 @@ def _plots(runs: list[Row], version: Row | None) -> dict[str, plots.Plot | None]
     memory = _limit(limits.get("memory"), parse_size)
     return {
         "Duration": plots.bars(
-            runs, [run["duration"] for run in runs], timeout, plots.TIME_STEPS, filters.duration
+            runs, [run["duration"] for run in runs], timeout, plots.TIME_SCALES_MS, filters.duration
         ),
         "CPU" if quota else "CPU time": plots.bars(
-            runs, cpu, quota, plots.TIME_STEPS, "{:.0f}%".format if quota else filters.duration
+            runs, cpu, quota, plots.TIME_SCALES_MS, "{:.0f}%".format if quota else filters.duration
         ),
         "Peak memory": plots.bars(
-            runs, [run["memory_peak"] for run in runs], memory, plots.SIZE_STEPS, filters.size
+            runs,
+            [run["memory_peak"] for run in runs],
+            memory,
+            plots.SIZE_SCALES_BYTES,
+            filters.size,
         ),
     }
 
@@ -100,35 +106,42 @@ def _limit(value: object, parse: Callable[[str], int]) -> int | None:
 
 @pages.get("/task/keys")
 def stored_keys() -> str:
-    db, task = visit().db, known_task(request.args["key"])
+    history, task = page_context().history, task_or_404(request.args["key"])
     text = request.args.get("q", "").strip()
-    rows = insights.stored_keys(db, task["key"], request.args.get("after"), text, SHOWN_VALUE + 1)
-    page = search.take(rows, PAGE)
-    return render_template("keys.html", **heading(task), page=page, q=text, shown=SHOWN_VALUE)
+    rows = search.stored_keys(
+        history, task["key"], request.args.get("after"), text, MAX_VALUE_CHARS + 1
+    )
+    page = search.take_page(rows, PAGE_ROWS)
+    return render_template(
+        "keys.html", **heading_values(task), page=page, q=text, shown=MAX_VALUE_CHARS
+    )
 
 
 @pages.get("/task/value")
 def stored_value() -> Response:
-    row = insights.stored(visit().db, request.args["key"], request.args["name"])
-    return Response((row or abort(404, "That key is not stored."))["value"], mimetype="text/plain")
+    row = page_context().history.stored_value(request.args["key"], request.args["name"])
+    if row is None:
+        abort(404, "That key is not stored.")
+    return Response(row["value"], mimetype="text/plain")
 
 
 @pages.get("/task/versions")
-def history() -> str:
-    db, task = visit().db, known_task(request.args["key"])
+def version_list() -> str:
+    history, task = page_context().history, task_or_404(request.args["key"])
     key = task["key"]
-    chosen = queries.version(db, number("id", task["version_id"] or 0))
+    chosen = history.version(int_arg("id", task["version_id"] or 0))
     if "id" in request.args and (not chosen or chosen["task"] != key):
         abort(404, "This task has no such version. Retention may have removed it.")
-    earlier = insights.versions(db, key, chosen["id"], 1) if chosen else []
-    base = queries.version(db, number("against", earlier[0]["id"] if earlier else 0))
+    earlier = history.versions(key, chosen["id"], 1) if chosen else []
+    base = history.version(int_arg("against", earlier[0]["id"] if earlier else 0))
     if "against" in request.args and (not base or base["task"] != key):
         abort(404, "This task has no such version to compare with.")
+    listed = history.versions(key, int_arg("before"), VERSION_ROWS + 1)
     parts = {"Definition": versions.definition_lines, "Code": versions.code_lines}
     return render_template(
         "versions.html",
-        **heading(task),
-        page=search.take(iter(insights.versions(db, key, number("before", LAST_ID), 21)), 20),
+        **heading_values(task),
+        page=search.take_page(iter(listed), VERSION_ROWS),
         chosen=chosen,
         base=base,
         changes={

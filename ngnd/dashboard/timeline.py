@@ -9,98 +9,116 @@ from typing import NamedTuple
 
 from markupsafe import Markup, escape
 
-from ngnd.core.words import DAY, HOUR, MINUTE
+from ngnd.api import search, summaries
+from ngnd.api.history import Row
+from ngnd.core.units import DAY_MS, HOUR_MS, MINUTE_MS
 from ngnd.dashboard.filters import clock
-from ngnd.dashboard.site import Visit
-from ngnd.store import insights, queries
-from ngnd.store.queries import Row
+from ngnd.dashboard.site import PageContext
 
-LONG_RUNS = 8  # a task's latest runs are also drawn at their full length
+FULL_LENGTH_RUNS = 8  # a task's latest runs are also drawn at their full length
+UNLABELLED_EDGE_CELLS = 3  # a label this near to either end would be cut off
 
 
-class Span(NamedTuple):
-    cell: int
+class TimelineSpan(NamedTuple):
+    """How much time a timeline covers, and how it is divided."""
+
+    cell_ms: int
     cells: int
-    tick: int
+    label_every_ms: int
 
 
 SPANS = {
-    "1h": Span(MINUTE, 60, 15 * MINUTE),
-    "6h": Span(5 * MINUTE, 72, 2 * HOUR),
-    "24h": Span(15 * MINUTE, 96, 6 * HOUR),
-    "7d": Span(2 * HOUR, 84, 2 * DAY),
+    "1h": TimelineSpan(MINUTE_MS, 60, 15 * MINUTE_MS),
+    "6h": TimelineSpan(5 * MINUTE_MS, 72, 2 * HOUR_MS),
+    "24h": TimelineSpan(15 * MINUTE_MS, 96, 6 * HOUR_MS),
+    "7d": TimelineSpan(2 * HOUR_MS, 84, 2 * DAY_MS),
 }
-LETTERS = {"s": "success", "f": "failure", "b": "mixed", "k": "skipped"}
+OUTCOME_BY_LETTER = {"s": "success", "f": "failure", "b": "mixed", "k": "skipped"}
 
 
-class Mark(NamedTuple):
+class TimelineBar(NamedTuple):
+    """One linked bar in a lane."""
+
     kind: str
     start: int  # in cells
     end: int
-    href: str  # escaped
-    title: str  # our own words
+    href: str  # already escaped
+    title: str  # holds no user text
 
     def svg(self) -> str:
-        """A template is far slower over hundreds of these."""
-        rect = f'<rect x="{self.start}" y="5" width="{self.end - self.start}" height="%d"/>'
+        """Not a template, which is far slower over hundreds of these."""
+        position = f'x="{self.start}" y="5" width="{self.end - self.start}"'
+        shapes = f'<rect {position} height="14"/>'
+        if self.kind == "mixed":
+            shapes += f'<rect {position} height="9"/>'
         return (
-            f'<a href="{self.href}" tabindex="-1" class="{self.kind}"><title>{self.title}</title>'
-            f"{rect % 14}{rect % 9 if self.kind == 'mixed' else ''}</a>"
+            f'<a href="{self.href}" tabindex="-1" class="{self.kind}">'
+            f"<title>{self.title}</title>{shapes}</a>"
         )
 
 
 class Timeline(NamedTuple):
-    span: Span
-    ticks: list[tuple[int, str]]  # cell, label
-    lanes: dict[str, list[Markup]]  # stretches of like cells, and long runs
+    """A drawn timeline, ready for the template."""
+
+    span: TimelineSpan
+    axis_labels: list[tuple[int, str]]  # cell, text
+    lanes: dict[str, tuple[Markup, Markup]]  # by task: the cells' outcomes, and long runs
 
 
-def draw(visit: Visit, span: Span, keys: Sequence[str], under_way: Sequence[Row]) -> Timeline:
-    local = visit.now + _offset(visit.now)
-    start = visit.now - local % span.cell - (span.cells - 1) * span.cell
-    times = [start + index * span.cell for index in range(span.cells + 1)]
-    edges = insights.id_edges(visit.db, times)
-    labels = [clock(at, "%a %H:%M") for at in times]
+def draw(
+    context: PageContext, span: TimelineSpan, keys: Sequence[str], running: Sequence[Row]
+) -> Timeline:
+    utc_offset_ms = time.localtime(context.now // 1000).tm_gmtoff * 1000
+    last_cell_start = context.now - (context.now + utc_offset_ms) % span.cell_ms
+    start = last_cell_start - (span.cells - 1) * span.cell_ms
+    times = [start + index * span.cell_ms for index in range(span.cells + 1)]
+    boundaries = summaries.id_boundaries(context.history, times)
+    time_texts = [clock(at, "%a %H:%M") for at in times]
     lanes = {}
     for key in keys:
-        latest = queries.runs(visit.db, task=key, limit=LONG_RUNS, columns=insights.BRIEF)
-        ended = [run for run in latest if run["status"] in ("success", "failure")]
-        running = [run for run in under_way if run["task"] == key and run["status"] == "running"][
-            :LONG_RUNS
-        ]
-        layers = (
-            _stretches(visit, key, edges, labels),
-            _long_runs(visit, ended[::-1] + running, start, span.cell),
+        latest = search.recent_runs(context.history, key, FULL_LENGTH_RUNS)
+        runs = [run for run in reversed(latest) if run["status"] in ("success", "failure")]
+        runs += [run for run in running if run["task"] == key][:FULL_LENGTH_RUNS]
+        lanes[key] = (
+            _as_svg(_outcome_bars(context, key, boundaries, time_texts)),
+            _as_svg(_long_run_bars(context, runs, start, span.cell_ms)),
         )
-        lanes[key] = [Markup("".join(map(Mark.svg, marks))) for marks in layers]
-    ticks = [
-        (index, clock(at, "%a %d" if span.tick >= DAY else "%H:%M"))
-        for index, at in enumerate(times[:-3])
-        if index > 2 and (at + _offset(visit.now)) % span.tick == 0
+    label_format = "%a %d" if span.label_every_ms >= DAY_MS else "%H:%M"
+    axis_labels = [
+        (index, clock(times[index], label_format))
+        for index in range(UNLABELLED_EDGE_CELLS, len(times) - UNLABELLED_EDGE_CELLS)
+        if (times[index] + utc_offset_ms) % span.label_every_ms == 0
     ]
-    return Timeline(span, ticks, lanes)
+    return Timeline(span, axis_labels, lanes)
 
 
-def _stretches(visit: Visit, key: str, edges: list[int], labels: list[str]) -> Iterator[Mark]:
-    address = escape(visit.link("runs/latest", task=key))
-    for found in re.finditer("s+|f+|b+|k+", insights.outcomes(visit.db, key, edges)):
-        kind = LETTERS[found[0][0]]
-        start, end = found.span()
+def _as_svg(bars: Iterator[TimelineBar]) -> Markup:
+    return Markup("".join(bar.svg() for bar in bars))
+
+
+def _outcome_bars(
+    context: PageContext, key: str, boundaries: list[int], time_texts: list[str]
+) -> Iterator[TimelineBar]:
+    """A bar for each series of neighbouring cells with the same outcome."""
+    address = escape(context.link("runs/latest", task=key))
+    letters = summaries.outcome_letters(context.history, key, boundaries)
+    for series in re.finditer("s+|f+|b+|k+", letters):
+        start, end = series.span()
+        kind = OUTCOME_BY_LETTER[letters[start]]
         status = "failure" if kind == "mixed" else kind
-        href = f"{address}&amp;status={status}&amp;before={edges[end]}"
-        yield Mark(kind, start, end, href, f"{labels[start]} to {labels[end]}: {kind}")
+        href = f"{address}&amp;status={status}&amp;before={boundaries[end]}"
+        title = f"{time_texts[start]} to {time_texts[end]}: {kind}"
+        yield TimelineBar(kind, start, end, href, title)
 
 
-def _long_runs(visit: Visit, runs: list[Row], start: int, cell: int) -> Iterator[Mark]:
+def _long_run_bars(
+    context: PageContext, runs: list[Row], start: int, cell_ms: int
+) -> Iterator[TimelineBar]:
     for run in runs:
         if run["started_at"] is None:
             continue
-        left = max(0, (run["started_at"] - start) / cell)
-        right = ((run["ended_at"] or visit.now) - start) / cell
+        left = max(0, (run["started_at"] - start) / cell_ms)
+        right = ((run["ended_at"] or context.now) - start) / cell_ms
         if right - left > 1 or run["status"] == "running":
-            href, title = escape(visit.link(f"runs/{run['id']}")), f"run {run['id']}"
-            yield Mark(run["status"], int(left), int(right) + 1, href, title)
-
-
-def _offset(at: int) -> int:
-    return time.localtime(at // 1000).tm_gmtoff * 1000
+            href = escape(context.link(f"runs/{run['id']}"))
+            yield TimelineBar(run["status"], int(left), int(right) + 1, href, f"run {run['id']}")

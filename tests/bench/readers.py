@@ -16,7 +16,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from ngnd.store import queries
+from ngnd.api.history import History
 from ngnd.system.identity import process_identity
 from tests.support import histories
 
@@ -52,7 +52,7 @@ def make_project(root, runs, tasks):
         db.execute("PRAGMA journal_mode = WAL")
         me = {"pid": os.getpid(), "identity": process_identity(os.getpid()), "started_at": 0}
         histories.insert(db, "daemon", host="web-1", executor="scope", version="", **me)
-        return queries.runs(db, limit=1)[0]["id"]
+        return History(db).runs(limit=1)[0]["id"]
 
 
 def time_once(argv, clock):

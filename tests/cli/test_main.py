@@ -143,5 +143,5 @@ def test_readers_import_nothing_heavy(project, add_run, seems_live, args):
     add_run()
     done = project.ngn(*args.split(), env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     imported = set(re.findall(r"\| +(\S+)$", done.stderr, re.M))
-    assert "ngnd.store.queries" in imported
+    assert "ngnd.api.history" in imported
     assert not imported & {"yaml", "dataclasses", "asyncio", "croniter", "psutil", "pydbus"}

@@ -9,8 +9,8 @@ from typing import get_args
 
 import pytest
 
+from ngnd.api.user_sql import table_columns
 from ngnd.cli import parsers
-from ngnd.cli.commands import sql
 from ngnd.core import run
 from ngnd.daemon import journal_entries
 from tests.support import histories
@@ -45,7 +45,7 @@ def test_tables_and_columns_are_those_of_the_schema(db):
         return set(re.findall(r"\w+", " ".join(first_cells)))
 
     documented = {table: columns(section) for table, section in sections(HISTORY).items()}
-    assert documented == {table: set(names) for table, names in sql.tables(db).items()}
+    assert documented == {table: set(names) for table, names in table_columns(db).items()}
 
 
 def test_every_status_reason_and_trigger_is_explained():

@@ -5,7 +5,8 @@ import sqlite3
 
 import pytest
 
-from ngnd.store import console, queries
+from ngnd.api import history, user_sql
+from ngnd.api.history import STATUSES, History
 from ngnd.system.sqlite import open_readonly
 from tests.support import histories
 
@@ -14,18 +15,18 @@ NOW = 1_800_000_000_000
 
 @pytest.mark.parametrize("seed", range(3))
 def test_runs_are_those_that_a_plain_filter_finds(db, seed, monkeypatch):
-    monkeypatch.setattr(queries, "_TIME_SAMPLE", 40)
-    chance = random.Random(seed)
+    monkeypatch.setattr(history, "_TIME_SAMPLE_ROWS", 40)
+    rng = random.Random(seed)
     db.execute("BEGIN")
     for number in range(1, 600):
         # Roughly in order, with old catch-ups and a spell under a clock that was years ahead.
-        at = number * 10 + chance.randint(0, 100) - 3000 * (chance.random() < 0.05)
+        at = number * 10 + rng.randint(0, 100) - 3000 * (rng.random() < 0.05)
         at += 10**9 * (100 < number < 110)
-        row = {"task": chance.choice("abc"), "status": chance.choice(queries.STATUSES)}
+        row = {"task": rng.choice("abc"), "status": rng.choice(STATUSES)}
         histories.insert(db, "task_runs", id=number * 2, scheduled_for=at, **row)
-    everything = queries.select(db, "SELECT * FROM task_runs ORDER BY id DESC")
+    everything = History(db).select("SELECT * FROM task_runs ORDER BY id DESC")
     for task, status, since, before, limit in itertools.product(
-        [None, "a"], [None, *queries.STATUSES], [None, 0, 3000, 5900, 10**10], [None, 500], [3, 999]
+        [None, "a"], [None, *STATUSES], [None, 0, 3000, 5900, 10**10], [None, 500], [3, 999]
     ):
         expected = [
             row
@@ -33,7 +34,7 @@ def test_runs_are_those_that_a_plain_filter_finds(db, seed, monkeypatch):
             if task in (None, row["task"]) and status in (None, row["status"])
             if (since is None or row["scheduled_for"] >= since) and row["id"] < (before or 10**6)
         ]
-        found = queries.runs(db, task=task, status=status, since=since, before=before, limit=limit)
+        found = History(db).runs(task=task, status=status, since=since, before=before, limit=limit)
         assert found == expected[:limit]
 
 
@@ -47,24 +48,24 @@ def steps(db, read):
 
 def test_work_does_not_grow_with_the_history(tmp_path, monkeypatch):
     monkeypatch.setattr(histories, "UNIQUE_RUNS", 2000)
-    monkeypatch.setattr(queries, "_TIME_SAMPLE", 100)
+    monkeypatch.setattr(history, "_TIME_SAMPLE_ROWS", 100)
     both = []
     for size in (2000, 40_000):
         histories.build(tmp_path / str(size), size, now=NOW)
         both.append(open_readonly(str(tmp_path / str(size))))
     reads = [
-        lambda db, filters=filters: queries.runs(db, **filters, limit=2)
+        lambda db, filters=filters: History(db).runs(**filters, limit=2)
         for task in (None, "renew-certs")
-        for status in (None, *queries.STATUSES)
+        for status in (None, *STATUSES)
         for since in (None, 0, NOW - 3_600_000)
         for filters in [{"task": task, "status": status, "since": since}]
     ]
     reads += [
-        lambda db: queries.open_runs(db, NOW),
-        lambda db: queries.latest_started(db, "backup"),
-        lambda db: queries.attempts(db, queries.runs(db, limit=1)[0]),
-        lambda db: queries.logs(db, queries.runs(db, limit=1)[0]["id"]),
-        lambda db: queries.log_tail(db, queries.runs(db, limit=1)[0]["id"], 5),
+        lambda db: History(db).open_runs(NOW),
+        lambda db: History(db).latest_started("backup"),
+        lambda db: History(db).attempts(History(db).runs(limit=1)[0]),
+        lambda db: History(db).logs(History(db).runs(limit=1)[0]["id"]),
+        lambda db: History(db).log_tail(History(db).runs(limit=1)[0]["id"], 5),
     ]
     for read in reads:
         small, large = (steps(db, read) for db in both)
@@ -76,7 +77,7 @@ def test_work_does_not_grow_with_the_history(tmp_path, monkeypatch):
 def test_tail_counts_lines_within_rows(db, add_run):
     run = add_run(output=["1\n2\n3", "4", "5\n6"])
     for lines in range(8):
-        tail = [line for row in queries.log_tail(db, run, lines) for line in row["value"].split()]
+        tail = [line for row in History(db).log_tail(run, lines) for line in row["value"].split()]
         assert tail == list("123456")[max(0, 6 - lines) :]
 
 
@@ -87,14 +88,14 @@ def test_only_a_fire_that_came_during_a_run_makes_it_overdue(db, add_run):
     add_run("poked", "skipped", ago=30_000, trigger="manual")
     add_run("retrying", "skipped", ago=60_000)
     add_run("retrying", "running", ago=10_000, ended_at=None)
-    overdue = {run["task"]: run["overdue"] for run in queries.open_runs(db, 2**60)}
+    overdue = {run["task"]: run["overdue"] for run in History(db).open_runs(2**60)}
     assert overdue == {"slow": 1, "poked": 0, "retrying": 0}
 
 
 def test_a_reused_pid_is_not_the_scheduler(db, seems_live):
-    assert queries.daemon(db)["alive"]
+    assert History(db).daemon()["alive"]
     db.execute("UPDATE daemon SET identity = identity || '1'")
-    assert not queries.daemon(db)["alive"]
+    assert not History(db).daemon()["alive"]
 
 
 COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
@@ -103,7 +104,9 @@ COUNTING = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELE
 def test_the_console_keeps_to_its_limits(project, db):
     def ask(sql, seconds=60):
         with contextlib.closing(open_readonly(project.locations.history)) as reading:
-            return console.query(reading, sql, rows=3, size=10_000, seconds=seconds)
+            return user_sql.limited_query(
+                reading, sql, max_rows=3, max_bytes=10_000, timeout_s=seconds
+            )
 
     assert ask("SELECT 1 AS a") == (["a"], [(1,)], False)
     assert ask(COUNTING.format("i")) == (["i"], [(1,), (2,), (3,)], True)

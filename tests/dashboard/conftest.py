@@ -6,7 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from ngnd.dashboard.site import Site
 from tests.support import histories, need
-from tests.support.dashboard import Visitor, serving
+from tests.support.dashboard import DashboardClient, serving
 
 QUIET = [
     "--disable-gpu",
@@ -35,8 +35,8 @@ def db(tmp_path):
 
 
 @pytest.fixture
-def visitor(db, tmp_path):
-    return Visitor(Site(str(tmp_path / "ngn.sqlite")))
+def dashboard(db, tmp_path):
+    return DashboardClient(Site(str(tmp_path / "ngn.sqlite")))
 
 
 @pytest.fixture(scope="module")
@@ -72,10 +72,10 @@ def tab(browser, servers):
     """A page that accepts confirmations, and fails its test on anything in the console."""
     context = browser.new_context()
     page = context.new_page()
-    page.complaints = []
-    page.on("console", lambda message: page.complaints.append(message.text))
-    page.on("pageerror", lambda error: page.complaints.append(str(error)))
+    page.console_errors = []
+    page.on("console", lambda message: page.console_errors.append(message.text))
+    page.on("pageerror", lambda error: page.console_errors.append(str(error)))
     page.on("dialog", lambda dialog: dialog.accept())
     yield page
     context.close()
-    assert page.complaints == []
+    assert page.console_errors == []

@@ -52,7 +52,7 @@ def test_every_page_loads_and_fits(tab, open_ui, busy_history, scheme, width):
         "runs/2999",
     ):
         assert tab.goto(root + page).ok
-        expect(tab.locator("[data-dig]")).to_have_count(0)
+        expect(tab.locator("[data-auto-load]")).to_have_count(0)
         assert fits(tab), page
     assert all(url.startswith(root) for url in asked[1:])
 
@@ -80,7 +80,7 @@ def test_marks_lead_to_runs_and_searches_go_on(tab, open_ui, busy_history):
     follow(tab, "Logs", "body > header")
     tab.keyboard.press("/")
     tab.keyboard.type("STARTING: renew\n")
-    expect(tab.locator("#onward")).to_contain_text("the start of the history")
+    expect(tab.locator("#pagination")).to_contain_text("the start of the history")
     sql = "SELECT count(*) FROM task_runs WHERE task = 'renew-certs'"
     expect(tab.locator("mark")).to_have_count(
         sqlite3.connect(busy_history).execute(sql).fetchone()[0]
@@ -213,7 +213,7 @@ def test_markup_is_text_and_any_key_has_its_pages(tab, open_ui, project):
         tab.goto(f"{root}runs/{done['id']}")
         expect(tab.locator("[data-rows] .state")).to_have_text(["failure", "success"])
         expect(tab.locator("#output")).to_contain_text(MARKUP)
-        expect(tab.locator("#returned")).to_contain_text(json.dumps(MARKUP))
+        expect(tab.locator("#run-result")).to_contain_text(json.dumps(MARKUP))
         is_inert()
         follow(tab, key)
         for name in TASK_TABS:
@@ -238,7 +238,7 @@ def test_the_editor_runs_code_as_a_limited_run(tab, open_ui, project):
     open_ui("--root", project.root, "--live", url)
     follow(tab, "Editor", "body > header")
     press(tab, "Run")
-    expect(tab.locator("#returned")).to_contain_text('"total": 499999500000')
+    expect(tab.locator("#run-result")).to_contain_text('"total": 499999500000')
 
     run("def task(ctx:\n")
     expect(tab.get_by_role("alert")).to_contain_text(re.compile(r":1\b"))

@@ -28,7 +28,7 @@ def test_it_listens_on_loopback_only_and_leaves_the_history_as_it_was(busy_histo
     assert busy_history.read_bytes() == before
 
 
-def test_orders_go_only_to_the_scheduler_that_writes_the_history_shown(project, busy_history):
+def test_requests_go_only_to_the_scheduler_that_writes_the_history_shown(project, busy_history):
     project.start()
     copy = shutil.copy(busy_history, project.root / "copy.sqlite")
     with serving("--root", project.root, "--db", copy) as (link, _):

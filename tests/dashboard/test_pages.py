@@ -7,12 +7,13 @@ import time
 
 import pytest
 
+from ngnd.api import summaries
+from ngnd.api.history import History
 from ngnd.core import locations
 from ngnd.dashboard import console, versions
 from ngnd.dashboard.site import Site
-from ngnd.store import insights
 from tests.support import histories
-from tests.support.dashboard import Visitor, text_of
+from tests.support.dashboard import DashboardClient, text_of
 from tests.support.histories import HOUR, MINUTE, insert
 
 NOW = time.time_ns() // 1_000_000
@@ -46,34 +47,34 @@ def listed_runs(pages):
 
 def test_before_there_is_a_history_pages_are_empty_and_no_file_is_made(tmp_path):
     project = locations.project(str(tmp_path))
-    visitor = Visitor(Site(project.history, project))
-    assert "No tasks yet" in visitor.page("")
-    assert "There are no runs" in visitor.page("runs")
+    dashboard = DashboardClient(Site(project.history, project))
+    assert "No tasks yet" in dashboard.page("")
+    assert "There are no runs" in dashboard.page("runs")
     assert not list(tmp_path.iterdir())
     histories.build(project.history, runs=200)
-    assert "The scheduler is not running" in text_of(visitor.page(""))
+    assert "The scheduler is not running" in text_of(dashboard.page(""))
 
 
 def test_the_overview_says_why_a_task_is_failing(busy_history):
-    said = text_of(Visitor(Site(str(busy_history))).page(""))
+    said = text_of(DashboardClient(Site(str(busy_history))).page(""))
     assert re.search("failing backup exited with code 1 pg_dump: .* No space left", said)
 
 
-def test_rates_and_percentiles_are_of_the_latest_finished_runs(db, visitor):
+def test_rates_and_percentiles_are_of_the_latest_finished_runs(db, dashboard):
     add_task(db)
     add_run(db, took=99 * HOUR)
     for second in range(1, 51):
         add_run(db, status="failure" if second % 25 == 0 else "success", took=second * 1000)
         add_run(db, status="skipped", took=0)
-    said = text_of(visitor.page("task", key="job"))
+    said = text_of(dashboard.page("task", key="job"))
     assert "Success rate 96% last 50 runs Median 25s duration p95 48s" in said
 
 
 @pytest.mark.parametrize("timeout", ["20s", 20_000, "20000"])
-def test_plots_show_limits(db, visitor, timeout):
+def test_plots_show_limits(db, dashboard, timeout):
     add_task(db, timeout=timeout, limits={"memory": "1G", "cpu": "50%"})
     add_run(db, took=10_000, cpu_ms=4000, memory_peak=10 << 20)
-    page = visitor.page("task", key="job")
+    page = dashboard.page("task", key="job")
     for words in ("10s · limit 20s", "40% · limit 50%", "10M · limit 1G"):
         assert words in page
     assert page.count('class="limit"') == 2  # 1G is off the scale of 10M
@@ -94,13 +95,15 @@ def test_the_timeline_puts_each_outcome_in_its_cell(db, seed):
             return "b" if "success" in seen else "f"
         return "s" if "success" in seen else "k" if seen else "-"
 
-    edges = insights.id_edges(db, [NOW + cell * MINUTE for cell in range(41)])
+    edges = summaries.id_boundaries(History(db), [NOW + cell * MINUTE for cell in range(41)])
     for key in "ab":
-        assert insights.outcomes(db, key, edges) == "".join(map(letter, cells[key]))
+        assert summaries.outcome_letters(History(db), key, edges) == "".join(
+            map(letter, cells[key])
+        )
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_going_on_finds_every_match_once(db, visitor, seed):
+def test_paging_finds_every_match_once(db, dashboard, seed):
     chance = random.Random(seed)
     db.execute("BEGIN")
     runs, lines = [], []
@@ -116,37 +119,39 @@ def test_going_on_finds_every_match_once(db, visitor, seed):
         lines += [(task, value[5:]) for value in values if value != "fine"]
     db.execute("COMMIT")
     for task in ("", "a"):
-        found = listed_runs(visitor.pages("runs", q="échec", task=task))
+        found = listed_runs(dashboard.pages("runs", q="échec", task=task))
         assert found == [run for key, run in runs[::-1] if task in key]
-        found = re.findall(r"</mark>([-\d]+)", "".join(visitor.pages("logs", q="échec", task=task)))
+        found = re.findall(
+            r"</mark>([-\d]+)", "".join(dashboard.pages("logs", q="échec", task=task))
+        )
         assert found == [line for key, line in lines[::-1] if task in key]
 
 
 def test_a_search_that_stops_early_says_how_far_it_looked(busy_history):
-    first, last = Visitor(Site(str(busy_history))).pages("logs", q="no such words")
+    first, last = DashboardClient(Site(str(busy_history))).pages("logs", q="no such words")
     assert re.search(r"Looked back to \d{4}-.* Look further back", text_of(first))
     assert "Looked back to the start" in last
 
 
-def test_filters(db, visitor):
+def test_filters(db, dashboard):
     early = add_run(db, at=NOW - 3 * HOUR)
     failed = add_run(db, status="failure")
     add_logs(db, early, ["calm"])
     add_logs(db, failed, ["upset"], "error", "stderr")
     until = time.strftime("%Y-%m-%dT%H:%M", time.localtime((NOW - 3 * HOUR) / 1000))
-    assert listed_runs(visitor.pages("runs", until=until)) == [early]
-    assert listed_runs(visitor.pages("runs", status="failure")) == [failed]
-    assert listed_runs(visitor.pages("logs", status="error")) == [failed]
-    assert listed_runs(visitor.pages("logs", stream="stdout")) == [early]
+    assert listed_runs(dashboard.pages("runs", until=until)) == [early]
+    assert listed_runs(dashboard.pages("runs", status="failure")) == [failed]
+    assert listed_runs(dashboard.pages("logs", status="error")) == [failed]
+    assert listed_runs(dashboard.pages("logs", stream="stdout")) == [early]
 
 
-def test_tasks_are_paged_and_searched_for_plain_text(db, visitor):
+def test_tasks_are_paged_and_searched_for_plain_text(db, dashboard):
     keys = sorted([f"task-{n}" for n in range(120)] + ["a*b", "a[b]", "a^b%", "Größe", "a?b"])
     for key in keys:
         add_task(db, key)
 
     def found(**args):
-        return re.findall(r'class="key"[^>]*>([^<]+)', "".join(visitor.pages("tasks", **args)))
+        return re.findall(r'class="key"[^>]*>([^<]+)', "".join(dashboard.pages("tasks", **args)))
 
     assert found() == keys
     for text, key in {
@@ -159,41 +164,41 @@ def test_tasks_are_paged_and_searched_for_plain_text(db, visitor):
         assert found(q=text) == [key]
 
 
-def test_huge_output_is_shown_in_stretches_and_can_be_had_whole(db, visitor):
+def test_huge_output_is_shown_in_pages_and_can_be_downloaded(db, dashboard):
     run = add_run(db)
     values = [f"row-{seq}-" + "x" * 30_000 for seq in range(150)]
     add_logs(db, run, values)
-    tail = visitor.page(f"runs/{run}")
+    tail = dashboard.page(f"runs/{run}")
     assert len(tail) < 200_000
     assert "row-149-" in tail
-    assert "row-70-" in visitor.page(f"runs/{run}", at=70)
+    assert "row-70-" in dashboard.page(f"runs/{run}", at=70)
     seen, after = [], -1
-    while rows := re.findall(r"row-(\d+)-", visitor.page(f"runs/{run}/output", after=after)):
+    while rows := re.findall(r"row-(\d+)-", dashboard.page(f"runs/{run}/output", after=after)):
         seen += map(int, rows)
         after = seen[-1]
     assert seen == list(range(150))
-    assert visitor.page(f"runs/{run}/output.txt") == "\n".join(values) + "\n"
-    assert len(visitor.page("logs")) < 100_000
+    assert dashboard.page(f"runs/{run}/output.txt") == "\n".join(values) + "\n"
+    assert len(dashboard.page("logs")) < 100_000
 
 
 @pytest.mark.parametrize(
     "result", ['"\\ud800"', "[" * 5000 + "]" * 5000, "{", "1" * 10**6], ids=lambda text: text[:8]
 )
-def test_any_result_can_be_shown(db, visitor, result):
+def test_any_result_can_be_shown(db, dashboard, result):
     run = add_run(db, result=result)
-    assert len(visitor.page(f"runs/{run}")) < 100_000
-    assert visitor.page(f"runs/{run}/result.json") == result
+    assert len(dashboard.page(f"runs/{run}")) < 100_000
+    assert dashboard.page(f"runs/{run}/result.json") == result
 
 
-def test_versions_are_compared(db, visitor):
+def test_versions_are_compared(db, dashboard):
     first = add_task(db, code="a = 1\nb = 2\n", timeout="1m")
     add_task(db, code="a = 1\nb = 3\n", timeout="1m")
     other = add_task(db, "other")
-    said = text_of(visitor.page("task/versions", key="job"))
+    said = text_of(dashboard.page("task/versions", key="job"))
     assert "a = 1 - b = 2 + b = 3" in said
     assert "Changes to the definition" not in said
-    assert "earliest version" in visitor.page("task/versions", key="job", id=first)
-    assert visitor.get("task/versions", key="job", id=other).status_code == 404
+    assert "earliest version" in dashboard.page("task/versions", key="job", id=first)
+    assert dashboard.get("task/versions", key="job", id=other).status_code == 404
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -234,14 +239,14 @@ def test_a_difference_leads_from_the_old_to_the_new(seed):
         ),
     ],
 )
-def test_the_console_only_reads_and_only_so_much(visitor, sql, answer):
-    assert answer in text_of(visitor.page("sql", sql=sql))
+def test_the_console_only_reads_and_only_so_much(dashboard, sql, answer):
+    assert answer in text_of(dashboard.page("sql", sql=sql))
 
 
-def test_the_console_gives_up_on_an_endless_query(visitor, monkeypatch):
-    monkeypatch.setattr(console, "SECONDS", 0.1)
+def test_the_console_gives_up_on_an_endless_query(dashboard, monkeypatch):
+    monkeypatch.setattr(console, "TIMEOUT_S", 0.1)
     sql = "WITH n AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT count(*) FROM n"
-    assert "stopped after 0.1 seconds" in visitor.page("sql", sql=sql)
+    assert "stopped after 0.1 seconds" in dashboard.page("sql", sql=sql)
 
 
 @pytest.mark.parametrize(
@@ -258,43 +263,43 @@ def test_the_console_gives_up_on_an_endless_query(visitor, monkeypatch):
         ("live", 404, "--live"),
     ],
 )
-def test_a_bad_address_is_explained(visitor, path, code, words):
-    response = visitor.get(path)
+def test_a_bad_address_is_explained(dashboard, path, code, words):
+    response = dashboard.get(path)
     assert (response.status_code, words in response.text) == (code, True)
 
 
 def test_a_history_that_breaks_is_reported(tmp_path):
     (tmp_path / "broken").write_text("not a database " * 100)
-    response = Visitor(Site(str(tmp_path / "broken"))).get("")
+    response = DashboardClient(Site(str(tmp_path / "broken"))).get("")
     assert (response.status_code, "not a database" in response.text) == (503, True)
 
 
-def test_a_history_from_elsewhere_offers_no_actions(db, visitor):
+def test_a_history_from_elsewhere_offers_no_actions(db, dashboard):
     add_task(db)
-    assert 'method="post"' not in visitor.page("") + visitor.page("task", key="job")
-    assert visitor.post("trigger", task="job").status_code == 409
+    assert 'method="post"' not in dashboard.page("") + dashboard.page("task", key="job")
+    assert dashboard.post("trigger", task="job").status_code == 409
 
 
 def test_no_page_does_more_work_in_a_longer_history(tmp_path):
     steps = []
 
     class Counting(Site):
-        def open(self):
-            db = super().open()
-            db.set_progress_handler(lambda: steps.append(1), 50)
-            return db
+        def open_history(self):
+            history = super().open_history()
+            history.db.set_progress_handler(lambda: steps.append(1), 50)
+            return history
 
     def work(runs):
         path = tmp_path / f"{runs}.sqlite"
         histories.build(path, runs=runs, now=NOW)
-        visitor, costs = Visitor(Counting(str(path))), {}
+        dashboard, costs = DashboardClient(Counting(str(path))), {}
         for address in (
             *("", "tasks", "task?key=health", f"runs/{runs}"),
             *("runs", "runs?status=failure", "runs?task=health", "runs?q=absent"),
             *("logs", "logs?q=absent", "logs?task=health", "logs?task=health&q=absent"),
         ):
             steps.clear()
-            visitor.page(address)
+            dashboard.page(address)
             costs[address.replace(str(runs), "ID")] = len(steps)
         return costs
 

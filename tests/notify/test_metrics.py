@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from ngnd.api.history import History
+from ngnd.api.metrics import render
 from ngnd.core.locations import project as project_place
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.daemon import metrics_server
-from ngnd.store.metrics import render
 from tests.notify.receivers import reserve
 from tests.support import histories, need, wait_for
 
@@ -57,7 +58,7 @@ def db(tmp_path):
 
 
 def test_values(db):
-    got = samples(render(db, 50, up=True, health_errors=0))
+    got = samples(render(History(db), 50, up=True, health_errors=0))
     expected = {
         "ngn_up": 1,
         "ngn_tasks": 2,
@@ -80,7 +81,7 @@ def test_values(db):
 
 def test_they_outlast_retention(db):
     db.execute("DELETE FROM task_runs")
-    got = samples(render(db, 200, up=False, health_errors=0))
+    got = samples(render(History(db), 200, up=False, health_errors=0))
     assert got['ngn_task_runs_total{task="backup",status="success"}'] == 1
     assert got['ngn_task_last_duration_seconds{task="backup"}'] == 1.5
     assert got['ngn_task_paused{task="backup"}'] == got["ngn_up"] == 0
@@ -92,14 +93,14 @@ def test_the_work_does_not_grow_with_the_history(tmp_path):
         counted = []
         with contextlib.closing(histories.create(tmp_path / str(runs))) as db:
             db.set_progress_handler(lambda: counted.append(1), 100)
-            render(db, 0, up=True, health_errors=0)
+            render(History(db), 0, up=True, health_errors=0)
         return len(counted)
 
     assert steps(4000) < 1.5 * steps(400)
 
 
 def test_promtool_accepts_the_metrics_and_the_rules_fire_on_them(db, tmp_path):
-    text = render(db, 50, up=True, health_errors=1)
+    text = render(History(db), 50, up=True, health_errors=1)
     promtool("check", "metrics", input=text)
     promtool("check", "rules", RULES)
     series = [{"series": name, "values": f"{value}x1700"} for name, value in samples(text).items()]

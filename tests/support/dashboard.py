@@ -7,15 +7,15 @@ import subprocess
 
 from werkzeug.test import Client
 
-from ngnd.dashboard.app import create
+from ngnd.dashboard.app import create_app
 from tests.support.project import BIN
 
 
-class Visitor:
+class DashboardClient:
     """A client that has followed the start-up link."""
 
     def __init__(self, site):
-        self.app = create(site)
+        self.app = create_app(site)
         self.client = Client(self.app)
         self.root = self.client.get(f"/?token={self.app.token}").headers["Location"]
 

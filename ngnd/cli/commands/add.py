@@ -6,7 +6,7 @@ import argparse
 import os
 
 from ngnd.cli.commands.init import write_new
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import clean, remark
 from ngnd.core.definitions.keys import check_key
 from ngnd.core.definitions.values import line
@@ -47,17 +47,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    reader.require_project()
+    context = CommandContext(args.root)
+    context.require_project()
     key, extension = _key_and_extension(args.name)
-    stem = os.path.join(reader.locations.definitions, key)
+    stem = os.path.join(context.locations.definitions, key)
     for taken in (stem + other for other in TEMPLATES):
         if os.path.lexists(taken):
             raise RefusedError(f"{os.path.relpath(taken)} is already there; choose another name")
     os.makedirs(os.path.dirname(stem), 0o755, exist_ok=True)
     write_new(stem + extension, TEMPLATES[extension])
     print(clean(f"created {os.path.relpath(stem + extension)}"))
-    remark(f"Try it: {reader.command('run:once', key)}")
+    remark(f"Try it: {context.command('run:once', key)}")
     return 0
 
 

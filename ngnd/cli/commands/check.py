@@ -9,9 +9,10 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from ngnd.api.definitions import task_row
 from ngnd.cli import scheduler
-from ngnd.cli.defined import as_row, read_definitions
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
+from ngnd.cli.current_tasks import read_definitions
 from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, remark
 from ngnd.core import words
@@ -32,10 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     gc.disable()  # there may be very many tasks, and they hold no reference cycles
-    reader = Reader(args.root)
-    found, problems = read_definitions(reader.locations, args.paths)
-    refused = _refused_here(reader, found)
-    if not (args.paths or reader.locations.root):
+    context = CommandContext(args.root)
+    found, problems = read_definitions(context.locations, args.paths)
+    refused = _refused_here(context, found)
+    if not (args.paths or context.locations.root):
         # The service's own tasks must run here. Others may be for another host, so only warn.
         problems += refused.values()
         found, refused = [task for task in found if task.key not in refused], {}
@@ -45,10 +46,10 @@ def run(args: argparse.Namespace) -> int:
     ]
     warnings += _missing_paths(found)
     if not args.paths:
-        warnings += _unread_files(reader.locations.definitions)
+        warnings += _unread_files(context.locations.definitions)
     for warning in warnings:
         remark(f"warning: {warning}")
-    tasks = [as_row(task, reader.now) for task in found]
+    tasks = [task_row(task, context.now) for task in found]
     if args.json:
         print_json({"tasks": tasks, "errors": [problem._asdict() for problem in problems]})
         return 1 if problems else 0
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
             (
                 task["key"],
                 schedule(task["schedule"], task["timezone"]),
-                words.relative(task["next_at"], reader.now) if task["enabled"] else "disabled",
+                words.relative(task["next_at"], context.now) if task["enabled"] else "disabled",
             )
             for task in tasks
         ]
@@ -68,19 +69,19 @@ def run(args: argparse.Namespace) -> int:
     errors = words.count(len(problems), "error") if problems else "no errors"
     remark(f"{words.count(len(tasks), 'valid task')}, {errors}")
     if not args.paths:
-        scheduler.remark_if_not_reloaded(reader)
+        scheduler.warn_if_settings_not_reloaded(context)
     return 1 if problems else 0
 
 
-def _refused_here(reader: Reader, tasks: Sequence[Task]) -> dict[str, Problem]:
+def _refused_here(context: CommandContext, tasks: Sequence[Task]) -> dict[str, Problem]:
     """The tasks that ask for more than this host can enforce."""
     minimal_host = HostCapabilities(None, None, frozenset())
     demanding = [task for task in tasks if minimal_host.veto(task)]
-    if not demanding or (reader.locations.root is None and os.getuid() != 0):
+    if not demanding or (context.locations.root is None and os.getuid() != 0):
         return {}  # only root can probe the service's scopes
     refused = {}
     with contextlib.suppress(RefusedError):
-        host = probe_host(load_settings(reader.locations, only="executor").executor)
+        host = probe_host(load_settings(context.locations, only="executor").executor)
         for task in demanding:
             if reason := host.veto(task):
                 field, _, message = reason.partition(": ")

@@ -6,18 +6,18 @@ import argparse
 import os
 from collections.abc import Iterator
 
+from ngnd.api.definitions import is_problem_of
+from ngnd.api.history import Row, definition_fields
 from ngnd.cli import times
-from ngnd.cli.defined import Defined, concerns, remark_if_last_good
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
+from ngnd.cli.current_tasks import CurrentTasks, warn_if_edit_rejected
 from ngnd.cli.table import Cell, print_facts, print_heading, print_table, wrap
 from ngnd.cli.terminal import add_json_flag, one_line, paint, print_json
 from ngnd.core import words
 from ngnd.core.definitions.fields import FIELDS
 from ngnd.core.locations import SERVICE_DEFINITIONS_DB, SERVICE_USER
-from ngnd.store import queries
-from ngnd.store.queries import Row
 
-DEFAULT = "default"
+DEFAULT_ORIGIN = "default"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,42 +26,42 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    defined = Defined(reader)
-    task = defined.get(args.task)
-    version = None if "shown" in task else queries.version(reader.db, task["version_id"])
-    given = queries.definition(version["definition"] if version else task.pop("shown", "{}"))
+    context = CommandContext(args.root)
+    tasks = CurrentTasks(context)
+    task = tasks.get(args.task)
+    version = None if "definition" in task else context.history.version(task["version_id"])
+    given = definition_fields(version["definition"] if version else task.pop("definition", "{}"))
     fields = {row["field"]: {"value": row["value"], "origin": row["origin"]} for row in given}
-    for name, value in _defaults(reader, task, fields).items():
-        fields.setdefault(name, {"value": value, "origin": DEFAULT})
-    pause = defined.pause_of(task["key"])
-    problems = [problem for problem in defined.problems if concerns(problem, task)]
+    for name, value in _defaults(context, task, fields).items():
+        fields.setdefault(name, {"value": value, "origin": DEFAULT_ORIGIN})
+    pause = tasks.pause_of(task["key"])
+    problems = [problem for problem in tasks.problems if is_problem_of(problem, task)]
     if args.json:
         errors = [problem._asdict() for problem in problems]
         facts = {"enabled": bool(task["enabled"]), "pause": pause, "errors": errors}
         print_json(task | facts | {"fields": fields})
     else:
         print(paint(one_line(task["key"]), "bold"))
-        print_facts(_standing(task, pause, reader.now), indent="  ")
+        print_facts(_task_facts(task, pause, context.now), indent="  ")
         _print_fields(fields, os.path.dirname(task["file"] or ""))
-        defined.remark_if_down()
-    remark_if_last_good(task, problems)
+        tasks.warn_if_scheduler_down()
+    warn_if_edit_rejected(task, problems)
     return 0
 
 
-def _defaults(reader: Reader, task: Row, given: Row) -> dict[str, str]:
+def _defaults(context: CommandContext, task: Row, given: Row) -> dict[str, str]:
     """The defaults that bear on this task, with those that depend on it worked out."""
     values = {name: field.default for name, field in FIELDS.items() if field.default}
     target = given["target"]["value"] if "target" in given else {}
-    brief = str(target.get("type")).lower() in ("api", "handler")
-    root = reader.locations.root
+    has_short_timeout = str(target.get("type")).lower() in ("api", "handler")
+    root = context.locations.root
     values |= {
         "key": task["key"],
-        "timeout": "30s" if brief else "24h",
+        "timeout": "30s" if has_short_timeout else "24h",
         "user": "whoever starts the scheduler" if root else SERVICE_USER,
         "cwd": root or "the user's home, or /",
     }
-    if not root and task["source"] not in (reader.locations.definitions, SERVICE_DEFINITIONS_DB):
+    if not root and task["source"] not in (context.locations.definitions, SERVICE_DEFINITIONS_DB):
         values["user"] = f"the first of its source's users, or {SERVICE_USER}"
     texts = [given[name]["value"] for name in ("command", "condition") if name in given]
     if not any(isinstance(text, str) for text in texts):
@@ -71,7 +71,7 @@ def _defaults(reader: Reader, task: Row, given: Row) -> dict[str, str]:
     return values
 
 
-def _standing(task: Row, pause: Row | None, now: int) -> Iterator[tuple[str, str]]:
+def _task_facts(task: Row, pause: Row | None, now: int) -> Iterator[tuple[str, str]]:
     yield "About", task["description"]
     yield "Defined in", words.place(task)
     yield "Fires", words.schedule(task["schedule"], task["timezone"])
@@ -95,7 +95,7 @@ def _print_fields(fields: Row, folder: str) -> None:
     origins = {
         name: field["origin"].removeprefix(f"{folder}/")
         for name, field in fields.items()
-        if field["origin"] != DEFAULT
+        if field["origin"] != DEFAULT_ORIGIN
     }
     margin = sum(max(map(len, column), default=0) + 3 for column in (origins, origins.values()))
     rows: list[list[Cell]] = []
@@ -106,6 +106,10 @@ def _print_fields(fields: Row, folder: str) -> None:
     print_table([], rows, indent="  ")
     print_heading("By default")
     print_facts(
-        ((name, field["value"]) for name, field in fields.items() if field["origin"] == DEFAULT),
+        (
+            (name, field["value"])
+            for name, field in fields.items()
+            if field["origin"] == DEFAULT_ORIGIN
+        ),
         indent="  ",
     )

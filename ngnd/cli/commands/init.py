@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from ngnd.cli import arguments
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import clean, remark
 from ngnd.core.locations import Locations, project
 from ngnd.core.problem import RefusedError
@@ -60,9 +60,9 @@ def run(args: argparse.Namespace) -> int:
         Path(file).touch(0o600)
         _announce("created", file)
     _update_gitignore(root, settings.db_path, settings.env_file or "")
-    reader = Reader(args.root)
-    remark(f"\nAdd a task:   {reader.command('add', 'hello')}")
-    remark(f"Schedule it:  {reader.command('run')}")
+    context = CommandContext(args.root)
+    remark(f"\nAdd a task:   {context.command('add', 'hello')}")
+    remark(f"Schedule it:  {context.command('run')}")
     return 0
 
 

@@ -8,17 +8,18 @@ import time
 from collections.abc import Iterable
 from functools import partial
 
+from ngnd.api.history import Row
 from ngnd.cli import arguments, output, times
-from ngnd.cli.history import Reader, run_id
+from ngnd.cli.context import CommandContext, parse_run_id
 from ngnd.cli.terminal import add_json_flag, print_json, remark
-from ngnd.store import queries
-from ngnd.store.queries import Row
 
-_RECENT = 100  # more runs than one task starts between two looks
+_RECENT_RUNS = 100  # more runs than one task starts between two polls
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("which", metavar="TASK|RUN", help="a run's id, or a task for its latest")
+    parser.add_argument(
+        "task_or_run", metavar="TASK|RUN", help="a run's id, or a task for its latest"
+    )
     parser.add_argument(
         "-f", "--follow", action="store_true", help="go on as it comes; for a task, run after run"
     )
@@ -30,36 +31,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    found = reader.find_run(args.which)
-    task = args.which if run_id(args.which) is None else None
+    context = CommandContext(args.root)
+    found = context.find_run(args.task_or_run)
+    task = args.task_or_run if parse_run_id(args.task_or_run) is None else None
     if found is None:
-        remark(f"{args.which} has not run yet")
+        remark(f"{args.task_or_run} has not run yet")
     elif task:
-        remark(f"run {found['id']}, {times.moment(_when(found), reader.now)}")
+        remark(f"run {found['id']}, {times.moment(_start_time(found), context.now)}")
     if args.follow:
-        _follow(reader, args, found, task)
+        _follow(context, args, found, task)
         return 0
-    rows = _so_far(reader, found, args.lines) if found else []
+    rows = _logged_rows(context, found, args.lines) if found else []
     if args.json:
         print_json(list(rows))
         return 0
     output.print_rows(rows, stamped=args.times)
-    if found and not queries.logs(reader.db, found["id"], limit=1):
+    if found and not context.history.logs(found["id"], limit=1):
         remark(f"no output; {output.summary(found)}")
     elif found and found["status"] != "success":
         remark(output.summary(found))
     return 0
 
 
-def _when(run: Row) -> int:
+def _start_time(run: Row) -> int:
     return int(run["started_at"] or run["scheduled_for"])
 
 
-def _so_far(reader: Reader, run: Row, lines: int | None) -> Iterable[Row]:
+def _logged_rows(context: CommandContext, run: Row, lines: int | None) -> Iterable[Row]:
     if lines is None:
-        return output.read_all(reader.db, run["id"])
-    return queries.log_tail(reader.db, run["id"], lines)
+        return context.history.iter_logs(run["id"])
+    return context.history.log_tail(run["id"], lines)
 
 
 def _print_json_lines(rows: Iterable[Row]) -> None:
@@ -67,29 +68,31 @@ def _print_json_lines(rows: Iterable[Row]) -> None:
         print(json.dumps(row))
 
 
-def _follow(reader: Reader, args: argparse.Namespace, first: Row | None, task: str | None) -> None:
-    db = reader.db
+def _follow(
+    context: CommandContext, args: argparse.Namespace, first: Row | None, task: str | None
+) -> None:
+    history = context.history
     emit = _print_json_lines if args.json else partial(output.print_rows, stamped=args.times)
-    follower = output.Follower(db, emit)
-    recent = queries.runs(db, task=task, limit=_RECENT) if task else []
-    # Rows up to the first that are over by now are the past; all others are to be shown.
+    follower = output.LogFollower(history, emit)
+    recent = history.runs(task=task, limit=_RECENT_RUNS) if task else []
+    # Runs that are older than `first` and have ended are not shown; all others are.
     newest = first["id"] if first else 0
     seen = {run["id"] for run in recent if run["id"] <= newest and run["ended_at"]}
     if first:
         seen.add(first["id"])
-        tail = [] if args.lines is None else queries.log_tail(db, first["id"], args.lines or 1)
+        tail = [] if args.lines is None else history.log_tail(first["id"], args.lines or 1)
         emit(tail if args.lines else [])
         follower.watch(first["id"], tail[-1]["seq"] if tail else -1)
-    if not reader.scheduler_is_alive():
+    if not context.scheduler_is_alive():
         remark("the scheduler is not running, so nothing new will show until it is")
     while True:
         for ended in follower.poll():
             remark(output.summary(ended))
         if not (task or follower.watched):
             return
-        time.sleep(output.POLL)
+        time.sleep(output.POLL_INTERVAL_S)
         if task:
-            recent = queries.runs(db, task=task, limit=_RECENT)
+            recent = history.runs(task=task, limit=_RECENT_RUNS)
             for run in reversed(recent):
                 if run["id"] not in seen:
                     follower.watch(run["id"])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ngnd.cli import scheduler
-from ngnd.cli.history import Reader
+from ngnd.api.metrics import collect, render
+from ngnd.api.status import scheduler_state
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import add_json_flag, print_json
-from ngnd.store.metrics import collect, render
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,14 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    state = scheduler.state(reader)
-    db = reader.db if reader.has_history else None
+    context = CommandContext(args.root)
+    state = scheduler_state(context.locations, context.history_or_none)
+    history = context.history_or_none()
     up, health_errors = not state.fault, len(state.health_errors)
     if args.json:
-        families = collect(db, reader.now, up=up, health_errors=health_errors)
+        families = collect(history, context.now, up=up, health_errors=health_errors)
         print_json({name: value for name, _, value in families})
     else:
-        text = render(db, reader.now, up=up, health_errors=health_errors)
+        text = render(history, context.now, up=up, health_errors=health_errors)
         sys.stdout.buffer.write(text.encode())  # the format is UTF-8, whatever the locale
     return 0

@@ -8,16 +8,15 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
 from itertools import islice
 
+from ngnd.api.history import Row
 from ngnd.cli import arguments, times
-from ngnd.cli.defined import Defined
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
+from ngnd.cli.current_tasks import CurrentTasks
 from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, remark
 from ngnd.core import words
 from ngnd.core.cron.expression import parse_cron
 from ngnd.core.triggers.registry import calendar_from_label
-from ngnd.store import queries
-from ngnd.store.queries import Row
 
 _MAX_COUNT = 100_000
 
@@ -48,11 +47,11 @@ def run(args: argparse.Namespace) -> int:
         args.misuse(f"--count is at most {_MAX_COUNT:,}")
     now = times.now()
     if args.cron is None:
-        reader = Reader(args.root)
-        defined = Defined(reader)
-        fires = _fires_of_tasks(reader, defined, args)
+        context = CommandContext(args.root)
+        defined = CurrentTasks(context)
+        fires = _fires_of_tasks(context, defined, args)
         if fires and not args.json:
-            defined.remark_if_down()
+            defined.warn_if_scheduler_down()
     else:
         cron = parse_cron(args.cron, args.timezone or "UTC")
         task = {"key": "", "schedule": cron.expression, "timezone": cron.timezone, "next_at": None}
@@ -66,23 +65,24 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _fires_of_tasks(reader: Reader, defined: Defined, args: argparse.Namespace) -> list[Fire]:
+def _fires_of_tasks(
+    context: CommandContext, defined: CurrentTasks, args: argparse.Namespace
+) -> list[Fire]:
     resuming = {pause["task"] for pause in defined.pauses if pause["until"]}
     if args.task is not None:
         tasks = [defined.get(args.task)]
-        _describe_task(tasks[0], defined.pause_of(args.task), reader.now)
-    elif defined.live and not args.after and "*" not in resuming:
+        _describe_task(tasks[0], defined.pause_of(args.task), context.now)
+    elif defined.from_scheduler and not args.after and "*" not in resuming:
         # Only the tasks that are due first matter, and those whose pause may end before them.
-        tasks = queries.upcoming(reader.db, reader.now, args.count)
+        tasks = context.history.upcoming(context.now, args.count)
         resuming -= {task["key"] for task in tasks}
-        tasks += [
-            row for key in resuming if (row := queries.task(reader.db, key)) and row["defined"]
-        ]
+        tasks += [row for key in resuming if (row := context.history.task(key)) and row["defined"]]
     else:
-        tasks = defined.all("key, enabled, schedule, timezone, next_at")
+        names = ("key", "enabled", "schedule", "timezone", "next_at")
+        tasks = [dict(zip(names, values, strict=True)) for values in defined.values(names)]
     streams = []
     for task in tasks:
-        start = _start_ms(args.after, task["timezone"] if args.task else "UTC", reader.now)
+        start = _start_ms(args.after, task["timezone"] if args.task else "UTC", context.now)
         pause = defined.pause_of(task["key"])
         if task["enabled"] and (pause is None or pause["until"]):
             streams.append(_fires(task, max(start, pause["until"] - 1) if pause else start))

@@ -6,7 +6,7 @@ import argparse
 import os
 
 from ngnd.cli import scheduler
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import clean
 from ngnd.core.channels import find_channel
 from ngnd.core.problem import RefusedError
@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    locations = reader.locations
+    context = CommandContext(args.root)
+    locations = context.locations
     channel = find_channel(args.channel, load_settings(locations).channels)
     alert = Writer(os.uname().nodename, locations.root).alert(
         "test", "a trial alert", "someone ran ngn notify-test; nothing is wrong"
@@ -32,5 +32,5 @@ def run(args: argparse.Namespace) -> int:
     except UndeliveredError as error:
         raise RefusedError(f"cannot deliver to {args.channel}: {error}") from None
     print(clean(f"{args.channel} accepted the alert"))
-    scheduler.remark_if_not_reloaded(reader)
+    scheduler.warn_if_settings_not_reloaded(context)
     return 0

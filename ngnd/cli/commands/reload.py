@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 
+from ngnd.api.messages import ReloadRequest
 from ngnd.cli import scheduler
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import add_json_flag, print_json, remark
 from ngnd.core import words
-from ngnd.core.problem import Problem
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reply = scheduler.ask(Reader(args.root), "reload", allow_empty=args.allow_empty)
-    problems = [Problem(*fields) for fields in reply["problems"]]
+    reply = scheduler.send(CommandContext(args.root), ReloadRequest(allow_empty=args.allow_empty))
+    problems = reply.problems
     if args.json:
-        print_json({"tasks": reply["tasks"], "errors": [each._asdict() for each in problems]})
+        print_json({"tasks": reply.task_count, "errors": [each._asdict() for each in problems]})
     else:
         for problem in problems:
             remark(str(problem))
         errors = f", {words.count(len(problems), 'error')}" if problems else ""
-        print(f"reloaded: {words.count(reply['tasks'], 'task')}{errors}")
+        print(f"reloaded: {words.count(reply.task_count, 'task')}{errors}")
     return 1 if problems else 0

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable, Sequence
 
-from ngnd.cli.history import Reader
+from ngnd.api.history import Row
+from ngnd.cli.context import CommandContext
 from ngnd.cli.live_lines import LiveLines
 from ngnd.cli.terminal import remark
 from ngnd.core import words
@@ -13,7 +14,6 @@ from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.scheduler.selection import task_matcher
 from ngnd.sources.settings_file import load_settings
-from ngnd.store.queries import Row
 
 _EXECUTOR_NOTES = {
     "scope": "each run gets a systemd scope",
@@ -30,8 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    root = reader.require_project()
+    context = CommandContext(args.root)
+    root = context.require_project()
 
     def headline(tasks: list[Task]) -> str:
         chosen = filter(task_matcher(args.match, root), tasks) if args.match else tasks
@@ -39,10 +39,12 @@ def run(args: argparse.Namespace) -> int:
         text = f"Scheduling {words.count(number, 'task')} in {root}"
         if args.match:
             return f"{text}, matching {args.match}"
-        return text if tasks else f"{text}; add one with: {reader.command('add', 'hello')}"
+        return text if tasks else f"{text}; add one with: {context.command('add', 'hello')}"
 
-    ui = reader.command("ui", "--live")
-    return foreground(load_settings(reader.locations), headline, schedule=args.match or True, ui=ui)
+    ui = context.command("ui", "--live")
+    return foreground(
+        load_settings(context.locations), headline, schedule=args.match or True, ui=ui
+    )
 
 
 def foreground(

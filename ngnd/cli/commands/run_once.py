@@ -11,18 +11,25 @@ import tempfile
 import time
 from functools import partial
 
+from ngnd.api.client import DaemonDownError
+from ngnd.api.definitions import is_problem_of
+from ngnd.api.history import Row
+from ngnd.api.messages import (
+    KillRequest,
+    MatchRequest,
+    ReloadRequest,
+    StatusRequest,
+    TriggerRequest,
+)
+from ngnd.api.wire import ControlRequest, ReplyT
 from ngnd.cli import scheduler
-from ngnd.cli.defined import concerns
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import add_json_flag, print_json, remark
-from ngnd.cli.watch import Watch, failed
+from ngnd.cli.watch import RunWatcher, fire_failed
 from ngnd.core.problem import Problem, RefusedError
-from ngnd.store import queries
-from ngnd.store.queries import Row
-from ngnd.system import control
 
-START_PATIENCE = 120  # seconds; a project may have many tasks to read
-RETRY_EVERY = 0.01
+START_TIMEOUT_S = 120  # a project may have many tasks to read
+CONNECT_RETRY_S = 0.01
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,55 +44,63 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
+    context = CommandContext(args.root)
     # Reloading first, a file that was saved a moment ago is the one that runs.
-    problems = [Problem(*fields) for fields in _ask(reader, "reload")["problems"]]
-    keys = _ask(reader, "match", pattern=args.pattern)["tasks"]
+    problems = _send(context, ReloadRequest()).problems
+    keys = _send(context, MatchRequest(pattern=args.pattern)).keys
     if not keys:
         for problem in problems:
             remark(str(problem))
         if problems:
             raise RefusedError(f"no valid task matches {args.pattern}")
-        raise reader.unknown_task(args.pattern, _ask(reader, "match", pattern="**")["tasks"])
-    _refuse_stale(reader, keys, problems)
-    ends = [_run_to_end(reader, key, quiet=args.json) for key in keys]
+        raise context.unknown_task_error(
+            args.pattern, _send(context, MatchRequest(pattern="**")).keys
+        )
+    _refuse_rejected_edits(context, keys, problems)
+    last_runs = [_run_to_end(context, key, quiet=args.json) for key in keys]
     if args.json:
-        print_json(ends)
-    return 1 if any(map(failed, ends)) else 0
+        print_json(last_runs)
+    return 1 if any(map(fire_failed, last_runs)) else 0
 
 
-def _refuse_stale(reader: Reader, keys: list[str], problems: list[Problem]) -> None:
+def _refuse_rejected_edits(
+    context: CommandContext, keys: list[str], problems: list[Problem]
+) -> None:
     """Someone who is trying out an edit must not be shown the last good version's success."""
-    for key in keys if problems else ():
-        task = (reader.has_history and queries.task(reader.db, key)) or {"key": key, "file": None}
-        if own := [str(problem) for problem in problems if concerns(problem, task)]:
+    if not problems:
+        return
+    history = context.history_or_none()
+    for key in keys:
+        task = (history.task(key) if history else None) or {"key": key, "file": None}
+        if own := [str(problem) for problem in problems if is_problem_of(problem, task)]:
             remark("\n".join(own))
             raise RefusedError(f"the latest edit to {key} is rejected, so nothing was run")
 
 
-def _run_to_end(reader: Reader, key: str, *, quiet: bool) -> Row:
-    ensure = partial(_ask, reader, "status")  # one that was started on demand may have left
-    watch = Watch(reader, quiet=quiet, revive=ensure if reader.locations.root else None)
-    ensure()
+def _run_to_end(context: CommandContext, key: str, *, quiet: bool) -> Row:
+    ensure_scheduler = partial(_send, context, StatusRequest())
+    start_scheduler = ensure_scheduler if context.locations.root else None
+    watcher = RunWatcher(context, quiet=quiet, start_scheduler=start_scheduler)
+    ensure_scheduler()  # one that was started on demand may have exited
     # A project passes on its caller's variables, but never to another user's jobs.
-    mine = reader.locations.root and os.stat(reader.locations.socket).st_uid == os.getuid()
+    same_user = context.locations.root and os.stat(context.locations.socket).st_uid == os.getuid()
+    env = dict(os.environ) if same_user else None
     try:
-        return watch.trigger(key, trigger="once", env=dict(os.environ) if mine else None)
+        return watcher.trigger(TriggerRequest(task=key, cause="once", env=env))
     except (KeyboardInterrupt, BrokenPipeError):
-        if watch.run_id:
+        if watcher.run_id:
             with contextlib.suppress(RefusedError):
-                scheduler.ask(reader, "kill", run=watch.run_id)
+                scheduler.send(context, KillRequest(run_id=watcher.run_id))
         raise
 
 
-def _ask(reader: Reader, op: str, **fields: object) -> Row:
-    """Ask the scheduler. A project that has none gets one that schedules nothing."""
-    request = {"op": op, **fields}
-    if reader.locations.root is None:
-        return scheduler.ask(reader, op, **fields)
-    with contextlib.suppress(control.DaemonDownError):
-        return control.ask(reader.locations.socket, request)
-    with tempfile.TemporaryFile() as said:
+def _send(context: CommandContext, request: ControlRequest[ReplyT]) -> ReplyT:
+    """Send a request. A project that has no scheduler gets one that schedules nothing."""
+    if context.locations.root is None:
+        return scheduler.send(context, request)
+    with contextlib.suppress(DaemonDownError):
+        return scheduler.client(context).send(request)
+    with tempfile.TemporaryFile() as stderr_file:
         # -P: a project's own files must not be imported in place of the scheduler's.
         child = subprocess.Popen(
             [
@@ -94,21 +109,21 @@ def _ask(reader: Reader, op: str, **fields: object) -> Row:
                 "-m",
                 "ngnd.cli.service",
                 "--root",
-                reader.locations.root,
+                context.locations.root,
                 "--on-demand",
             ],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            stderr=said,
+            stderr=stderr_file,
             start_new_session=True,
         )
-        deadline = time.monotonic() + START_PATIENCE
-        gone = False
-        while not gone and time.monotonic() < deadline:
-            gone = child.poll() is not None  # one more try: it may have made way for another
-            with contextlib.suppress(control.DaemonDownError):
-                return control.ask(reader.locations.socket, request)
-            time.sleep(RETRY_EVERY)
-        said.seek(0)
-        why = said.read().decode(errors="replace").strip().removeprefix("ngnd: ")
+        deadline = time.monotonic() + START_TIMEOUT_S
+        exited = False
+        while not exited and time.monotonic() < deadline:
+            exited = child.poll() is not None  # one more try: it may have made way for another
+            with contextlib.suppress(DaemonDownError):
+                return scheduler.client(context).send(request)
+            time.sleep(CONNECT_RETRY_S)
+        stderr_file.seek(0)
+        why = stderr_file.read().decode(errors="replace").strip().removeprefix("ngnd: ")
     raise RefusedError(why or "the scheduler did not start")

@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
+from ngnd.api.history import STATUSES, Row
 from ngnd.cli import arguments, times
-from ngnd.cli.history import NoHistoryError, Reader
+from ngnd.cli.context import CommandContext, NoHistoryError
 from ngnd.cli.table import Cell, print_table
 from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, remark
 from ngnd.core import words
-from ngnd.store import queries
-from ngnd.store.queries import Row
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--status",
-        choices=queries.STATUSES,
+        choices=STATUSES,
         metavar="STATUS",
-        help=f"only those with this status: {', '.join(queries.STATUSES)}",
+        help=f"only those with this status: {', '.join(STATUSES)}",
     )
     parser.add_argument(
         "--since",
@@ -36,41 +35,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    nothing = "no runs match" if args.status or args.since else "no runs yet"
+    context = CommandContext(args.root)
+    empty_message = "no runs match" if args.status or args.since else "no runs yet"
     try:
-        rows = _find(reader, args)
+        rows = _find_runs(context, args)
     except NoHistoryError as error:
-        rows, nothing = [], str(error)
+        rows, empty_message = [], str(error)
     shown = rows[: args.limit]
     if args.json:
         print_json(shown)
     elif shown:
-        print_runs(shown, reader.now, hosts=args.fleet)
+        print_runs(shown, context.now, hosts=args.fleet)
     if not rows:
-        remark(nothing)
+        remark(empty_message)
     elif len(rows) > args.limit and not args.json and (args.since or args.status):
         remark(f"these are the newest {args.limit}; --limit shows more")
     return 0
 
 
-def _find(reader: Reader, args: argparse.Namespace) -> list[Row]:
-    wanted = {"task": args.task, "status": args.status, "since": args.since}
+def _find_runs(context: CommandContext, args: argparse.Namespace) -> list[Row]:
+    filters = {"task": args.task, "status": args.status, "since": args.since}
     if args.fleet:
-        from ngnd.cli import fleet
+        from ngnd.api import fleet
         from ngnd.sources.settings_file import load_settings
 
-        return fleet.runs(load_settings(reader.locations), **wanted, limit=args.limit + 1)
+        return fleet.runs(load_settings(context.locations), **filters, limit=args.limit + 1)
     if args.task is not None:
-        reader.require_task(args.task)
-    return queries.runs(reader.db, **wanted, limit=args.limit + 1)
+        context.require_task(args.task)
+    return context.history.runs(**filters, limit=args.limit + 1)
 
 
 def print_runs(runs: Sequence[Row], now: int, *, hosts: bool = False, indent: str = "") -> None:
-    header = ["RUN", "TASK", "STATUS", "WHEN", "AGO", "TOOK", *["HOST"] * hosts, "NOTE"]
+    host_header = ["HOST"] if hosts else []
+    header = ["RUN", "TASK", "STATUS", "WHEN", "AGO", "TOOK", *host_header, "NOTE"]
     rows: list[list[Cell]] = []
     for run in runs:
         at = run["started_at"] or run["scheduled_for"]
+        host_cell = [run["host"] or "-"] if hosts else []
         rows.append(
             [
                 str(run["id"]),
@@ -79,7 +80,7 @@ def print_runs(runs: Sequence[Row], now: int, *, hosts: bool = False, indent: st
                 times.clock(at, now),
                 (words.roughly(now - at), "dim"),
                 words.took(run, now),
-                *[run["host"] or "-"] * hosts,
+                *host_cell,
                 _note(run),
             ]
         )

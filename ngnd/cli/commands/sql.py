@@ -11,22 +11,19 @@ import signal
 import sqlite3
 import sys
 from collections.abc import Iterable, Sequence
-from itertools import chain
 
+from ngnd.api import user_sql
+from ngnd.api.database import empty_history
 from ngnd.cli import arguments
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, clean, cut, one_line, remark
 from ngnd.core import words
 from ngnd.core.problem import RefusedError
-from ngnd.core.suggest import did_you_mean
-from ngnd.store import console, schema
-from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
 
 Rows = Iterable[Sequence[object]]
 
-MAX_WIDTH = 60
-WRITE_PATIENCE = 30  # seconds to wait for the scheduler's own write
+DEFAULT_CELL_WIDTH = 60
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,34 +36,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--max-width",
         type=arguments.whole_number,
         metavar="N",
-        help=f"cut the table's cells to this width ({MAX_WIDTH}); 0 cuts nothing",
+        help=f"cut the table's cells to this width ({DEFAULT_CELL_WIDTH}); 0 cuts nothing",
     )
     parser.add_argument("--write", action="store_true", help="allow it to change the database")
     parser.set_defaults(more_help=_describe_tables)
 
 
-def tables(db: sqlite3.Connection) -> dict[str, list[str]]:
-    """Each table's columns."""
-    found: dict[str, list[str]] = {}
-    for table, column in db.execute(
-        "SELECT t.name, c.name FROM sqlite_master AS t, pragma_table_info(t.name) AS c"
-        " WHERE t.type = 'table' ORDER BY t.rowid, c.cid"
-    ):
-        found.setdefault(table, []).append(column)
-    return found
-
-
 def _describe_tables() -> str:
     from textwrap import fill
 
-    with contextlib.closing(open_writable(MEMORY, 0, 0)) as db:
-        schema.migrate(db, MEMORY)
+    with contextlib.closing(empty_history()) as history:
         lines = [
             fill(
                 ", ".join(columns), 79, initial_indent=f"  {table:<15}", subsequent_indent=" " * 17
             )
-            for table, columns in tables(db).items()
-            if not table.startswith(("_", "sqlite_"))
+            for table, columns in user_sql.table_columns(history.db).items()
+            if not table.startswith("_")
         ]
     return "\n".join(["tables (times are Unix milliseconds; see man ngn-history):", *lines])
 
@@ -76,28 +61,26 @@ def run(args: argparse.Namespace) -> int:
         remark("--max-width is for the table; JSON and CSV hold whole values")
     # Python would not hear a Ctrl-C until SQLite returned, which may be never.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with contextlib.closing(_open(args)) as db:
-        db.text_factory = lambda raw: raw.decode(errors="backslashreplace")
+    with contextlib.closing(user_sql.connect(_database_path(args), write=args.write)) as db:
         try:
             remark(_execute(db, args))
         except sqlite3.Error as error:
-            raise RefusedError(_explain(db, error, writing=args.write)) from None
+            if user_sql.tried_to_write(error) and not args.write:
+                message = "the query would change something, and sql is read-only without --write"
+                raise RefusedError(message) from None
+            raise RefusedError(user_sql.describe_error(db, error)) from None
     return 0
 
 
-def _open(args: argparse.Namespace) -> sqlite3.Connection:
+def _database_path(args: argparse.Namespace) -> str:
     if args.db is None:
-        reader = Reader(args.root)
-        path, db = reader.path, reader.db
-    elif os.path.isfile(path := os.path.abspath(args.db.removeprefix("file:"))):
-        db = open_readonly(path)
-    else:
+        context = CommandContext(args.root)
+        context.history.close()  # opening it refuses a history that is missing or unreadable
+        return context.history_path
+    path: str = os.path.abspath(args.db.removeprefix("file:"))
+    if not os.path.isfile(path):
         raise RefusedError(f"there is no database at {path}")
-    if args.write:
-        db.close()
-        return open_writable(path, 0o600, WRITE_PATIENCE)
-    console.only_read(db)
-    return db
+    return path
 
 
 def _execute(db: sqlite3.Connection, args: argparse.Namespace) -> str:
@@ -109,27 +92,16 @@ def _execute(db: sqlite3.Connection, args: argparse.Namespace) -> str:
         return f"{words.count(cursor.rowcount, 'row')} changed" if cursor.rowcount >= 0 else "done"
     columns = [column[0] for column in cursor.description]
     if args.json:
-        number = _print_json(columns, cursor)
+        row_count = _print_json(columns, cursor)
     elif args.csv:
-        number = _print_csv(columns, cursor)
+        row_count = _print_csv(columns, cursor)
     else:
-        widest = MAX_WIDTH if args.max_width is None else args.max_width
-        number = _print_table(columns, cursor.fetchall(), widest or sys.maxsize)
-    return words.count(number, "row")
+        max_width = DEFAULT_CELL_WIDTH if args.max_width is None else args.max_width
+        row_count = _print_table(columns, cursor.fetchall(), max_width or sys.maxsize)
+    return words.count(row_count, "row")
 
 
-def _explain(db: sqlite3.Connection, error: sqlite3.Error, *, writing: bool) -> str:
-    if console.tried_to_write(error) and not writing:
-        return "the query would change something, and sql is read-only without --write"
-    fault, _, name = str(error).partition(": ")
-    if fault == "no such table":
-        return f"{error}{did_you_mean(name, tables(db))}"
-    if fault == "no such column":
-        return f"{error}{did_you_mean(name.rpartition('.')[2], chain(*tables(db).values()))}"
-    return str(error)
-
-
-def _plain(value: object) -> object:
+def _printable_value(value: object) -> object:
     """A value that text can carry: a blob in hex, and infinity as SQLite spells it."""
     if isinstance(value, bytes):
         return value.hex()
@@ -144,19 +116,20 @@ def _print_json(columns: Sequence[str], rows: Rows) -> int:
         while name in names:
             name += "_"
         names.append(name)
-    number = 0
-    for number, row in enumerate(rows, 1):
-        record = json.dumps(dict(zip(names, map(_plain, row), strict=True)))
-        sys.stdout.write(("[" if number == 1 else ",\n ") + record)
-    print("]" if number else "[]")
-    return number
+    row_count = 0
+    for row_count, row in enumerate(rows, 1):
+        record = json.dumps(dict(zip(names, map(_printable_value, row), strict=True)))
+        sys.stdout.write(("[" if row_count == 1 else ",\n ") + record)
+    print("]" if row_count else "[]")
+    return row_count
 
 
 def _csv_cell(value: object) -> object:
     if not isinstance(value, str):
-        return _plain(value)
+        return _printable_value(value)
     formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith("\t")
-    return "'" * formula + "\r\n".join(map(clean, value.split("\r\n")))
+    text = "\r\n".join(map(clean, value.split("\r\n")))
+    return f"'{text}" if formula else text  # so that a spreadsheet does not evaluate it
 
 
 def _print_csv(columns: Sequence[str], rows: Rows) -> int:
@@ -164,20 +137,20 @@ def _print_csv(columns: Sequence[str], rows: Rows) -> int:
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_csv_cell, columns))
-    number = 0
+    row_count = 0
     for row in rows:
         writer.writerow(map(_csv_cell, row))
-        number += 1
-    return number
+        row_count += 1
+    return row_count
 
 
-def _print_table(columns: Sequence[str], rows: Sequence[Sequence[object]], widest: int) -> int:
+def _print_table(columns: Sequence[str], rows: Sequence[Sequence[object]], max_width: int) -> int:
     def cell(value: object) -> str | tuple[str, str]:
         if value is None:
             return "NULL", "dim"
         if isinstance(value, int | float):  # a number that is cut is another number
             return str(value)
-        return cut(one_line(str(_plain(value))[: 4 * widest]), widest)
+        return cut(one_line(str(_printable_value(value))[: 4 * max_width]), max_width)
 
     numbers = [
         index
@@ -185,5 +158,5 @@ def _print_table(columns: Sequence[str], rows: Sequence[Sequence[object]], wides
         if not any(isinstance(row[index], str | bytes) for row in rows)
     ]
     if rows:
-        print_table(columns, [[*map(cell, row)] for row in rows], right=numbers)
+        print_table(columns, [[cell(value) for value in row] for row in rows], right=numbers)
     return len(rows)

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from ngnd.api.history import Row
+from ngnd.api.status import StatusReport, failed_on_this_host, scheduler_state
 from ngnd.cli import output, scheduler, times
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.table import Cell, print_heading, print_table, wrap
 from ngnd.cli.terminal import add_json_flag, columns, cut, one_line, paint, print_json, remark
 from ngnd.core import words
-from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
-from ngnd.store import queries
-from ngnd.store.queries import Row
+from ngnd.core.problem import SOURCE_KEY, RefusedError
 
-MOST = 10  # rows in a section; JSON has them all
-COMING = 3
-LAST_WORDS = 2  # lines: pg_dump, rsync and sudo give the cause in the last but one
+MAX_SECTION_ROWS = 10  # JSON has them all
+UPCOMING_ROWS = 3
+OUTPUT_LINES = 2  # pg_dump, rsync and sudo give the cause in the last line but one
 
 T = TypeVar("T")
 
@@ -33,158 +34,161 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
-    state = scheduler.state(reader)
-    report = _gather(reader, state)
-    if args.fleet:
-        from ngnd.cli import fleet
-        from ngnd.sources.settings_file import load_settings
+    context = CommandContext(args.root)
+    state = scheduler_state(context.locations, context.history_or_none)
+    errors = []
+    history = None
+    try:
+        history = context.history
+    except RefusedError as error:
+        if state.is_up:  # otherwise it has merely never been started
+            errors.append(str(error))
+    fleet_report = _fleet_report(context) if args.fleet else None
+    if fleet_report:
+        errors += fleet_report["troubles"]
+    if state.condition in ("stopped", "crashed"):
+        errors += _settings_errors(context)
 
-        report["fleet"] = fleet.status(load_settings(reader.locations))
-        report["troubles"] += report["fleet"]["troubles"]
-    if not (state.info or state.hung):
-        report["troubles"] += _unusable_settings(reader)
-    causes = [*filter(None, [state.fault]), *report["troubles"], *_causes(report)]
+    with history.snapshot() if history else contextlib.nullcontext():
+        report = StatusReport(history, state, context.now, errors)
+        failing = report.failing_tasks()
+        upcoming = []
+        if history and not state.fault:
+            upcoming = history.upcoming(context.now, UPCOMING_ROWS)
+
     if args.json:
-        print_json({"ok": not causes, "causes": causes, **report})
-        return 1 if causes else 0
-    _print_summary(reader, report, state.fault)
-    _print_sections(reader, report, scheduling=not state.fault)
-    if args.fleet:
-        fleet.print_status(report["fleet"])
-    if advice := list(_advice(reader, report, state)):
-        remark("\n" + "\n".join(f"{purpose + ':':<18}{command}" for purpose, command in advice))
-    if not state.fault:
-        scheduler.remark_if_not_reloaded(reader)
-    return 1 if causes else 0
+        document = _as_json(report, failing, upcoming)
+        print_json(document | {"fleet": fleet_report} if fleet_report else document)
+    else:
+        _print_summary(context, report)
+        _print_faults(context, report, failing)
+        _print_activity(report, upcoming, context.now)
+        if fleet_report:
+            from ngnd.cli.fleet import print_status
+
+            print_status(fleet_report)
+        hints = _next_steps(context, report, failing)
+        if lines := [f"{purpose + ':':<18}{command}" for purpose, command in hints]:
+            remark("\n" + "\n".join(lines))
+        if not state.fault:
+            scheduler.warn_if_settings_not_reloaded(context)
+    return 0 if report.health.ok else 1
 
 
-def _unusable_settings(reader: Reader) -> list[str]:
+def _fleet_report(context: CommandContext) -> Row:
+    from ngnd.api import fleet
+    from ngnd.sources.settings_file import load_settings
+
+    return fleet.status(load_settings(context.locations))
+
+
+def _settings_errors(context: CommandContext) -> list[str]:
     """The usual reason for a scheduler to be down."""
     from ngnd.sources.settings_file import load_settings
 
     try:
-        if os.access(reader.locations.settings, os.R_OK):
-            load_settings(reader.locations)
+        if os.access(context.locations.settings, os.R_OK):
+            load_settings(context.locations)
     except RefusedError as error:
         return [f"it cannot start with these settings: {error}"]
     return []
 
 
-def _gather(reader: Reader, state: scheduler.State) -> Row:
-    report: Row = {"daemon": state.info, "troubles": state.health_errors, "tasks": 0, "disabled": 0}
-    report |= {name: [] for name in ("problems", "failing", "running", "pending", "pauses", "next")}
-    try:
-        db = reader.db
-    except RefusedError as error:
-        if state.info:  # or else it has merely never been started
-            report["troubles"].append(str(error))
-        return report
-    db.execute("BEGIN")  # one moment's truth
-    report |= queries.task_counts(db)
-    for run in queries.open_runs(db, reader.now):
-        report[run["status"]].append(run | {"overdue": bool(run["overdue"])})
-    report["failing"] = queries.failing(db)
-    report["problems"] = queries.problems(db)
-    report["pauses"] = queries.pauses(db, reader.now)
-    if not state.fault:
-        coming = queries.upcoming(db, reader.now, COMING)
-        report["next"] = [{"key": task["key"], "next_at": task["next_at"]} for task in coming]
-    db.execute("COMMIT")
-    return report
+def _as_json(report: StatusReport, failing: list[Row], upcoming: list[Row]) -> Row:
+    return {
+        "ok": report.health.ok,
+        "causes": list(report.causes(failing)),
+        "daemon": report.scheduler.details if report.scheduler.is_up else None,
+        "troubles": report.health.errors,
+        "tasks": report.task_count,
+        "disabled": report.disabled_count,
+        "problems": [problem._asdict() for problem in report.problems],
+        "failing": failing,
+        "running": report.running,
+        "pending": report.pending,
+        "pauses": report.pauses,
+        "next": [{"key": task["key"], "next_at": task["next_at"]} for task in upcoming],
+    }
 
 
-def _failed_here(task: Row) -> bool:
-    """Under a coordinator the streak is the whole fleet's, but the last run is this host's."""
-    return bool(task["last_status"] == "failure")
-
-
-def _causes(report: Row) -> Iterator[str]:
-    for problem in report["problems"]:
-        what = "a source fails" if problem["key"] == SOURCE_KEY else "a definition is rejected"
-        yield f"{what}: {Problem(**problem)}"
-    for task in report["failing"]:
-        where = f"run {task['last_run_id']}" if _failed_here(task) else "on another host"
-        yield f"the latest fire of {task['key']} failed ({where})"
-    for run in report["running"]:
-        if run["overdue"]:
-            yield f"run {run['id']} of {run['task']} has outlasted its next fire"
-
-
-def _print_summary(reader: Reader, report: Row, fault: str | None) -> None:
-    if fault:
+def _print_summary(context: CommandContext, report: StatusReport) -> None:
+    health = report.health
+    if fault := health.scheduler_fault:
         print(paint(f"✗ {fault[0].upper()}{fault[1:]}", "red"))
     else:
-        info = report["daemon"]
-        up = words.roughly(reader.now - info["started_at"])
-        facts = f"pid {info['pid']} on {info['host']}, up {up}, {info['executor']} executor"
+        daemon = report.scheduler.details
+        up = words.roughly(context.now - daemon["started_at"])
+        facts = f"pid {daemon['pid']} on {daemon['host']}, up {up}, {daemon['executor']} executor"
         print(paint("●", "green"), paint(f"Scheduler running: {facts}", None))
-    sources = sum(problem["key"] == SOURCE_KEY for problem in report["problems"])
-    rejected = {(row["file"], row["key"]) for row in report["problems"] if row["key"] != SOURCE_KEY}
-    bad = {
-        "failing": len(report["failing"]),
-        "overdue": sum(run["overdue"] for run in report["running"]),
-        "rejected": len(rejected),
-        "failing source" + "s" * (sources > 1): sources,
+    sources = "failing source" if health.failing_sources == 1 else "failing sources"
+    faults = {
+        "failing": len(health.failing_tasks),
+        "overdue": health.overdue_runs,
+        "rejected": health.rejected_definitions,
+        sources: health.failing_sources,
     }
-    paused = [row["task"] for row in report["pauses"]]
-    other = {
-        "running": len(report["running"]),
-        "waiting": len(report["pending"]),
-        "paused": report["tasks"] if "*" in paused else len(paused),
-        "disabled": report["disabled"],
+    paused = [pause["task"] for pause in report.pauses]
+    others = {
+        "running": len(report.running),
+        "waiting": len(report.pending),
+        "paused": report.task_count if "*" in paused else len(paused),
+        "disabled": report.disabled_count,
     }
-    parts = [paint(f"{number:,} {what}", "red") for what, number in bad.items() if number]
-    if report["tasks"] and not report["failing"]:
-        parts.append("none failing")
-    parts += [f"{number:,} {what}" for what, number in other.items() if number]
-    where = f" in {reader.locations.root}" if reader.locations.root else ""
-    tasks = words.count(report["tasks"], "task")
-    if report["tasks"] or parts or not fault:
-        print(f"  {tasks}{one_line(where)}{': ' * bool(parts)}{', '.join(parts)}")
+    counts = [paint(f"{number:,} {what}", "red") for what, number in faults.items() if number]
+    if report.task_count and not health.failing_tasks:
+        counts.append("none failing")
+    counts += [f"{number:,} {what}" for what, number in others.items() if number]
+    line = words.count(report.task_count, "task")
+    if context.locations.root:
+        line += f" in {one_line(context.locations.root)}"
+    if counts:
+        line += f": {', '.join(counts)}"
+    if report.task_count or counts or not fault:
+        print(f"  {line}")
 
 
-def _print_sections(reader: Reader, report: Row, *, scheduling: bool) -> None:
-    now = reader.now
-    for health_error in _section("Trouble", report["troubles"], "red"):
-        _print_wrapped(health_error)
-    problems = [Problem(**row) for row in report["problems"]]
-    sources = [problem for problem in problems if problem.key == SOURCE_KEY]
-    for problem in _section("Failing sources (their tasks stay as they were)", sources, "red"):
+def _print_faults(context: CommandContext, report: StatusReport, failing: list[Row]) -> None:
+    for error in _start_section("Trouble", report.health.errors, "red"):
+        _print_wrapped(error)
+    sources = [problem for problem in report.problems if problem.key == SOURCE_KEY]
+    for problem in _start_section(
+        "Failing sources (their tasks stay as they were)", sources, "red"
+    ):
         _print_wrapped(str(problem))
-    rejected = [problem for problem in problems if problem.key != SOURCE_KEY]
-    for problem in _section("Rejected (any last good version stays)", rejected, "red"):
+    rejected = [problem for problem in report.problems if problem.key != SOURCE_KEY]
+    for problem in _start_section("Rejected (any last good version stays)", rejected, "red"):
         _print_wrapped(str(problem))
-    for task in _section("Failing", report["failing"], "red"):
-        _print_failing(reader, task)
+    for task in _start_section("Failing", failing, "red"):
+        _print_failing_task(context, task)
 
-    running = sorted(report["running"], key=lambda run: not run["overdue"])
-    heading = "Running" if scheduling else "Running, when last heard of"
-    _print_rows([_running_row(run, now) for run in _section(heading, running)])
+
+def _print_activity(report: StatusReport, upcoming: list[Row], now: int) -> None:
+    overdue_first = sorted(report.running, key=lambda run: not run["overdue"])
+    heading = "Running, when last heard of" if report.scheduler.fault else "Running"
+    _print_rows([_running_row(run, now) for run in _start_section(heading, overdue_first)])
+
+    pending = _start_section("Waiting", report.pending)
+    _print_rows([[run["task"], f"run {run['id']}", run["detail"] or ""] for run in pending])
+
+    for pause in _start_section("Paused", report.pauses, "yellow"):
+        subject = "all tasks" if pause["task"] == "*" else pause["task"]
+        _print_wrapped(f"{subject}, {times.pause(pause, now)}")
+
     _print_rows(
         [
-            [run["task"], f"run {run['id']}", run["detail"] or ""]
-            for run in _section("Waiting", report["pending"])
-        ]
-    )
-    for row in _section("Paused", report["pauses"], "yellow"):
-        _print_wrapped(
-            f"{'all tasks' if row['task'] == '*' else row['task']}, {times.pause(row, now)}"
-        )
-    _print_rows(
-        [
-            [row["key"], words.relative(row["next_at"], now), times.clock(row["next_at"], now)]
-            for row in _section("Next", report["next"])
+            [task["key"], words.relative(task["next_at"], now), times.clock(task["next_at"], now)]
+            for task in _start_section("Next", upcoming)
         ]
     )
 
 
-def _section(title: str, rows: Sequence[T], style: str = "bold") -> Sequence[T]:
+def _start_section(title: str, rows: Sequence[T], style: str = "bold") -> Sequence[T]:
     """Print a heading if there are rows, and return those to print under it."""
+    if len(rows) > MAX_SECTION_ROWS:
+        title += f" ({MAX_SECTION_ROWS} of {len(rows):,}; --json has all)"
     if rows:
-        more = f" ({MOST} of {len(rows):,}; --json has all)" if len(rows) > MOST else ""
-        print_heading(title + more, style)
-    return rows[:MOST]
+        print_heading(title, style)
+    return rows[:MAX_SECTION_ROWS]
 
 
 def _print_rows(rows: Sequence[Sequence[Cell]]) -> None:
@@ -196,57 +200,64 @@ def _print_wrapped(text: str) -> None:
 
 
 def _running_row(run: Row, now: int) -> list[Cell]:
-    text = f"for {words.took(run, now)}" + ", past its next fire" * run["overdue"]
-    return [run["task"], f"run {run['id']}", (text, "red" if run["overdue"] else None)]
+    text = f"for {words.took(run, now)}"
+    progress: Cell = (f"{text}, past its next fire", "red") if run["overdue"] else text
+    return [run["task"], f"run {run['id']}", progress]
 
 
-def _print_failing(reader: Reader, task: Row) -> None:
-    now, streak = reader.now, task["failures_in_row"]
-    if not _failed_here(task):
-        print(f"  {paint(one_line(task['key']), 'bold')}  on another host")
+def _print_failing_task(context: CommandContext, task: Row) -> None:
+    now = context.now
+    key = paint(one_line(task["key"]), "bold")
+    if not failed_on_this_host(task):
+        print(f"  {key}  on another host")
         return
     facts = [f"run {task['last_run_id']}", words.relative(task["last_ended_at"], now)]
-    facts += [f"{streak:,} in a row"] * (streak > 1)
+    if task["failures_in_row"] > 1:
+        facts.append(f"{task['failures_in_row']:,} in a row")
     success = task["last_success_at"]
     facts.append(f"last success {words.relative(success, now)}" if success else "never succeeded")
-    print(f"  {paint(one_line(task['key']), 'bold')}  {', '.join(facts)}")
-    if not (run := queries.run(reader.db, task["last_run_id"])):
+    print(f"  {key}  {', '.join(facts)}")
+    if not (run := context.history.run(task["last_run_id"])):
         return
-    room = (columns() or 200) - 4
+    max_width = (columns() or 200) - 4
     why = words.why(run).partition("\n")[0]
-    print("    " + cut(one_line(words.cause(run["reason"], why)), room))
-    said = [row for row in queries.log_tail(reader.db, run["id"], 5) if row["stream"] != "ngn"]
-    lines = output.plain("\n".join(row["value"] for row in said)).strip().split("\n")
-    lines = [line.strip() for line in lines if line.strip()]
+    print("    " + cut(one_line(words.cause(run["reason"], why)), max_width))
+    tail = [row for row in context.history.log_tail(run["id"], 5) if row["stream"] != "ngn"]
+    text = output.strip_colours("\n".join(row["value"] for row in tail))
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
     if lines and lines[-1] not in why and not lines[-1].endswith(why):
-        for line in lines[-LAST_WORDS:]:
-            print("    " + paint(cut(one_line(f"> {line}"), room), "dim"))
+        for line in lines[-OUTPUT_LINES:]:
+            print("    " + paint(cut(one_line(f"> {line}"), max_width), "dim"))
 
 
-def _advice(reader: Reader, report: Row, state: scheduler.State) -> Iterator[tuple[str, str]]:
-    """What to type next."""
-    service = not reader.locations.root
-    if state.hung and service:
-        yield "To restart it", "sudo systemctl restart ngnd"
-    elif state.fault and not state.hung:
-        yield "To start it", reader.start_command
-    if service and (state.fault or report["troubles"]):
+def _next_steps(
+    context: CommandContext, report: StatusReport, failing: list[Row]
+) -> Iterator[tuple[str, str]]:
+    """What to type next, each with its purpose."""
+    state = report.scheduler
+    is_service = not context.locations.root
+    if state.condition == "unresponsive":
+        if is_service:
+            yield "To restart it", "sudo systemctl restart ngnd"
+    elif state.fault:
+        yield "To start it", context.start_command
+    if is_service and (state.fault or report.health.errors):
         yield "Its own log", "journalctl -u ngnd -n 50"
-    for task in report["failing"][:1]:
-        if _failed_here(task):
-            yield "To see why", reader.command("show", task["last_run_id"])
-        else:
-            yield "To see why", reader.command("runs", "--fleet", task["key"])
-    overdue = [run for run in report["running"] if run["overdue"]]
-    for run in overdue[:1] if state.info else ():
-        yield "To watch it", reader.command("logs", "-f", run["id"])
-        yield "To end it", reader.command("kill", run["id"])
-    if state.info and any(row["file"] == reader.locations.settings for row in report["problems"]):
-        yield "To apply a fix", reader.command("reload")
-    elif report["problems"]:
-        yield "To check a fix", reader.command("check")
-    for row in report["pauses"][:1] if state.info else ():
-        yield "To resume", reader.command("resume", "--all" if row["task"] == "*" else row["task"])
-    if not (report["tasks"] or report["problems"] or state.fault):
-        put = f"put a YAML file in {reader.locations.definitions}; see man ngn.d"
-        yield "To add a task", put if service else reader.command("add", "hello")
+    if failing and failed_on_this_host(failing[0]):
+        yield "To see why", context.command("show", failing[0]["last_run_id"])
+    elif failing:
+        yield "To see why", context.command("runs", "--fleet", failing[0]["key"])
+    if state.is_up and report.overdue:
+        yield "To watch it", context.command("logs", "-f", report.overdue[0]["id"])
+        yield "To end it", context.command("kill", report.overdue[0]["id"])
+    rejected_files = {problem.file for problem in report.problems}
+    if state.is_up and context.locations.settings in rejected_files:
+        yield "To apply a fix", context.command("reload")
+    elif report.problems:
+        yield "To check a fix", context.command("check")
+    if state.is_up and report.pauses:
+        paused = report.pauses[0]["task"]
+        yield "To resume", context.command("resume", "--all" if paused == "*" else paused)
+    if not (report.task_count or report.problems or state.fault):
+        by_file = f"put a YAML file in {context.locations.definitions}; see man ngn.d"
+        yield "To add a task", by_file if is_service else context.command("add", "hello")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 
+from ngnd.api.history import OPEN_STATUSES
+from ngnd.api.messages import TriggerRequest
 from ngnd.cli import output, scheduler
-from ngnd.cli.defined import remark_if_last_good
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
+from ngnd.cli.current_tasks import warn_if_edit_rejected
 from ngnd.cli.terminal import add_json_flag, clean, print_json, remark
-from ngnd.cli.watch import Watch, failed
+from ngnd.cli.watch import RunWatcher, fire_failed
 from ngnd.core.problem import RefusedError
-from ngnd.store import queries
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,37 +25,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reader = Reader(args.root)
+    context = CommandContext(args.root)
     try:
-        return _wait(reader, args) if args.wait else _start(reader, args)
+        return _wait(context, args) if args.wait else _start(context, args)
     finally:
-        # Last, where it is seen: whoever has just saved a file takes this run for a trial of it.
+        # Printed last, to be seen: someone who has just saved a file expects this run to test it.
         with contextlib.suppress(RefusedError):
-            if task := queries.task(reader.db, args.task):
-                remark_if_last_good(task, reader.problems() if task["defined"] else [])
+            if task := context.history.task(args.task):
+                warn_if_edit_rejected(task, context.history.problems() if task["defined"] else [])
 
 
-def _start(reader: Reader, args: argparse.Namespace) -> int:
-    number = scheduler.ask(reader, "trigger", task=args.task)["run"]
-    started = reader.run(number) if reader.has_history else None
+def _start(context: CommandContext, args: argparse.Namespace) -> int:
+    run_id = scheduler.send(context, TriggerRequest(task=args.task)).run_id
+    started = context.require_run(run_id) if context.history_or_none() else None
     if args.json:
-        print_json(started or {"id": number, "task": args.task})
+        print_json(started or {"id": run_id, "task": args.task})
         return 0
     print(clean(output.summary(started) if started else f"triggered {args.task}"))
-    if started and started["status"] in queries.OPEN:
-        remark(f"To watch it: {reader.command('logs', '-f', number)}")
+    if started and started["status"] in OPEN_STATUSES:
+        remark(f"To watch it: {context.command('logs', '-f', run_id)}")
     return 0
 
 
-def _wait(reader: Reader, args: argparse.Namespace) -> int:
-    watch = Watch(reader, quiet=args.json)
+def _wait(context: CommandContext, args: argparse.Namespace) -> int:
+    watcher = RunWatcher(context, quiet=args.json)
     try:
-        with scheduler.helpful(reader):
-            last = watch.trigger(args.task)
+        with scheduler.start_hint(context):
+            last = watcher.trigger(TriggerRequest(task=args.task))
     except KeyboardInterrupt:
-        if watch.run_id:
-            remark(f"\nit goes on; to end it: {reader.command('kill', watch.run_id)}")
+        if watcher.run_id:
+            remark(f"\nit goes on; to end it: {context.command('kill', watcher.run_id)}")
         raise
     if args.json:
         print_json(last)
-    return 1 if failed(last) else 0
+    return 1 if fire_failed(last) else 0

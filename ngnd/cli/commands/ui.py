@@ -11,11 +11,10 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
-from ngnd.cli.history import Reader
+from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import remark
 from ngnd.core.loopback import ADDRESS, foreign
 from ngnd.core.problem import RefusedError
-from ngnd.system.sqlite import MEMORY
 
 if TYPE_CHECKING:
     from ngnd.dashboard.site import Site
@@ -49,10 +48,10 @@ def run(args: argparse.Namespace) -> int:
 
     from waitress.server import create_server
 
-    from ngnd.dashboard.app import MAX_REQUEST, create
+    from ngnd.dashboard.app import MAX_REQUEST_BYTES, create_app
 
     site = _site(args)
-    app = create(site)
+    app = create_app(site)
     try:
         listener = socket.create_server((ADDRESS, args.port))
     except OSError as error:
@@ -61,9 +60,11 @@ def run(args: argparse.Namespace) -> int:
             "choose another with --port"
         ) from None
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of every short wait
-    server = create_server(app, sockets=[listener], threads=8, max_request_body_size=MAX_REQUEST)
+    server = create_server(
+        app, sockets=[listener], threads=8, max_request_body_size=MAX_REQUEST_BYTES
+    )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    remark(f"Showing {site.history}. Open this link, and keep it to yourself. Ctrl-C stops.")
+    remark(f"Showing {site.history_path}. Open this link, and keep it to yourself. Ctrl-C stops.")
     print(f"http://{ADDRESS}:{listener.getsockname()[1]}/?token={app.token}", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         server.run()
@@ -73,19 +74,18 @@ def run(args: argparse.Namespace) -> int:
 def _site(args: argparse.Namespace) -> Site:
     from ngnd.dashboard.site import Site
 
-    reader = Reader(args.root)
-    own = True
+    context = CommandContext(args.root)
+    is_own_history = True
     if args.db:
-        os.stat(
-            args.db
-        )  # a file that was named must be there; the project's own may be yet to come
+        # A file that was named must exist; the project's own history may be yet to come.
+        os.stat(args.db)
         try:
-            own = os.path.samefile(args.db, reader.path)
+            is_own_history = os.path.samefile(args.db, context.history_path)
         except (OSError, RefusedError):
-            own = False
-        reader.path = os.path.abspath(args.db)
-    if reader.path == MEMORY or reader.has_history:
-        reader.db.close()  # opening it refuses whatever cannot be shown
-    if args.live and not (own and reader.locations.root):
+            is_own_history = False
+        context.history_path = os.path.abspath(args.db)
+    if not context.keeps_history or context.history_or_none():
+        context.history.close()  # opening it refuses whatever cannot be shown
+    if args.live and not (is_own_history and context.locations.root):
         raise RefusedError("--live needs a project and its own history; give --root, and no --db")
-    return Site(reader.path, reader.locations if own else None, args.live)
+    return Site(context.history_path, context.locations if is_own_history else None, args.live)

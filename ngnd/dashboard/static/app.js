@@ -1,14 +1,14 @@
 // Every page works without this script. It keeps pages fresh, and follows output.
 "use strict";
 
-const REFRESH_MS = 5000, FOLLOW_MS = 700, MAX_FOLLOWED = 2000;
+const REFRESH_MS = 5000, FOLLOW_MS = 700, MAX_FOLLOWED_ROWS = 2000;
 const $ = (selector, within = document) => within.querySelector(selector);
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
 
 // Resolves to null, and says so on the page, if the server cannot give it.
-async function load(url, options) {
+async function fetchPage(url, options) {
   const response = await fetch(url, options).catch(() => null);
   const text = response?.ok && await response.text().catch(() => null);
   $("#stale").hidden = Boolean(text);
@@ -16,56 +16,56 @@ async function load(url, options) {
 }
 
 // Replacing a part would close its menu, or take away a selection or an unfinished click.
-function inUse(part) {
+function isBeingUsed(part) {
   const selection = getSelection();
   return $("details[open], :active, button:disabled", part)
     || (!selection.isCollapsed && selection.containsNode(part, true));
 }
 
 function replaceKeepingFocus(part, fresh) {
-  const stops = (root) => [...root.querySelectorAll("a:not([tabindex]), button, summary, [tabindex='0']")];
+  const focusable = (root) => [...root.querySelectorAll("a:not([tabindex]), button, summary, [tabindex='0']")];
   const focused = document.activeElement;
-  const name = (element) => element.getAttribute("href") ?? element.closest("form")?.outerHTML ?? element.tagName;
-  const twin = part.contains(focused) && stops(fresh).find((stop) => name(stop) === name(focused));
+  const identity = (element) => element.getAttribute("href") ?? element.closest("form")?.outerHTML ?? element.tagName;
+  const counterpart = part.contains(focused) && focusable(fresh).find((element) => identity(element) === identity(focused));
   part.replaceWith(fresh);
-  if (twin) twin.focus({ preventScroll: true });
+  if (counterpart) counterpart.focus({ preventScroll: true });
 }
 
 async function refresh({ force = false, also = [] } = {}) {
   const address = location.href;
-  const loaded = await load(address);
+  const loaded = await fetchPage(address);
   if (!loaded || address !== location.href) return;
   document.title = loaded.page.title;
   document.body.toggleAttribute("data-refresh", loaded.page.body.hasAttribute("data-refresh"));
-  for (const part of [...document.querySelectorAll("[data-part]"), ...also]) {
+  for (const part of [...document.querySelectorAll("[data-refreshed]"), ...also]) {
     const fresh = loaded.page.getElementById(part.id);
-    if (fresh && !fresh.isEqualNode(part) && (force || !inUse(part))) replaceKeepingFocus(part, fresh);
+    if (fresh && !fresh.isEqualNode(part) && (force || !isBeingUsed(part))) replaceKeepingFocus(part, fresh);
   }
 }
 
-async function keepFresh() {
+async function refreshPeriodically() {
   for (;;) {
     await sleep(REFRESH_MS);
     if (!document.hidden && document.body.hasAttribute("data-refresh")) await refresh();
   }
 }
 
-async function follow() {
+async function followOutput() {
   const output = $("#output");
   if (!output) return;
   if (!/[?&](after|at)=/.test(location.search)) output.scrollTop = output.scrollHeight;
   while (output.isConnected && output.dataset.next) {
     await sleep(FOLLOW_MS);
-    const loaded = !document.hidden && await load(output.dataset.next);
+    const loaded = !document.hidden && await fetchPage(output.dataset.next);
     if (!loaded || !output.isConnected) continue;
     const fresh = $("#output", loaded.page);
     const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 30;
     $(".empty", output).replaceWith(...fresh.children);
     if (atEnd) output.scrollTop = output.scrollHeight;
     output.dataset.next = fresh.dataset.next ?? "";
-    if (output.childElementCount > MAX_FOLLOWED) {
-      await refresh({ force: true, also: [$("#printed")] });  // back to just the tail
-      if (!output.isConnected) return follow();
+    if (output.childElementCount > MAX_FOLLOWED_ROWS) {
+      await refresh({ force: true, also: [$("#output-card")] });  // back to just the tail
+      if (!output.isConnected) return followOutput();
     } else if (fresh.dataset.status !== output.dataset.status) {
       output.dataset.status = fresh.dataset.status;
       await refresh({ force: true });
@@ -73,40 +73,42 @@ async function follow() {
   }
 }
 
-async function lookFurther(link) {
+async function loadMore(link) {
   if (link.ariaBusy) return;
   const focused = document.activeElement === link;
   link.ariaBusy = "true";
   link.textContent = "Looking…";
-  const loaded = await load(link.href);
+  const loaded = await fetchPage(link.href);
   if (!loaded) return;
   $("[data-rows]").append(...$("[data-rows]", loaded.page).children);
-  $("#onward").replaceChildren(...$("#onward", loaded.page).children);
+  $("#pagination").replaceChildren(...$("#pagination", loaded.page).children);
   if (focused) $("[data-more]")?.focus({ preventScroll: true });
 }
 
 // The editor's Run and Kill are sent by script, so that it keeps its caret and its undo history.
-async function sendInPlace(form) {
-  const loaded = await load(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+async function submitInPlace(form) {
+  const loaded = await fetchPage(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
   $("button", form).disabled = false;
   if (!loaded) return refresh({ force: true });  // a kill is refused if the run has just ended
   history.replaceState(null, "", loaded.url);
   document.body.toggleAttribute("data-refresh", loaded.page.body.hasAttribute("data-refresh"));
-  $("#answer").replaceWith($("#answer", loaded.page));
-  follow();
+  $("#editor-result").replaceWith($("#editor-result", loaded.page));
+  followOutput();
 }
 
 function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const next = (document.documentElement.dataset.theme || system) === "dark" ? "light" : "dark";
-  localStorage.setItem("theme", document.documentElement.dataset.theme = next === system ? "" : next);
+  const theme = next === system ? "" : next;  // empty means the system's
+  document.documentElement.dataset.theme = theme;
+  localStorage.setItem("theme", theme);
 }
 
 addEventListener("click", (event) => {
   const more = event.target.closest("[data-more]");
   if (more && !event.ctrlKey && !event.metaKey) {
     event.preventDefault();
-    lookFurther(more);
+    loadMore(more);
   }
   if (event.target.closest("#theme")) switchTheme();
   if (!event.target.closest(".menu")) $(".menu[open]")?.removeAttribute("open");
@@ -119,7 +121,7 @@ addEventListener("submit", (event) => {
   button.disabled = true;  // a double click must not start two runs
   if ($("#editor")) {
     event.preventDefault();
-    sendInPlace(form);
+    submitInPlace(form);
   }
 });
 
@@ -152,7 +154,7 @@ addEventListener("DOMContentLoaded", () => {
     code.value = sessionStorage.getItem("draft") ?? code.value;
     code.addEventListener("input", () => sessionStorage.setItem("draft", code.value));
   }
-  if ($("[data-dig]")) lookFurther($("[data-dig]"));
-  follow();
-  keepFresh();
+  if ($("[data-auto-load]")) loadMore($("[data-auto-load]"));
+  followOutput();
+  refreshPeriodically();
 });

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 COOKIE = "ngn_ui"
-HEADERS = [
+SECURITY_HEADERS = [
     (
         "Content-Security-Policy",
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -36,7 +36,9 @@ HEADERS = [
 ]
 
 
-class Guard:
+class AuthMiddleware:
+    """Admits only the browser that followed the start-up link, and adds security headers."""
+
     def __init__(self, app: WSGIApplication) -> None:
         self.token = secrets.token_urlsafe(24)
         self._app = app
@@ -45,7 +47,7 @@ class Guard:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
-            return start_response(status, headers + HEADERS, exc_info)
+            return start_response(status, headers + SECURITY_HEADERS, exc_info)
 
         if answer := self._intercept(Request(environ, populate_request=False)):
             answer.headers["Cache-Control"] = "no-store"
@@ -62,18 +64,20 @@ class Guard:
             return Response("Refused: a change needs an Origin header.\n", 403)
         if request.path == "/favicon.ico":  # browsers ask for it beside plain text
             return Response(status=204)
-        if request.path == "/" and _same(request.args.get("token", ""), self.token):
-            welcome = redirect(self._prefix + "/", 303)
-            welcome.set_cookie(
+        if request.path == "/" and _equals_secret(request.args.get("token", ""), self.token):
+            response = redirect(self._prefix + "/", 303)
+            response.set_cookie(
                 COOKIE, self._cookie, path=self._prefix, httponly=True, samesite="Lax"
             )
-            return welcome
+            return response
         # A page on another port can add a cookie of the same name, but cannot replace ours.
-        known = any(_same(cookie, self._cookie) for cookie in request.cookies.getlist(COOKIE))
+        known = any(
+            _equals_secret(cookie, self._cookie) for cookie in request.cookies.getlist(COOKIE)
+        )
         if known and request.environ["PATH_INFO"].startswith(self._prefix + "/"):
             return None
         return Response("This needs a token. Open the link that `ngn ui` printed.\n", 401)
 
 
-def _same(given: str, secret: str) -> bool:
+def _equals_secret(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(), secret.encode())

@@ -1,0 +1,91 @@
+"""Tasks as rows of the history's `tasks` table, read from their definitions.
+
+This is how commands list tasks while no scheduler is keeping that table up to date.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from ngnd.api.history import History, Row
+from ngnd.core.locations import SERVICE_DEFINITIONS_DB
+from ngnd.core.problem import SOURCE_KEY, Problem
+
+if TYPE_CHECKING:
+    from ngnd.core.task import Task
+
+# The columns that only runs fill in.
+_NEVER_RUN: Row = {
+    "version_id": None,
+    "created_at": None,
+    "last_success_at": None,
+    "last_run_id": None,
+    "last_status": None,
+    "last_ended_at": None,
+    "last_duration_ms": None,
+    "failures_in_row": 0,
+    "successes": 0,
+    "failures": 0,
+    "skips": 0,
+}
+
+
+def task_row(task: Task, now: int) -> Row:
+    """The columns of `tasks` that come from the definition."""
+    calendar = task.timing.calendar if task.enabled else None
+    return {
+        "key": task.key,
+        "defined": 1,
+        "enabled": int(task.enabled),
+        "description": task.description,
+        "schedule": task.timing.label,
+        "timezone": task.timezone,
+        "source": task.origin.source,
+        "file": task.origin.file,
+        "line": task.origin.line,
+        "next_at": calendar.first_after(now) if calendar else None,
+    }
+
+
+def offline_task_rows(
+    history: History | None, tasks: Sequence[Task], problems: Sequence[Problem], now: int
+) -> dict[str, Row]:
+    """What a scheduler that started now would hold: the valid tasks, and last good versions.
+
+    A row that was read from its definition also has that definition, as `definition`.
+    """
+    recorded = {row["key"]: row for row in history.tasks()} if history else {}
+    rejected_keys = {problem.key for problem in problems}
+    unparsed_files = {problem.file for problem in problems if problem.key is None}
+    can_read_service_db = os.access(SERVICE_DEFINITIONS_DB, os.R_OK)
+    rows = {}
+    for key, row in recorded.items():
+        keeps_last_good = (
+            SOURCE_KEY in rejected_keys
+            or key in rejected_keys
+            or row["file"] in unparsed_files
+            or (row["source"] == SERVICE_DEFINITIONS_DB and not can_read_service_db)
+        )
+        if keeps_last_good:
+            next_at = _first_fire(row["schedule"], row["timezone"], now) if row["enabled"] else None
+            rows[key] = row | {"next_at": next_at}
+    for task in tasks:
+        row = recorded.get(task.key, _NEVER_RUN) | task_row(task, now)
+        rows[task.key] = row | {"definition": task.shown}
+    return rows
+
+
+@cache
+def _first_fire(schedule: str, timezone: str, now: int) -> int | None:
+    from ngnd.core.triggers.registry import calendar_from_label
+
+    calendar = calendar_from_label(schedule, timezone)
+    return calendar.first_after(now) if calendar else None
+
+
+def is_problem_of(problem: Problem, task: Row) -> bool:
+    """Whether this is a rejected edit to the task. A file that cannot be parsed gives no key."""
+    return problem.key == task["key"] or (problem.key is None and problem.file == task["file"])

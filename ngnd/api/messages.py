@@ -1,0 +1,171 @@
+"""Every request that the scheduler takes, and its reply."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ngnd.api.wire import ControlRequest, WireMessage, wire_field
+from ngnd.core.problem import Problem, RefusedError
+
+
+class EmptyReply(WireMessage):
+    """Says only that the request was carried out."""
+
+
+class StatusReply(WireMessage):
+    """A running scheduler's description of itself."""
+
+    pid: int = wire_field("pid", int)
+    host: str = wire_field("host", str)
+    executor: str = wire_field("executor", str)
+    started_at: int = wire_field("started_at", int)
+    settings_read_at: int = wire_field("settings_read_at", int)
+    version: str = wire_field("version", str)
+    # Which tasks it schedules: all (true), none (false), or those that match a pattern.
+    schedule: str | bool = wire_field("schedule", str, bool)
+    health_errors: list[str] = wire_field("troubles", list)
+
+
+class StatusRequest(ControlRequest[StatusReply]):
+    """Ask the scheduler how it is."""
+
+    OP = "status"
+    REPLY = StatusReply
+
+
+def _decode_problems(rows: list[list[Any]]) -> list[Problem]:
+    return [Problem(*row) for row in rows]
+
+
+class ReloadReply(WireMessage):
+    """What the scheduler holds after a reload."""
+
+    task_count: int = wire_field("tasks", int)
+    problems: list[Problem] = wire_field("problems", list, decode=_decode_problems)
+
+
+class ReloadRequest(ControlRequest[ReloadReply]):
+    """Read the settings and all sources again."""
+
+    OP = "reload"
+    REPLY = ReloadReply
+
+    allow_empty: bool = wire_field("allow_empty", bool, default=False)
+
+
+class RunCreatedReply(WireMessage):
+    """Names a new run. Its row is already in the history."""
+
+    run_id: int = wire_field("run", int)
+
+
+class RunFinishedReply(WireMessage):
+    """Names the last attempt of a fire that was waited for, and its outcome."""
+
+    run_id: int = wire_field("done", int)
+    status: str = wire_field("status", str)
+
+
+class TriggerRequest(ControlRequest[RunCreatedReply]):
+    """Run a task now.
+
+    With `wait`, more replies follow: a `RunCreatedReply` for each retry, then a `RunFinishedReply`.
+    """
+
+    OP = "trigger"
+    REPLY = RunCreatedReply
+
+    task: str = wire_field("task", str)
+    wait: bool = wire_field("wait", bool, default=False)
+    cause: str = wire_field("trigger", str, default="manual")  # or "once", from run:once
+    env: dict[str, str] | None = wire_field("env", dict, default=None)
+
+
+class RunCodeRequest(ControlRequest[RunCreatedReply]):
+    """Run the code of a task file once, without saving it. For projects only."""
+
+    OP = "live"
+    REPLY = RunCreatedReply
+
+    code: str = wire_field("code", str)
+
+
+class KillReply(WireMessage):
+    """The runs that were killed. They have all ended."""
+
+    run_ids: list[int] = wire_field("killed", list)
+
+
+class KillRequest(ControlRequest[KillReply]):
+    """End one run, or every run of a task."""
+
+    OP = "kill"
+    REPLY = KillReply
+
+    task: str | None = wire_field("task", str, default=None)
+    run_id: int | None = wire_field("run", int, default=None)
+
+
+class PauseRequest(ControlRequest[EmptyReply]):
+    """Skip the fires of a task, or of all tasks if `task` is `*`."""
+
+    OP = "pause"
+    REPLY = EmptyReply
+
+    task: str = wire_field("task", str)
+    duration_ms: int | None = wire_field("duration", int, default=None)  # None: until resumed
+    reason: str = wire_field("reason", str, default="")
+
+
+class ResumeReply(WireMessage):
+    """The keys whose pauses were ended."""
+
+    keys: list[str] = wire_field("resumed", list)
+
+
+class ResumeRequest(ControlRequest[ResumeReply]):
+    """End the pause of a task, or every pause if `task` is `*`."""
+
+    OP = "resume"
+    REPLY = ResumeReply
+
+    task: str = wire_field("task", str)
+
+
+class MatchReply(WireMessage):
+    """The keys of the matching tasks, sorted."""
+
+    keys: list[str] = wire_field("tasks", list)
+
+
+class MatchRequest(ControlRequest[MatchReply]):
+    """Find tasks by a glob of their key, or of their file's path below the project."""
+
+    OP = "match"
+    REPLY = MatchReply
+
+    pattern: str = wire_field("pattern", str)
+
+
+class StopRequest(ControlRequest[EmptyReply]):
+    """Exit once the runs in progress have ended."""
+
+    OP = "stop"
+    REPLY = EmptyReply
+
+
+class HandOverRequest(ControlRequest[EmptyReply]):
+    """Exit now, and leave the runs in progress for the next scheduler to adopt."""
+
+    OP = "hand_over"
+    REPLY = EmptyReply
+
+
+def parse_request(message: Mapping[str, Any]) -> ControlRequest[Any]:
+    """The typed request in a decoded JSON object."""
+    op = message["op"]
+    for request_type in ControlRequest.__subclasses__():
+        if op == request_type.OP:
+            return request_type.from_wire(message)
+    raise RefusedError(f"this scheduler does not know how to {op}; restart it")

@@ -1,0 +1,131 @@
+"""What a command works from, and the hints that it gives when something is not there."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+
+from ngnd.api.database import DatabaseError, open_history
+from ngnd.api.history import History, Row
+from ngnd.cli import times
+from ngnd.core.problem import RefusedError, refuse_if_rejected
+from ngnd.core.suggest import did_you_mean
+from ngnd.sources.locate import history_path, locate
+from ngnd.system.sqlite import MEMORY
+
+_MAX_RUN_ID_DIGITS = 100  # int() refuses a very long number
+
+
+class NoHistoryError(RefusedError):
+    """No scheduler has written a history yet, or none is kept."""
+
+
+class CommandContext:
+    """One command's view of the service, or of the project that `--root` or the folder names."""
+
+    def __init__(self, root: str | None) -> None:
+        self._root = root
+        self.locations = locate(root)
+        self.now = times.now()
+
+    @cached_property
+    def history_path(self) -> str:
+        return history_path(self.locations)
+
+    @property
+    def keeps_history(self) -> bool:
+        return self.history_path != MEMORY
+
+    @cached_property
+    def history(self) -> History:
+        path = self.history_path
+        if not self.keeps_history:
+            raise NoHistoryError(f"no history is kept, as db_path is {MEMORY}")
+        try:
+            history = open_history(path)
+        except PermissionError:
+            fix = "ask its owner" if self.locations.root else "use sudo, or join the group adm"
+            raise RefusedError(f"you may not read {path}; {fix}") from None
+        except DatabaseError as error:
+            raise RefusedError(f"cannot read {path}: {error}") from None
+        if history is None:
+            raise NoHistoryError(f"there is no history yet at {path}; {self._start_hint()}")
+        return history
+
+    def history_or_none(self) -> History | None:
+        try:
+            return self.history
+        except NoHistoryError:
+            return None
+
+    def scheduler_is_alive(self) -> bool:
+        """Whether the process that the history names still exists. It may not answer."""
+        history = self.history_or_none()
+        daemon = history.daemon() if history else None
+        return daemon is not None and daemon["alive"]
+
+    def require_project(self) -> str:
+        if self.locations.root is None:
+            raise RefusedError(
+                "there is no ngn.yaml of yours here; make a project with `ngn init`, or name one"
+                f" with --root (the service's tasks go in {self.locations.definitions})"
+            )
+        return self.locations.root
+
+    def command(self, *arguments: object) -> str:
+        """A command line for the user to type next, about the same project."""
+        from shlex import join
+
+        *first, last = map(str, arguments)
+        root = ["--root", self._root] if self._root else []
+        dashes = ["--"] if last.startswith("-") and not last.startswith("--") else []
+        return join(["ngn", *root, *first, *dashes, last])
+
+    @property
+    def start_command(self) -> str:
+        return self.command("run") if self.locations.root else "sudo systemctl start ngnd"
+
+    def _start_hint(self) -> str:
+        project = "" if self.locations.root else " (for a project, go to its folder or give --root)"
+        return f"start the scheduler with: {self.start_command}{project}"
+
+    def unknown_task_error(self, key: str, known: Sequence[str], where: str = "") -> RefusedError:
+        # People leave out a key's folder, or add its file's folder and extension.
+        stem = os.path.splitext(os.path.basename(key))[0]
+        same_stem = [name for name in known if name.rpartition("/")[2] == stem]
+        hint = f"; did you mean {same_stem[0]}?" if same_stem else did_you_mean(key, known)
+        hint = hint or f"; see: {self.command('list')}"
+        return RefusedError(f"there is no task {key}{where}{hint}")
+
+    def require_task(self, key: str) -> None:
+        """Refuse a key that the history has never seen."""
+        history = self.history
+        if not (history.task(key) or history.runs(task=key, limit=1)):
+            refuse_if_rejected(key, history.problems())
+            raise self.unknown_task_error(key, history.task_keys(), " in the history")
+
+    def require_run(self, run_id: int) -> Row:
+        if run := self.history.run(run_id):
+            return run
+        raise RefusedError(
+            f"there is no run {run_id}, or retention has removed it; see: {self.command('runs')}"
+        )
+
+    def find_run(self, task_or_run: str) -> Row | None:
+        """A run by its id; or a task's latest that started, and failing that its latest row."""
+        run_id = parse_run_id(task_or_run)
+        if run_id is not None:
+            return self.require_run(run_id)
+        self.require_task(task_or_run)
+        if started := self.history.latest_started(task_or_run):
+            return started
+        rows = self.history.runs(task=task_or_run, limit=1)
+        return rows[0] if rows else None
+
+
+def parse_run_id(argument: str) -> int | None:
+    """The run that a TASK|RUN argument names, or None if it names a task: no key is all digits."""
+    if argument.isascii() and argument.isdigit() and len(argument) <= _MAX_RUN_ID_DIGITS:
+        return int(argument)
+    return None

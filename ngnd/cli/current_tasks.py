@@ -1,0 +1,99 @@
+"""The current tasks: the scheduler's while one is up, and otherwise the definitions'."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ngnd.api.definitions import is_problem_of, offline_task_rows
+from ngnd.api.history import Row
+from ngnd.cli.context import CommandContext
+from ngnd.cli.terminal import remark
+from ngnd.core.locations import Locations
+from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError, refuse_if_rejected
+
+if TYPE_CHECKING:
+    from ngnd.core.task import Task
+
+
+class CurrentTasks:
+    """Rows of `tasks`, whether or not a scheduler is keeping that table up to date."""
+
+    def __init__(self, context: CommandContext) -> None:
+        self._context = context
+        history = context.history_or_none()
+        self.from_scheduler = context.scheduler_is_alive() and not _is_on_demand(context)
+        self.pauses = history.pauses(context.now) if history else []
+        self._offline_rows: dict[str, Row] = {}
+        if self.from_scheduler:
+            self.problems = context.history.problems()
+        else:
+            tasks, self.problems = read_definitions(context.locations)
+            self._offline_rows = offline_task_rows(history, tasks, self.problems, context.now)
+
+    def all(self) -> list[Row]:
+        """Every task, by key."""
+        if self.from_scheduler:
+            return self._context.history.tasks()
+        return [self._offline_rows[key] for key in sorted(self._offline_rows)]
+
+    def values(self, names: Sequence[str]) -> list[tuple[Any, ...]]:
+        """Only the named columns of every task, which is much faster for many tasks."""
+        if self.from_scheduler:
+            return self._context.history.task_values(names)
+        return [tuple(task[name] for name in names) for task in self.all()]
+
+    def get(self, key: str) -> Row:
+        context = self._context
+        task = context.history.task(key) if self.from_scheduler else self._offline_rows.get(key)
+        if task and task["defined"]:
+            return task
+        refuse_if_rejected(key, self.problems)
+        if task:
+            runs = context.command("runs", key)
+            raise RefusedError(f"{key} is no longer defined; for its history, see: {runs}")
+        raise context.unknown_task_error(key, [known for (known,) in self.values(["key"])])
+
+    def pause_of(self, key: str) -> Row | None:
+        """The pause that holds this task back the longest."""
+        pauses = [row for row in self.pauses if row["task"] in (key, "*")]
+        return max(pauses, key=lambda row: row["until"] or float("inf"), default=None)
+
+    def warn_if_scheduler_down(self) -> None:
+        if not self.from_scheduler:
+            start = self._context.start_command
+            remark(f"the scheduler is not running, so nothing will fire; start it with: {start}")
+
+
+def _is_on_demand(context: CommandContext) -> bool:
+    """Whether the scheduler is one that run:once started, which plans no fires."""
+    if context.locations.root is None:
+        return False
+    from ngnd.cli.scheduler import status_or_none
+
+    status = status_or_none(context)
+    return status is not None and status.schedule is False
+
+
+def warn_if_edit_rejected(task: Row, problems: Sequence[Problem]) -> None:
+    if lines := [f"  {problem}" for problem in problems if is_problem_of(problem, task)]:
+        remark(f"{task['key']} is at its last good version; the latest edit is rejected:")
+        remark("\n".join(lines))
+
+
+def read_definitions(
+    locations: Locations, paths: Sequence[str] = ()
+) -> tuple[list[Task], list[Problem]]:
+    """Every source, or only the named files."""
+    from ngnd.sources.check import check
+    from ngnd.sources.settings_file import SettingsError, load_settings, parse_settings
+
+    try:
+        settings = load_settings(locations)
+    except SettingsError as error:
+        if not paths:
+            return [], [problem._replace(key=SOURCE_KEY) for problem in error.problems]
+        # The named file may be the one that fixes the settings.
+        remark(f"checking without the settings, as they cannot be used: {error}")
+        settings = parse_settings(b"", locations, locations.settings)
+    return check(settings, paths)
