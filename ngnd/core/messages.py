@@ -1,7 +1,9 @@
-"""The messages between processes: one JSON object a line, told apart by `op`.
+"""The encoding of messages between processes, and the protocol between a job and its supervisor.
+
+A message is a JSON object on one line, and its `op` says what kind it is.
 
 A Python, api or handler job starts before its tick, with two extra descriptors. On CHANNEL_FD it
-reads its Brief, loads what it can without running the user's code, and sends `ready`. It then
+reads its JobContext, loads what it can without running the user's code, and sends `ready`. It then
 reads exactly one byte from GATE_FD: a byte means start, and end of file means exit. Later it sends:
 
     log        status (info, warning, error), value
@@ -20,6 +22,7 @@ Nothing that a job sends is trusted.
 from __future__ import annotations
 
 import json
+import os
 
 TYPE_CHECKING = False  # spares each job the import of typing
 if TYPE_CHECKING:
@@ -65,11 +68,17 @@ def encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
+def helper_folder(target: dict[str, Any]) -> str:
+    """The folder from which a JobContext's Python or handler target imports its own modules."""
+    path: str = target["path"]
+    return os.path.dirname(path) if target["type"] == "python" else path
+
+
 class Decoder:
     """Turns a stream's bytes into messages. Raises ValueError on anything else."""
 
-    def __init__(self, limit: int | None = None) -> None:
-        self._limit = limit
+    def __init__(self, max_line_bytes: int | None = None) -> None:
+        self._max_line_bytes = max_line_bytes
         self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
@@ -79,8 +88,9 @@ class Decoder:
             lines = (self._partial + whole).split(b"\n")
             self._partial.clear()
         self._partial += rest
-        if self._limit and max(map(len, (self._partial, *lines))) > self._limit:
-            raise ValueError(f"a message is over {self._limit} bytes")
+        limit = self._max_line_bytes
+        if limit and any(len(line) > limit for line in (self._partial, *lines)):
+            raise ValueError(f"a message is over {limit} bytes")
         try:
             messages = [json.loads(line.decode()) for line in lines]
         except RecursionError:

@@ -1,13 +1,30 @@
-"""What the daemon and a supervisor say to each other. A later release must still understand it.
+"""The protocol between the daemon and a supervisor: one JSON object a line.
 
-The daemon sends a Spec, along with the reading end of a pipe, and the supervisor answers `ready`.
-The daemon starts the job by writing GO to that pipe, its gate: the job takes the first byte, so the
-second shows afterwards that it did.
+Every key and `op` here is a released name. Supervisors outlive an upgrade, so a later daemon must
+still understand them; tests/fixtures has examples. Unknown keys and ops are ignored.
 
-    daemon      started (at) | drop | kill (detail) | answer (id, value) | stored (seq or null)
-    supervisor  ready | unstarted | hello (started_at), to a daemon that adopts it |
-                records (items, each with a seq) | lock, unlock, kv_get (as from the job) |
-                end (the fields of an Outcome) | idle, once it can take another run
+The daemon sends a RunSpec, along with the reading end of a pipe called the gate. It starts the job
+by writing GO to the gate. The job reads only the first byte, so finding just the second in the pipe
+tells the supervisor that the job has started.
+
+From the daemon:
+
+    started    at                  the job was started then
+    drop                           the run will not be started
+    kill       detail
+    answer     id, value           to a `lock` or a `kv_get`
+    stored     seq                 the history has the records up to it; null: and the outcome
+
+From the supervisor:
+
+    born       pid                 sent by the zygote, once it has forked
+    ready                          the job is waiting at the gate
+    unstarted                      the job was lost before its start
+    hello      started_at          the first message to a daemon that adopts the run
+    records    items               `log`, `timing` and `kv_set` messages, each with a `seq`
+    lock, unlock, kv_get           as from the job; a lock replayed after `hello` may be `held`
+    end        status, and the other keys that executor/wire.py reads
+    idle                           it can take another run
 """
 
 from __future__ import annotations
@@ -18,6 +35,8 @@ GO = b"\n."
 
 
 class LimitsSpec(TypedDict):
+    """A task's `limits`. Sizes are in bytes, and `cpu` is a percentage of one processor."""
+
     memory: int | None
     cpu: int | None
     tasks: int | None
@@ -27,6 +46,8 @@ class LimitsSpec(TypedDict):
 
 
 class SandboxSpec(TypedDict):
+    """A task's `sandbox`."""
+
     strict: bool
     writable: list[str]
     readable: list[str]
@@ -34,26 +55,28 @@ class SandboxSpec(TypedDict):
     hidden: list[str]  # the scheduler's own folders
 
 
-class Spec(TypedDict):
+class RunSpec(TypedDict):
+    """All that a supervisor needs for one run. Durations are in milliseconds."""
+
     key: str
     run_id: int
     unit: str | None  # the scope that the supervisor now sits in
     address: str | None  # where it listens for a later daemon
     spool: str | None
     journal: bool
-    refusal: dict[str, Any] | None  # the outcome, if the run cannot be had
+    refusal: dict[str, Any] | None  # an outcome to report at the tick, in place of running
     argv: list[str]
-    brief: dict[str, Any] | None  # for a job that is our runtime
+    brief: dict[str, Any] | None  # the JobContext, if `argv` is ngnd's job runtime
     condition: list[str] | None
     success_codes: list[int]
     user: str | None
     group: str | None
-    trusted: bool
+    trusted: bool  # only root can change the definition
     cwd: str | None
     data_root: str | None  # holds a folder for each user; else `data_folder` is absolute
     data_folder: str
     inherit_env: bool
-    callers_env: dict[str, str] | None  # to inherit, in place of the scheduler's own
+    callers_env: dict[str, str] | None  # of whoever asked for the run, in place of the daemon's
     env_files: list[tuple[str, bool]]  # path, and whether it must exist
     env: dict[str, str]
     secrets: dict[str, str]

@@ -132,7 +132,6 @@ class Daemon:
         if self._executor.config.journal:
             entries = JournalEntries()
             self.scheduler.add_listener(entries)
-            self._executor.on_wake = entries.flush  # so that a start comes before its output
             cleanup.callback(entries.close)
         for listener in (
             cast(EventListener, self._notifier),

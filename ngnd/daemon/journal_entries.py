@@ -19,8 +19,15 @@ STARTED = "6e676e64a1f04c1b9d3e57c20b8a4101"
 ENDED = "6e676e64a1f04c1b9d3e57c20b8a4102"
 SKIPPED = "6e676e64a1f04c1b9d3e57c20b8a4103"
 
+_BATCH_DELAY_S = 0.001
+_MIN_RETRY_S = 0.01
+_MAX_RETRY_S = 5
+_CLOSE_TIMEOUT_S = 2
+
 
 class JournalEntries(EventListener):
+    """Writes a structured journal entry when a run starts, ends or is skipped."""
+
     def __init__(self) -> None:
         self._journal = journal.Journal()
         self._loop = asyncio.get_running_loop()
@@ -28,7 +35,7 @@ class JournalEntries(EventListener):
 
     def started(self, task: Task, run: Run) -> None:
         attempt = f", attempt {run.attempt}" if run.attempt > 1 else ""
-        self._send(run, STARTED, journal.INFO, f"started{attempt}", within=1)
+        self._send(run, STARTED, journal.INFO, f"started{attempt}")
 
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         if run.status == "skipped":
@@ -46,7 +53,7 @@ class JournalEntries(EventListener):
             why = words.cause(run.reason, run.detail or "")
             self._send(run, ENDED, journal.ERROR, f"failed{took}: {why}{again}")
 
-    def _send(self, run: Run, kind: str, priority: int, text: str, within: float = 0) -> None:
+    def _send(self, run: Run, kind: str, priority: int, text: str) -> None:
         entry = journal.fields(
             MESSAGE=f"Run {run.id} {text}",
             MESSAGE_ID=kind,
@@ -58,24 +65,21 @@ class JournalEntries(EventListener):
             NGN_SCHEDULED_FOR=run.scheduled_for,
         )
         self._journal.waiting.append(journal.run_fields(run.task, run.id, run.unit) + entry)
-        if self._timer is None or self._loop.time() + within < self._timer.when():
-            self._flush_in(within, 0.01)
+        if self._timer is None:
+            self._timer = self._loop.call_later(_BATCH_DELAY_S, self._flush, _MIN_RETRY_S)
 
-    def _flush_in(self, wait: float, patience: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self._loop.call_later(wait, self.flush, patience)
-
-    def flush(self, patience: float = 0.01) -> None:
-        """Starts wait for this call, which comes once their tick's jobs are all under way."""
-        waiting, before = self._journal.waiting, len(self._journal.waiting)
+    def _flush(self, retry_s: float) -> None:
+        """Send the queued entries. While the journal takes none, retry at growing intervals."""
+        self._timer = None
+        count_before = len(self._journal.waiting)
         self._journal.flush()
-        if waiting:
-            wait = patience if len(waiting) == before else 0.01
-            self._flush_in(wait, min(2 * wait, 5))
-        elif self._timer:
-            self._timer.cancel()
-            self._timer = None
+        if not self._journal.waiting:
+            return
+        if len(self._journal.waiting) < count_before:
+            retry_s = _MIN_RETRY_S
+        self._timer = self._loop.call_later(retry_s, self._flush, min(2 * retry_s, _MAX_RETRY_S))
 
     def close(self) -> None:
-        self._journal.close(2)
+        if self._timer:
+            self._timer.cancel()
+        self._journal.close(_CLOSE_TIMEOUT_S)

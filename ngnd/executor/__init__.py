@@ -1,1 +1,1 @@
-"""The daemon's side of a run: starting supervisors, and hearing from them."""
+"""The daemon's side of a run: starting it, and receiving its reports."""

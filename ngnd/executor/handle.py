@@ -1,4 +1,4 @@
-"""The daemon's end of one supervisor."""
+"""The daemon's state for one supervised run. core/spec.py lists the messages."""
 
 from __future__ import annotations
 
@@ -8,228 +8,244 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ngnd.core.launch import Placement, RunEvents
-from ngnd.core.messages import Decoder, encode
-from ngnd.core.run import Outcome, Run
-from ngnd.core.spec import GO
+from ngnd.core.messages import Decoder
+from ngnd.core.run import Outcome
+from ngnd.core.spec import GO, RunSpec
 from ngnd.executor import wire
+from ngnd.executor.connection import SupervisorConnection
 from ngnd.system import spool
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
-    from ngnd.executor.supervised import SupervisedExecutor
 
-GET_READY = 80  # seconds; longer than a supervisor itself waits for an interpreter
+_READY_TIMEOUT_S = 80  # longer than a supervisor itself waits for an interpreter
 
 
-class Supervised:
-    def __init__(self, owner: SupervisedExecutor, run: Run, events: RunEvents) -> None:
-        self.run = run
-        self.placement = Placement(run.executor, run.unit, run.address)
-        self.address = run.address
+class HandleOwner(Protocol):
+    """What a handle needs from its executor."""
+
+    def on_started(self, handle: SupervisorHandle) -> None:
+        """The job's gate is open. Call `send_started` soon."""
+
+    def on_discarded(self, handle: SupervisorHandle) -> None:
+        """The run is not wanted. Call `send_drop` as soon as the supervisor may exit."""
+
+    def on_idle(self, stream: socket.socket, pid: int) -> None:
+        """The supervisor on this socket can take another run."""
+
+    def on_finished(self, handle: SupervisorHandle) -> None:
+        """The history has the whole run, and its supervisor is done with it."""
+
+    def spool_path(self, handle: SupervisorHandle) -> str | None: ...
+
+    def kill_orphans(self, handle: SupervisorHandle, done: Callable[[str], None]) -> None:
+        """Kill what a dead supervisor has left, then call `done` with the outcome's detail."""
+
+
+class SupervisorHandle:
+    """The RunHandle of a supervised run. It turns the supervisor's messages into RunEvents."""
+
+    def __init__(
+        self, owner: HandleOwner, run_id: int, placement: Placement, events: RunEvents
+    ) -> None:
+        adopted = placement.address is not None
+        self.run_id = run_id
+        self.placement = placement
+        self.address = placement.address  # for a new run, this is known before `placement` has it
         self.pid: int | None = None
         self.discarded = False
-        self.on_born: Callable[[], None] | None = None  # also called if it never is
-        self.on_hello: Callable[[int, int], None] = lambda run_id, started_at: None
-        self.heard = asyncio.Event() if run.address else None  # for one that is being adopted
-        self._owner, self._events = owner, events
-        self._loop = owner.loop
-        self._link: socket.socket | None = None
-        self._gate: int | None = None
-        self._decoder, self._unsent = Decoder(), bytearray()
-        self._started = run.address is not None
-        self._untold: int | None = None  # the start that the supervisor has yet to hear of
-        self._over = self._stored = False
-        self._patience: asyncio.TimerHandle | None = None
-        self._failure: str | None = None
+        self.on_forked: Callable[[], None] | None = None  # also called if the fork fails
+        self.on_resumed: Callable[[int, int], None] | None = None  # run id and start time
+        self.first_report = asyncio.Event() if adopted else None
+        self._owner = owner
+        self._events = events
+        self._loop = asyncio.get_running_loop()
+        self._connection: SupervisorConnection | None = None
+        self._gate: int | None = None  # the writing end of the pipe at which the job waits
+        self._ready_timer: asyncio.TimerHandle | None = None
+        self._setup_error: str | None = None
+        self._may_have_started = adopted
+        self._unsent_start: int | None = None  # a start time that the supervisor has yet to be sent
+        self._ended = False
+        self._stored = False
+
+    # Preparation
 
     @property
     def connected(self) -> bool:
-        return self._link is not None
+        return self._connection is not None
 
-    def connect(self, link: socket.socket) -> None:
-        self._link = link
-        self._loop.add_reader(link.fileno(), self._read)
+    def connect(self, stream: socket.socket) -> None:
+        self._connection = SupervisorConnection(stream, self._on_message, self.on_disconnect)
 
-    def brief(self, spec: Message) -> None:
-        if self._link:
-            waiting, self._gate = os.pipe()
-            data = encode(spec)
-            with contextlib.suppress(ConnectionError):  # reading will find it gone
-                self._post(data[socket.send_fds(self._link, [data], [waiting]) :])
-            os.close(waiting)
-            self._patience = self._loop.call_later(GET_READY, self._give_up)
+    def send_spec(self, spec: RunSpec) -> None:
+        if self._connection is None:
+            return
+        gate_reader, self._gate = os.pipe()
+        try:
+            self._connection.send_with_descriptor(dict(spec), gate_reader)
+        finally:
+            os.close(gate_reader)
+        self._ready_timer = self._loop.call_later(_READY_TIMEOUT_S, self._on_ready_timeout)
 
-    def _give_up(self) -> None:
-        if self._link and self.pid and not self._over:
+    def _on_ready_timeout(self) -> None:
+        if self._connection and self.pid and not self._ended:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
-            self.fail(f"it was not ready after {GET_READY}s; does a path or a user look-up hang?")
-            self._owner.mop_up(self, lambda _: None)
+            hint = "does a path or a user look-up hang?"
+            self.fail_setup(f"it was not ready after {_READY_TIMEOUT_S}s; {hint}")
+            self._owner.kill_orphans(self, lambda _detail: None)
 
-    def fail(self, why: str) -> None:
-        """There is no supervisor to say so; the run fails when its time comes."""
+    def fail_setup(self, detail: str) -> None:
+        """The run has no working supervisor. It counts as ready, and fails when it is started."""
         self.close()
-        self._failure = why
-        self._events.ready(self.run.id)
+        self._setup_error = detail
+        self._events.ready(self.run_id)
 
-    # The engine's grip
+    # RunHandle
 
     def start(self, now: int) -> None:
         if self._gate is not None:
-            with contextlib.suppress(BrokenPipeError):  # it is dead, and we shall hear so
+            with contextlib.suppress(BrokenPipeError):  # it is dead; `on_disconnect` will follow
                 os.write(self._gate, GO)
-                self._started = True
-            self._untold = now
-            self._owner.started(self)
-        elif self._failure:
-            outcome = Outcome(status="failure", reason="spawn", detail=self._failure)
-            self._loop.call_soon(self._events.ended, self.run.id, outcome)
-
-    def tell_started(self) -> None:
-        if (at := self._untold) is not None:
-            self._untold = None
-            self.send({"op": "started", "at": at})
-            self._close_gate()
+                self._may_have_started = True
+            self._unsent_start = now
+            self._owner.on_started(self)
+        elif self._setup_error:
+            outcome = Outcome(status="failure", reason="spawn", detail=self._setup_error)
+            self._loop.call_soon(self._events.ended, self.run_id, outcome)
 
     def discard(self) -> None:
-        self.discarded = self._over = self._stored = True
-        self._owner.discarded(self)
+        self.discarded = self._ended = self._stored = True
+        self._owner.on_discarded(self)
 
     def kill(self, detail: str) -> None:
-        self.send({"op": "kill", "detail": detail})
+        self._send({"op": "kill", "detail": detail})
 
     def answer(self, request: int, value: object) -> None:
-        self.send({"op": "answer", "id": request, "value": value})
+        self._send({"op": "answer", "id": request, "value": value})
 
     def stored(self, seq: int | None) -> None:
-        self._stored = self._stored or seq is None
-        self.send({"op": "stored", "seq": seq})
-        self.tidy()
+        if seq is None:
+            self._stored = True
+        self._send({"op": "stored", "seq": seq})
+        self._finish_if_done()
 
-    # The link
+    # To the supervisor
 
-    def send(self, message: Message) -> None:
-        self.tell_started()
-        self._post(encode(message))
+    def send_started(self) -> None:
+        """Tell the supervisor when its job was started, unless it has been told."""
+        if (started_at := self._unsent_start) is not None:
+            self._unsent_start = None
+            self._send({"op": "started", "at": started_at})
+            self._close_gate()
 
-    def _post(self, data: bytes) -> None:
-        if self._link and data:
-            backed_up = bool(self._unsent)
-            self._unsent += data
-            if not backed_up and not self._write():
-                self._loop.add_writer(self._link.fileno(), self._write_more)
+    def send_drop(self) -> None:
+        self._send({"op": "drop"})
+        self._finish_if_done()
 
-    def _write(self) -> bool:
-        assert self._link
-        try:
-            del self._unsent[: self._link.send(self._unsent, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()  # reading will find it gone
-        return not self._unsent
+    def _send(self, message: Message) -> None:
+        self.send_started()  # no other message may overtake it
+        if self._connection:
+            self._connection.send(message)
 
-    def _write_more(self) -> None:
-        if self._link and self._write():
-            self._loop.remove_writer(self._link.fileno())
+    # From the supervisor
 
-    def _read(self) -> None:
-        assert self._link
-        try:
-            data = self._link.recv(1 << 16)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        for message in self._decoder.feed(data):
-            self._hear(message)
-        if not data:
-            self.close()
-            self.vanished()
-
-    def _hear(self, message: Message) -> None:
-        run_id, events = self.run.id, self._events
-        if (op := message.pop("op")) == "born":
+    def _on_message(self, message: Message) -> None:
+        if message["op"] == "born":
             self.pid = message["pid"]
-            self._announce_birth()
-        elif op == "idle" and self._link and self.pid:
-            self._loop.remove_reader(self._link.fileno())
-            self._owner.pool.rest(self._link, self.pid)
-            self._link = self.address = None
-            self.tidy()
-        elif self._over:
-            return
-        elif op == "ready":
-            if self._patience:
-                self._patience.cancel()
-            # Only now can a later daemon ask it what happened.
-            self.placement = self.placement._replace(address=self.address)
-            events.ready(run_id)
-        elif op == "hello":
-            self.on_hello(run_id, message["started_at"])
-        elif op == "records":
-            if records := wire.decode_records(message):
-                events.recorded(run_id, records)
-        elif op == "unstarted":
-            self._over = True
-            events.prepare_failed(run_id)
-        elif op == "end":
-            self._over = True
-            events.ended(run_id, wire.decode_outcome(message))
-        elif op in wire.REQUEST_OPS:
-            events.asked(run_id, {"op": op, **message})
-        if self.heard:
-            self.heard.set()
+            self._report_fork()
+        elif message["op"] == "idle":
+            self._on_idle()
+        elif not self._ended:
+            self._on_run_message(message)
 
-    def _announce_birth(self) -> None:
-        if on_born := self.on_born:
-            self.on_born = None
-            on_born()
+    def _on_run_message(self, message: Message) -> None:
+        run_id, events = self.run_id, self._events
+        match message["op"]:
+            case "ready":
+                if self._ready_timer:
+                    self._ready_timer.cancel()
+                # Only now is the supervisor listening for a later daemon.
+                self.placement = self.placement._replace(address=self.address)
+                events.ready(run_id)
+            case "hello" if self.on_resumed:
+                self.on_resumed(run_id, message["started_at"])
+            case "records":
+                if records := wire.decode_records(message):
+                    events.recorded(run_id, records)
+            case "lock" | "unlock" | "kv_get":
+                events.asked(run_id, message)
+            case "unstarted":
+                self._ended = True
+                events.prepare_failed(run_id)
+            case "end":
+                self._ended = True
+                events.ended(run_id, wire.decode_outcome(message))
+            case _:
+                return  # from a later release
+        if self.first_report:
+            self.first_report.set()
 
-    def vanished(self) -> None:
-        """The supervisor has gone. What it had not told us is in its spool, or is lost."""
-        self._announce_birth()
-        if not self._over and (path := self._owner.spool_of(self)):
-            with contextlib.suppress(ValueError):  # damaged
-                for message in Decoder().feed(spool.read(path) or b""):
-                    self._hear(message)
-        if self._over:
-            self.tidy()
-        elif self._started:
-            self._owner.mop_up(self, self._lose)
+    def _report_fork(self) -> None:
+        if on_forked := self.on_forked:
+            self.on_forked = None
+            on_forked()
+
+    def _on_idle(self) -> None:
+        if self._connection and self.pid:
+            self._owner.on_idle(self._connection.detach(), self.pid)
+            self._connection = self.address = None
+            self._finish_if_done()
+
+    def on_disconnect(self) -> None:
+        """The supervisor has gone. Whatever it had not sent is in its spool, or is lost."""
+        self.close()
+        self._report_fork()
+        if not self._ended:
+            self._read_spool()
+        if self._ended:
+            self._finish_if_done()
+        elif self._may_have_started:
+            self._owner.kill_orphans(self, self._end_as_lost)
         else:
-            self._over = True
-            self._events.prepare_failed(self.run.id)
+            self._ended = True
+            self._events.prepare_failed(self.run_id)
 
-    def _lose(self, detail: str) -> None:
-        self._over = True
-        self._events.ended(self.run.id, Outcome(status="failure", reason="lost", detail=detail))
-        if self.heard:
-            self.heard.set()
+    def _read_spool(self) -> None:
+        if path := self._owner.spool_path(self):
+            with contextlib.suppress(ValueError):  # a damaged spool counts as none
+                for message in Decoder().feed(spool.read(path) or b""):
+                    self._on_message(message)
 
-    def tidy(self) -> None:
-        if self._stored and not self._link:
-            self._owner.forget(self)
+    def _end_as_lost(self, detail: str) -> None:
+        self._ended = True
+        self._events.ended(self.run_id, Outcome(status="failure", reason="lost", detail=detail))
+        if self.first_report:
+            self.first_report.set()
+
+    # Cleaning up
+
+    def _finish_if_done(self) -> None:
+        if self._stored and not self._connection:
+            self._owner.on_finished(self)
 
     def _close_gate(self) -> None:
         if self._gate is not None:
             os.close(self._gate)
             self._gate = None
 
-    def stop_listening(self) -> None:
-        if self._link:
-            self._loop.remove_reader(self._link.fileno())
+    def stop_reading(self) -> None:
+        if self._connection:
+            self._connection.stop_reading()
 
     def close(self) -> None:
-        if self._patience:
-            self._patience.cancel()
-        self.stop_listening()
-        if self._link:
-            if self._unsent:
-                self._loop.remove_writer(self._link.fileno())
-            self._link.close()
-            self._link = None
+        if self._ready_timer:
+            self._ready_timer.cancel()
+        if self._connection:
+            self._connection.detach().close()
+            self._connection = None
         self._close_gate()

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from ngnd.core.problem import RefusedError
 from ngnd.core.task import Task
 from ngnd.system import cgroup
-from ngnd.system.scope import Manager
+from ngnd.system.scope import SystemdManager
 
-BUBBLEWRAP = "/usr/local/bin:/usr/bin:/bin"
+_BUBBLEWRAP_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 @dataclass(frozen=True, slots=True)
 class HostCapabilities:
-    manager: Manager | None  # None: the process executor
+    """Whether this host has systemd scopes, and which limits it can enforce."""
+
+    manager: SystemdManager | None  # None: the process executor
     why_no_scopes: str | None
     controllers: frozenset[str]  # the cgroup controllers that a scope can have
 
@@ -26,14 +28,16 @@ class HostCapabilities:
 
     @property
     def bubblewrap(self) -> str | None:
-        return shutil.which("bwrap", path=BUBBLEWRAP)
+        return shutil.which("bwrap", path=_BUBBLEWRAP_PATH)
 
     def veto(self, task: Task) -> str | None:
         """Why this host cannot give a task what it asks for."""
         for field, controller in (("cpu", "cpu"), ("io_weight", "io")):
             if getattr(task.limits, field) and controller not in self.controllers:
-                lacks = f"the {controller} cgroup controller" if self.manager else "systemd scopes"
-                return f"limits.{field}: cannot be enforced without {lacks}; see `ngn doctor`"
+                missing = (
+                    f"the {controller} cgroup controller" if self.manager else "systemd scopes"
+                )
+                return f"limits.{field}: cannot be enforced without {missing}; see `ngn doctor`"
         if task.sandbox and not self.bubblewrap:
             return "sandbox: bubblewrap is not installed; install it, or drop the sandbox"
         if task.nice and task.nice < 0 and os.getuid() != 0:
@@ -50,7 +54,7 @@ def probe_host(executor: str = "auto") -> HostCapabilities:
             raise OSError("systemd is not running here")
         if not os.path.exists(f"{cgroup.ROOT}/cgroup.controllers"):
             raise OSError("there is no cgroup v2; boot with systemd.unified_cgroup_hierarchy=1")
-        manager = Manager()
+        manager = SystemdManager()
         controllers = cgroup.read(cgroup.ROOT + manager.cgroup, "cgroup.controllers").split()
     except OSError as error:
         if executor == "scope":

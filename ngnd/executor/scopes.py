@@ -1,7 +1,7 @@
-"""Putting supervisors into scopes, and clearing the scopes that they leave in a bad way.
+"""Putting supervisors into systemd scopes, and cleaning up scopes that are left behind.
 
-systemd is asked without waiting for a reply or a signal, which would cost more than the scope: the
-cgroup tree shows when a process has arrived. Only if one does not is systemd asked why.
+A scope is requested without waiting for a reply or a signal, which would cost more than the scope.
+The cgroup tree is polled for the process instead. Only if it does not arrive is systemd asked why.
 """
 
 from __future__ import annotations
@@ -9,130 +9,167 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ngnd.core.launch import Launch
 from ngnd.executor.specs import scope_properties
 from ngnd.system import clock, scope
 from ngnd.system.threads import ThreadPool
 
-HURRIED, AT_LEISURE = 0.002, 0.025  # seconds before a look, as the tick is near or far
-PER_MOVE = 0.0003  # and at least this for each, or looking would keep a processor busy
-SUSPICION = 0.1  # seconds without an arrival, after which to ask why
-RETRY_AFTER, RETRY_FOR = 0.25, 90  # seconds, while systemd or the bus is away
-TRIES = 3  # scopes that systemd may agree to, and then fail to start
-SHUTDOWN = ("TransactionIsDestructive", "ShuttingDown")
+_MIN_POLL_INTERVAL_S = 0.002  # when the tick is near
+_RELAXED_POLL_INTERVAL_S = 0.025  # when it is far
+_POLL_INTERVAL_PER_REQUEST_S = 0.0003  # or polling for many would keep a processor busy
+_OVERDUE_AFTER_S = 0.1
+_RETRY_INTERVAL_S = 0.25
+_RETRY_TIMEOUT_S = 90  # while systemd or the bus is unreachable
+_SHUTDOWN_RETRY_DELAY_S = 1
+_EMPTY_SCOPE_GRACE_S = 2  # a scope that is being made is empty for a moment
+_MAX_ACCEPTED_RETRIES = 3  # systemd may accept a scope, and then fail to start it
+_SHUTDOWN_ERRORS = ("TransactionIsDestructive", "ShuttingDown")
 
 
 @dataclass(slots=True, eq=False)
-class Move:
-    """A process on its way into a scope."""
+class ScopeRequest:
+    """A supervisor process that is waiting to be moved into a new scope."""
 
     launch: Launch
+    unit: str  # this is changed if the name turns out to be taken
     pid: int
-    alive: Callable[[], bool]
-    done: Callable[[str | None], None]  # with the reason, if it got no scope
-    since: float
-    unit: str
-    tries: int = 0
+    is_alive: Callable[[], bool]
+    done: Callable[[str, str | None], None]  # with the unit, and the error if it got no scope
+    waiting_since: float = field(default_factory=time.monotonic)
+    accepted_retries: int = 0
 
 
-class Scopes:
-    def __init__(self, manager: scope.Manager) -> None:
-        self._manager = manager
+class ScopeManager:
+    """Creates, kills and stops scopes without blocking the event loop."""
+
+    def __init__(self, systemd: scope.SystemdManager) -> None:
+        self._systemd = systemd
         self._loop = asyncio.get_running_loop()
-        self._calls = ThreadPool("ngn-dbus", alone=True)
-        self._moves: dict[Move, None] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        self._inquiring = False
-        self._quiet_since = self._inquire_at = 0.0
-        self._suffixes = itertools.count()
+        self._bus_thread = ThreadPool("ngn-dbus", alone=True)
+        self._pending: dict[ScopeRequest, None] = {}  # an ordered set
+        self._poll_timer: asyncio.TimerHandle | None = None
+        self._last_progress_at = 0.0
+        self._retrying = False
+        self._next_retry_at = 0.0
+        self._name_suffixes = itertools.count()
 
-    def place(self, move: Move) -> None:
-        self._manager.ask_for_scope(move.unit, scope_properties(move.launch, move.pid))
-        self._moves[move] = None
-        self._quiet_since = self._loop.time()
-        self._look_later()
+    def place(self, request: ScopeRequest) -> None:
+        self._systemd.request_scope(request.unit, scope_properties(request.launch, request.pid))
+        self._pending[request] = None
+        self._last_progress_at = time.monotonic()
+        self._schedule_poll()
 
-    def _look_later(self) -> None:
-        if self._moves and self._timer is None:
-            left = (min(move.launch.run.due_at for move in self._moves) - clock.now()) / 1000
-            quiet = min(self._loop.time() - self._quiet_since, SUSPICION)
-            wait = max(HURRIED, PER_MOVE * len(self._moves), min(left / 10, AT_LEISURE), quiet / 2)
-            self._timer = self._loop.call_later(wait, self._look)
+    def _schedule_poll(self) -> None:
+        if not self._pending or self._poll_timer is not None:
+            return
+        first_due_at = min(request.launch.run.due_at for request in self._pending)
+        until_due_s = (first_due_at - clock.now()) / 1000
+        stalled_s = min(time.monotonic() - self._last_progress_at, _OVERDUE_AFTER_S)
+        interval_s = max(
+            _MIN_POLL_INTERVAL_S,
+            _POLL_INTERVAL_PER_REQUEST_S * len(self._pending),
+            min(until_due_s / 10, _RELAXED_POLL_INTERVAL_S),
+            stalled_s / 2,  # back off while nothing arrives
+        )
+        self._poll_timer = self._loop.call_later(interval_s, self._poll)
 
-    def _look(self) -> None:
-        self._timer, now = None, self._loop.time()
-        for move in list(self._moves):
-            if self._manager.holds(move.unit, move.pid):
-                self._quiet_since = now
-                self._finish(move, None)
-        overdue = [move for move in self._moves if now - move.since > SUSPICION]
-        if overdue and not self._inquiring and now >= self._inquire_at:
-            self._inquiring = True
-            inquiry = functools.partial(self._inquire, overdue)
-            self._calls.submit(inquiry, functools.partial(self._inquired, overdue))
-        self._look_later()
+    def _poll(self) -> None:
+        self._poll_timer = None
+        now = time.monotonic()
+        overdue = []
+        for request in list(self._pending):
+            if self._systemd.scope_contains(request.unit, request.pid):
+                self._last_progress_at = now
+                self._finish(request, None)
+            elif now - request.waiting_since > _OVERDUE_AFTER_S:
+                overdue.append(request)
+        if overdue and not self._retrying and now >= self._next_retry_at:
+            self._retrying = True
+            self._bus_thread.submit(
+                functools.partial(self._retry_with_reply, overdue),
+                functools.partial(self._on_retried, overdue),
+            )
+        self._schedule_poll()
 
-    def _inquire(self, moves: list[Move]) -> dict[Move, scope.BusError]:
-        """On the thread: ask again, for each that systemd has no job for, and hear its answer."""
-        busy, refusals = self._manager.busy_units(), {}
-        for move in moves:
-            if move.unit in busy or move not in self._moves or not move.alive():
+    def _retry_with_reply(self, requests: list[ScopeRequest]) -> dict[ScopeRequest, scope.BusError]:
+        """On the bus thread: repeat each request that systemd is not working on. Returns errors."""
+        queued_units = self._systemd.units_with_jobs()
+        errors = {}
+        for request in requests:
+            if request.unit in queued_units or not request.is_alive():
                 continue
-            if not self._manager.holds(move.unit, move.pid) and move in self._moves:
-                try:
-                    self._manager.start_scope(move.unit, scope_properties(move.launch, move.pid))
-                    move.tries += 1
-                except scope.BusError as error:
-                    refusals[move] = error
-        return refusals
+            arrived = self._systemd.scope_contains(request.unit, request.pid)
+            # `_pending` is checked last, since the loop may finish the request at any moment.
+            if arrived or request not in self._pending:
+                continue
+            properties = scope_properties(request.launch, request.pid)
+            try:
+                self._systemd.start_scope(request.unit, properties)
+                request.accepted_retries += 1
+            except scope.BusError as error:
+                errors[request] = error
+        return errors
 
-    def _inquired(
-        self, moves: list[Move], refusals: dict[Move, scope.BusError], error: BaseException | None
+    def _on_retried(
+        self,
+        requests: list[ScopeRequest],
+        errors: dict[ScopeRequest, scope.BusError],
+        common_error: BaseException | None,
     ) -> None:
-        now = self._loop.time()
-        self._inquiring, self._inquire_at = False, now + RETRY_AFTER
-        for move in filter(self._moves.__contains__, moves):
-            refusal = error or refusals.get(move)
-            name = refusal.name if isinstance(refusal, scope.BusError) else ""
-            if not move.alive():
-                self._finish(move, None)
-            elif name in SHUTDOWN:  # left unclaimed, the fire can still run after the boot
-                move.since = now + 1
-            elif name not in (*scope.AWAY, "UnitExists") or now - move.since > RETRY_FOR:
-                self._finish(move, str(refusal or "it is waiting for other units"))
-            elif move.tries > TRIES:
-                self._finish(move, f"it failed to start; see journalctl -u {move.unit}")
-            elif name == "UnitExists":  # another scheduler's
-                run = move.launch.run
-                move.unit = scope.unit_name(run.task, run.id, next(self._suffixes))
-                self.place(move)
+        self._retrying = False
+        self._next_retry_at = time.monotonic() + _RETRY_INTERVAL_S
+        for request in requests:
+            if request in self._pending:
+                self._handle_reply(request, common_error or errors.get(request))
 
-    def _finish(self, move: Move, refusal: str | None) -> None:
-        del self._moves[move]
-        move.done(refusal)
+    def _handle_reply(self, request: ScopeRequest, error: BaseException | None) -> None:
+        """Give up on an overdue request, or leave it pending to be tried again."""
+        now = time.monotonic()
+        name = error.name if isinstance(error, scope.BusError) else ""
+        retryable = name in scope.UNREACHABLE_ERRORS or name == "UnitExists"
+        if not request.is_alive():
+            self._finish(request, None)
+        elif name in _SHUTDOWN_ERRORS:  # left unclaimed, the fire can still run after the boot
+            request.waiting_since = now + _SHUTDOWN_RETRY_DELAY_S
+        elif not retryable or now - request.waiting_since > _RETRY_TIMEOUT_S:
+            self._finish(request, str(error or "it is waiting for other units"))
+        elif request.accepted_retries > _MAX_ACCEPTED_RETRIES:
+            self._finish(request, f"it failed to start; see journalctl -u {request.unit}")
+        elif name == "UnitExists":  # another scheduler has the same task key and run id
+            run = request.launch.run
+            request.unit = scope.unit_name(run.task, run.id, next(self._name_suffixes))
+            self.place(request)
 
-    def empty(self, unit: str, then: Callable[[], None]) -> None:
-        """Kill until systemd says that there is nothing left to kill."""
+    def _finish(self, request: ScopeRequest, error: str | None) -> None:
+        del self._pending[request]
+        request.done(request.unit, error)
 
-        def answered(_: object, error: BaseException | None) -> None:
-            if isinstance(error, scope.BusError) and error.name not in scope.AWAY:
-                then()
+    def kill_all(self, unit: str, done: Callable[[], None]) -> None:
+        """Kill a scope's processes until systemd says that there is nothing left to kill."""
+
+        def on_reply(_result: object, error: BaseException | None) -> None:
+            if isinstance(error, scope.BusError) and error.name not in scope.UNREACHABLE_ERRORS:
+                done()
             else:
-                self._loop.call_later(RETRY_AFTER, self.empty, unit, then)
+                self._loop.call_later(_RETRY_INTERVAL_S, self.kill_all, unit, done)
 
-        self._calls.submit(functools.partial(self._manager.kill, unit), answered)
+        self._bus_thread.submit(functools.partial(self._systemd.kill, unit), on_reply)
 
-    def stop_empty_ones(self) -> None:
-        def look_again(suspects: set[str]) -> None:
-            for unit in suspects & self._manager.empty_scopes():  # so not one that is being made
-                self._manager.stop(unit)
+    def stop_empty_scopes(self) -> None:
+        """Stop the scopes that are empty now, and still are a little later."""
+        empty_before = self._systemd.empty_scopes()
 
-        self._loop.call_later(2, look_again, self._manager.empty_scopes())
+        def stop_if_still_empty() -> None:
+            for unit in empty_before & self._systemd.empty_scopes():
+                self._systemd.stop(unit)
+
+        self._loop.call_later(_EMPTY_SCOPE_GRACE_S, stop_if_still_empty)
 
     def close(self) -> None:
-        self._moves.clear()
-        self._calls.close()
-        self._manager.close()
+        self._pending.clear()
+        self._bus_thread.close()
+        self._systemd.close()

@@ -11,17 +11,21 @@ from typing import Any
 import ngnd
 from ngnd.core import policy
 from ngnd.core.launch import Launch
-from ngnd.core.spec import LimitsSpec, SandboxSpec, Spec
+from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec
 from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, PythonTarget, Task
 from ngnd.system.scope import SLICE, Property
 
-BOOT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
-TAIL = 2000
-SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
+_RUNTIME_SCRIPT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
+_DEFAULT_TAIL_CHARS = 2000
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
 # A scope's limits are its job's, with this much room for the supervisor.
-MEMORY_ROOM, TASKS_ROOM, CPU_ROOM = 96 << 20, 2, 10
-COPIES = 24  # what a byte of output can take as JSON, while it is being sent
-BACKSTOP = 300_000  # ms past the timeout at which systemd ends a scope whose supervisor has not
+_SUPERVISOR_MEMORY_BYTES = 96 << 20
+_SUPERVISOR_TASKS = 2
+_SUPERVISOR_CPU_PERCENT = 10
+_MEMORY_PER_OUTPUT_BYTE = 24  # what a byte of output can take as JSON, while it is being sent
+# How long after the supervisor's own deadlines systemd steps in.
+_STOP_MARGIN_MS = 20_000
+_TIMEOUT_MARGIN_MS = 300_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,33 +38,38 @@ class ExecutorConfig:
     env_file: str | None = None
     definitions: str | None = None  # the folder whose layout the data folders follow
     data_root: str | None = None  # None: a task's data lies beside its file
-    hidden: tuple[str, ...] = ()  # from a strict sandbox
+    hidden: tuple[str, ...] = ()  # folders that a strict sandbox hides
     handlers: tuple[str, str] | None = None  # module:attribute, and where to import it from
-    tail: int = TAIL
+    tail: int = _DEFAULT_TAIL_CHARS  # how many characters of output an outcome carries
 
 
-def spec(launch: Launch, config: ExecutorConfig, unit: str | None) -> Spec:
+def build_spec(
+    launch: Launch,
+    config: ExecutorConfig,
+    *,
+    unit: str | None,
+    address: str | None,
+    spool: str | None,
+) -> RunSpec:
     task, run = launch.task, launch.run
-    target, limits, box = task.target, task.limits, task.sandbox
-    plain = isinstance(target, FileTarget)
-    usual = os.path.basename(config.env_file or "") == ".env"  # which need not exist
-    env_files = ((config.env_file, not usual), (task.env_file, True))
-    own_env = {
+    target, limits, sandbox = task.target, task.limits, task.sandbox
+    is_program = isinstance(target, FileTarget)
+    run_variables = {
         "NGN_TASK": task.key,
         "NGN_RUN_ID": str(run.id),
         "NGN_SCHEDULED_FOR": str(run.for_time),
         "NGN_ATTEMPT": str(run.attempt),
     }
-    return Spec(
+    return RunSpec(
         key=task.key,
         run_id=run.id,
         unit=unit,
-        address=None,
-        spool=None,
+        address=address,
+        spool=spool,
         journal=config.journal,
         refusal=None,
         argv=_argv(task),
-        brief=None if plain else _brief(launch, config),
+        brief=None if is_program else _job_context(launch, config),
         condition=list(task.condition) if task.condition else None,
         success_codes=list(task.success_codes),
         user=task.user,
@@ -70,9 +79,9 @@ def spec(launch: Launch, config: ExecutorConfig, unit: str | None) -> Spec:
         data_root=config.data_root,
         data_folder=_data_folder(task, config),
         inherit_env=config.inherit_env,
-        callers_env=None if run.request.env is None else inheritable(run.request.env),
-        env_files=[(path, needed) for path, needed in env_files if path],
-        env=dict(task.env) | own_env,
+        callers_env=None if run.request.env is None else without_systemd_variables(run.request.env),
+        env_files=_env_files(task, config),
+        env=dict(task.env) | run_variables,
         secrets=dict(task.secrets),
         stdin=task.stdin,
         umask=task.umask,
@@ -89,12 +98,12 @@ def spec(launch: Launch, config: ExecutorConfig, unit: str | None) -> Spec:
             output=limits.output,
         ),
         sandbox=None
-        if box is None
+        if sandbox is None
         else SandboxSpec(
-            strict=box.strict,
-            writable=list(box.writable),
-            readable=list(box.readable),
-            network=box.network,
+            strict=sandbox.strict,
+            writable=list(sandbox.writable),
+            readable=list(sandbox.readable),
+            network=sandbox.network,
             hidden=list(config.hidden),
         ),
         allow_setuid=task.allow_setuid,
@@ -102,38 +111,50 @@ def spec(launch: Launch, config: ExecutorConfig, unit: str | None) -> Spec:
     )
 
 
+def _env_files(task: Task, config: ExecutorConfig) -> list[tuple[str, bool]]:
+    """Each file to read, and whether it must exist. A project's `.env` need not."""
+    files = []
+    if config.env_file:
+        files.append((config.env_file, os.path.basename(config.env_file) != ".env"))
+    if task.env_file:
+        files.append((task.env_file, True))
+    return files
+
+
 def _argv(task: Task) -> list[str]:
     if isinstance(task.target, FileTarget):
         return list(task.target.argv)
-    bare = ["-S"] if isinstance(task.target, ApiTarget) else []  # it needs no site-packages
-    return [task.python or sys.executable, *bare, BOOT]
+    options = ["-S"] if isinstance(task.target, ApiTarget) else []  # it needs no site-packages
+    return [task.python or sys.executable, *options, _RUNTIME_SCRIPT]
 
 
-def inheritable(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if not name.startswith(SYSTEMD_VARIABLES)}
+def without_systemd_variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(_SYSTEMD_VARIABLES)}
 
 
 def _data_folder(task: Task, config: ExecutorConfig) -> str:
-    """Tasks that stand in one folder share one, so that they can share a database."""
+    """Tasks defined in one folder share a data folder, so that they can share a database."""
     file = task.target.path if isinstance(task.target, PythonTarget) else task.origin.file
-    folder, top = os.path.dirname(file), config.definitions
-    inside = top is not None and f"{folder}/".startswith(f"{top}/")
+    folder, definitions = os.path.dirname(file), config.definitions
+    inside = definitions is not None and f"{folder}/".startswith(f"{definitions}/")
     if config.data_root:
-        return os.path.relpath(folder, top) if inside else "."
+        return os.path.relpath(folder, definitions) if inside else "."
     if not (inside or isinstance(task.target, PythonTarget)):
         folder = task.cwd or os.getcwd()
     # A confined job must not be able to write definitions, or the code of its neighbours.
     return os.path.join(folder, "_data") if task.sandbox and task.sandbox.strict else folder
 
 
-def _brief(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
+def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
+    """The JobContext of core/messages.py. The supervisor adds `data_folder`."""
     task, run = launch.task, launch.run
     name = task.key.replace("/", "_")
     target: dict[str, Any]
     match task.target:
         case PythonTarget(path, code):
             target = {"type": "python", "path": path, "code": code}
-            target["root_only"] = bool(config.data_root and task.origin.source)  # the service's
+            # Only the system service has a data root.
+            target["root_only"] = bool(config.data_root and task.origin.source)
             name = os.path.splitext(os.path.basename(path))[0]
         case ApiTarget(url, method, headers, body):
             target = {"type": "api", "url": url, "method": method, "headers": headers, "body": body}
@@ -163,7 +184,11 @@ def _brief(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
 
 def scope_properties(launch: Launch, pid: int) -> dict[str, Property]:
     task, limits = launch.task, launch.task.limits
-    controllers = ["memory", "pids", *["cpu"] * bool(limits.cpu), *["io"] * bool(limits.io_weight)]
+    controllers = ["memory", "pids"]
+    if limits.cpu:
+        controllers.append("cpu")
+    if limits.io_weight:
+        controllers.append("io")
     properties: dict[str, Property] = {
         "Description": f"{task.key}, run {launch.run.id}",
         "PIDs": [pid],
@@ -171,16 +196,17 @@ def scope_properties(launch: Launch, pid: int) -> dict[str, Property]:
         "DelegateControllers": controllers,
         "CollectMode": "inactive-or-failed",  # or failed scopes pile up
         "After": ["network.target"],  # at shutdown, the network outlasts the job
-        "TimeoutStopUSec": (task.kill_after + 20_000) * 1000,
+        "TimeoutStopUSec": (task.kill_after + _STOP_MARGIN_MS) * 1000,
     }
     if task.timeout is not None:
-        properties["RuntimeMaxUSec"] = (task.timeout + task.kill_after + BACKSTOP) * 1000
+        properties["RuntimeMaxUSec"] = (task.timeout + task.kill_after + _TIMEOUT_MARGIN_MS) * 1000
     if limits.memory:
-        properties["MemoryMax"] = limits.memory + MEMORY_ROOM + COPIES * limits.output
+        supervisor_bytes = _SUPERVISOR_MEMORY_BYTES + _MEMORY_PER_OUTPUT_BYTE * limits.output
+        properties["MemoryMax"] = limits.memory + supervisor_bytes
     if limits.tasks:
-        properties["TasksMax"] = limits.tasks + TASKS_ROOM
+        properties["TasksMax"] = limits.tasks + _SUPERVISOR_TASKS
     if limits.cpu:
-        properties["CPUQuotaPerSecUSec"] = (limits.cpu + CPU_ROOM) * 10_000
+        properties["CPUQuotaPerSecUSec"] = (limits.cpu + _SUPERVISOR_CPU_PERCENT) * 10_000
     if limits.io_weight:
         properties["IOWeight"] = limits.io_weight
     return properties

@@ -15,219 +15,261 @@ from collections.abc import Callable
 from ngnd.core.launch import AdoptionEvents, Launch, Placement, RunEvents
 from ngnd.core.run import Run
 from ngnd.core.task import FileTarget, Task
-from ngnd.executor import specs
-from ngnd.executor.handle import Supervised
+from ngnd.executor.handle import SupervisorHandle
 from ngnd.executor.host import HostCapabilities
 from ngnd.executor.pool import SupervisorPool
-from ngnd.executor.scopes import RETRY_AFTER, Move, Scopes
-from ngnd.executor.specs import ExecutorConfig
+from ngnd.executor.scopes import ScopeManager, ScopeRequest
+from ngnd.executor.specs import ExecutorConfig, build_spec
 from ngnd.system import scope, spool
 from ngnd.system.credentials import peer_uid
 from ngnd.system.identity import boot_id
 
-AT_ONCE = 32  # runs being forked and put in scopes
-# How long before the tick, in ms: a base, and so much for each program or interpreter.
-LEAD, PER_PROGRAM, PER_INTERPRETER, LONGEST_LEAD = 400, 10, 40, 45_000
-# Seconds for which supervisors sleep on after a tick, so that its last jobs start sooner.
-HUSH, HUSH_PER_JOB, LONGEST_HUSH = 0.002, 0.0006, 0.5
+_MAX_PLACING = 32  # supervisors being forked and put into scopes at one time
+_CONNECT_RETRY_S = 0.25
+_SPOOL_SWEEP_DELAY_S = 2
+
+# How long before its tick a run is prepared.
+_BASE_LEAD_MS = 400
+_LEAD_PER_PROGRAM_MS = 10
+_LEAD_PER_INTERPRETER_MS = 40
+_MAX_LEAD_MS = 45_000
+
+# A job starts when its gate is written to. Its supervisor sleeps on until the `started` message,
+# which is delayed so that, in a burst, waking supervisors do not take the processors from jobs that
+# have still to start. See "200 jobs on one tick" in ngn-speed(7).
+_STARTED_DELAY_S = 0.002
+_STARTED_DELAY_PER_JOB_S = 0.0006
+_MAX_STARTED_DELAY_S = 0.5
 
 
 class SupervisedExecutor:
+    """Gives each run a supervisor process, in a systemd scope if the host has them.
+
+    To prepare a run, it gets a supervisor from the pool, has it put into a scope, and sends it the
+    run's spec. From then on the run's SupervisorHandle talks to it.
+    """
+
     def __init__(
         self, host: HostCapabilities, config: ExecutorConfig, pool: SupervisorPool | None = None
     ) -> None:
         self.config = config
-        self.on_wake: Callable[[], None] = lambda: None  # a tick's supervisors are about to
-        self.loop = asyncio.get_running_loop()
-        self._host, self.pool = host, pool or SupervisorPool()
-        self._scopes = Scopes(host.manager) if host.manager else None
+        self._host = host
+        self._pool = pool or SupervisorPool()
+        self._scopes = ScopeManager(host.manager) if host.manager else None
+        self._loop = asyncio.get_running_loop()
         self._boot = boot_id()[:8]
-        self._handles: set[Supervised] = set()
-        self._line: list[tuple[int, int, Supervised, Launch]] = []  # the soonest due first
-        self._order = itertools.count()
-        self._placing: set[Supervised] = set()
-        self._hushed: list[Supervised] = []
+        self._handles: set[SupervisorHandle] = set()
+        self._queue: list[tuple[int, int, SupervisorHandle, Launch]] = []  # a heap, by due time
+        self._arrival_order = itertools.count()
+        self._placing: set[SupervisorHandle] = set()
+        self._just_started: list[SupervisorHandle] = []
 
-    def lead(self, task: Task, crowd: int) -> int:
-        each = PER_PROGRAM if isinstance(task.target, FileTarget) else PER_INTERPRETER
-        return min(LEAD + (each << (crowd - 1).bit_length()), LONGEST_LEAD)
+    # Preparing runs
 
-    def prepare(self, launch: Launch, events: RunEvents) -> Supervised:
+    def lead(self, task: Task, burst_size: int) -> int:
+        """How many milliseconds before its tick to prepare one of `burst_size` runs."""
+        is_program = isinstance(task.target, FileTarget)
+        per_run_ms = _LEAD_PER_PROGRAM_MS if is_program else _LEAD_PER_INTERPRETER_MS
+        # Rounded, so that a tick's runs are prepared in a few groups.
+        rounded_size = _next_power_of_two(burst_size)
+        return min(_BASE_LEAD_MS + per_run_ms * rounded_size, _MAX_LEAD_MS)
+
+    def prepare(self, launch: Launch, events: RunEvents) -> SupervisorHandle:
         run = launch.run
-        unit = scope.unit_name(run.task, run.id) if self._host.manager else None
-        handle = Supervised(self, run, events)
-        handle.placement = Placement(self._host.executor, unit)
+        unit = scope.unit_name(run.task, run.id) if self._scopes else None
+        handle = SupervisorHandle(self, run.id, Placement(self._host.executor, unit), events)
         self._handles.add(handle)
-        if not self._line:
-            self.loop.call_soon(self._advance)
-        heapq.heappush(self._line, (run.due_at, next(self._order), handle, launch))
+        if not self._queue:
+            self._loop.call_soon(self._process_queue)
+        heapq.heappush(self._queue, (run.due_at, next(self._arrival_order), handle, launch))
         return handle
 
-    def _advance(self) -> None:
-        for _ in range(min(len(self._line), AT_ONCE - len(self._placing))):
-            *_, handle, launch = heapq.heappop(self._line)
+    def _process_queue(self) -> None:
+        for _ in range(min(len(self._queue), _MAX_PLACING - len(self._placing))):
+            *_, handle, launch = heapq.heappop(self._queue)
             if not handle.discarded:
-                self._bear(handle, launch)
-        if self._line and len(self._placing) < AT_ONCE:
-            self.loop.call_soon(self._advance)
+                self._assign_supervisor(handle, launch)
+        if self._queue and len(self._placing) < _MAX_PLACING:
+            self._loop.call_soon(self._process_queue)
 
-    def _bear(self, handle: Supervised, launch: Launch) -> None:
-        # A process can never lose no-new-privileges, which a veteran may have.
-        veteran = None if launch.task.allow_setuid else self.pool.veteran()
+    def _assign_supervisor(self, handle: SupervisorHandle, launch: Launch) -> None:
+        # A used supervisor may have set no-new-privileges, which cannot be undone.
+        idle = None if launch.task.allow_setuid else self._pool.take_idle()
         try:
-            link, handle.pid = veteran or (self.pool.bear(), None)
+            stream = idle.stream if idle else self._pool.spawn()
         except OSError as error:
-            handle.fail(f"no supervisor could be started: {error.strerror}")
+            handle.fail_setup(f"no supervisor could be started: {error.strerror}")
             return
-        handle.connect(link)
+        handle.connect(stream)
         self._placing.add(handle)
-        place = functools.partial(self._place, handle, launch)
-        if veteran:
-            place()
+        if idle:
+            handle.pid = idle.pid
+            self._place(handle, launch)
         else:
-            handle.on_born = place
+            handle.on_forked = functools.partial(self._place, handle, launch)
 
-    def _place(self, handle: Supervised, launch: Launch) -> None:
-        brief = functools.partial(self._brief, handle, launch)
-        if self._scopes and handle.pid and handle.connected and not handle.discarded:
+    def _place(self, handle: SupervisorHandle, launch: Launch) -> None:
+        """Have the supervisor put into the run's scope, if there is to be one."""
+        unit = handle.placement.unit
+        if not (self._scopes and unit and handle.pid and handle.connected) or handle.discarded:
+            self._on_placed(handle, launch, unit, None)
+            return
+        done = functools.partial(self._on_placed, handle, launch)
+        self._scopes.place(ScopeRequest(launch, unit, handle.pid, lambda: handle.connected, done))
 
-            def moved(refusal: str | None) -> None:
-                handle.placement = handle.placement._replace(unit=move.unit)
-                brief(refusal)
-
-            unit = handle.placement.unit
-            assert unit
-            move = Move(launch, handle.pid, lambda: handle.connected, moved, self.loop.time(), unit)
-            self._scopes.place(move)
-        else:
-            brief(None)
-
-    def _brief(self, handle: Supervised, launch: Launch, no_scope: str | None) -> None:
+    def _on_placed(
+        self, handle: SupervisorHandle, launch: Launch, unit: str | None, scope_error: str | None
+    ) -> None:
+        handle.placement = handle.placement._replace(unit=unit)
         self._placing.discard(handle)
         if self._scopes and not handle.connected:
-            self._scopes.stop_empty_ones()
-        if self._line and len(self._placing) == AT_ONCE - 1:
-            self.loop.call_soon(self._advance)
+            self._scopes.stop_empty_scopes()
+        if self._queue and len(self._placing) == _MAX_PLACING - 1:
+            self._loop.call_soon(self._process_queue)
         if handle.discarded:
-            self.discarded(handle)
-            return
+            handle.send_drop()
+        else:
+            self._send_spec(handle, launch, scope_error)
+
+    def _send_spec(self, handle: SupervisorHandle, launch: Launch, scope_error: str | None) -> None:
         if self.config.spools:
+            # `kill_orphans` reads the boot and the pid back from this, also in later releases.
             handle.address = f"ngn-{self._boot}-{handle.pid}-{os.urandom(8).hex()}"
-        detail = f"systemd gave it no scope: {no_scope}"
-        refusal = {"status": "failure", "reason": "spawn", "detail": detail} if no_scope else None
-        own = {"address": handle.address, "spool": self.spool_of(handle), "refusal": refusal}
         try:
-            handle.brief({**specs.spec(launch, self.config, handle.placement.unit), **own})
+            spec = build_spec(
+                launch,
+                self.config,
+                unit=handle.placement.unit,
+                address=handle.address,
+                spool=self.spool_path(handle),
+            )
+            if scope_error:
+                detail = f"systemd gave it no scope: {scope_error}"
+                spec["refusal"] = {"status": "failure", "reason": "spawn", "detail": detail}
+            handle.send_spec(spec)
         except OSError as error:
-            handle.fail(f"no supervisor could be started: {error.strerror}")
+            handle.fail_setup(f"no supervisor could be started: {error.strerror}")
 
-    def started(self, handle: Supervised) -> None:
-        if not self._hushed:
-            self.loop.call_soon(self._hush)
-        self._hushed.append(handle)
+    # HandleOwner
 
-    def _hush(self) -> None:
-        crowd, self._hushed = self._hushed, []
+    def on_started(self, handle: SupervisorHandle) -> None:
+        if not self._just_started:
+            self._loop.call_soon(self._schedule_started_messages)  # after the rest of the tick
+        self._just_started.append(handle)
 
-        def wake() -> None:
-            self.on_wake()
-            for handle in crowd:
-                handle.tell_started()
+    def _schedule_started_messages(self) -> None:
+        handles, self._just_started = self._just_started, []
 
-        self.loop.call_later(min(HUSH + HUSH_PER_JOB * len(crowd), LONGEST_HUSH), wake)
+        def send() -> None:
+            for handle in handles:
+                handle.send_started()
 
-    def discarded(self, handle: Supervised) -> None:
+        delay_s = _STARTED_DELAY_S + _STARTED_DELAY_PER_JOB_S * len(handles)
+        self._loop.call_later(min(delay_s, _MAX_STARTED_DELAY_S), send)
+
+    def on_discarded(self, handle: SupervisorHandle) -> None:
         if handle not in self._placing:  # or systemd would be handed a dead process
-            handle.send({"op": "drop"})
-            handle.tidy()
+            handle.send_drop()
 
-    def spool_of(self, handle: Supervised) -> str | None:
+    def on_idle(self, stream: socket.socket, pid: int) -> None:
+        self._pool.release(stream, pid)
+
+    def on_finished(self, handle: SupervisorHandle) -> None:
+        self._handles.discard(handle)
+        if path := self.spool_path(handle):
+            spool.remove(path)
+
+    def spool_path(self, handle: SupervisorHandle) -> str | None:
         folder = self.config.spools
         return os.path.join(folder, handle.address) if folder and handle.address else None
 
-    def forget(self, handle: Supervised) -> None:
-        self._handles.discard(handle)
-        if path := self.spool_of(handle):
-            spool.remove(path)
-
-    # Runs whose daemon or supervisor has died
-
-    def adopt(self, run: Run, events: AdoptionEvents) -> Supervised:
-        handle = Supervised(self, run, events)
-        handle.on_hello = events.resumed
-        self._handles.add(handle)
-        self._knock(handle)
-        return handle
-
-    def _knock(self, handle: Supervised) -> None:
-        link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        error = link.connect_ex(f"\0{handle.address}")
-        # Once a supervisor is gone, anyone may listen at its address.
-        if not error and peer_uid(link) == os.getuid():
-            handle.connect(link)
-            return
-        link.close()
-        if error == errno.EAGAIN:  # a crowded door is no sign of death
-            self.loop.call_later(RETRY_AFTER, self._knock, handle)
-        else:
-            self.loop.call_soon(handle.vanished)
-
-    async def adopted(self, seconds: float) -> None:
-        """Wait until each adopted run has been heard of, but no longer than this."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                for handle in list(self._handles):
-                    if handle.heard:
-                        await handle.heard.wait()
-        if self.config.spools:
-            self.loop.call_later(2, self._sweep, self.config.spools)
-        if self._scopes:
-            self._scopes.stop_empty_ones()
-
-    def _sweep(self, folder: str) -> None:
-        """Drop the spools of runs that the last daemon had not yet claimed, or had stored."""
-        spool.sweep(folder, {handle.address for handle in self._handles if handle.address})
-
-    def mop_up(self, handle: Supervised, then: Callable[[str], None]) -> None:
-        """Kill what a dead supervisor has left, and then say what is known."""
-        run = handle.run
-        _, boot, pid, _ = (handle.address or f"-{self._boot}-{handle.pid}-").split("-")
+    def kill_orphans(self, handle: SupervisorHandle, done: Callable[[str], None]) -> None:
+        boot, pid = self._boot, str(handle.pid)
+        if handle.address:
+            _, boot, pid, _ = handle.address.split("-")
         detail = "its supervisor died, so the job was killed and its outcome is unknown"
         if boot != self._boot:
-            then("the host went down, so its outcome is unknown")
+            done("the host went down, so its outcome is unknown")
         elif self._scopes and (unit := handle.placement.unit):
-            self._scopes.empty(unit, lambda: then(detail))
+            self._scopes.kill_all(unit, lambda: done(detail))
         else:
-            killing = self.loop.run_in_executor(None, _kill_session, int(pid), run.id)
-            killing.add_done_callback(lambda _: then(detail))
+            killing = self._loop.run_in_executor(None, _kill_session, int(pid), handle.run_id)
+            killing.add_done_callback(lambda _: done(detail))
+
+    # Adopting the runs of an earlier scheduler
+
+    def adopt(self, run: Run, events: AdoptionEvents) -> SupervisorHandle:
+        placement = Placement(run.executor, run.unit, run.address)
+        handle = SupervisorHandle(self, run.id, placement, events)
+        handle.on_resumed = events.resumed
+        self._handles.add(handle)
+        self._reconnect(handle)
+        return handle
+
+    def _reconnect(self, handle: SupervisorHandle) -> None:
+        stream = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        error = stream.connect_ex(f"\0{handle.address}")
+        # Once a supervisor is gone, anyone may listen at its address.
+        if not error and peer_uid(stream) == os.getuid():
+            handle.connect(stream)
+            return
+        stream.close()
+        if error == errno.EAGAIN:  # it is alive, but its listen backlog is full
+            self._loop.call_later(_CONNECT_RETRY_S, self._reconnect, handle)
+        else:
+            self._loop.call_soon(handle.on_disconnect)
+
+    async def adopted(self, timeout_s: float) -> None:
+        """Wait until every adopted run has reported, then clean up after the last scheduler."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                for handle in list(self._handles):
+                    if handle.first_report:
+                        await handle.first_report.wait()
+        if folder := self.config.spools:
+            self._loop.call_later(_SPOOL_SWEEP_DELAY_S, self._remove_stale_spools, folder)
+        if self._scopes:
+            self._scopes.stop_empty_scopes()
+
+    def _remove_stale_spools(self, folder: str) -> None:
+        """Remove the spools of runs that the last daemon had not yet claimed, or had stored."""
+        addresses = {handle.address for handle in self._handles if handle.address}
+        spool.remove_all_except(folder, addresses)
+
+    # Shutting down
 
     def stop_listening(self) -> None:
         """Leave whatever ends from now on to the next scheduler."""
         for handle in self._handles:
-            handle.stop_listening()
+            handle.stop_reading()
 
     def close(self) -> None:
-        """Let go of all supervisors. Started runs go on."""
+        """Disconnect from all supervisors. Started runs go on."""
         for handle in self._handles:
-            handle.tell_started()
+            handle.send_started()
             handle.close()
-        self._line.clear()
-        self.pool.close()
+        self._queue.clear()
+        self._pool.close()
         if self._scopes:
             self._scopes.close()
 
 
-def _kill_session(session: int, run_id: int) -> None:
-    import psutil
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
-    doomed = []
+
+def _kill_session(session: int, run_id: int) -> None:
+    """Kill a run's processes without a cgroup, by the session that its supervisor led."""
+    import psutil  # seldom needed, and over a megabyte of the daemon's memory
+
+    processes = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            # The variable too, as the number may since have gone to another session.
-            if os.getsid(process.pid) == session and (
-                process.environ().get("NGN_RUN_ID") == str(run_id)
-            ):
-                doomed += [process, *process.children(recursive=True)]
-    for process in doomed:
+            if os.getsid(process.pid) != session:
+                continue
+            # The session's number may have been reused since.
+            if process.environ().get("NGN_RUN_ID") == str(run_id):
+                processes += [process, *process.children(recursive=True)]
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -13,7 +13,6 @@ from ngnd.core.run import Outcome
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-REQUEST_OPS = ("lock", "unlock", "kv_get")
 _RECORD_OPS = ("log", "timing", "kv_set")
 
 

@@ -1,4 +1,4 @@
-"""What a Python job says to its supervisor, checked and bounded before any of it is passed on."""
+"""The supervisor's connection to a Python, api or handler job; see core/messages.py."""
 
 from __future__ import annotations
 
@@ -10,204 +10,234 @@ from typing import TYPE_CHECKING, Any
 
 from ngnd.core import messages
 from ngnd.core.text import storable
-from ngnd.supervisor.link import Link
-from ngnd.supervisor.output import PRIORITIES, Output
+from ngnd.supervisor.journal_output import PRIORITIES
+from ngnd.supervisor.link import DaemonLink
+from ngnd.supervisor.output import RunLog
+from ngnd.system.socket_writer import SocketWriter
 from ngnd.system.trust import only_root_can_change
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-MAX_REQUESTS = 1000  # locks held or awaited, and reads under way
-MAX_UNSTORED = 16 << 20  # bytes; beyond this the job waits for the history
-MAX_DETAIL, MAX_PATH = 2000, 4096
-PACE, PER_PACE = 0.02, 400  # seconds, and messages for the daemon in them
-REASONS = ("exit", "status", "throw", "timeout", "unknown", "spawn")
+_READ_BYTES = 32 << 10
+_MAX_REQUESTS = 1000  # locks held or awaited, and reads under way
+_MAX_BACKLOG_BYTES = 16 << 20  # beyond this the job waits for the history
+_MAX_DETAIL_CHARS = 2000
+_MAX_PATH_CHARS = 4096
+# Limits the messages passed on, so that one job cannot keep the daemon busy.
+_RATE_WINDOW_S = 0.02
+_MAX_MESSAGES_PER_WINDOW = 400
+_REASONS_A_JOB_MAY_GIVE = ("exit", "status", "throw", "timeout", "unknown", "spawn")
 
 
-class Channel:
-    """Its methods raise ValueError if the job breaks the protocol or a limit."""
+class JobChannel:
+    """Validates, masks and rate-limits a job's messages, and passes them to the daemon.
 
-    def __init__(self, job: socket.socket, link: Link, output: Output) -> None:
-        self.socket, self.open, self.ready = job, True, False
-        self.unsent = bytearray()
-        self.outcome: Message | None = None
-        self.rest_until = 0.0
-        self.helpers: str | None = None  # the folder whose modules must be root's alone
-        self._link, self._output = link, output
+    Its methods raise ValueError if the job breaks the protocol or a limit.
+    """
+
+    def __init__(self, job: socket.socket, link: DaemonLink, log: RunLog) -> None:
+        self.socket = job
+        self.writer = SocketWriter(job)
+        self.open = True
+        self.ready = False  # the job has loaded, and is waiting at its gate
+        self.outcome: Message | None = None  # the last that the job reported
+        self.throttled_until = 0.0  # monotonic
+        self.root_only_folder: str | None = None  # whose modules only root may be able to change
+        self._link = link
+        self._log = log
         self._decoder = messages.Decoder(messages.MAX_MESSAGE)
-        self._reads: deque[Message] = deque()
-        self._timings, self._keys = 0, set[int]()
-        self._window, self._passed = 0.0, 0
+        self._kv_reads: deque[Message] = deque()
+        self._timing_count = 0
+        self._key_hashes: set[int] = set()
+        self._window_end = 0.0
+        self._messages_in_window = 0
 
     @property
-    def listening(self) -> bool:
-        backlog = max(self._link.kept_size, len(self._link.unsent), len(self.unsent))
-        return self.open and backlog < MAX_UNSTORED and time.monotonic() >= self.rest_until
+    def wants_input(self) -> bool:
+        """False while the job must wait: for the rate limit, or for a backlog to clear."""
+        link = self._link
+        backlog = max(link.unstored_bytes, link.unsent_bytes, self.writer.pending_bytes)
+        throttled = time.monotonic() < self.throttled_until
+        return self.open and backlog < _MAX_BACKLOG_BYTES and not throttled
 
     def send(self, message: Message) -> None:
-        self.unsent += messages.encode(message)
-        self.write()
-
-    def write(self) -> None:
-        try:
-            del self.unsent[: self.socket.send(self.unsent, socket.MSG_DONTWAIT)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.unsent.clear()
+        self.writer.write(messages.encode(message))
 
     def read(self) -> bool:
-        """Take what has come, and say whether there was anything."""
+        """Handle the messages that have arrived. Returns whether there was any data."""
         try:
-            data = self.socket.recv(1 << 15, socket.MSG_DONTWAIT)
+            data = self.socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return False
         except OSError:
             data = b""
-        self.open = False  # for good, if what follows raises
+        self.open = False  # and it stays so if a message is invalid
         for message in self._decoder.feed(data):
-            self._take(message)
+            self._handle(message)
         self.open = bool(data)
         return self.open
 
-    def answer(self, number: int, value: object) -> None:
-        if (request := self._link.requests.get(number)) is None:
+    def answer(self, request_id: int, value: object) -> None:
+        """Pass the daemon's answer to the job."""
+        if (request := self._link.requests.get(request_id)) is None:
             return
         if request["op"] == "lock" and value:
-            request["held"] = True
+            request["held"] = True  # a new daemon must learn of it
         else:
-            del self._link.requests[number]
-        self.send({"id": number, "value": value})
+            del self._link.requests[request_id]
+        self.send({"id": request_id, "value": value})
         if request["op"] == "kv_get":
-            self._reads.popleft()
-            self._read_next()
+            self._kv_reads.popleft()
+            self._send_next_kv_read()
 
-    def _take(self, message: Message) -> None:
-        op, masker = message.get("op"), self._output.masker
+    def _handle(self, message: Message) -> None:
+        op = message.get("op")
         if op == "ready":
             self.ready = True
         elif op == "log":
-            status = _text(message, "status")
-            line = _text(message, "value", messages.MAX_MESSAGE).encode()
-            status = status if status in PRIORITIES else "info"
-            self._output.add("log", status, masker.whole(line) + b"\n")
+            self._on_log(message)
         elif op == "outcome":
-            self.outcome = self._checked(message)
+            self.outcome = self._validate_outcome(message)
         else:
-            self._pace()
-            self._pass_on(op, message)
+            self._count_against_rate_limit()
+            self._handle_rate_limited(op, message)
 
-    def _pace(self) -> None:
-        if (now := time.monotonic()) > self._window:
-            self._window, self._passed = now + PACE, 0
-        self._passed += 1
-        if self._passed > PER_PACE:
-            self.rest_until = self._window
+    def _count_against_rate_limit(self) -> None:
+        if (now := time.monotonic()) > self._window_end:
+            self._window_end = now + _RATE_WINDOW_S
+            self._messages_in_window = 0
+        self._messages_in_window += 1
+        if self._messages_in_window > _MAX_MESSAGES_PER_WINDOW:
+            self.throttled_until = self._window_end
 
-    def _pass_on(self, op: object, message: Message) -> None:
-        link, masker = self._link, self._output.masker
-        if op == "timing":
-            self._timing(message)
-        elif op == "kv_set":
-            self._store(message)
-        elif op == "kv_get":
-            read = {"op": op, "id": _number(message, "id"), "key": _text(message, "key")}
-            self._reads.append(read)
-            if len(self._reads) > MAX_REQUESTS:
-                raise ValueError(f"over {MAX_REQUESTS} reads at once")
-            if len(self._reads) == 1:
-                self._read_next()
-        elif op == "lock":
-            name = masker.text(_text(message, "name")).replace("\0", "")
-            wait = None if message.get("wait") is None else int(_number(message, "wait"))
-            self._ask({"op": op, "id": _number(message, "id"), "name": name, "wait": wait})
-        elif op == "vet":
-            why = self._vet(_text(message, "path", MAX_PATH))
-            self.send({"id": _number(message, "id"), "value": why})
-        elif op == "unlock":
-            if link.requests.get(number := _number(message, "id"), {}).get("op") == "lock":
-                del link.requests[number]
-                link.send({"op": op, "id": number})
-        else:
-            raise ValueError("a message of an unknown kind")
+    def _handle_rate_limited(self, op: object, message: Message) -> None:
+        match op:
+            case "timing":
+                self._on_timing(message)
+            case "kv_set":
+                self._on_kv_set(message)
+            case "kv_get":
+                self._on_kv_get(message)
+            case "lock":
+                self._on_lock(message)
+            case "unlock":
+                self._on_unlock(message)
+            case "vet":
+                problem = self._check_helper_module(_text(message, "path", _MAX_PATH_CHARS))
+                self.send({"id": _number(message, "id"), "value": problem})
+            case _:
+                raise ValueError("a message of an unknown kind")
 
-    def _vet(self, path: str) -> str | None:
-        """Only below the task's folder, or a sandboxed job could ask about any file."""
-        if not (self.helpers and path.startswith(f"{self.helpers}/")) or "/../" in f"{path}/":
+    def _on_log(self, message: Message) -> None:
+        status = _text(message, "status")
+        line = _text(message, "value", messages.MAX_MESSAGE).encode()
+        status = status if status in PRIORITIES else "info"
+        self._log.add("log", status, self._log.masker.mask_bytes(line) + b"\n")
+
+    def _on_timing(self, message: Message) -> None:
+        self._timing_count += 1
+        if self._timing_count <= messages.MAX_TIMINGS:
+            label = self._log.masker.mask_text(_text(message, "label"))
+            times = {name: _number(message, name) for name in ("started_at", "duration_ms")}
+            self._link.queue_record({"op": "timing", "label": label, **times})
+        elif self._timing_count == messages.MAX_TIMINGS + 1:
+            self._log.warn(f"only {messages.MAX_TIMINGS} timings a run are kept")
+
+    def _on_kv_set(self, message: Message) -> None:
+        key, value = _text(message, "key"), message.get("value")
+        if value is not None:
+            value = _text(message, "value", messages.MAX_VALUE)
+        if any(text and self._log.masker.mask_text(text) != text for text in (key, value)):
+            raise ValueError("ctx.kv was given a secret, which the history must not hold")
+        self._key_hashes.add(hash(key))
+        if len(self._key_hashes) > messages.MAX_KEYS:
+            raise ValueError(f"more than {messages.MAX_KEYS} kv keys in one run; use ctx.sqlite")
+        self._link.queue_record({"op": "kv_set", "key": key, "value": value})
+
+    def _on_kv_get(self, message: Message) -> None:
+        request = {"op": "kv_get", "id": _number(message, "id"), "key": _text(message, "key")}
+        self._kv_reads.append(request)
+        if len(self._kv_reads) > _MAX_REQUESTS:
+            raise ValueError(f"over {_MAX_REQUESTS} reads at once")
+        if len(self._kv_reads) == 1:
+            self._send_next_kv_read()
+
+    def _send_next_kv_read(self) -> None:
+        """One at a time, as each answer may be large and the daemon must buffer it."""
+        while self._kv_reads and not self._send_request(self._kv_reads[0]):
+            self._kv_reads.popleft()
+
+    def _on_lock(self, message: Message) -> None:
+        name = self._log.masker.mask_text(_text(message, "name")).replace("\0", "")
+        wait = None if message.get("wait") is None else int(_number(message, "wait"))
+        self._send_request({"op": "lock", "id": _number(message, "id"), "name": name, "wait": wait})
+
+    def _on_unlock(self, message: Message) -> None:
+        request_id = _number(message, "id")
+        request = self._link.requests.get(request_id)
+        if request and request["op"] == "lock":
+            del self._link.requests[request_id]
+            self._link.send({"op": "unlock", "id": request_id})
+
+    def _send_request(self, request: Message) -> bool:
+        """Send a request to the daemon. Returns False if it was refused here instead."""
+        requests = self._link.requests
+        if request["id"] in requests or len(requests) >= _MAX_REQUESTS:
+            error = f"over {_MAX_REQUESTS} locks and reads at once"
+            self.send({"id": request["id"], "error": error})
+            return False
+        requests[request["id"]] = request
+        self._link.send(request)
+        return True
+
+    def _check_helper_module(self, path: str) -> str | None:
+        """Why the job must not import this file, or None if it may."""
+        # Only below the task's folder, or a sandboxed job could ask about any file.
+        folder = self.root_only_folder
+        if not (folder and path.startswith(f"{folder}/")) or "/../" in f"{path}/":
             return f"{path} is not in the task's folder"
         try:
             return only_root_can_change(path)
         except OSError as error:
             return f"{path}: {error.strerror}"
 
-    def _read_next(self) -> None:
-        """One at a time, as each answer may be large and the daemon must hold it."""
-        while self._reads and not self._ask(self._reads[0]):
-            self._reads.popleft()
-
-    def _timing(self, message: Message) -> None:
-        self._timings += 1
-        if self._timings <= messages.MAX_TIMINGS:
-            label = self._output.masker.text(_text(message, "label"))
-            times = {name: _number(message, name) for name in ("started_at", "duration_ms")}
-            self._link.record({"op": "timing", "label": label, **times})
-        elif self._timings == messages.MAX_TIMINGS + 1:
-            self._output.remark("warning", f"only {messages.MAX_TIMINGS} timings a run are kept")
-
-    def _store(self, message: Message) -> None:
-        key, value = _text(message, "key"), message.get("value")
-        if value is not None:
-            value = _text(message, "value", messages.MAX_VALUE)
-        if any(text and self._output.masker.text(text) != text for text in (key, value)):
-            raise ValueError("ctx.kv was given a secret, which the history must not hold")
-        self._keys.add(hash(key))
-        if len(self._keys) > messages.MAX_KEYS:
-            raise ValueError(f"more than {messages.MAX_KEYS} kv keys in one run; use ctx.sqlite")
-        self._link.record({"op": "kv_set", "key": key, "value": value})
-
-    def _ask(self, request: Message) -> bool:
-        if request["id"] in self._link.requests or len(self._link.requests) >= MAX_REQUESTS:
-            self.send(
-                {"id": request["id"], "error": f"over {MAX_REQUESTS} locks and reads at once"}
-            )
-            return False
-        self._link.requests[request["id"]] = request
-        self._link.send(request)
-        return True
-
-    def _checked(self, message: Message) -> Message:
-        masker, status = self._output.masker, message.get("status")
+    def _validate_outcome(self, message: Message) -> Message:
+        status = message.get("status")
         if status not in ("success", "failure", "skipped"):
             raise ValueError("an outcome without a status")
         outcome: Message = {"status": status, "retry": message.get("retry") is not False}
         if status == "failure":
-            outcome["reason"] = message["reason"] if message.get("reason") in REASONS else "unknown"
+            reason = message.get("reason")
+            outcome["reason"] = reason if reason in _REASONS_A_JOB_MAY_GIVE else "unknown"
         for name in ("detail", "skip_reason"):
             if message.get(name) is not None:
                 text = _text(message, name, messages.MAX_MESSAGE)
-                outcome[name] = masker.text(text)[:MAX_DETAIL]
+                outcome[name] = self._log.masker.mask_text(text)[:_MAX_DETAIL_CHARS]
         if message.get("result") is not None:
             try:
-                result = json.dumps(
-                    masker.value(message["result"]), ensure_ascii=False, allow_nan=False
-                ).encode(errors="replace")
-                if len(result) > messages.MAX_RESULT:
-                    raise ValueError(f"it is over {messages.MAX_RESULT} bytes")
-                outcome["result"] = result.decode()
+                outcome["result"] = self._encode_result(message["result"])
             except (ValueError, RecursionError) as error:
-                self._output.remark("warning", f"the result was not kept: {error}")
+                self._log.warn(f"the result was not kept: {error}")
         return outcome
 
+    def _encode_result(self, result: object) -> str:
+        masked = self._log.masker.mask_json(result)
+        data = json.dumps(masked, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+        if len(data) > messages.MAX_RESULT:
+            raise ValueError(f"it is over {messages.MAX_RESULT} bytes")
+        return data.decode()
 
-def _text(message: Message, name: str, limit: int = messages.MAX_NAME) -> str:
+
+def _text(message: Message, name: str, max_chars: int = messages.MAX_NAME) -> str:
     value = message.get(name)
-    if not isinstance(value, str) or len(value) > limit:
-        raise ValueError(f"its {name} is not text of at most {limit} characters")
+    if not isinstance(value, str) or len(value) > max_chars:
+        raise ValueError(f"its {name} is not text of at most {max_chars} characters")
     return storable(value)
 
 
 def _number(message: Message, name: str) -> Any:
     value = message.get(name)
-    if not isinstance(value, int | float) or not abs(value) < 1 << 53:
+    if not isinstance(value, int | float) or not abs(value) < 1 << 53:  # NaN fails this too
         raise ValueError(f"its {name} is not a number")
     return value

@@ -1,4 +1,4 @@
-"""The supervisor's line to whichever daemon is up. What none has stored is kept, and sent again."""
+"""The supervisor's connection to the daemon, which may be restarted during a run."""
 
 from __future__ import annotations
 
@@ -10,123 +10,141 @@ from typing import TYPE_CHECKING
 
 from ngnd.core.messages import Decoder, encode
 from ngnd.system.credentials import peer_uid
+from ngnd.system.socket_writer import SocketWriter
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-MESSAGE_SIZE = 64 << 10
+_READ_BYTES = 64 << 10
+_BATCH_BYTES = 64 << 10  # small enough for the daemon to parse without delaying a tick
+_RECORD_OVERHEAD_BYTES = 200
 
 
-class Link:
+class DaemonLink:
+    """Sends a run's messages to the daemon, and replays those not yet stored to the next daemon."""
+
     def __init__(self, daemon: socket.socket) -> None:
-        self.daemon: socket.socket | None = daemon
-        self.door: socket.socket | None = None
-        self.unsent = bytearray()
-        self.fresh: list[Message] = []  # records not yet sent
-        self.kept_size = 0
+        self.daemon: socket.socket | None = daemon  # None while no daemon is connected
+        self.listener: socket.socket | None = None  # where a new daemon connects
         self.started_at: int | None = None
-        self.requests: dict[int, Message] = {}  # unanswered, or locks that are held
+        self.queued_records: list[Message] = []  # not yet sent
+        self.unstored_bytes = 0  # of records that were sent, but are not yet in the history
+        self.requests: dict[int, Message] = {}  # by id: unanswered ones, and locks that are held
+        self._writer: SocketWriter | None = SocketWriter(daemon)
         self._decoder = Decoder()
-        self._kept: deque[tuple[int, bytes]] = deque()  # sent, by their last seq
-        self._early = b""  # requests from a job that has started before we heard of it
-        self._seq = 0
-        self._end = b""
+        self._unstored: deque[tuple[int, bytes]] = deque()  # each batch's last seq, and its message
+        self._early_requests = b""
+        self._last_seq = 0
+        self._end_message = b""
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._writer.pending_bytes if self._writer else 0
 
     def listen(self, address: str) -> None:
-        self.door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self.door.bind(f"\0{address}")
-        self.door.listen()
+        self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self.listener.bind(f"\0{address}")
+        self.listener.listen()
 
-    def close_door(self) -> None:
-        if self.door:
-            self.door.close()
+    def close_listener(self) -> None:
+        if self.listener:
+            self.listener.close()
 
     def accept(self) -> None:
-        assert self.door
+        """Switch to a new daemon that has connected."""
+        assert self.listener
         try:
-            caller, _ = self.door.accept()
+            peer, _ = self.listener.accept()
         except OSError:
             return
-        if peer_uid(caller) != os.getuid():
-            caller.close()
+        if peer_uid(peer) != os.getuid():
+            peer.close()
             return
-        self.hang_up()
-        self.daemon = caller
-        self.unsent += self.story(with_requests=not self._end)
-        self.write()
+        self._disconnect()
+        self.daemon = peer
+        self._writer = SocketWriter(peer)
+        self._writer.write(self.replay(with_requests=not self._end_message))
 
-    def story(self, *, with_requests: bool = False) -> bytes:
-        """All that a daemon which knows nothing of this run needs to hear."""
-        hello = encode({"op": "hello", "started_at": self.started_at})
-        requests = map(encode, self.requests.values()) if with_requests else ()
-        return b"".join((hello, *(data for _, data in self._kept), *requests, self._end))
+    def replay(self, *, with_requests: bool = False) -> bytes:
+        """The messages that bring a new daemon up to date with this run."""
+        parts = [encode({"op": "hello", "started_at": self.started_at})]
+        parts += [batch for _, batch in self._unstored]
+        if with_requests:
+            parts += map(encode, self.requests.values())
+        parts.append(self._end_message)
+        return b"".join(parts)
 
-    def hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self.daemon:
             self.daemon.close()
-        self.daemon, self._decoder = None, Decoder()
-        self.unsent.clear()
+        self.daemon = self._writer = None
+        self._decoder = Decoder()
 
     def read(self) -> list[Message]:
-        """Call when there is something to read, or to wait until there is."""
+        """Call this when the daemon's socket is readable."""
         try:
-            data = self.daemon.recv(1 << 16) if self.daemon else b""
+            data = self.daemon.recv(_READ_BYTES) if self.daemon else b""
         except OSError:
             data = b""
         if not data:
-            self.hang_up()
+            self._disconnect()
         return self._decoder.feed(data)
 
     def send(self, message: Message) -> None:
+        """Send a message, after any queued records."""
         if self.started_at is None and "id" in message:
-            self._early += encode(message)  # or a read would overtake the write before it
+            # The job can start before the daemon says so, and records are held until it does.
+            # Requests are held too, or a read would overtake the write before it.
+            self._early_requests += encode(message)
         else:
-            self.flush(encode(message))
+            self._send_after_records(encode(message))
 
-    def begin(self, started_at: int) -> None:
+    def mark_started(self, started_at: int) -> None:
         self.started_at = started_at
-        if early := self._early:
-            self._early = b""
-            self.flush(early)
+        if requests := self._early_requests:
+            self._early_requests = b""
+            self._send_after_records(requests)
 
-    def record(self, item: Message) -> None:
-        item["seq"] = self._seq = self._seq + 1
-        self.fresh.append(item)
+    def queue_record(self, record: Message) -> None:
+        self._last_seq += 1
+        record["seq"] = self._last_seq
+        self.queued_records.append(record)
 
-    def end(self, outcome: Message) -> None:
-        self._end = encode({"op": "end", **outcome})
-        self.flush(self._end)
+    def send_records(self) -> None:
+        self._send_after_records(b"")
 
-    def flush(self, then: bytes = b"") -> None:
-        data = b""
-        if self.fresh and self.started_at is not None:  # until then, the run may never have a row
-            data = b"".join(self._pack())
-        if self.daemon:
-            self.unsent += data + then
-            self.write()
+    def send_outcome(self, outcome: Message) -> None:
+        self._end_message = encode({"op": "end", **outcome})
+        self._send_after_records(self._end_message)
 
-    def _pack(self) -> Iterator[bytes]:
-        """The fresh records, in messages small enough for the daemon to read between two ticks."""
-        fresh, self.fresh = self.fresh, []
+    def _send_after_records(self, data: bytes) -> None:
+        records = b""
+        # A run that has not started may never get a row for its records to refer to.
+        if self.queued_records and self.started_at is not None:
+            records = b"".join(self._take_batches())
+        if self._writer:
+            self._writer.write(records + data)
+
+    def _take_batches(self) -> Iterator[bytes]:
+        """Turn the queued records into messages, keeping each until it is stored."""
+        records, self.queued_records = self.queued_records, []
         start = size = 0
-        for stop, item in enumerate(fresh, 1):
-            size += len(item.get("value") or "") + 200
-            if size > MESSAGE_SIZE or stop == len(fresh):
-                data = encode({"op": "records", "items": fresh[start:stop]})
-                self._kept.append((item["seq"], data))
-                self.kept_size += len(data)
+        for stop, record in enumerate(records, 1):
+            size += len(record.get("value") or "") + _RECORD_OVERHEAD_BYTES
+            if size > _BATCH_BYTES or stop == len(records):
+                batch = encode({"op": "records", "items": records[start:stop]})
+                self._unstored.append((record["seq"], batch))
+                self.unstored_bytes += len(batch)
                 start, size = stop, 0
-                yield data
+                yield batch
 
-    def write(self) -> None:
-        try:
-            if self.daemon and self.unsent:
-                del self.unsent[: self.daemon.send(self.unsent, socket.MSG_DONTWAIT)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.unsent.clear()  # reading will find it gone
+    def flush(self) -> None:
+        """Call this when the daemon's socket is writable."""
+        if self._writer:
+            self._writer.flush()
 
-    def stored(self, seq: int) -> None:
-        while self._kept and self._kept[0][0] <= seq:
-            self.kept_size -= len(self._kept.popleft()[1])
+    def mark_stored(self, seq: int) -> None:
+        """The history has the records up to `seq`, so they need no replay."""
+        while self._unstored and self._unstored[0][0] <= seq:
+            _, batch = self._unstored.popleft()
+            self.unstored_bytes -= len(batch)

@@ -1,7 +1,7 @@
-"""A supervisor's life: one run at a time, for as long as its daemon soon has another.
+"""A supervisor process's main loop: it takes one run at a time from its daemon.
 
-Forking and ending an interpreter costs more than all else in a short run, so a busy scheduler uses
-each supervisor again.
+Forking and ending an interpreter costs more than all else in a short run, so a busy scheduler
+reuses its supervisors.
 """
 
 from __future__ import annotations
@@ -12,52 +12,64 @@ import signal
 import socket
 from typing import cast
 
-from ngnd.core.messages import Decoder
-from ngnd.core.spec import Spec
-from ngnd.supervisor.link import Link
+from ngnd.core.messages import Decoder, encode
+from ngnd.core.spec import RunSpec
+from ngnd.supervisor.link import DaemonLink
 from ngnd.supervisor.run import Supervisor
 from ngnd.system import cgroup, credentials
 
-MOST_RUNS = 500  # the pages that it touches pin each scope's memory cgroup in the kernel
-HOME = cgroup.own()  # read in the zygote
+# Pages that a supervisor touches in a scope keep that scope's memory cgroup alive in the kernel.
+_MAX_RUNS = 500
+_READ_BYTES = 64 << 10
+_IDLE_CGROUP = cgroup.own_path()  # the zygote's, since this is read before the fork
 
 
-def work(daemon: socket.socket) -> None:
-    os.setsid()
-    credentials.prctl(credentials.PR_SET_NAME, b"ngn-supervisor")
-    credentials.prctl(credentials.PR_SET_CHILD_SUBREAPER, 1)
-    signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    for left in reversed(range(MOST_RUNS)):
-        if (order := _next_order(daemon)) is None:
+def serve_runs(daemon: socket.socket) -> None:
+    signal_fd = _set_up_process()
+    for run_count in range(1, _MAX_RUNS + 1):
+        if (received := _receive_spec(daemon)) is None:
             return
-        spec, gate = order
-        link = Link(daemon)
-        supervisor = Supervisor(spec, link, gate, signals)
+        spec, gate = received
+        link = DaemonLink(daemon)
+        supervisor = Supervisor(spec, link, gate, signal_fd)
         supervisor.run()
-        if not (left and link.daemon is daemon and supervisor.clear_away()):
+        if run_count == _MAX_RUNS or link.daemon is not daemon or not supervisor.reusable:
             return
+        supervisor.close()
         try:
             if spec["unit"]:
-                cgroup.write(HOME, "cgroup.procs", 0)
-            daemon.sendall(b'{"op": "idle"}\n')
+                cgroup.write(_IDLE_CGROUP, "cgroup.procs", 0)  # leave the scope, which ends it
+            daemon.sendall(encode({"op": "idle"}))
         except OSError:  # a user may not move a process back to a login session
             return
 
 
-def _next_order(daemon: socket.socket) -> tuple[Spec, int] | None:
-    decoder, gate = Decoder(), -1
+def _set_up_process() -> int:
+    """Returns a pipe from which the numbers of arriving signals can be read."""
+    os.setsid()
+    credentials.prctl(credentials.PR_SET_NAME, b"ngn-supervisor")
+    credentials.prctl(credentials.PR_SET_CHILD_SUBREAPER, 1)
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    return reader
+
+
+def _receive_spec(daemon: socket.socket) -> tuple[RunSpec, int] | None:
+    """The next run's spec and gate, or None if this process is no longer wanted."""
+    decoder = Decoder()
+    gate = -1
     with contextlib.suppress(ConnectionError):
         while True:
-            data, descriptors, _, _ = socket.recv_fds(daemon, 1 << 16, 1)
-            for gate in descriptors:
+            data, descriptors, _, _ = socket.recv_fds(daemon, _READ_BYTES, 1)
+            if descriptors:
+                gate = descriptors[0]
                 os.set_inheritable(gate, False)
             messages = decoder.feed(data)
             if not data or {"op": "drop"} in messages:
                 break
-            # Whatever has an `op` was meant for the last run.
-            for spec in (message for message in messages if "op" not in message):
-                return cast(Spec, spec), gate
+            for message in messages:
+                if "op" not in message:  # any with an `op` was meant for the last run
+                    return cast(RunSpec, message), gate
     return None

@@ -6,62 +6,75 @@ import os
 from collections.abc import Iterable
 
 from ngnd.core.spec import SandboxSpec
-from ngnd.supervisor.setting import Setting
+from ngnd.supervisor.environment import JobEnvironment
 
-TEMPORARY = ("/tmp", "/var/tmp")
-PRIVATE = ("/home", "/root", "/run")
-RESOLVER = "/etc/resolv.conf"
+_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
+_PRIVATE_FOLDERS = ("/home", "/root", "/run")
+_RESOLV_CONF = "/etc/resolv.conf"
 
 
-def options(sandbox: SandboxSpec, setting: Setting, code: Iterable[str]) -> list[str]:
-    """`code` is what the job cannot run without."""
-    temporary = [path for path in TEMPORARY if os.path.isdir(path)]
-    own = [path for path in sandbox["hidden"] if os.path.isdir(path)]
+def options(
+    sandbox: SandboxSpec, environment: JobEnvironment, code_paths: Iterable[str]
+) -> list[str]:
+    """`code_paths` are those that the job cannot run without, which stay visible."""
+    temporary = [path for path in _TEMPORARY_FOLDERS if os.path.isdir(path)]
+    scheduler_folders = [path for path in sandbox["hidden"] if os.path.isdir(path)]
     if sandbox["strict"]:
-        hidden = [path for path in (*PRIVATE, *_home(setting)) if os.path.isdir(path)]
-        words = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--cap-drop", "ALL"]
-        words += ["--unshare-pid", "--unshare-ipc", "--unshare-uts"]
-        words += [] if sandbox["network"] else ["--unshare-net"]
-        if setting.account.uid == 0:  # root may write these without any capability
-            words += _binds("--ro-bind-try", ["/proc/sys", "/proc/sysrq-trigger"])
-        lend, writable = "--ro-bind-try", [setting.data_folder, *sandbox["writable"]]
+        private = (*_PRIVATE_FOLDERS, *_service_home(environment))
+        hidden = [path for path in private if os.path.isdir(path)]
+        args = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--cap-drop", "ALL"]
+        args += ["--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+        if not sandbox["network"]:
+            args.append("--unshare-net")
+        if environment.credentials.uid == 0:  # root may write these without any capability
+            args += _binds("--ro-bind-try", ["/proc/sys", "/proc/sysrq-trigger"])
+        bind_needed, writable = "--ro-bind-try", [environment.data_folder, *sandbox["writable"]]
     else:
-        hidden, own = [], []
-        words = ["--dev-bind", "/", "/", *_binds("--ro-bind-try", ["/usr", "/boot", "/etc"])]
-        words += ["--cap-drop", "CAP_SYS_ADMIN"]  # or root could mount them writable again
-        lend, writable = "--bind-try", []
-    needed = [setting.cwd, *code, *([os.path.realpath(RESOLVER)] if sandbox["network"] else [])]
+        hidden, scheduler_folders = [], []
+        args = ["--dev-bind", "/", "/", *_binds("--ro-bind-try", ["/usr", "/boot", "/etc"])]
+        args += ["--cap-drop", "CAP_SYS_ADMIN"]  # or root could mount them writable again
+        bind_needed, writable = "--bind-try", []
+    needed = [environment.cwd, *code_paths]
+    if sandbox["network"]:
+        needed.append(os.path.realpath(_RESOLV_CONF))  # often a link into /run
     covered = (*temporary, *hidden)
-    mounts = [(path, ["--tmpfs", path]) for path in (*covered, *own)]
+    mounts = [(path, ["--tmpfs", path]) for path in (*covered, *scheduler_folders)]
     mounts += [
-        (path, [lend, path, path])
+        (path, [bind_needed, path, path])
         for path in needed
         if path not in covered and path.startswith(tuple(f"{cover}/" for cover in covered))
     ]
     mounts += [(path, ["--ro-bind", path, path]) for path in sandbox["readable"]]
     mounts += [(path, ["--bind", path, path]) for path in writable]
     # Outer paths first, so that the more particular rule is the one on top.
-    for _, mount in sorted(mounts, key=lambda mount: len(os.path.normpath(mount[0]).split("/"))):
-        words += mount
-    opened = {os.path.normpath(path) for path in (*writable, *sandbox["readable"])}
-    for path in (*hidden, *own):
-        if path not in opened:
-            words += ["--remount-ro", path]
-    for name, value in setting.env.items():
-        words += ["--setenv", name, value]
-    return [*words, "--chdir", setting.cwd]
+    for _, mount in sorted(mounts, key=lambda mount: _depth(mount[0])):
+        args += mount
+    granted = {os.path.normpath(path) for path in (*writable, *sandbox["readable"])}
+    for path in (*hidden, *scheduler_folders):
+        if path not in granted:
+            args += ["--remount-ro", path]
+    for name, value in environment.variables.items():
+        args += ["--setenv", name, value]
+    return [*args, "--chdir", environment.cwd]
+
+
+def _depth(path: str) -> int:
+    return os.path.normpath(path).count("/")
 
 
 def _binds(option: str, paths: Iterable[str]) -> list[str]:
-    return [word for path in paths for word in (option, path, path)]
+    return [arg for path in paths for arg in (option, path, path)]
 
 
-def _home(setting: Setting) -> list[str]:
-    """A service account's home lies outside /home; but some have /bin or / for one."""
-    home, uid = setting.account.home, setting.account.uid
+def _service_home(environment: JobEnvironment) -> list[str]:
+    """The user's home, if it needs hiding too. Some accounts have /bin or / for a home."""
+    home, uid = environment.credentials.home, environment.credentials.uid
     try:
-        mine = uid != 0 and os.stat(home).st_uid == uid
+        owned = uid != 0 and os.stat(home).st_uid == uid
     except OSError:
         return []
-    inside = home.startswith(tuple(f"{path}/" for path in (*PRIVATE, *TEMPORARY)))
-    return [home] if mine and not inside and not setting.data_folder.startswith(home) else []
+    already_hidden = home.startswith(
+        tuple(f"{path}/" for path in (*_PRIVATE_FOLDERS, *_TEMPORARY_FOLDERS))
+    )
+    holds_data = environment.data_folder.startswith(home)
+    return [home] if owned and not already_hidden and not holds_data else []

@@ -1,7 +1,8 @@
-"""Starting a process that waits at a gate, already limited and unprivileged, to become the job.
+"""Starting a command so that it waits at a gate, already limited and unprivileged.
 
-The waiter is a shell, not a copy of this process: it is ready in a third of the CPU time, and
-has next to no memory to tear down when it execs at the tick.
+What waits is a small shell script, the launcher, which then execs the command. A shell is ready in
+a third of the CPU time that a fork of the supervisor takes, and has almost no memory to tear down
+when it execs at the tick.
 """
 
 from __future__ import annotations
@@ -9,122 +10,161 @@ from __future__ import annotations
 import os
 import signal
 import socket
+from typing import Any, NamedTuple
 
 import ngnd
-from ngnd.core.messages import CHANNEL_FD, GATE_FD
-from ngnd.core.spec import Spec
+from ngnd.core.messages import CHANNEL_FD, GATE_FD, helper_folder
+from ngnd.core.spec import RunSpec
 from ngnd.supervisor import sandbox
-from ngnd.supervisor.setting import PATH, Setting, SetupError
+from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
 from ngnd.supervisor.tree import ProcessTree
 
-WAITER = "ngn-gate"  # its name, with which it begins a complaint
-WAITER_FD, SANDBOX_FD = 5, 6
-WAITED = "ngn__go"
-TOUCHY = ("LD_", "GCONV_PATH", "BASH_ENV", "SHELLOPTS", "IFS", "OPTIND", "PPID", "PWD")
-PACKAGE = os.path.dirname(ngnd.__file__)
-IGNORED_BY_US = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+_LAUNCHER_NAME = "ngn-gate"  # its $0, with which its error messages begin
+_LAUNCHER_FD = 5  # the launcher execs the command once it has read a line from this
+_SANDBOX_ARGS_FD = 6
+# Variables that the shell or its loader would obey or change, by prefix.
+_SHELL_VARIABLES = ("LD_", "GCONV_PATH", "BASH_ENV", "SHELLOPTS", "IFS", "OPTIND", "PPID", "PWD")
+# The supervisor may ignore these, and a job must not inherit that.
+_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+_PACKAGE_FOLDER = os.path.dirname(ngnd.__file__)
 
 
-class Child:
-    """The supervisor's ends of a started process."""
+class JobCommand(NamedTuple):
+    """One of the programs that a run starts: its condition, or its target."""
 
-    def __init__(
-        self, spec: Spec, setting: Setting, tree: ProcessTree, gate: int, *, condition: bool
-    ) -> None:
-        argv = spec["condition"] if condition else spec["argv"]
-        assert argv
-        runtime = spec["brief"] is not None and not condition
-        theirs: dict[int, int] = {}
-        if spec["sandbox"]:
-            # The job's variables must not reach bubblewrap's loader, nor be seen in its arguments.
-            words = sandbox.options(spec["sandbox"], setting, _code(spec, argv[0]))
-            theirs[SANDBOX_FD] = _in_memory(b"".join(os.fsencode(word) + b"\0" for word in words))
-            argv = [_find_bubblewrap(), "--args", str(SANDBOX_FD), "--", *argv]
-        # Made as the user, so that the job may open /dev/stdout.
-        with setting.account.acting():
-            (self.stdout, out), (self.stderr, err) = os.pipe(), os.pipe()
-            theirs |= {1: out, 2: err}
-            if spec["stdin"] is not None and not condition:
-                theirs[0] = _in_memory(spec["stdin"].encode())
-        self.channel: socket.socket | None = None
-        if runtime:  # it passes the waiter now, and waits at the gate itself
-            self.channel, other_end = socket.socketpair()
-            theirs[CHANNEL_FD] = other_end.detach()
-            theirs[WAITER_FD], release = os.pipe()
-        layout = {**theirs, GATE_FD if runtime else WAITER_FD: gate}
-        self.pid = _spawn(spec, setting, argv, layout)
-        for descriptor in theirs.values():
-            os.close(descriptor)
-        try:
-            tree.enter(self.pid)
-            if spec["nice"] is not None:
-                os.setpriority(os.PRIO_PROCESS, self.pid, spec["nice"])
-        except OSError as error:
-            os.kill(self.pid, signal.SIGKILL)
-            raise SetupError(f"its limits or `nice` could not be set: {error.strerror}") from None
-        if runtime:
-            os.write(release, b"\n")
-            os.close(release)
+    argv: list[str]
+    stdin: str | None = None
+    context: dict[str, Any] | None = None  # the JobContext, if the program is ngnd's job runtime
+    is_condition: bool = False
 
 
-def _waiter(env: dict[str, str], open_files: int | None) -> tuple[str, dict[str, str]]:
-    """The waiter's script and variables. Those that it would obey or change go under an alias."""
-    own, steps = dict(env), ["unset PWD"]
-    for name in env:
-        if name.startswith(TOUCHY) and name.isascii() and name.isidentifier():
-            own[alias := f"ngn_{name}"] = own.pop(name)
-            steps.append(f'export {name}="${alias}" && unset {alias}')
-    steps += [f"read -r {WAITED} <&{WAITER_FD}", f"exec {WAITER_FD}<&-"]
-    # Last, since a shell's redirections need descriptors above 9.
-    steps += [f"ulimit -n {open_files}"] if open_files else []
-    return " && ".join((*steps, 'exec "$@"')), own
+class JobProcess(NamedTuple):
+    """A spawned command, with the supervisor's ends of its pipes."""
+
+    pid: int
+    stdout: int
+    stderr: int
+    channel: socket.socket | None  # only to ngnd's job runtime
 
 
-def _spawn(spec: Spec, setting: Setting, argv: list[str], layout: dict[int, int]) -> int:
-    script, env = _waiter({} if spec["sandbox"] else setting.env, spec["limits"]["open_files"])
-    before = os.umask(spec["umask"])
+def spawn(
+    command: JobCommand, spec: RunSpec, environment: JobEnvironment, tree: ProcessTree, gate: int
+) -> JobProcess:
+    """Start a process in `tree` that runs the command once GO is written to the pipe `gate`."""
+    argv = command.argv
+    child_fds: dict[int, int] = {}  # the child's number for each descriptor, and ours
+    if spec["sandbox"]:
+        # The job's variables must not reach bubblewrap's loader, nor be seen in its arguments.
+        options = sandbox.options(spec["sandbox"], environment, _code_paths(spec, argv[0]))
+        packed = b"".join(os.fsencode(option) + b"\0" for option in options)
+        child_fds[_SANDBOX_ARGS_FD] = _memory_file(packed)
+        argv = [_find_bubblewrap(), "--args", str(_SANDBOX_ARGS_FD), "--", *argv]
+    # Made as the user, so that the job may open /dev/stdout.
+    with environment.credentials.assume():
+        stdout, child_fds[1] = os.pipe()
+        stderr, child_fds[2] = os.pipe()
+        if command.stdin is not None:
+            child_fds[0] = _memory_file(command.stdin.encode())
+
+    channel = release_launcher = None
+    gate_fd = _LAUNCHER_FD
+    if command.context is not None:
+        # The runtime loads before the tick, and then waits at the gate itself. So its launcher
+        # waits on another pipe, and only until the limits are in place.
+        channel, child_end = socket.socketpair()
+        child_fds[CHANNEL_FD] = child_end.detach()
+        child_fds[_LAUNCHER_FD], release_launcher = os.pipe()
+        gate_fd = GATE_FD
+
+    pid = _spawn_launcher(argv, spec, environment, {**child_fds, gate_fd: gate})
+    for descriptor in child_fds.values():
+        os.close(descriptor)
+    _apply_limits(pid, tree, spec["nice"])
+    if release_launcher is not None:
+        os.write(release_launcher, b"\n")
+        os.close(release_launcher)
+    return JobProcess(pid, stdout, stderr, channel)
+
+
+def launch_error(stderr: bytes, returncode: int, *, sandboxed: bool) -> str | None:
+    """Why the command never started, if the launcher or bubblewrap has said so."""
+    line = stderr.decode(errors="replace").partition("\n")[0]
+    if returncode > 0 and line.startswith(f"{_LAUNCHER_NAME}: "):
+        return line.split(": ", 2)[-1].removeprefix("exec: ")
+    if returncode == 1 and sandboxed and line.startswith("bwrap: "):
+        return f"sandbox: {line.removeprefix('bwrap: ')}"
+    return None
+
+
+def _apply_limits(pid: int, tree: ProcessTree, nice: int | None) -> None:
     try:
-        with setting.account.acting(wholly=True):
+        tree.add(pid)
+        if nice is not None:
+            os.setpriority(os.PRIO_PROCESS, pid, nice)
+    except OSError as error:
+        os.kill(pid, signal.SIGKILL)
+        raise SetupError(f"its limits or `nice` could not be set: {error.strerror}") from None
+
+
+def _launcher_script(env: dict[str, str], open_files: int | None) -> tuple[str, dict[str, str]]:
+    """The launcher's script and variables. Those that would affect it are passed under an alias."""
+    launcher_env = dict(env)
+    statements = ["unset PWD"]
+    for name in env:
+        if name.startswith(_SHELL_VARIABLES) and name.isascii() and name.isidentifier():
+            alias = f"ngn_{name}"
+            launcher_env[alias] = launcher_env.pop(name)
+            statements.append(f'export {name}="${alias}" && unset {alias}')
+    statements += [f"read -r ngn__go <&{_LAUNCHER_FD}", f"exec {_LAUNCHER_FD}<&-"]
+    if open_files:  # last, since a shell's redirections need descriptors above 9
+        statements.append(f"ulimit -n {open_files}")
+    statements.append('exec "$@"')
+    return " && ".join(statements), launcher_env
+
+
+def _spawn_launcher(
+    argv: list[str], spec: RunSpec, environment: JobEnvironment, child_fds: dict[int, int]
+) -> int:
+    variables = {} if spec["sandbox"] else environment.variables  # bubblewrap sets them itself
+    script, env = _launcher_script(variables, spec["limits"]["open_files"])
+    file_actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in child_fds.items()]
+    previous_umask = os.umask(spec["umask"])
+    try:
+        with environment.credentials.assume(real_ids=True):
             return os.posix_spawn(
                 "/bin/sh",
-                [WAITER, "-c", script, WAITER, *argv],
+                [_LAUNCHER_NAME, "-c", script, _LAUNCHER_NAME, *argv],
                 env,
-                file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in layout.items()],
+                file_actions=file_actions,
                 setpgroup=0,
-                setsigdef=IGNORED_BY_US,
+                setsigdef=_RESET_SIGNALS,
             )
     finally:
-        os.umask(before)
+        os.umask(previous_umask)
 
 
-def _in_memory(data: bytes) -> int:
+def _memory_file(data: bytes) -> int:
     descriptor = os.memfd_create("ngn")
     os.pwrite(descriptor, data, 0)
     return descriptor
 
 
-def complaint(stderr: bytes, exit_code: int, *, sandboxed: bool) -> str | None:
-    """Why the job never started, if the waiter or bubblewrap says so."""
-    text = stderr.decode(errors="replace").partition("\n")[0]
-    if exit_code > 0 and text.startswith(f"{WAITER}: "):
-        return text.split(": ", 2)[-1].removeprefix("exec: ")
-    if exit_code == 1 and sandboxed and text.startswith("bwrap: "):
-        return f"sandbox: {text.removeprefix('bwrap: ')}"
-    return None
-
-
 def _find_bubblewrap() -> str:
-    """On our own PATH: the task's could put anything in its place."""
-    for folder in PATH.split(":"):
+    """Look on the default PATH, since the task's own could put anything in its place."""
+    for folder in DEFAULT_PATH.split(":"):
         if os.access(path := f"{folder}/bwrap", os.X_OK):
             return path
     raise SetupError("sandbox: bubblewrap is not installed")
 
 
-def _code(spec: Spec, program: str) -> list[str]:
+def _code_paths(spec: RunSpec, program: str) -> list[str]:
+    """The paths that a sandbox must leave readable for the program to run."""
     if spec["brief"] is None:
         return [program] if os.path.isabs(program) else []
-    prefixes = [os.path.dirname(os.path.dirname(p)) for p in (program, os.path.realpath(program))]
+    paths = [_PACKAGE_FOLDER]
+    for interpreter in (program, os.path.realpath(program)):
+        paths.append(os.path.dirname(os.path.dirname(interpreter)))  # PREFIX of PREFIX/bin/python
     target = spec["brief"]["target"]
-    beside = [os.path.dirname(target["path"])] if target["type"] == "python" else []
-    return [PACKAGE, *prefixes, *beside]
+    if target["type"] == "python":
+        paths.append(helper_folder(target))
+    return paths

@@ -1,4 +1,4 @@
-"""The zygote's first lines, run by path. It finds its libraries where the daemon found its own."""
+"""The zygote's entry script. The daemon sends it `sys.path` first, since `site` is not loaded."""
 
 import json
 import os

@@ -10,17 +10,20 @@ import signal
 import socket
 import sys
 
-from ngnd.supervisor.main import work
+from ngnd.supervisor.main import serve_runs
 from ngnd.system import credentials
 
-FREE_DESCRIPTORS_FROM = 10  # those below are kept clear for laying out a job's
+# Lower descriptors are filled with /dev/null. No pipe then gets one of the fixed numbers that a
+# job's descriptors are copied to, where it could be overwritten before its own turn.
+_FIRST_FREE_FD = 10
 
 
 def main(open_files: int) -> None:
+    """Fork a supervisor for each socket that arrives on stdin, until the daemon closes it."""
     requests = socket.socket(fileno=os.dup(0))
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)
-    while os.dup(null) < FREE_DESCRIPTORS_FROM:
+    while os.dup(null) < _FIRST_FREE_FD:
         pass
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, hard))
@@ -34,7 +37,7 @@ def main(open_files: int) -> None:
         if not request:
             return
         for link in descriptors:
-            with contextlib.suppress(OSError):  # the daemon hears of it when the link closes
+            with contextlib.suppress(OSError):  # the daemon sees the socket close
                 if pid := os.fork():
                     os.write(link, b'{"op": "born", "pid": %d}\n' % pid)
                 else:
@@ -46,7 +49,7 @@ def _become_supervisor(requests: socket.socket, null: int, link: int) -> None:
     try:
         os.dup2(null, requests.fileno(), inheritable=False)
         os.set_inheritable(link, False)
-        work(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, link))
+        serve_runs(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, link))
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

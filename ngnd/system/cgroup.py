@@ -7,16 +7,21 @@ import os
 
 # A hybrid host keeps the unified tree to one side, without controllers.
 ROOT = "/sys/fs/cgroup/unified" if os.path.isdir("/sys/fs/cgroup/unified") else "/sys/fs/cgroup"
+_READ_BYTES = 16 << 10
 
 
-def own() -> str:
+def own_path() -> str:
+    """The folder of this process's cgroup."""
     return ROOT + read("/proc/self", "cgroup").rpartition("0::")[2].strip()
 
 
 def read(folder: str, name: str) -> str:
     descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: os.read(descriptor, 1 << 14), b"")).decode(errors="replace")
+        data = b""
+        while chunk := os.read(descriptor, _READ_BYTES):
+            data += chunk
+        return data.decode(errors="replace")
     finally:
         os.close(descriptor)
 
@@ -29,12 +34,14 @@ def write(folder: str, name: str, value: object) -> None:
         os.close(descriptor)
 
 
-def counter(folder: str, name: str, key: str) -> int:
+def read_counter(folder: str, name: str, key: str) -> int:
+    """One value from a file of `key value` lines."""
     words = read(folder, name).split()
     return int(words[words.index(key) + 1])
 
 
-def members(folder: str) -> list[int]:
+def pids_below(folder: str) -> list[int]:
+    """The processes of a cgroup and of its descendants."""
     pids: list[int] = []
     for below, _, _ in os.walk(folder):
         with contextlib.suppress(OSError):

@@ -18,7 +18,7 @@ def write(path: str, data: bytes) -> None:
             os.fsync(file.fileno())
         os.rename(f"{path}.part", path)
     except FileNotFoundError:
-        pass  # the state is deleted, so nobody will ever ask
+        pass  # the state folder has been deleted, so no daemon will look for it
     except OSError:
         remove(f"{path}.part")
         raise
@@ -35,8 +35,8 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
-def sweep(folder: str, wanted: Collection[str]) -> None:
+def remove_all_except(folder: str, names: Collection[str]) -> None:
     with contextlib.suppress(FileNotFoundError):
         for name in os.listdir(folder):
-            if name.removesuffix(".part") not in wanted:
+            if name.removesuffix(".part") not in names:
                 remove(os.path.join(folder, name))

@@ -41,12 +41,12 @@ ASKER = """
 import asyncio, gc, subprocess, sys
 from glob import glob
 from pathlib import Path
-from ngnd.system.scope import Manager
+from ngnd.system.scope import SystemdManager
 
 def held_after(manager, calls):
     for _ in range(calls):
         manager.stop("ngn-absent-1.scope")
-    manager.busy_units()
+    manager.units_with_jobs()
     gc.collect()
     return sys.getallocatedblocks()
 
@@ -54,7 +54,7 @@ def sockets():  # not all descriptors: GLib's thread lets go of a call's own in 
     return sum(Path(link).is_socket() for link in glob("/proc/self/fd/*"))
 
 async def main():
-    manager = Manager()
+    manager = SystemdManager()
     held_after(manager, 1)
     before, blocks = sockets(), held_after(manager, 100)
     assert held_after(manager, 2000) - blocks < 1000

@@ -8,20 +8,21 @@ from urllib.parse import quote
 import pytest
 
 from ngnd.core.messages import MAX_MESSAGE, encode
-from ngnd.supervisor.channel import Channel
-from ngnd.supervisor.link import Link
+from ngnd.supervisor.channel import JobChannel
+from ngnd.supervisor.lines import MAX_ROW_BYTES
+from ngnd.supervisor.link import DaemonLink
 from ngnd.supervisor.mask import Masker
-from ngnd.supervisor.output import LONGEST_ROW, Output, Stream
+from ngnd.supervisor.output import OutputStream, RunLog
 from ngnd.system.scope import unit_name
 
 
-def logged(data, chance, *, limit=1 << 20, secrets=(), sizes=(1, 2, 7, 100, 70_000)):
+def logged(data, rng, *, limit=1 << 20, secrets=(), sizes=(1, 2, 7, 100, 70_000)):
     records = []
-    output = Output(limit, records.append, None)
+    output = RunLog(limit, records.append, None)
     output.masker = Masker(secrets)
-    stream, at = Stream("stdout", "info", output), 0
+    stream, at = OutputStream("stdout", "info", output), 0
     while at < len(data):
-        size = chance.choice(sizes)
+        size = rng.choice(sizes)
         stream.feed(data[at : at + size])
         at += size
     stream.close()
@@ -31,34 +32,34 @@ def logged(data, chance, *, limit=1 << 20, secrets=(), sizes=(1, 2, 7, 100, 70_0
 
 @pytest.mark.parametrize("seed", range(50))
 def test_no_way_of_cutting_the_output_lets_a_secret_through(seed):
-    chance = random.Random(seed)
-    secrets = ["".join(chance.choices("ab", k=chance.randint(2, 9))) for _ in range(3)]
+    rng = random.Random(seed)
+    secrets = ["".join(rng.choices("ab", k=rng.randint(2, 9))) for _ in range(3)]
     pieces = [*secrets, *(secret[:-1] for secret in secrets), "a", " ", "\n"]
-    data = "".join(chance.choices(pieces, k=200)).encode() + b"."
-    text = "\n".join(r["value"] for r in logged(data, chance, secrets=secrets, sizes=(1, 2, 5)))
-    assert text == Masker(secrets).whole(data).decode()
+    data = "".join(rng.choices(pieces, k=200)).encode() + b"."
+    text = "\n".join(r["value"] for r in logged(data, rng, secrets=secrets, sizes=(1, 2, 5)))
+    assert text == Masker(secrets).mask_bytes(data).decode()
     assert not any(secret in text for secret in secrets)
 
 
 def test_a_secret_is_masked_as_programs_quote_it():
     secret = 'p@ss "wörd"\nsecond-line-of-it'
     masker = Masker([secret])
-    assert masker.text(json.dumps(secret)) == '"***"'
-    assert masker.text(f"?key={quote(secret, safe='')} second-line-of-it") == "?key=*** ***"
-    assert masker.value({secret: [secret, 1, None]}) == {"***": ["***", 1, None]}
-    assert Masker(["12345678"]).value([12345678]) == ["***"]
+    assert masker.mask_text(json.dumps(secret)) == '"***"'
+    assert masker.mask_text(f"?key={quote(secret, safe='')} second-line-of-it") == "?key=*** ***"
+    assert masker.mask_json({secret: [secret, 1, None]}) == {"***": ["***", 1, None]}
+    assert Masker(["12345678"]).mask_json([12345678]) == ["***"]
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_what_is_kept_and_left_out_adds_up(seed):
-    chance = random.Random(seed)
-    limit = chance.choice([1, 100, 5000, 100_000])
-    lines = [chance.choice("xé€") * chance.choice([20, 80, 30_000]) for _ in range(60)]
-    data = "".join(f"{line}\n" for line in lines[: chance.randint(1, 60)]).encode()
-    records = logged(data, chance, limit=limit)
+    rng = random.Random(seed)
+    limit = rng.choice([1, 100, 5000, 100_000])
+    lines = [rng.choice("xé€") * rng.choice([20, 80, 30_000]) for _ in range(60)]
+    data = "".join(f"{line}\n" for line in lines[: rng.randint(1, 60)]).encode()
+    records = logged(data, rng, limit=limit)
     kept = [r["value"].encode() for r in records if r["stream"] == "stdout"]
     gaps = [int(r["value"].split()[0]) for r in records if r["stream"] == "ngn"]
-    assert max(map(len, kept), default=0) <= LONGEST_ROW
+    assert max(map(len, kept), default=0) <= MAX_ROW_BYTES
     size = sum(map(len, kept))
     assert size <= limit + 8 and bool(gaps) == (len(data) > limit)
     assert 0 <= len(data) - sum(gaps) - size <= len(kept)  # less a newline for some rows
@@ -83,27 +84,27 @@ def test_what_is_kept_and_left_out_adds_up(seed):
 )
 def test_nothing_malformed_from_a_job_reaches_the_daemon(sent):
     (ours, job), (supervisor, daemon) = socket.socketpair(), socket.socketpair()
-    link = Link(supervisor)
-    channel = Channel(ours, link, Output(100, link.record, None))
+    link = DaemonLink(supervisor)
+    channel = JobChannel(ours, link, RunLog(100, link.queue_record, None))
     with ours, job, daemon, link.daemon:
         with pytest.raises(ValueError):
             for at in range(0, len(sent), 1 << 15):
                 job.sendall(sent[at : at + (1 << 15)])
                 channel.read()
-        assert not (channel.open or link.fresh or link.requests)
+        assert not (channel.open or link.queued_records or link.requests)
 
 
-def test_a_read_follows_the_write_before_it_even_if_the_start_is_heard_of_late():
+def test_a_read_follows_the_write_before_it_even_if_the_started_message_is_late():
     (ours, job), (supervisor, daemon) = socket.socketpair(), socket.socketpair()
-    link = Link(supervisor)
-    channel = Channel(ours, link, Output(100, link.record, None))
+    link = DaemonLink(supervisor)
+    channel = JobChannel(ours, link, RunLog(100, link.queue_record, None))
     with ours, job, daemon, supervisor:
         job.sendall(encode({"op": "kv_set", "key": "k", "value": ""}))
         job.sendall(encode({"op": "kv_get", "key": "k", "id": 1}))
         channel.read()
-        link.begin(1)
-        heard = [json.loads(line)["op"] for line in daemon.recv(1 << 16).splitlines()]
-    assert heard == ["records", "kv_get"]
+        link.mark_started(1)
+        received = [json.loads(line)["op"] for line in daemon.recv(1 << 16).splitlines()]
+    assert received == ["records", "kv_get"]
 
 
 @pytest.mark.parametrize(

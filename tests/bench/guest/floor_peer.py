@@ -16,7 +16,7 @@ from pathlib import Path
 from ngnd.system import journal, scope, service
 
 [[argv, _]] = json.loads(Path(sys.argv[1]).read_text())
-manager, log = scope.Manager(), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+manager, log = scope.SystemdManager(), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 os.makedirs("/var/lib/ngn")
 db = sqlite3.connect("/var/lib/ngn/floor.sqlite", isolation_level=None)
 db.executescript("""PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
@@ -29,10 +29,10 @@ for tick in itertools.count(int(time.time()) + 2):
     waiter = ["sh", "-c", 'read -r _ && exec "$@"', "sh", *argv]
     pid = os.posix_spawn("/bin/sh", waiter, {}, file_actions=[(os.POSIX_SPAWN_DUP2, gate, 0)])
     unit = scope.unit_name("floor", tick)
-    manager.ask_for_scope(unit, {"PIDs": [pid], "Slice": scope.SLICE})
+    manager.request_scope(unit, {"PIDs": [pid], "Slice": scope.SLICE})
     db.execute("INSERT INTO runs VALUES (?, NULL)", (tick,))
     time.sleep(tick - time.time())
-    if not manager.holds(unit, pid):
+    if not manager.scope_contains(unit, pid):
         raise SystemExit(f"{unit} was not made")
     os.write(release, b"\n")
     log.sendto(journal.fields(MESSAGE="started"), journal.SOCKET)

@@ -1,0 +1,146 @@
+"""What a job runs with: its user, folders, variables and secrets."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+
+from ngnd.core.spec import RunSpec
+from ngnd.system.credentials import find_credentials
+from ngnd.system.trust import only_root_can_change
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_MAX_ENV_FILE_BYTES = 1 << 20
+_MAX_SECRET_BYTES = 64 << 10  # a variable cannot be much longer
+
+
+class SetupError(Exception):
+    """Why the job cannot start."""
+
+
+class JobEnvironment:
+    """Resolves a spec's user, folders, variables and secrets, and changes to its `cwd`.
+
+    Paths are accessed with the rights of the job's user. Raises SetupError or OSError.
+    """
+
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
+        self._strict_sandbox = spec["sandbox"] is not None and spec["sandbox"]["strict"]
+        try:
+            self.credentials = find_credentials(spec["user"], spec["group"])
+        except LookupError as error:
+            raise SetupError(str(error)) from None
+        self.data_folder = self._make_data_folder()
+        self.cwd = self._enter_cwd()
+        self.secrets = {
+            name: self._read_secret(name, path) for name, path in spec["secrets"].items()
+        }
+        self.variables = self._build_variables()
+
+    def _make_data_folder(self) -> str:
+        spec, user = self._spec, self.credentials
+        folder = spec["data_folder"]
+        needed = spec["brief"] is not None or self._strict_sandbox
+        if spec["data_root"]:
+            user_folder = os.path.join(spec["data_root"], user.name)
+            folder = os.path.normpath(os.path.join(user_folder, folder))
+            if (needed or user_folder == user.home) and not os.path.exists(user_folder):
+                self._make_user_folder(spec["data_root"], user_folder)
+        if needed:
+            with user.assume():
+                os.makedirs(folder, exist_ok=True)
+        return folder
+
+    def _make_user_folder(self, data_root: str, path: str) -> None:
+        """Made under a temporary name, so that another run never finds it with the wrong owner."""
+        temporary = os.path.join(data_root, f".{os.getpid()}")
+        os.makedirs(temporary, 0o700, exist_ok=True)
+        os.chown(temporary, self.credentials.uid, self.credentials.gid)
+        try:
+            os.rename(temporary, path)
+        except OSError:  # another run has made it meanwhile
+            os.rmdir(temporary)
+
+    def _enter_cwd(self) -> str:
+        cwd = self._spec["cwd"]
+        with self.credentials.assume():
+            if cwd is None:
+                with contextlib.suppress(OSError):  # on failure the job runs in /
+                    os.chdir(self.data_folder if self._strict_sandbox else self.credentials.home)
+            else:
+                try:
+                    os.chdir(cwd)
+                except OSError as error:
+                    raise SetupError(f"cwd: {cwd}: {error.strerror}") from None
+        return os.getcwd()
+
+    def _build_variables(self) -> dict[str, str]:
+        spec, user = self._spec, self.credentials
+        env = {"PATH": DEFAULT_PATH, "LANG": os.environ.get("LANG", "C.UTF-8")}
+        login = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name}
+        inherited = (spec["callers_env"] or dict(os.environ)) if spec["inherit_env"] else {}
+        if user.uid == os.getuid():
+            env |= login | inherited
+        else:  # the inherited HOME and USER are another user's
+            env |= inherited | login
+        for path, required in spec["env_files"]:
+            # A folder called .env is a virtualenv.
+            if required or (os.path.lexists(path) and not os.path.isdir(path)):
+                env |= self._read_env_file(path)
+        return env | spec["env"] | self.secrets
+
+    def _read_env_file(self, path: str) -> dict[str, str]:
+        from dotenv.parser import parse_stream  # loaded only when needed: it takes a megabyte
+
+        try:
+            text = self._read_as_user("env_file", path, _MAX_ENV_FILE_BYTES).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise SetupError(f"env_file: {path} is not UTF-8; save it as UTF-8") from None
+        variables = {}
+        for entry in parse_stream(io.StringIO(text, newline=None)):
+            name, value, written = entry.key, entry.value, entry.original.string
+            if name is None and not entry.error:
+                continue
+            valid_name = name and name.isascii() and name.isidentifier()
+            if name is None or not valid_name or value is None or "\0" in value:
+                # An entry includes the blank lines before it.
+                leading_space = written.removesuffix(written.lstrip())
+                line = entry.original.line + leading_space.count("\n")
+                raise SetupError(f"env_file: {path}:{line}: write NAME=value, and close each quote")
+            variables[name] = value
+        return variables
+
+    def _read_secret(self, name: str, path: str) -> str:
+        data = self._read_as_user(f"secrets: {name}", path, _MAX_SECRET_BYTES)
+        if b"\0" in data:
+            raise SetupError(f"secrets: {name}: {path} has a NUL byte, which no variable can hold")
+        return data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+
+    def _read_as_user(self, field: str, path: str, max_bytes: int) -> bytes:
+        try:
+            try:
+                with self.credentials.assume():
+                    return _read_file(path, max_bytes)
+            except PermissionError:
+                # Root's own definition may name a file of root's, if nobody else can swap it.
+                if not self._spec["trusted"] or os.getuid() != 0:
+                    raise
+                if reason := only_root_can_change(path):
+                    denied = f"{self.credentials.name} may not read it"
+                    raise OSError(0, f"{denied}, and {reason}") from None
+                return _read_file(path, max_bytes)
+        except OSError as error:
+            raise SetupError(f"{field}: {path}: {error.strerror}") from None
+
+
+def _read_file(path: str, max_bytes: int) -> bytes:
+    # Opened without blocking, in case it is a FIFO.
+    with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError(0, "not a regular file")
+        if len(data := file.read(max_bytes + 1)) > max_bytes:
+            raise OSError(0, f"larger than {max_bytes >> 10} KiB")
+        return data

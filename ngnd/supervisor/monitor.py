@@ -1,0 +1,343 @@
+"""Monitoring a job until it ends: its output, timeout, limits and leftover processes."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ngnd.core.spec import RunSpec
+from ngnd.core.units import format_duration
+from ngnd.supervisor.channel import JobChannel
+from ngnd.supervisor.link import DaemonLink
+from ngnd.supervisor.outcome import out_of_memory_detail
+from ngnd.supervisor.output import OutputStream, RunLog
+from ngnd.supervisor.spawn import JobProcess
+from ngnd.supervisor.tree import ProcessTree, describe_processes, send_signal, sum_proc_fields
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
+
+_RECORD_BATCH_DELAY_S = 0.05
+_JOURNAL_RETRY_S = 0.01
+_FIRST_SAMPLE_DELAY_S = 0.01
+_SAMPLE_INTERVAL_S = 0.1
+_KILL_INTERVAL_S = 0.1
+_MAX_POLL_S = 1e6  # poll() takes milliseconds in 32 bits
+_LARGE_PIPE_BYTES = 1 << 20
+_READ_BYTES = 1 << 16
+
+
+class StopCause(NamedTuple):
+    """Why a job was stopped, as its outcome will say."""
+
+    reason: str
+    detail: str
+
+
+class JobMonitor:
+    """The supervisor's event loop. It serves the job's pipes, the daemon, signals and timers."""
+
+    def __init__(self, spec: RunSpec, link: DaemonLink, log: RunLog, signal_fd: int) -> None:
+        self._spec = spec
+        self._link = link
+        self._log = log
+        self._signal_fd = signal_fd
+        self._timers: dict[Callable[[], None], float] = {}  # each action's monotonic time
+
+        # The current command
+        self.channel: JobChannel | None = None
+        self.stderr = OutputStream("stderr", "warning", log)
+        self.returncode: int | None = None  # of its main process; negative for a signal
+        self._pid = 0
+        self._pipes: dict[int, OutputStream] = {}
+
+        # The whole run
+        self.tree = ProcessTree()
+        self.has_children = False
+        self.stop_cause: StopCause | None = None
+        self.succeeded_before_stop = False
+        self.had_heavy_output = False
+        self.cpu_s = 0.0
+        self.peak_memory_bytes = 0
+
+        # What the daemon has said
+        self.started_at: int | None = None
+        self.discarded = False
+        self.all_stored = False
+
+    def attach(self, process: JobProcess) -> None:
+        """Make a newly spawned command the current one."""
+        self._pid = process.pid
+        self.returncode = None
+        self.has_children = True
+        self.stderr = OutputStream("stderr", "warning", self._log)
+        self._pipes = {
+            process.stdout: OutputStream("stdout", "info", self._log),
+            process.stderr: self.stderr,
+        }
+        self.channel = None
+        if process.channel:
+            self.channel = JobChannel(process.channel, self._link, self._log)
+
+    def detach(self) -> None:
+        """Forget the finished job, whose pid may be reused before a late `kill` arrives."""
+        if self.channel:
+            self.channel.socket.close()
+        self._pid = 0
+        self.channel = None
+        self._timers.clear()
+
+    @property
+    def has_processes(self) -> bool:
+        return self.tree.is_populated(self.has_children)
+
+    @property
+    def reported_success(self) -> bool:
+        outcome = self.channel and self.channel.outcome
+        return bool(outcome and outcome["status"] == "success")
+
+    def wait_for_exit(self, timeout_from: float) -> None:
+        """Run until the command's last process has gone. `timeout_from` is a monotonic time."""
+        spec = self._spec
+        if spec["timeout"] is not None:
+            self._timers[self._on_timeout] = timeout_from + spec["timeout"] / 1000
+        if any(self._sampled_limits()):
+            self._call_later(_FIRST_SAMPLE_DELAY_S, self._sample_usage)
+        self._reap()
+        while self.returncode is None:
+            self.poll()
+        if not spec["wait_for_leftovers"] and self.stop_cause is None:
+            self._timers.pop(self._on_timeout, None)
+            self._call_later(spec["kill_after"] / 1000, self._kill_leftovers)
+        while self.has_processes:
+            self.poll(wake_when_empty=True)
+        self._timers.clear()
+        self._reap()
+        self._drain()
+
+    def _drain(self) -> None:
+        """Read what the finished command has left in its pipes and its channel."""
+        for descriptor, stream in list(self._pipes.items()):
+            os.set_blocking(descriptor, False)
+            # Bounded, since a process that has left the job may hold the pipe and keep writing.
+            with contextlib.suppress(BlockingIOError):
+                for _ in range(_LARGE_PIPE_BYTES // _READ_BYTES + 1):
+                    if descriptor in self._pipes:
+                        self._read_pipe(descriptor)
+            stream.close()
+        for descriptor in self._pipes:
+            os.close(descriptor)
+        self._pipes.clear()
+        while self.channel and self.channel.open and self._read_channel():
+            pass
+
+    # The event loop
+
+    def poll(self, timeout_s: float = math.inf, *, wake_when_empty: bool = False) -> None:
+        """Wait for events or the next timer, and handle them."""
+        link, channel = self._link, self.channel
+        # First, so that a rate limit that ends in between cannot leave the channel unwatched.
+        timeout_ms = self._poll_timeout_ms(timeout_s)
+        poller = self._make_poller()
+        if wake_when_empty and self.tree.events_fd is not None:
+            poller.register(self.tree.events_fd, select.POLLPRI)
+        ready = dict(poller.poll(timeout_ms))
+
+        for descriptor in self._pipes.keys() & ready:
+            self._read_pipe(descriptor)
+        if channel and channel.socket.fileno() in ready:
+            channel.writer.flush()
+            self._read_channel()
+        if link.daemon and (events := ready.get(link.daemon.fileno())):
+            link.flush()
+            if events & ~select.POLLOUT:
+                for message in link.read():
+                    self._on_daemon_message(message)
+        if link.listener and link.listener.fileno() in ready:
+            link.accept()
+        if self._signal_fd in ready:
+            self.handle_signals()
+        self._run_due_timers()
+        self._schedule_flushes()
+
+    def _make_poller(self) -> select.poll:
+        link, channel = self._link, self.channel
+        poller = select.poll()
+        for descriptor in (self._signal_fd, *self._pipes):
+            poller.register(descriptor, select.POLLIN)
+        if link.daemon:
+            poller.register(link.daemon, _poll_mask(read=True, write=link.unsent_bytes > 0))
+        if link.listener and link.started_at is not None:
+            poller.register(link.listener, select.POLLIN)
+        if channel and channel.open:
+            mask = _poll_mask(read=channel.wants_input, write=channel.writer.pending_bytes > 0)
+            if mask:
+                poller.register(channel.socket, mask)
+        return poller
+
+    def _poll_timeout_ms(self, timeout_s: float) -> float | None:
+        now, channel = time.monotonic(), self.channel
+        wake_at = min([now + timeout_s, *self._timers.values()])
+        if channel and channel.open and channel.throttled_until > now:
+            wake_at = min(wake_at, channel.throttled_until)
+        if wake_at == math.inf:
+            return None
+        return min(max(0, wake_at - now), _MAX_POLL_S) * 1000
+
+    def _call_later(self, delay_s: float, action: Callable[[], None]) -> None:
+        self._timers[action] = time.monotonic() + delay_s
+
+    def _run_due_timers(self) -> None:
+        now = time.monotonic()
+        for action in [action for action, at in self._timers.items() if at <= now]:
+            if self._timers.pop(action, None) is not None:  # unless an earlier one cancelled it
+                action()
+
+    def _schedule_flushes(self) -> None:
+        link, journal_output = self._link, self._log.journal_output
+        if link.queued_records and link.send_records not in self._timers:
+            self._call_later(_RECORD_BATCH_DELAY_S, link.send_records)
+        journal = journal_output.journal if journal_output else None
+        if journal and journal.waiting and journal.flush not in self._timers:
+            journal.flush()
+            if journal.waiting:
+                self._call_later(_JOURNAL_RETRY_S, journal.flush)
+
+    def _read_pipe(self, descriptor: int) -> None:
+        data = os.read(descriptor, _READ_BYTES)
+        if not data:
+            self._pipes.pop(descriptor).close()
+            os.close(descriptor)
+            return
+        self._pipes[descriptor].feed(data)
+        if len(data) == _READ_BYTES and not self.had_heavy_output:
+            self.had_heavy_output = True
+            with contextlib.suppress(OSError):  # so that the job waits for us less often
+                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+
+    def _read_channel(self) -> bool:
+        assert self.channel
+        try:
+            return self.channel.read()
+        except ValueError as error:
+            self._stop("unknown", f"the job broke a limit: {error}")
+            return False
+
+    def _on_daemon_message(self, message: Message) -> None:
+        match message["op"]:
+            case "started":
+                self.started_at = message["at"]
+            case "drop":
+                self.discarded = True
+            case "kill":
+                self._reap()
+                # A job that has just ended keeps its outcome. After a condition, more may follow.
+                if self.returncode is None or self.has_processes or self._spec["condition"]:
+                    self._stop("killed", message["detail"])
+            case "answer" if self.channel:
+                self.channel.answer(message["id"], message["value"])
+            case "stored" if message["seq"] is None:
+                self.all_stored = True
+            case "stored":
+                self._link.mark_stored(message["seq"])
+
+    def handle_signals(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if signal.SIGTERM in os.read(self._signal_fd, 4096):
+                # In a scope, systemd has sent it to the job too.
+                detail = "stopped from outside: by systemctl, a shutdown or a signal"
+                self._stop("killed", detail, send_term=self._spec["unit"] is None)
+        self._reap()
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.has_children = False
+                return
+            if not pid:
+                return
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+            self.peak_memory_bytes = max(self.peak_memory_bytes, usage.ru_maxrss * 1024)
+            if pid == self._pid:
+                self.returncode = os.waitstatus_to_exitcode(status)
+
+    # Stopping the job
+
+    def _stop(self, reason: str, detail: str, *, send_term: bool = True) -> None:
+        """Send TERM to every process now, and KILL after `kill_after`."""
+        if self.stop_cause is not None:
+            return
+        self.stop_cause = StopCause(reason, detail)
+        self.succeeded_before_stop = self.reported_success
+        self._timers.pop(self._kill_leftovers, None)
+        if not self._pid:
+            return
+        self._call_later(self._spec["kill_after"] / 1000, self.kill)
+        if send_term:
+            pids = set(self.tree.pids())
+            if self.returncode is None:
+                pids.add(self._pid)  # it may have been moved to a login session, as `su` does
+            if self._spec["sandbox"]:
+                pids.discard(self._pid)  # bubblewrap would die and lose the job's exit code
+            send_signal(pids, signal.SIGTERM)
+            send_signal(pids, signal.SIGCONT)
+
+    def kill(self) -> None:
+        """Send KILL to every process, and repeat that until none is left."""
+        if self._pid and self.returncode is None:
+            send_signal([-self._pid, self._pid], signal.SIGKILL)
+        self.tree.kill()
+        self._call_later(_KILL_INTERVAL_S, self.kill)
+
+    def kill_unstarted(self) -> None:
+        """End a job that is still waiting at its gate."""
+        if self._pid and self.returncode is None:
+            send_signal([-self._pid], signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+    def _on_timeout(self) -> None:
+        self._stop("timeout", f"still running after {format_duration(self._spec['timeout'] or 0)}")
+
+    def _kill_leftovers(self) -> None:
+        self._log.warn(f"killed what was left running: {describe_processes(self.tree.pids())}")
+        self.kill()
+
+    def _sampled_limits(self) -> tuple[int | None, int | None]:
+        """The limits on memory and on tasks, but for those that a cgroup controller enforces."""
+        limits, controllers = self._spec["limits"], self.tree.controllers
+        return (
+            None if "memory" in controllers else limits["memory"],
+            None if "pids" in controllers else limits["tasks"],
+        )
+
+    def _sample_usage(self) -> None:
+        max_memory_bytes, max_tasks = self._sampled_limits()
+        pids = self.tree.pids()
+        rss_kib, swap_kib, tasks = sum_proc_fields(pids, "status", "VmRSS", "VmSwap", "Threads")
+        memory_bytes = (rss_kib + swap_kib) * 1024
+        if len(pids) > 1 and memory_bytes > self.peak_memory_bytes:
+            # This is slower to read, but counts shared pages once.
+            memory_bytes = sum(sum_proc_fields(pids, "smaps_rollup", "Pss", "SwapPss")) * 1024
+        self.peak_memory_bytes = max(self.peak_memory_bytes, memory_bytes)
+        if max_memory_bytes and memory_bytes > max_memory_bytes:
+            cause = StopCause("oom", out_of_memory_detail(max_memory_bytes))
+        elif max_tasks and tasks > max_tasks:
+            cause = StopCause("killed", f"went over {max_tasks} tasks")
+        else:
+            self._call_later(_SAMPLE_INTERVAL_S, self._sample_usage)
+            return
+        self.stop_cause = self.stop_cause or cause
+        self.kill()
+
+
+def _poll_mask(*, read: bool, write: bool) -> int:
+    return (select.POLLIN if read else 0) | (select.POLLOUT if write else 0)
