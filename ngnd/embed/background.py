@@ -5,84 +5,69 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple, Protocol, Self
 
 from ngnd.core.problem import RefusedError
 from ngnd.embed.types import Duration, ScheduleStatus
 
-if TYPE_CHECKING:
-    from ngnd.embed.schedule import ScheduleRunner
+
+class AsyncSchedule(Protocol):
+    """What `BackgroundSchedule` needs of the schedule that it wraps."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self, timeout: Duration | None = None) -> None: ...
+
+    @property
+    def sync(self) -> Callable[..., Coroutine[Any, Any, None]]: ...
+
+    def status(self) -> ScheduleStatus: ...
+
+
+class _RunningLoop(NamedTuple):
+    """The background thread's loop, and the event that ends it."""
+
+    loop: asyncio.AbstractEventLoop
+    exit: asyncio.Event
 
 
 class BackgroundSchedule:
-    """Runs a schedule on a loop in a thread of its own. Its methods block, and any thread may
-    call them."""
+    """Runs a schedule on a loop in a thread of its own.
 
-    def __init__(self, schedule: ScheduleRunner) -> None:
+    Its methods block, and any other thread may call them.
+    """
+
+    def __init__(self, schedule: AsyncSchedule) -> None:
         self._schedule = schedule
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # one start or stop at a time
         self._thread: threading.Thread | None = None
-        self._home: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+        self._running: _RunningLoop | None = None
         self._stopped = threading.Event()
 
     def start(self) -> None:
         with self._lock:
-            if self._home:
+            if self._running:
                 return
-            home: concurrent.futures.Future[Any] = concurrent.futures.Future()
-            self._thread = threading.Thread(
-                target=self._host, args=[home], name="ngnd", daemon=True
-            )
-            self._thread.start()
-            self._home = home.result()
-            self._stopped.clear()
+            self._start_loop()
             try:
-                self._wait(self._schedule.start())
+                self._run_on_loop(self._schedule.start())
             except BaseException:
-                self._leave()
+                self._stop_loop()
                 raise
 
-    def _host(self, home: concurrent.futures.Future[Any]) -> None:
-        async def stay() -> None:
-            leave = asyncio.Event()
-            home.set_result((asyncio.get_running_loop(), leave))
-            await leave.wait()
-
-        asyncio.run(stay())
-
-    def _wait(self, work: Coroutine[Any, Any, None]) -> None:
-        if not (home := self._home):
-            return asyncio.run(work)  # it is not running, and says so itself
-        future = asyncio.run_coroutine_threadsafe(work, home[0])
-        try:
-            return future.result()
-        finally:
-            future.cancel()
-
-    def _leave(self) -> None:
-        if self._home:
-            loop, leave = self._home
-            loop.call_soon_threadsafe(leave.set)
-        self._home = None
-        self._stopped.set()
-
     def stop(self, timeout: Duration | None = None) -> None:
-        self._not_from_within()
+        self._refuse_on_own_thread()
         with self._lock:
             try:
-                if self._home:
-                    self._wait(self._schedule.stop(timeout))
+                if self._running:
+                    self._run_on_loop(self._schedule.stop(timeout))
             finally:
-                self._leave()
-
-    def _not_from_within(self) -> None:
-        if threading.current_thread() is self._thread:
-            raise RefusedError("this would block the schedule's own loop; use asyncio.to_thread")
+                self._stop_loop()
 
     def sync(self, *, allow_empty: bool = False) -> None:
-        self._not_from_within()
-        self._wait(self._schedule.sync(allow_empty=allow_empty))
+        self._refuse_on_own_thread()
+        self._run_on_loop(self._schedule.sync(allow_empty=allow_empty))
 
     def status(self) -> ScheduleStatus:
         return self._schedule.status()
@@ -98,3 +83,39 @@ class BackgroundSchedule:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def _start_loop(self) -> None:
+        started = concurrent.futures.Future[_RunningLoop]()
+
+        async def run_until_exit() -> None:
+            running = _RunningLoop(asyncio.get_running_loop(), asyncio.Event())
+            started.set_result(running)
+            await running.exit.wait()
+
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(run_until_exit()), name="ngnd", daemon=True
+        )
+        self._thread.start()
+        self._running = started.result()
+        self._stopped.clear()
+
+    def _stop_loop(self) -> None:
+        if self._running:
+            self._running.loop.call_soon_threadsafe(self._running.exit.set)
+        self._running = None
+        self._stopped.set()
+
+    def _run_on_loop(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        running = self._running
+        if running is None:
+            asyncio.run(coroutine)  # the schedule itself raises the error for not running
+            return
+        future = asyncio.run_coroutine_threadsafe(coroutine, running.loop)
+        try:
+            future.result()
+        finally:
+            future.cancel()  # in case the wait was interrupted, as by Ctrl-C
+
+    def _refuse_on_own_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise RefusedError("this would block the schedule's own loop; use asyncio.to_thread")

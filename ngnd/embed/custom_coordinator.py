@@ -1,4 +1,4 @@
-"""A program's own `claim` and `release`, as the engine's `Arbiter`."""
+"""A program's own `claim` and `release`, as the engine's coordinator."""
 
 from __future__ import annotations
 
@@ -9,49 +9,54 @@ from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.run import UNCLAIMED, Outcome, Run
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.embed import parts
-from ngnd.embed.reporter import Reporter
-from ngnd.embed.types import Coordinator, event_of, moment
+from ngnd.embed import callbacks
+from ngnd.embed.callbacks import BackgroundTasks, GuardedCallback
+from ngnd.embed.reporter import ProgramReporter
+from ngnd.embed.types import Coordinator, event_of, to_datetime
 from ngnd.runtime.results import describe
 
 
 class CustomCoordinator:
+    """Adapts a program's `Coordinator` to the engine's `ClaimCoordinator`."""
+
     def __init__(
-        self, coordinator: Coordinator, background_tasks: parts.BackgroundTasks, reporter: Reporter
+        self, coordinator: Coordinator, background: BackgroundTasks, reporter: ProgramReporter
     ) -> None:
-        self._claim = parts.Caller(coordinator.claim, background_tasks)
-        self._release = parts.Caller(coordinator.release, background_tasks)
-        self._background_tasks, self._reporter = background_tasks, reporter
+        self._claim = GuardedCallback(coordinator.claim, background)
+        self._release = GuardedCallback(coordinator.release, background)
+        self._background, self._reporter = background, reporter
 
     def delay(self, key: str, scheduled_for: Instant) -> Millis:
         return 0
 
     def claim(
-        self, bids: Sequence[ClaimRequest], done: Callable[[Sequence[ClaimResult]], None]
+        self, requests: Sequence[ClaimRequest], done: Callable[[Sequence[ClaimResult]], None]
     ) -> None:
-        async def all_of_them() -> None:
-            done(await asyncio.gather(*map(self._bid, bids)))
+        async def claim_all() -> None:
+            done(await asyncio.gather(*(self._claim_one(request) for request in requests)))
 
-        self._background_tasks.start(all_of_them())
+        self._background.start(claim_all())
 
-    async def _bid(self, bid: ClaimRequest) -> ClaimResult:
-        if bid.renews:  # its claims do not expire, and it would refuse a second one
+    async def _claim_one(self, request: ClaimRequest) -> ClaimResult:
+        if request.renews:  # its claims do not expire, and it would refuse a second one
             return ClaimResult("won")
-        key = bid.task.key
+        key = request.task.key
         try:
-            async with asyncio.timeout(parts.PATIENCE):  # its wait for a thread included
-                won, error = await self._claim.ask(key, moment(bid.scheduled_for))
+            async with asyncio.timeout(callbacks.CALL_TIMEOUT_S):  # includes its time in the queue
+                won, error = await self._claim.call(key, to_datetime(request.scheduled_for))
         except TimeoutError:
-            won, error = None, parts.too_slow()
+            won, error = None, callbacks.call_timeout_error()
         if error is None:
             return ClaimResult("won" if won else "taken")
         detail = f"the coordinator could not claim {key}: {describe(error)}"
-        self._background_tasks.start(self._reporter.health_error(key, detail, error))
+        self._background.start(self._reporter.report_error(key, detail, error))
         return ClaimResult("skip", UNCLAIMED, detail)
 
     def release(self, task: Task, run: Run, outcome: Outcome) -> None:
         event = event_of(run, outcome)
-        self._background_tasks.start(self._release.tell(task.key, event.scheduled_for, event))
+        self._background.start(
+            self._release.call_and_log_errors(task.key, event.scheduled_for, event)
+        )
 
     def passed(self, task: Task, run: Run) -> None:
-        """It has no way to be told."""
+        """A program's coordinator has no method for skipped fires."""

@@ -8,15 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Protocol
 
-from ngnd.embed import parts
+from ngnd.embed.callbacks import BackgroundTasks, GuardedCallback
+from ngnd.embed.components import check_component, instantiate, method_of
 from ngnd.embed.types import TaskEvent
 
 
-class Notified(Protocol):
+class SupportsNotify(Protocol):
+    """Any object that can be used as a hook."""
+
     def notify(self, event: TaskEvent, /) -> object: ...
 
 
-HookLike = Notified | type[Notified] | Callable[[TaskEvent], object]
+HookLike = SupportsNotify | type[SupportsNotify] | Callable[[TaskEvent], object]
 
 
 class Hook(ABC):
@@ -26,30 +29,33 @@ class Hook(ABC):
     def notify(self, event: TaskEvent, /) -> object: ...
 
     @staticmethod
-    def combine(*hooks: HookLike) -> type[Combined]:
+    def combine(*hooks: HookLike) -> type[CombinedHook]:
         """One hook that tells all of these side by side. None can fail or hold up another."""
         members: list[HookLike] = []
         for hook in hooks:
-            parts.check(hook, "a hook", "notify")
-            nested = isinstance(hook, type) and issubclass(hook, Combined)
-            members += getattr(hook, "members", ()) if nested else [hook]
-        return type("Combined", (Combined,), {"members": tuple(members)})
+            check_component(hook, "a hook", "notify")
+            if isinstance(hook, type) and issubclass(hook, CombinedHook):
+                members += hook.members
+            else:
+                members.append(hook)
+        return type("CombinedHook", (CombinedHook,), {"members": tuple(members)})
 
 
-class Combined(Hook):
+class CombinedHook(Hook):
+    """The base of the classes that `Hook.combine` returns. It notifies all of its `members`."""
+
     members: ClassVar[tuple[HookLike, ...]] = ()
 
     def __init__(self, context: object = None) -> None:
-        self.functions = [parts.method(parts.make(h, context), "notify") for h in self.members]
+        self.functions = [method_of(instantiate(hook, context), "notify") for hook in self.members]
 
     async def notify(self, event: TaskEvent, /) -> None:
-        background_tasks = parts.BackgroundTasks()
+        background = BackgroundTasks()
+        callbacks = [GuardedCallback(function, background) for function in self.functions]
         try:
-            await asyncio.gather(
-                *(parts.Caller(f, background_tasks).tell(event) for f in self.functions)
-            )
+            await asyncio.gather(*(callback.call_and_log_errors(event) for callback in callbacks))
         finally:
-            background_tasks.close()
+            background.close()
 
 
 class LoggerHook(Hook):
@@ -59,13 +65,13 @@ class LoggerHook(Hook):
         self._log = logger or logging.getLogger("ngnd.runs")
 
     def notify(self, event: TaskEvent, /) -> None:
-        facts = event.key, event.duration_ms, event.attempt
+        arguments = event.key, event.duration_ms, event.attempt
         if event.ok:
-            self._log.info("%s succeeded in %d ms, on attempt %d", *facts)
+            self._log.info("%s succeeded in %d ms, on attempt %d", *arguments)
             return
         self._log.error(
             "%s failed in %d ms, on attempt %d (%s): %r",
-            *facts,
+            *arguments,
             event.reason,
             event.detail or "",
             exc_info=event.raw if isinstance(event.raw, BaseException) else None,

@@ -11,16 +11,16 @@ from ngnd.core.events import EventListener
 from ngnd.core.run import MISSED, UNCLAIMED, Outcome, Run, TaskState
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant
-from ngnd.embed.parts import BackgroundTasks, Caller
-from ngnd.embed.plan import Plan
+from ngnd.embed.callbacks import BackgroundTasks, GuardedCallback
+from ngnd.embed.config import ScheduleOptions
 from ngnd.embed.types import (
     TaskDefinition,
     TaskEvent,
     TaskStatus,
     definition_of,
+    error_event,
     event_of,
-    health_error_event,
-    moment,
+    to_datetime,
 )
 from ngnd.engine.state import ScheduledTask
 from ngnd.system import clock
@@ -29,7 +29,9 @@ log = logging.getLogger("ngnd")
 
 
 @dataclass(slots=True)
-class _Tally:
+class _RunCounts:
+    """What one task has done since the schedule started."""
+
     last_run_at: Instant | None = None
     last_ok: bool | None = None
     runs: int = 0
@@ -37,85 +39,93 @@ class _Tally:
     skips: int = 0
 
 
-class Reporter(EventListener):
+class ProgramReporter(EventListener):
+    """Calls the program's hooks, `on_error` and `not_found`, and counts runs for `status()`."""
+
     def __init__(
-        self, plan: Plan, hooks: Sequence[Callable[..., object]], background_tasks: BackgroundTasks
+        self,
+        options: ScheduleOptions,
+        hooks: Sequence[Callable[..., object]],
+        background: BackgroundTasks,
     ) -> None:
-        self._registry, self._background_tasks = plan.registry, background_tasks
-        self._hooks = [Caller(hook, background_tasks) for hook in hooks]
-        self._on_error = Caller(plan.on_error, background_tasks) if plan.on_error else None
-        self._not_found = Caller(plan.not_found, background_tasks) if plan.not_found else None
-        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
-        self._retrying: dict[int, TaskEvent] = {}  # by fire: its latest failed attempt
+        self._registry, self._background = options.registry, background
+        self._hooks = [GuardedCallback(hook, background) for hook in hooks]
+        self._on_error = GuardedCallback(options.on_error, background) if options.on_error else None
+        self._not_found = (
+            GuardedCallback(options.not_found, background) if options.not_found else None
+        )
+        self._counts: defaultdict[str, _RunCounts] = defaultdict(_RunCounts)
+        self._last_failed_attempts: dict[int, TaskEvent] = {}  # of fires that will be retried
 
     def started(self, task: Task, run: Run) -> None:
-        self._tallies[run.task].last_run_at = run.started_at
+        self._counts[run.task].last_run_at = run.started_at
 
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
-        tally, ok = self._tallies[run.task], run.status == "success"
+        counts, ok = self._counts[run.task], run.status == "success"
         if run.status == "skipped":
-            tally.skips += run.fires
+            counts.skips += run.fires
             level = logging.WARNING if run.skip_reason in (MISSED, UNCLAIMED) else logging.INFO
             log.log(level, "%s skipped: %s (%s)", run.task, run.skip_reason, run.detail or "-")
             return
-        earlier = self._retrying.pop(run.retry_of, None) if run.retry_of else None
+        previous_attempt = (
+            self._last_failed_attempts.pop(run.retry_of, None) if run.retry_of else None
+        )
         if not run.retried:
-            tally.runs, tally.failures, tally.last_ok = (
-                tally.runs + 1,
-                tally.failures + (not ok),
-                ok,
-            )
+            counts.runs += 1
+            counts.last_ok = ok
+            if not ok:
+                counts.failures += 1
         if ok and not self._hooks:
             return
-        if earlier and run.started_at is None:  # the retry never came, so that one was the last
-            self._notify(earlier)
+        if previous_attempt and run.started_at is None:  # the retry never started
+            self._notify_hooks(previous_attempt)
         elif ok:
-            self._notify(event_of(run, outcome))
+            self._notify_hooks(event_of(run, outcome))
         else:
-            self._note_failure(task, run, event_of(run, outcome))
+            self._report_failure(task, run, event_of(run, outcome))
 
-    def _note_failure(self, task: Task, run: Run, event: TaskEvent) -> None:
+    def _report_failure(self, task: Task, run: Run, event: TaskEvent) -> None:
         if run.retried:
-            self._retrying[run.retry_of or run.id] = event
+            self._last_failed_attempts[run.retry_of or run.id] = event
         if not (self._hooks or self._on_error):  # a failure is never silent
             error = event.raw if isinstance(event.raw, BaseException) else None
             log.error("%s failed (%s): %r", run.task, event.reason, event.detail, exc_info=error)
-        self._background_tasks.start(self._failed(task, event, final=not run.retried))
+        self._background.start(self._call_failure_handlers(task, event, final=not run.retried))
 
-    async def _failed(self, task: Task, event: TaskEvent, *, final: bool) -> None:
+    async def _call_failure_handlers(self, task: Task, event: TaskEvent, *, final: bool) -> None:
         target = task.target
         key = target.key if isinstance(target, HandlerTarget) else None
         if self._not_found and key and not self._registry.resolve(key):
-            await self._not_found.tell(key, definition_of(task))
+            await self._not_found.call_and_log_errors(key, definition_of(task))
         if self._on_error:
-            await self._on_error.tell(event, definition_of(task))
+            await self._on_error.call_and_log_errors(event, definition_of(task))
         if final:
-            self._notify(event)
+            self._notify_hooks(event)
 
-    def _notify(self, event: TaskEvent) -> None:
+    def _notify_hooks(self, event: TaskEvent) -> None:
         for hook in self._hooks:
-            self._background_tasks.start(hook.tell(event))
+            self._background.start(hook.call_and_log_errors(event))
 
-    async def health_error(self, key: str | None, detail: str, raw: object = None) -> None:
-        """Report a fault of the source, an entry or the coordinator."""
+    async def report_error(self, key: str | None, detail: str, raw: object = None) -> None:
+        """Report an error of the source, an entry or the coordinator."""
         log.warning("%s", detail)
         if self._on_error:
-            event = health_error_event(key, clock.now(), detail, raw)
-            await self._on_error.tell(event, TaskDefinition(event.key))
+            event = error_event(key, clock.now(), detail, raw)
+            await self._on_error.call_and_log_errors(event, TaskDefinition(event.key))
 
-    def status(self, scheduled: ScheduledTask, *, going: bool) -> TaskStatus:
+    def task_status(self, scheduled: ScheduledTask, *, schedule_running: bool) -> TaskStatus:
         task, due = scheduled.task, scheduled.next_due
-        tally = self._tallies.get(task.key) or _Tally()
+        counts = self._counts.get(task.key) or _RunCounts()
         return TaskStatus(
             key=task.key,
             enabled=task.enabled,
             expression=task.timing.label,
             timezone=task.timezone,
-            next_at=moment(due) if due and going else None,
+            next_at=to_datetime(due) if due and schedule_running else None,
             running=any(fire.run.started_at or fire.run.attempt > 1 for fire in scheduled.fires),
-            last_run_at=moment(tally.last_run_at) if tally.last_run_at else None,
-            last_ok=tally.last_ok,
-            runs=tally.runs,
-            failures=tally.failures,
-            skips=tally.skips,
+            last_run_at=to_datetime(counts.last_run_at) if counts.last_run_at else None,
+            last_ok=counts.last_ok,
+            runs=counts.runs,
+            failures=counts.failures,
+            skips=counts.skips,
         )

@@ -35,6 +35,8 @@ class TaskDefinition:
 
 @dataclass(frozen=True, slots=True)
 class TaskEvent:
+    """The outcome of one attempt, or an error that belongs to no run."""
+
     key: str
     scheduled_for: datetime
     started_at: datetime
@@ -48,6 +50,8 @@ class TaskEvent:
 
 @dataclass(frozen=True, slots=True)
 class TaskStatus:
+    """One task in a `ScheduleStatus`."""
+
     key: str
     enabled: bool
     expression: str
@@ -63,6 +67,8 @@ class TaskStatus:
 
 @dataclass(frozen=True, slots=True)
 class ScheduleStatus:
+    """A snapshot of a schedule and its tasks, as `status()` returns it."""
+
     running: bool
     last_sync_at: datetime | None = None
     last_sync_ok: bool | None = None
@@ -71,17 +77,23 @@ class ScheduleStatus:
 
 
 class Source(Protocol):
+    """Where a schedule's entries come from."""
+
     @property
     def read(self) -> Callable[..., Sequence[Any] | Awaitable[Sequence[Any]]]:
         """`read()` or `read(context)` gives every entry."""
 
 
 class Parser(Protocol):
+    """Turns each of a source's entries into task definitions."""
+
     def parse(self, entry: Any, /) -> object:
         """A dict or a TaskDefinition, or a list of them."""
 
 
 class Coordinator(Protocol):
+    """Decides which of several instances of a schedule runs each fire."""
+
     def claim(self, key: str, scheduled_for: datetime, /) -> bool | Awaitable[bool]:
         """True for exactly one of the instances that ask."""
 
@@ -92,8 +104,15 @@ ErrorHandler = Callable[[TaskEvent, TaskDefinition], object]
 NotFoundHandler = Callable[[str, TaskDefinition], object]
 
 
-def moment(at: Instant) -> datetime:
+def to_datetime(at: Instant) -> datetime:
     return _EPOCH + timedelta(milliseconds=at)
+
+
+def timedelta_as_text(value: object) -> object:
+    """A timedelta as a definition spells it. Any other value is returned as it is."""
+    if isinstance(value, timedelta):
+        return f"{value // timedelta(milliseconds=1)}ms"
+    return value
 
 
 def event_of(run: Run, outcome: Outcome) -> TaskEvent:
@@ -101,8 +120,8 @@ def event_of(run: Run, outcome: Outcome) -> TaskEvent:
     started = run.started_at or ended
     return TaskEvent(
         key=run.task,
-        scheduled_for=moment(run.scheduled_for),
-        started_at=moment(started),
+        scheduled_for=to_datetime(run.scheduled_for),
+        started_at=to_datetime(started),
         duration_ms=max(0, ended - started),
         attempt=run.attempt,
         ok=ok,
@@ -112,17 +131,27 @@ def event_of(run: Run, outcome: Outcome) -> TaskEvent:
     )
 
 
-def health_error_event(key: str | None, now: Instant, detail: str, raw: object = None) -> TaskEvent:
-    """For a fault that is no run's."""
+def error_event(key: str | None, now: Instant, detail: str, raw: object = None) -> TaskEvent:
+    """The event for an error of the source, an entry or the coordinator."""
     reason: Reason = "throw" if isinstance(raw, BaseException) else "unknown"
-    return TaskEvent(key or SOURCE_KEY, moment(now), moment(now), 0, 1, False, reason, detail, raw)
+    return TaskEvent(
+        key=key or SOURCE_KEY,
+        scheduled_for=to_datetime(now),
+        started_at=to_datetime(now),
+        duration_ms=0,
+        attempt=1,
+        ok=False,
+        reason=reason,
+        detail=detail,
+        raw=raw,
+    )
 
 
 def definition_of(task: Task) -> TaskDefinition:
     return TaskDefinition(
         key=task.key,
         expression=task.timing.label,
-        target=_target(task.target),
+        target=_target_fields(task.target),
         timezone=task.timezone,
         enabled=task.enabled,
         retry=task.retry.attempts - 1,
@@ -130,7 +159,7 @@ def definition_of(task: Task) -> TaskDefinition:
     )
 
 
-def _target(target: Target) -> dict[str, Any]:
+def _target_fields(target: Target) -> dict[str, Any]:
     match target:
         case HandlerTarget(key):
             return {"type": "handler", "key": key}

@@ -12,8 +12,11 @@ from ngnd.core.definitions.definition import Definition
 from ngnd.core.definitions.reconcile import Entry
 from ngnd.core.problem import InvalidError
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
+from ngnd.sources.lines import FileSource, LineParser
 from ngnd.sources.loader import Loader
+from ngnd.sources.postgres import PostgresSource
 from ngnd.sources.rows import RowParser, read_json
+from ngnd.sources.sqlite import SqliteSource
 from ngnd.sources.sqlite_query import unpack
 from ngnd.system.trust import only_root_can_change
 
@@ -30,30 +33,33 @@ def file_entries(loader: Loader, file: TaskFile) -> list[Entry]:
 
 
 class ListReader:
-    """Any source but a folder. It loads only the rows that differ from the last reading's."""
+    """Reads any source but a folder. It loads only the rows that have changed since last time."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self.fetch, self._parse = _parts(loader)
-        self._seen: dict[int, Entry] = {}
+        self.fetch, self._parse = _fetcher_and_parser(loader)
+        self._entry_by_fingerprint: dict[int, Entry] = {}
 
     def load(self, rows: list[Any]) -> list[Entry]:
-        """Uses up what `fetch` gave, so that the tasks can have the rows' memory."""
-        seen, entries = {}, []
+        """The entries for what `fetch` returned. It empties `rows` as it goes, to save memory."""
+        entry_by_fingerprint, entries = {}, []
         self._loader.begin()
         rows.reverse()
         while rows:
-            mark = _mark(row := rows.pop())
-            seen[mark] = entry = self._seen.get(mark) or self._load(row)
+            row = rows.pop()
+            fingerprint = _fingerprint(row)
+            entry = self._entry_by_fingerprint.get(fingerprint) or self._load_row(row)
+            entry_by_fingerprint[fingerprint] = entry
             entries.append(entry)
-        self._seen = seen
+        self._entry_by_fingerprint = entry_by_fingerprint
         return entries
 
-    def _load(self, row: object) -> Entry:
+    def _load_row(self, row: object) -> Entry:
         return self._loader.entries(self._loader.source.name, lambda: [self._parse(row)])[0]
 
 
-def _mark(row: Any) -> int:
+def _fingerprint(row: Any) -> int:
+    """A hash that is the same for an unchanged row in the next read."""
     if isinstance(row, str):
         return hash((row, getattr(row, "number", 0)))
     try:
@@ -65,35 +71,34 @@ def _mark(row: Any) -> int:
             return 0
 
 
-def _parts(loader: Loader) -> tuple[Callable[[], list[Any]], Callable[[Any], Definition]]:
+def _fetcher_and_parser(
+    loader: Loader,
+) -> tuple[Callable[[], list[Any]], Callable[[Any], Definition]]:
+    """The function that fetches a source's rows, and the one that parses each row."""
     source = loader.source
-    rows = RowParser(source.name).parse
+    parse_row = RowParser(source.name).parse
     match source.type:
         case "http":
+            # Imported here, as the HTTP client loads OpenSSL, which adds to memory at rest.
             from ngnd.sources.http import HttpSource
 
             server = HttpSource(source.location, dict(source.headers), source.timeout)
-            return server.read_packed, lambda text: rows(read_json(text))
+            return server.read_packed, lambda text: parse_row(read_json(text))
         case "postgres":
-            from ngnd.sources.postgres import PostgresSource
-
-            return PostgresSource(source.location, source.query, source.timeout).read, rows
+            return PostgresSource(source.location, source.query, source.timeout).read, parse_row
         case "sqlite":
-            return functools.partial(_read_sqlite, loader), lambda row: rows(unpack(row))
+            return functools.partial(_read_sqlite, loader), lambda row: parse_row(unpack(row))
         case _:
-            from ngnd.sources.lines import FileSource, LineParser
-
-            return FileSource(source.location, foreign=bool(source.users)).read, LineParser().parse
+            file = FileSource(source.location, foreign=bool(source.users))
+            return file.read, LineParser().parse
 
 
 def _read_sqlite(loader: Loader) -> list[Any]:
-    from ngnd.sources.sqlite import SqliteSource
-
     source = loader.source
     database = SqliteSource(source.location, source.query, source.timeout)
     if source.users and os.geteuid() == 0:
         return database.read_as_owner(source.users[0])
-    is_root_s_own = loader.settings.locations.root is None and not source.users
-    if is_root_s_own and (reason := only_root_can_change(source.location)):
+    has_root_privileges = loader.settings.locations.root is None and not source.users
+    if has_root_privileges and (reason := only_root_can_change(source.location)):
         raise InvalidError(reason)
     return database.read_packed()

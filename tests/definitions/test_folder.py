@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ngnd.sources import follow_folder, last_good
+from ngnd.sources import folder_poller, last_good
 from tests.support import wait_for
 from tests.support.catalog import TASK
 
@@ -99,7 +99,9 @@ def test_odd_files_are_problems_of_their_own(watched):
 
 
 def test_no_way_of_saving_shows_a_task_as_gone_or_half_written(watched, monkeypatch):
-    monkeypatch.setattr(follow_folder, "SAVE_GAP", 20)  # this test's own thread may be held up
+    monkeypatch.setattr(
+        folder_poller, "MISSING_FILE_GRACE_S", 20
+    )  # this test's own thread may be held up
     path = watched.define("job.yaml")
     watched.start()
 

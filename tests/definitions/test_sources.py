@@ -17,7 +17,7 @@ from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.definitions.fields import build_task
 from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, HandlerTarget, Origin, Retry
-from ngnd.sources import catalog, http, relay, sqlite_query
+from ngnd.sources import catalog, change_queue, http, sqlite_query
 from ngnd.sources.check import check
 from ngnd.sources.lines import LineParser, lines_of
 from ngnd.sources.postgres import PostgresSource
@@ -223,11 +223,11 @@ def test_a_reload_keeps_the_very_tasks_that_it_finds_unchanged(watched, source):
 
 
 def test_a_large_change_comes_in_slices_and_a_reload_waits_for_the_last(watched, source):
-    keys = [f"job-{number}" for number in range(3 * relay.SLICE + 1)]
+    keys = [f"job-{number}" for number in range(3 * change_queue.TASKS_PER_BATCH + 1)]
     source.put(*map(row, keys))
     watched.reload()
     assert sorted(watched.tasks) == sorted(keys)
-    assert max(len(change.updated) for change in watched.changes) == relay.SLICE
+    assert max(len(change.updated) for change in watched.changes) == change_queue.TASKS_PER_BATCH
 
 
 @pytest.mark.parametrize("kind", [Lines, Sqlite])
@@ -252,7 +252,7 @@ def test_a_start_builds_no_last_good_version_of_a_source_that_has_answered(
         watched.start().wait_program("b", "/x")
         watched.stop()
         built, waiting_on, real_wait, watched.veto = [], threading.Event(), asyncio.wait, slowly
-        monkeypatch.setattr(catalog, "_PER_ROW", 1000)
+        monkeypatch.setattr(catalog, "_STARTUP_WAIT_PER_ROW_S", 1000)
         monkeypatch.setattr(asyncio, "wait", wait)
         assert sorted(watched.start().tasks) == built == ["a", "b"]
 
@@ -411,7 +411,7 @@ def test_a_database_that_is_replaced_or_written_briefly_is_noticed(watched):
 
 
 def test_a_locked_database_does_not_hold_up_a_start(watched, monkeypatch):
-    monkeypatch.setitem(catalog._HEAD_START, "sqlite", 0.05)
+    monkeypatch.setitem(catalog._STARTUP_WAIT_S, "sqlite", 0.05)
     with contextlib.closing(Sqlite(watched)) as source:
         source.put(row("a"))
         attach(watched, source, timeout="10m")

@@ -78,12 +78,12 @@ def test_it_leaves_signals_children_files_and_descriptors_alone(tmp_path):
 
 
 @pytest.mark.parametrize("stops", [True, False])
-def test_hung_parts_do_not_hold_up_the_programs_exit(tmp_path, stops):
+def test_hung_callbacks_do_not_hold_up_the_programs_exit(tmp_path, stops):
     program(
         tmp_path,
         f"""
-        from ngnd.embed import parts
-        parts.PATIENCE = 0.2
+        from ngnd.embed import callbacks
+        callbacks.CALL_TIMEOUT_S = 0.2
         hung = set()
         def hang(name):
             hung.add(name)

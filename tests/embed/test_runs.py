@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from ngnd import Hook, LoggerHook, RefusedError, Registry, Schedule, TaskEvent
-from ngnd.embed import parts
+from ngnd.embed import callbacks
 from tests.support import postgres
 from tests.support.arbiters import on_a_loop, until
 from tests.support.schedules import App, row, tasks
@@ -191,7 +191,7 @@ async def test_api_targets_give_their_body_and_fail_outside_2xx():
 
 @on_a_loop
 async def test_combined_hooks_run_side_by_side_and_none_can_harm_another(monkeypatch, caplog):
-    monkeypatch.setattr(parts, "PATIENCE", 0.3)
+    monkeypatch.setattr(callbacks, "CALL_TIMEOUT_S", 0.3)
     app, never = App(job=answer), threading.Event()
 
     class Throws:
@@ -245,7 +245,7 @@ async def test_a_coordinator_of_ones_own_has_each_fire_run_once():
 @pytest.mark.parametrize("claim", [fail, lambda: asyncio.Event().wait()], ids=["throws", "hangs"])
 @on_a_loop
 async def test_a_fire_that_cannot_be_claimed_does_not_run(claim, monkeypatch):
-    monkeypatch.setattr(parts, "PATIENCE", 0.1)
+    monkeypatch.setattr(callbacks, "CALL_TIMEOUT_S", 0.1)
 
     class Broken:
         def claim(self, key, scheduled_for):

@@ -11,7 +11,7 @@ import pytest
 
 import ngnd
 from ngnd import TaskDefinition
-from ngnd.embed import assembly, reading
+from ngnd.embed import running, source
 from tests.support import postgres
 from tests.support.arbiters import on_a_loop, until
 from tests.support.schedules import App, row, tasks
@@ -97,8 +97,8 @@ async def test_a_source_that_is_not_there_yet_loads_one_sync_later():
 @pytest.mark.parametrize("kind", ["sync", "async"])
 @on_a_loop
 async def test_a_hung_source_stalls_neither_start_nor_ticks_nor_stop(kind, monkeypatch):
-    monkeypatch.setattr(assembly, "FIRST_READ", 0.05)
-    monkeypatch.setattr(reading, "READ_LIMIT", 0.5)
+    monkeypatch.setattr(running, "FIRST_READ_WAIT_S", 0.05)
+    monkeypatch.setattr(source, "READ_TIMEOUT_S", 0.5)
     app, never, answers = App(job=nothing), threading.Event(), [False, True]
 
     def read():
@@ -231,3 +231,31 @@ async def test_the_shipped_sources(shipped):
     async with app.chain.source(shipped[0]).task(shipped[1])() as schedule:
         assert not schedule.status().problems
         assert (await app.told()).ok
+
+
+@on_a_loop
+async def test_a_source_is_read_once_for_each_request_when_there_is_no_interval():
+    reads = []
+    app = App(job=nothing)
+    async with app.chain.source(lambda: reads.append(1) or app.rows)() as schedule:
+        await schedule.sync()
+        await app.time_passes("job")
+    assert len(reads) == 2
+
+
+@on_a_loop
+async def test_a_stop_ends_a_sync_that_is_under_way_and_leaves_no_poller():
+    def pollers():
+        return {thread for thread in threading.enumerate() if thread.name == "source"}
+
+    async def read():
+        reads.append(1)
+        return app.rows if len(reads) == 1 else await asyncio.Event().wait()
+
+    app, reads, before = App(job=nothing), [], pollers()
+    async with app.chain.source(read)() as schedule:
+        syncs = asyncio.gather(schedule.sync(), schedule.sync())
+        await until(lambda: len(reads) == 2)
+    await asyncio.wait_for(syncs, 30)
+    await until(lambda: pollers() <= before)
+    assert len(reads) == 2 and not app.errors

@@ -1,0 +1,104 @@
+"""From what an embedding program's parser returns to tasks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterable, Mapping
+
+from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
+from ngnd.core.definitions.reconcile import Entry, Rejected
+from ngnd.core.problem import Problem
+from ngnd.core.settings import Settings
+from ngnd.core.task import HandlerTarget, Task
+from ngnd.embed.callbacks import CallResult
+from ngnd.embed.config import ScheduleOptions
+from ngnd.embed.types import TaskDefinition, timedelta_as_text
+from ngnd.executor.inline import UNENFORCED
+from ngnd.runtime.results import describe
+from ngnd.sources.loader import Loader, Veto
+
+_DAEMON_ONLY_FIELDS = ("notify", "ping")
+_MAX_SHOWN_KEY_CHARS = 100
+
+
+class ProgramLoader(Loader):
+    """Loads definitions as a project's loader does, but refuses what a program cannot honour."""
+
+    def __init__(self, settings: Settings, options: ScheduleOptions, veto: Veto) -> None:
+        [source] = settings.sources
+        super().__init__(settings, source, lambda task: _why_refused(task, options) or veto(task))
+
+    def load(self, parsed_rows: Iterable[CallResult]) -> list[Entry]:
+        """The entries for what the parser returned or raised for each row."""
+        entries: list[Entry] = []
+        for number, parsed in enumerate(parsed_rows, 1):
+            definitions = functools.partial(self._definitions, parsed)
+            for entry in self.entries(self.source.name, definitions):
+                if isinstance(entry, Rejected):
+                    problems = [self._with_row_number(each, number) for each in entry.problems]
+                    entry = entry._replace(problems=problems)
+                entries.append(entry)
+        return entries
+
+    def build(self, definition: Definition, *, again: bool = False) -> Task:
+        for field in _DAEMON_ONLY_FIELDS:
+            if definition.fields.get(field) not in (None, "none"):
+                key = str(definition.fields.get("key") or definition.key or "") or None
+                message = "is for the daemon; in a program, use a hook"
+                problem = Problem(definition.file, definition.line, field, message, key)
+                raise DefinitionError([problem], definition.fields)
+        return super().build(definition, again=again)
+
+    def _with_row_number(self, problem: Problem, number: int) -> Problem:
+        """A row with no usable key can be named only by its position."""
+        if problem.file != self.source.name:
+            return problem
+        return problem._replace(file=f"{self.source.name}, entry {number}")
+
+    def _definitions(self, parsed: CallResult) -> list[Definition]:
+        if isinstance(parsed.error, DefinitionError):
+            raise parsed.error
+        if parsed.error is not None:
+            raise file_error(self.source.name, None, f"the parser raised {describe(parsed.error)}")
+        values = parsed.value if isinstance(parsed.value, list) else [parsed.value]
+        return [self._definition(value) for value in values]
+
+    def _definition(self, value: object) -> Definition:
+        name = self.source.name
+        if isinstance(value, Definition):
+            return value
+        if isinstance(value, TaskDefinition):
+            value = _fields_of(value)
+        if not isinstance(value, Mapping):
+            message = f"the parser gave {type(value).__name__}; return a dict, or [] for none"
+            raise file_error(name, None, message)
+        key = value.get("key")
+        show_key = isinstance(key, str) and key.isprintable() and len(key) <= _MAX_SHOWN_KEY_CHARS
+        fields = {field: timedelta_as_text(given) for field, given in value.items()}
+        return Definition(fields, f"{name}#{key}" if show_key else name)
+
+
+def _fields_of(definition: TaskDefinition) -> dict[str, object]:
+    """Its `options`, overridden by those of its other attributes that are set."""
+    fields = dict(definition.options)
+    for attribute in dataclasses.fields(definition):
+        value = getattr(definition, attribute.name)
+        if attribute.name != "options" and value is not None:
+            fields[attribute.name] = value
+    return fields
+
+
+def _why_refused(task: Task, options: ScheduleOptions) -> str | None:
+    timing = task.timing
+    if isinstance(task.target, HandlerTarget):
+        for name in UNENFORCED.intersection(json.loads(task.shown)):
+            return f"{name}: cannot be enforced on a handler inside the program; use a file target"
+    field = timing.field.name
+    if timing.must_remember and not options.history:
+        return f"{field}: {timing.label} must remember {timing.must_remember}; add .history(path)"
+    has_own_coordinator = not isinstance(options.coordinator, str | None)
+    if has_own_coordinator and timing.needs_fleet_state and not task.each_host:
+        return f"{field}: needs more than claim and release can tell; use a URL, or each_host"
+    return None

@@ -1,0 +1,129 @@
+"""Building and reading an embedding program's own source and parser."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from ngnd.core import locations
+from ngnd.core.definitions.fields import parse_defaults
+from ngnd.core.definitions.reconcile import Entry, require_list
+from ngnd.core.problem import InvalidError
+from ngnd.core.settings import Settings, SourceSettings
+from ngnd.embed.callbacks import CallResult
+from ngnd.embed.components import instantiate, is_async, method_of
+from ngnd.embed.config import ScheduleOptions
+from ngnd.embed.loader import ProgramLoader
+from ngnd.runtime.registry import wants_context
+from ngnd.sources.loader import Veto
+from ngnd.system.threads import ThreadPool
+
+T = TypeVar("T")
+
+READ_TIMEOUT_S = 60.0
+MAX_HUNG_READS = 3  # each holds a thread
+MAX_ENTRIES = 100_000
+
+
+class ProgramSource:
+    """A program's source and parser, and the context of tokens that they share.
+
+    A sync source is built and read in one thread, as an SQLite connection needs. Other threads
+    are used only while that one hangs.
+    """
+
+    def __init__(self, options: ScheduleOptions, veto: Veto) -> None:
+        self.context = SimpleNamespace()
+        self.settings = _settings_for(options)
+        self._options = options
+        self._veto = veto
+        self._is_async = is_async(method_of(options.source, "read"))
+        self._own_thread = ThreadPool("ngnd-source", alone=True)
+        self._spare_threads = ThreadPool("ngnd-source")
+        self._busy_pools: list[ThreadPool] = []  # one item for each call that has not returned
+
+    async def open(self) -> None:
+        """Build the tokens, the source and the parser."""
+        options, context = self._options, self.context
+        for name, token in options.injects.items():
+            setattr(context, name, await self._call(token))
+        source = await self._call(lambda: instantiate(options.source, context))
+        read = method_of(source, "read")
+        self._read_rows = functools.partial(read, context) if wants_context(read) else read
+        parser = await self._call(lambda: instantiate(options.parser, context))
+        self._parse = method_of(parser, "parse")
+
+    async def read(self) -> CallResult:
+        """The list of entries, or else what went wrong with the source as a whole."""
+        timeout = asyncio.timeout(READ_TIMEOUT_S)
+        try:
+            async with timeout:
+                return CallResult(await self._read_entries())
+        except (Exception, SystemExit) as error:
+            if isinstance(error, TimeoutError) and timeout.expired():
+                message = f"the source gave no answer in {READ_TIMEOUT_S:g} s"
+                return CallResult(error=InvalidError(message))
+            return CallResult(error=error)
+
+    def close(self) -> None:
+        self._own_thread.close()
+        self._spare_threads.close()
+
+    async def _read_entries(self) -> list[Entry]:
+        rows = require_list(await self._call(self._read_rows))
+        if len(rows) > MAX_ENTRIES:
+            raise InvalidError(f"the source has over {MAX_ENTRIES:,} entries")
+        parsed = await self._in_thread(lambda: [self._parse_row(row) for row in rows])
+        for index, result in enumerate(parsed):
+            if inspect.isawaitable(result.value):  # the parser is async
+                try:
+                    parsed[index] = CallResult(await result.value)
+                except Exception as error:
+                    parsed[index] = CallResult(error=error)
+        return await self._in_thread(
+            lambda: ProgramLoader(self.settings, self._options, self._veto).load(parsed)
+        )
+
+    def _parse_row(self, row: object) -> CallResult:
+        try:
+            return CallResult(self._parse(row))
+        except Exception as error:
+            return CallResult(error=error)
+
+    async def _call(self, function: Callable[[], object]) -> Any:
+        """Call a function where the source lives: on the loop, or in the source's thread."""
+        result = function() if self._is_async else await self._in_thread(function)
+        return await result if inspect.iscoroutine(result) or asyncio.isfuture(result) else result
+
+    async def _in_thread(self, function: Callable[[], T]) -> T:
+        if len(self._busy_pools) >= MAX_HUNG_READS:
+            raise InvalidError(f"{MAX_HUNG_READS} earlier reads have still not returned")
+        pool = self._spare_threads if self._own_thread in self._busy_pools else self._own_thread
+        self._busy_pools.append(pool)
+
+        def call() -> T:
+            try:
+                return function()
+            finally:
+                self._busy_pools.remove(pool)
+
+        return await pool.call(call)
+
+
+def _settings_for(options: ScheduleOptions) -> Settings:
+    """Those of a project in the program's working directory, with this one source."""
+    name = getattr(options.source, "__name__", type(options.source).__name__)
+    # A read that is asked for may have to wait for one that is under way.
+    timeout_ms = int(2 * READ_TIMEOUT_S * 1000)
+    return Settings(
+        locations=locations.project(os.getcwd()),
+        db_path="",
+        handlers="the registry",
+        defaults=parse_defaults(options.defaults, "Schedule"),
+        sources=(SourceSettings(name=name, type="file", location="", timeout=timeout_ms),),
+    )
