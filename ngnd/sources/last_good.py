@@ -1,54 +1,65 @@
-"""Each loaded task's definition, kept for a start at which its source is broken."""
+"""Each loaded task's definition, stored so that it can still run if its source breaks."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import logging
+import operator
 import os
 import sqlite3
-import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ngnd.system.sqlite import open_writable
+from ngnd.system.write_behind import WriteBehind
 
-_RETRY = 10.0
-_TABLE = """CREATE TABLE IF NOT EXISTS definitions (
+_RETRY_S = 10.0
+_CLOSE_TIMEOUT_S = 10.0
+_BUSY_TIMEOUT_S = 5.0
+
+# The table and its columns are a released format. Paths are BLOBs, since they need not be UTF-8.
+_CREATE_TABLE = """CREATE TABLE IF NOT EXISTS definitions (
     key TEXT PRIMARY KEY, source BLOB, unit BLOB, enabled INTEGER, written TEXT
 )"""
+_SELECT = "SELECT key, source, unit, enabled, written FROM definitions"
+_REPLACE = "REPLACE INTO definitions (key, source, unit, enabled, written) VALUES (?, ?, ?, ?, ?)"
+_DELETE = "DELETE FROM definitions WHERE key = ?"
 
 log = logging.getLogger(__name__)
 
 
 class Kept(NamedTuple):
-    source: str
-    unit: str
-    enabled: bool
-    written: str
+    """The last definition of a task that was accepted, and where it came from."""
+
+    source: str  # the source's name
+    unit: str  # the part of the source that is read as a whole, such as one file of a folder
+    enabled: bool  # a rejected edit can still disable the task
+    written: str  # from `Definition.pack`
+
+
+_Changes = dict[str, Kept | None]
 
 
 class LastGood:
-    """Saving happens in a thread that lives only while there is something to save."""
+    """The file of last good versions: read at start-up, and written in the background."""
 
-    def __init__(self, state: str) -> None:
-        self._path = os.path.join(state, "last-good.sqlite")
-        self._unsaved: dict[str, Kept | None] = {}
-        self._lock = threading.Lock()
-        self._closing = threading.Event()
-        self._thread: threading.Thread | None = None
+    def __init__(self, state_dir: str) -> None:
+        self._path = os.path.join(state_dir, "last-good.sqlite")
+        self._writer = WriteBehind[_Changes](
+            "last-good", self._write, operator.ior, retry_s=_RETRY_S, on_error=_log_write_error
+        )
 
     def load(self) -> dict[str, Kept]:
+        """The versions, by task key. If the file cannot be read, there are none."""
         if not os.path.exists(self._path):
             return {}
         try:
-            name = functools.cache(os.fsdecode)
+            decode_name = functools.cache(os.fsdecode)  # so that a source's tasks share one string
             with contextlib.closing(self._open()) as db:
                 return {
-                    key: Kept(name(source), os.fsdecode(unit), bool(enabled), written)
-                    for key, source, unit, enabled, written in db.execute(
-                        "SELECT * FROM definitions"
-                    )
+                    key: Kept(decode_name(source), os.fsdecode(unit), bool(enabled), written)
+                    for key, source, unit, enabled, written in db.execute(_SELECT)
                 }
         except (OSError, sqlite3.Error) as error:
             log.warning("cannot read the last good definitions in %s: %s", self._path, error)
@@ -58,55 +69,34 @@ class LastGood:
             return {}
 
     def save(self, changes: Mapping[str, Kept | None]) -> None:
-        with self._lock:
-            self._unsaved.update(changes)
-            if self._unsaved and not self._thread:
-                self._thread = threading.Thread(target=self._run, name="last-good", daemon=True)
-                self._thread.start()
+        """Store these versions, by task key. None deletes one."""
+        if changes:
+            self._writer.put(dict(changes))
 
     def close(self) -> None:
-        self._closing.set()
-        if thread := self._thread:
-            thread.join(10)
+        self._writer.close(_CLOSE_TIMEOUT_S)
 
     def _open(self) -> sqlite3.Connection:
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-        return open_writable(self._path, 0o600, 5)
+        return open_writable(self._path, 0o600, _BUSY_TIMEOUT_S)
 
-    def _run(self) -> None:
-        warned = False
-        while True:
-            with self._lock:
-                changes, self._unsaved = self._unsaved, {}
-                if not changes:
-                    self._thread = None
-                    return
-            try:
-                self._write(changes)
-            except (OSError, sqlite3.Error) as error:
-                if not warned:
-                    log.warning("cannot save the last good definitions, will retry: %s", error)
-                    warned = True
-                if not self._closing.is_set():
-                    with self._lock:
-                        self._unsaved = changes | self._unsaved
-                    self._closing.wait(_RETRY)
-
-    def _write(self, changes: Mapping[str, Kept | None]) -> None:
+    def _write(self, changes: _Changes) -> None:
+        deleted = ((key,) for key, version in changes.items() if version is None)
+        saved = (_row(key, version) for key, version in changes.items() if version is not None)
         with contextlib.closing(self._open()) as db:
             db.execute("PRAGMA secure_delete = ON")  # definitions hold secrets
             db.execute("BEGIN IMMEDIATE")
-            db.execute(_TABLE)
-            db.executemany(
-                "DELETE FROM definitions WHERE key = ?",
-                ((key,) for key, kept in changes.items() if not kept),
-            )
-            db.executemany(
-                "REPLACE INTO definitions VALUES (?, ?, ?, ?, ?)",
-                (
-                    (key, os.fsencode(kept.source), os.fsencode(kept.unit), *kept[2:])
-                    for key, kept in changes.items()
-                    if kept
-                ),
-            )
+            db.execute(_CREATE_TABLE)
+            db.executemany(_DELETE, deleted)
+            db.executemany(_REPLACE, saved)
             db.execute("COMMIT")
+
+
+def _row(key: str, version: Kept) -> tuple[str, bytes, bytes, bool, str]:
+    source, unit = os.fsencode(version.source), os.fsencode(version.unit)
+    return key, source, unit, version.enabled, version.written
+
+
+def _log_write_error(error: Exception | None) -> None:
+    if error:
+        log.warning("cannot save the last good definitions, will retry: %s", error)

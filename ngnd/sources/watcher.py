@@ -1,4 +1,4 @@
-"""Knowing which paths have been saved, and which are in the middle of it."""
+"""Using inotify to learn which files have been saved, and which are still being written."""
 
 from __future__ import annotations
 
@@ -11,127 +11,156 @@ from collections.abc import Callable
 
 from ngnd.sources.files import is_open_for_writing
 from ngnd.sources.folder import is_passed_over
-from ngnd.system import inotify as i
+from ngnd.system import inotify
 from ngnd.system.paths import walk_path
 
 # A writer that neither writes nor closes for this long is taken to be done.
-ABANDONED = 30.0
+_WRITER_TIMEOUT_S = 30.0
 
-_ITSELF = i.MOVE_SELF | i.DELETE_SELF | i.ATTRIB
-_NAMES = _ITSELF | i.CREATE | i.DELETE | i.MOVED_FROM | i.MOVED_TO
-_CONTENTS = _NAMES | i.MODIFY | i.CLOSE_WRITE
-# A task's busy database may lie in the folder: past this many idle wake-ups a second, doze.
-_NOISY, _DOZE = 20, 0.01
+_SELF_EVENTS = inotify.MOVE_SELF | inotify.DELETE_SELF | inotify.ATTRIB
+_ENTRY_EVENTS = (
+    _SELF_EVENTS | inotify.CREATE | inotify.DELETE | inotify.MOVED_FROM | inotify.MOVED_TO
+)
+_CONTENT_EVENTS = _ENTRY_EVENTS | inotify.MODIFY | inotify.CLOSE_WRITE
+# A task's busy database may be in the folder. Past this rate of irrelevant events, sleep a little
+# after each wake-up, so that they are read in batches.
+_MAX_IDLE_WAKEUPS_PER_S = 20
+_THROTTLE_S = 0.01
 
 
 class Watcher:
-    """What it learns gathers in `saved`, `writing` and `rescan`, which its user clears."""
+    """Watches files, folders and the paths that lead to them, for one thread.
 
-    def __init__(self, bell: int, wants: Callable[[str], bool] = lambda path: False) -> None:
-        self.saved: set[str] = set()  # or removed
-        self.writing: dict[str, float] = {}  # path -> when to give up on its writer
+    Changes accumulate in `saved`, `writing` and `rescan`, which the caller reads and clears.
+    `wants` selects the files of watched folders. A write to `wakeup_fd` ends a `wait`.
+    """
+
+    def __init__(self, wakeup_fd: int, wants: Callable[[str], bool] = lambda path: False) -> None:
+        self.saved: set[str] = set()  # paths that were saved or removed
+        self.writing: dict[str, float] = {}  # path -> the monotonic time to give up on its writer
         self.rescan = False  # folders or links have changed
-        self.overflowed = False  # so anything may have
+        self.overflowed = False  # events were lost, so anything may have changed
         self.newly_watched: set[str] = set()  # folders, since `begin`
         self.health_error: str | None = None
-        self._bell, self._wants = bell, wants
-        self._inotify: i.Inotify | None = None
-        self._watches: dict[tuple[str, int], int] = {}
-        self._earlier: set[int] = set()
-        self._listened: set[int] = set()
-        self._folders: dict[int, list[str]] = {}
-        self._names: dict[tuple[int, str], set[str | None]] = {}  # None asks for a rescan
-        self._news = 0
+        self._wakeup_fd, self._wants = wakeup_fd, wants
+        self._inotify: inotify.Inotify | None = None
+        self._watches: dict[tuple[str, int], int] = {}  # (path, mask) -> watch descriptor
+        self._previous_watches: set[int] = set()
+        self._previous_folder_watches: set[int] = set()
+        self._folders: dict[int, list[str]] = {}  # watch descriptor -> its paths
+        # (watch descriptor, name) -> the paths that an event there changes. None means a rescan.
+        self._paths_by_entry: dict[tuple[int, str], set[str | None]] = {}
+        self._change_count = 0
 
     def begin(self) -> None:
-        """Start saying afresh what to watch. What is not named again is dropped at `end`."""
-        self._earlier |= set(self._watches.values())
-        self._listened, self.newly_watched = set(self._folders), set()
-        self._watches, self._folders, self._names = {}, {}, {}
+        """Start a new set of watches. Those that are not added again are removed by `end`."""
+        self._previous_watches |= set(self._watches.values())
+        self._previous_folder_watches, self.newly_watched = set(self._folders), set()
+        self._watches, self._folders, self._paths_by_entry = {}, {}, {}
         self.rescan, self.overflowed, self.health_error = False, False, None
 
     def end(self) -> None:
-        for watch in self._earlier - set(self._watches.values()):
+        for watch in self._previous_watches - set(self._watches.values()):
             if self._inotify:
                 self._inotify.unwatch(watch)
-        self._earlier = set()
+        self._previous_watches = set()
 
     def folder(self, path: str) -> None:
-        watch = self._watch(path, _CONTENTS)
+        watch = self._add_watch(path, _CONTENT_EVENTS)
         self._folders.setdefault(watch, []).append(path)
-        if watch not in self._listened:
+        if watch not in self._previous_folder_watches:
             self.newly_watched.add(path)
 
     def way_to(self, path: str, *, is_file: bool = False) -> None:
         """Watch every folder and link that a path depends on."""
-        seen = None
-        # Once more if anything changed on the way before its watch was there.
-        while (steps := list(walk_path(path))) and seen != (
-            seen := [(step.name, step.status and step.status.st_ino) for step in steps]
-        ):
+        watched_inodes = None
+        # Repeat if anything on the path changed before its watch was in place.
+        while steps := list(walk_path(path)):
+            inodes = [(step.name, step.status and step.status.st_ino) for step in steps]
+            if inodes == watched_inodes:
+                return
+            watched_inodes = inodes
             for step in steps:
-                folder, name, status, last = step.folder, step.name, step.status, step.last
-                if status and stat.S_ISDIR(status.st_mode):
-                    self._want(os.path.join(folder, name), _ITSELF, "", None)
-                    if not last:
+                if step.status and stat.S_ISDIR(step.status.st_mode):
+                    self._watch_entry(os.path.join(step.folder, step.name), _SELF_EVENTS, "", None)
+                    if not step.last:
                         continue
-                is_end = last and is_file
-                self._want(folder, _CONTENTS if is_end else _NAMES, name, path if is_end else None)
+                if step.last and is_file:
+                    self._watch_entry(step.folder, _CONTENT_EVENTS, step.name, path)
+                else:
+                    self._watch_entry(step.folder, _ENTRY_EVENTS, step.name, None)
 
     def writes_to(self, path: str) -> None:
-        """Watch one file for any write, without hearing of its busy neighbours."""
-        self._want(os.path.dirname(path), _NAMES & ~i.ATTRIB, os.path.basename(path), None)
-        self._want(path, i.MODIFY, "", None)
+        """Watch one file for any write, without events for other files in its folder."""
+        self._watch_entry(
+            os.path.dirname(path), _ENTRY_EVENTS & ~inotify.ATTRIB, os.path.basename(path), None
+        )
+        self._watch_entry(path, inotify.MODIFY, "", None)
 
     def suspect(
         self, path: str, status: os.stat_result | None = None, fd: int | None = None
     ) -> None:
-        """A file may be half-written with no event to say so: if nobody was watching, or if it
-        is empty, since a truncation shows before its event is sent."""
+        """Add a file to `writing` if some process has it open for writing.
+
+        There may be no event for that: its folder was not yet watched, or it has just been
+        truncated, which is visible before the event is sent.
+        """
         try:
             status = status or os.stat(path)
         except OSError:
             return
-        left = status.st_mtime + ABANDONED - time.time() if status.st_size else ABANDONED
-        if left > 0 and is_open_for_writing(path if fd is None else fd):
-            self.writing[path] = time.monotonic() + min(left, ABANDONED)
+        remaining_s = _WRITER_TIMEOUT_S
+        if status.st_size:
+            remaining_s -= time.time() - status.st_mtime
+        if remaining_s > 0 and is_open_for_writing(path if fd is None else fd):
+            self.writing[path] = time.monotonic() + min(remaining_s, _WRITER_TIMEOUT_S)
 
     def wait(self, until: float | None) -> None:
-        """Until there is news, the bell rings, or the monotonic time comes."""
+        """Block until something changes, `wakeup_fd` is readable, or the monotonic time comes."""
         poll = select.poll()
-        poll.register(self._bell, select.POLLIN)
+        poll.register(self._wakeup_fd, select.POLLIN)
         if self._inotify:
             poll.register(self._inotify.fd, select.POLLIN)
-        news, noise, second = self._news, 0, 0
-        while self._news == news:
-            times = [*self.writing.values(), *([] if until is None else [until])]
-            ready = poll.poll(max(0, min(times) - time.monotonic()) * 1000 if times else None)
+        count_at_start = self._change_count
+        idle_wakeups, counted_second = 0, 0
+        while True:
+            ready = poll.poll(self._timeout_ms(until))
             self.gather()
-            if not ready or any(fd == self._bell for fd, _ in ready):
+            timed_out_or_woken = not ready or any(fd == self._wakeup_fd for fd, _ in ready)
+            if timed_out_or_woken or self._change_count != count_at_start:
                 return
-            noise, second = noise + 1 if second == (now := int(time.monotonic())) else 0, now
-            if self._news == news and noise > _NOISY:
-                time.sleep(_DOZE)
+            second = int(time.monotonic())
+            idle_wakeups = idle_wakeups + 1 if second == counted_second else 0
+            counted_second = second
+            if idle_wakeups > _MAX_IDLE_WAKEUPS_PER_S:
+                time.sleep(_THROTTLE_S)
 
     def gather(self) -> None:
+        """Handle the events that are ready, without blocking."""
         for _ in range(100):  # bounded, since a flood may never end
             events = self._inotify.events() if self._inotify else []
             for event in events:
-                self._hear(event)
+                self._handle_event(event)
             if len(events) < 256:
                 break
         now = time.monotonic()
         for path in [path for path, until in self.writing.items() if until <= now]:
-            self._note(path, i.CLOSE_WRITE)
+            self._record_change(path, inotify.CLOSE_WRITE)
 
     def close(self) -> None:
         if self._inotify:
             self._inotify.close()
 
-    def _watch(self, path: str, mask: int) -> int:
+    def _timeout_ms(self, until: float | None) -> float | None:
+        deadlines = list(self.writing.values())
+        if until is not None:
+            deadlines.append(until)
+        return max(0, min(deadlines) - time.monotonic()) * 1000 if deadlines else None
+
+    def _add_watch(self, path: str, mask: int) -> int:
         if (path, mask) not in self._watches:
             try:
-                self._inotify = self._inotify or i.Inotify()
+                self._inotify = self._inotify or inotify.Inotify()
                 self._watches[path, mask] = self._inotify.watch(path, mask)
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
@@ -142,44 +171,47 @@ class Watcher:
                 return 0
         return self._watches[path, mask]
 
-    def _want(self, watched: str, mask: int, name: str, path: str | None) -> None:
-        self._names.setdefault((self._watch(watched, mask), name), set()).add(path)
+    def _watch_entry(self, watched: str, mask: int, name: str, path: str | None) -> None:
+        self._paths_by_entry.setdefault((self._add_watch(watched, mask), name), set()).add(path)
 
-    def _hear(self, event: i.Event) -> None:
+    def _handle_event(self, event: inotify.Event) -> None:
         watch, mask, name = event
-        if mask & i.OVERFLOW:
+        if mask & inotify.OVERFLOW:
             self.overflowed = True
-            self._note(None, mask)
-        for path in self._names.get((watch, name), ()):
-            self._note(path, mask)
+            self._record_change(None, mask)
+        for path in self._paths_by_entry.get((watch, name), ()):
+            self._record_change(path, mask)
         if is_passed_over(name):
             return
         for folder in self._folders.get(watch, ()):
             path = f"{folder}/{name}"
-            is_new_link = mask & (i.CREATE | i.MOVED_TO) and os.path.islink(path)
-            if not name or mask & i.ISDIR or is_new_link:
-                self._note(None, mask)
+            is_new_link = mask & (inotify.CREATE | inotify.MOVED_TO) and os.path.islink(path)
+            if not name or mask & inotify.ISDIR or is_new_link:
+                self._record_change(None, mask)
             if self._wants(path):
-                self._note(path, mask)
-            elif mask & (i.DELETE | i.MOVED_FROM) and (path, _CONTENTS) in self._watches:
-                self._note(None, mask)  # a link to a folder
+                self._record_change(path, mask)
+            elif (
+                mask & (inotify.DELETE | inotify.MOVED_FROM)
+                and (path, _CONTENT_EVENTS) in self._watches
+            ):
+                self._record_change(None, mask)  # a link to a folder
 
-    def _note(self, path: str | None, mask: int) -> None:
-        self._news += 1
-        if path is None or mask & i.ISDIR:
+    def _record_change(self, path: str | None, mask: int) -> None:
+        self._change_count += 1
+        if path is None or mask & inotify.ISDIR:
             self.rescan = True
-        elif mask & i.MODIFY or (mask & i.CREATE and _is_unfinished(path)):
-            self.writing[path] = time.monotonic() + ABANDONED
+        elif mask & inotify.MODIFY or (mask & inotify.CREATE and _is_unfinished(path)):
+            self.writing[path] = time.monotonic() + _WRITER_TIMEOUT_S
         else:
             self.saved.add(path)
-            if not mask & (i.ATTRIB | i.CREATE):
+            if not mask & (inotify.ATTRIB | inotify.CREATE):
                 self.writing.pop(path, None)
-            if mask & (i.CREATE | i.MOVED_TO) and os.path.islink(path):
+            if mask & (inotify.CREATE | inotify.MOVED_TO) and os.path.islink(path):
                 self.rescan = True  # it may lead somewhere new
 
 
 def _is_unfinished(path: str) -> bool:
-    """A new file that is yet to be written, as opposed to a new link to a finished one."""
+    """Whether a new file has yet to be written, unlike a new link to a finished one."""
     try:
         return os.stat(path).st_size == 0 or is_open_for_writing(path)
     except OSError:

@@ -1,3 +1,5 @@
+"""The folder source: which files it reads, how it follows edits, and last good versions."""
+
 import itertools
 import os
 import random
@@ -14,7 +16,7 @@ from tests.support import wait_for
 from tests.support.catalog import TASK
 
 
-def test_what_is_read_and_what_is_passed_over(watched):
+def test_what_is_read_and_what_is_ignored(watched):
     names = "a.yaml b.yml sub/c.d.yaml E.YAML a.yaml~ a.yaml.dpkg-old .f.yaml _g.yaml _x/h.yaml"
     for name in names.split():
         watched.define(name)
@@ -44,7 +46,7 @@ def test_an_edit_reads_one_file_and_changes_one_task(watched):
     assert (built, len(watched.changes[-1].updated)) == (["job-7"], 1)
 
 
-def test_subfolders_come_move_and_go(watched):
+def test_subfolders_can_be_added_moved_and_removed(watched):
     watched.start().define("a/b/c.yaml")
     watched.wait_program("a/b/c", "true")
     (watched.folder / "a").rename(watched.folder / "z")
@@ -87,7 +89,7 @@ def test_links_are_followed_to_their_targets(watched):
     wait_for(lambda: list(watched.tasks) == ["file"])
 
 
-def test_odd_files_are_problems_of_their_own(watched):
+def test_special_files_are_rejected_without_affecting_others(watched):
     watched.define("good.yaml")
     os.mkfifo(watched.folder / "pipe.yaml")
     (watched.folder / "ring.yaml").symlink_to("ring.yaml")
@@ -126,9 +128,9 @@ def test_no_way_of_saving_shows_a_task_as_gone_or_half_written(watched, monkeypa
         watched.write("tasks/job.yaml", f"{text}nice: 5\n")
 
     watched.catch_up()
-    dice = random.Random(5)
+    chance = random.Random(5)
     for number in range(16):
-        dice.choice([in_two_writes, as_vim, as_git, as_ansible])(TASK.format(f"v{number}"))
+        chance.choice([in_two_writes, as_vim, as_git, as_ansible])(TASK.format(f"v{number}"))
     watched.wait_program("job", "v15")
     seen = {task.nice for c in watched.changes[1:] for task in c.updated if task.key == "job"}
     assert (seen, watched.ever_removed(), watched.ever_reported()) == ({5}, [], [])
@@ -145,7 +147,7 @@ def test_a_file_being_written_is_not_read_at_a_start_or_reload(watched):
     watched.wait_program("job", "new")
 
 
-def test_renaming_a_file_with_its_own_key_is_one_step(watched):
+def test_renaming_a_file_with_its_own_key_never_removes_the_task(watched):
     path = watched.write("tasks/a.yaml", "key: k\n" + TASK.format("x"))
     watched.start()
     path.rename(watched.folder / "b.yaml")
@@ -192,7 +194,7 @@ def test_a_restart_remembers_deletions_and_who_had_a_key(watched):
 
 
 @pytest.mark.parametrize(("first", "second"), ["ab", "ba"])
-def test_a_cycle_closed_while_down_blames_the_edit(watched, first, second):
+def test_a_cycle_made_while_stopped_rejects_the_edited_task(watched, first, second):
     watched.define(f"{first}.yaml")
     watched.write(f"tasks/{second}.yaml", f"after: {first}\ncommand: x")
     before = watched.start().tasks
@@ -202,7 +204,7 @@ def test_a_cycle_closed_while_down_blames_the_edit(watched, first, second):
     assert [problem.key for problem in watched.problems] == [first]
 
 
-def test_a_last_good_version_takes_on_new_settings(watched):
+def test_a_last_good_version_follows_new_settings(watched):
     watched.write("ngn.yaml", "channels: {ops: {command: cat}}")
     watched.write("tasks/job.yaml", TASK.format("x") + "notify: {to: ops}")
     watched.start()
@@ -221,7 +223,7 @@ def test_a_veto_rejects_an_edit(watched):
 
 
 def test_last_good_versions_that_cannot_be_saved_are_saved_later(watched, monkeypatch, caplog):
-    monkeypatch.setattr(last_good, "_RETRY", 0.05)
+    monkeypatch.setattr(last_good, "_RETRY_S", 0.05)
     obstacle = Path(watched.locations.state)
     obstacle.touch()
     watched.define("job.yaml")
@@ -238,7 +240,7 @@ def test_damaged_last_good_versions_are_set_aside(watched):
     assert sqlite3.connect(store).execute("SELECT key FROM definitions").fetchall() == [("job",)]
 
 
-def test_an_idle_folder_wakes_nothing(watched):
+def test_an_idle_folder_causes_no_wake_ups(watched):
     before = set(threading.enumerate())
     watched.start().catch_up()
     (thread,) = [one for one in set(threading.enumerate()) - before if one.name == "source"]

@@ -1,3 +1,5 @@
+"""What the system service trusts: file ownership, and the rights of confined sources."""
+
 import contextlib
 import json
 import os
@@ -44,13 +46,13 @@ def app(service):
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "make_unsafe",
     ["chmod o+w sub/job.yaml", "chown nobody sub/job.yaml", "chmod 1777 sub", "chmod 777 ."],
 )
-def test_what_others_can_change_is_refused_until_mended(service, spoil):
+def test_what_others_can_change_is_refused_until_fixed(service, make_unsafe):
     path = service.define("sub/job.yaml", "old")
     service.start()
-    subprocess.run(spoil, shell=True, cwd=service.folder, check=True)
+    subprocess.run(make_unsafe, shell=True, cwd=service.folder, check=True)
     path.write_text(TASK.format("new"))
     service.wait_problem("run: ch")
     assert service.program("sub/job") == service.start().program("sub/job") == "old"
@@ -58,7 +60,7 @@ def test_what_others_can_change_is_refused_until_mended(service, spoil):
     wait_for(lambda: service.program("sub/job") == "new" and not service.problems)
 
 
-def test_a_link_is_no_way_round(service):
+def test_a_link_does_not_bypass_the_check(service):
     target = service.define("../theirs/job.yaml")
     os.chown(target.parent, NOBODY, NOBODY)
     (service.folder / "file.yaml").symlink_to(target)
@@ -113,7 +115,7 @@ def test_a_row_gets_nothing_that_its_user_lacks(service, app):
     assert (fine.exclusive, fine.origin.trusted) == (("db@app",), False)
 
 
-def test_an_edit_is_judged_by_the_modes_that_files_have_now(service, app):
+def test_an_edit_is_checked_against_current_permissions(service, app):
     (shared := service.write("shared.env", "A=b")).chmod(0o644)
     app(early={"env_file": str(shared)})
     service.start().wait_program("early", "true")
@@ -140,13 +142,13 @@ def test_a_last_good_version_does_not_outlive_its_rights(service, app, apply):
     assert list(service.tasks) == ["other"]
 
 
-def test_reading_leaves_nothing_of_root_s_beside_the_database(service, app):
+def test_reading_leaves_no_root_owned_file_beside_the_database(service, app):
     path = app(job={})
     service.start().wait_program("job", "true")
     assert {file.stat().st_uid for file in path.parent.iterdir()} == {NOBODY}
 
 
-def test_an_application_cannot_point_the_service_at_root_s_database(service, app):
+def test_an_application_cannot_point_the_service_at_a_database_owned_by_root(service, app):
     path = app(job={})
     secret = path.rename(service.root / "secret.db")
     os.chown(secret, 0, 0)
@@ -180,7 +182,7 @@ def test_a_line_file_that_is_swapped_after_its_check_is_not_followed(tmp_path, m
     assert lines.FileSource(path, foreign=True).read() == ["@daily handler:mine"]
 
 
-def test_an_application_cannot_point_the_service_at_root_s_line_file(service):
+def test_an_application_cannot_point_the_service_at_a_line_file_owned_by_root(service):
     link = service.root / "crons"
     link.symlink_to(service.write("closed", "@daily file:/bin/true name=job\n"))
     os.lchown(link, NOBODY, NOBODY)
