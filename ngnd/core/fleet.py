@@ -10,19 +10,23 @@ from ngnd.core.timing import Instant
 
 
 class ClaimRequest(NamedTuple):
+    """One scheduler's request to be the one that runs a fire."""
+
     task: Task
     scheduled_for: Instant
-    run_id: int  # of the first attempt, on the bidding host
+    run_id: int  # of the first attempt, on the host that asks
     trigger: RunCause = "schedule"
     needs: tuple[str, ...] = ()  # the shared tasks that it comes `after`
     renews: bool = False  # this scheduler has won the fire, and asks whether it still has it
 
 
 class ClaimResult(NamedTuple):
+    """The coordinator's answer to a `ClaimRequest`."""
+
     # won:   run it, then release it.
     # taken: another scheduler has this fire and accounts for it; no row is written here.
     # wait:  it is busy elsewhere and the task may wait (overlap: queue or replace, lock_wait);
-    #        the engine bids again shortly, and skips the fire with `reason` if it gives up.
+    #        the engine asks again shortly, and skips the fire with `reason` if it gives up.
     # skip:  write a skipped row with `reason`.
     kind: Literal["won", "taken", "wait", "skip"]
     reason: str | None = None

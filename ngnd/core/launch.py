@@ -18,7 +18,7 @@ class Launch(NamedTuple):
 
     task: Task
     run: Run  # the engine's record, which an executor only reads
-    next_at: Instant | None
+    next_at: Instant | None  # the task's next tick
     retry_until: Instant | None  # a failure before this time would be retried
 
 
@@ -38,7 +38,7 @@ class RunHandle(Protocol):
         """The engine records this after `prepare`, and again on `ready`, when it is final."""
 
     def start(self, now: Instant) -> None:
-        """Start the job. This is the tick's path: do the least that will do."""
+        """Start the job. This is on the tick's path, so it must be as quick as it can be."""
 
     def discard(self) -> None:
         """It will not be started after all."""
@@ -69,7 +69,7 @@ class RunEvents(Protocol):
         """If it `lingers`, the work could not be stopped, and counts as running until `gone`."""
 
     def gone(self, run_id: int) -> None:
-        """The work of a run that lingered has stopped at last."""
+        """The work of a run that lingered has now stopped."""
 
     def prepare_failed(self, run_id: int) -> None:
         """A prepared run was lost before it started, and may be prepared again."""

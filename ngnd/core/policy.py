@@ -9,21 +9,30 @@ from ngnd.core.task import Breaker, Retry, Task
 from ngnd.core.timing import Calendar, Instant, Millis
 
 CLOCK_CORRECTION_MS = 3 * 3_600_000  # a step back by more than this is a correction
-MAX_CATCH_UP = 100
+MAX_CATCH_UP = 100  # fires
 MAX_WAITING = 200  # fires of one task
 MIN_GRACE_MS = 500  # no start is exactly on time
-NEVER = 1 << 62
+NEVER = 1 << 62  # later than any time
+FIRST_RETRY_DELAY_MS = 2000
+MAX_RETRY_DELAY_MS = 30_000
+MAX_WIND_DOWN_MS = 5000
+_MAX_DOUBLINGS = 32  # keeps the powers of two small; every limit is reached sooner
+_FIBONACCI_HASH_MULTIPLIER = 0x9E3779B1
 
 
 def jitter_of(task: Task, host: str) -> Millis:
+    """The delay of each of a task's fires on one host: fixed, and below its `jitter`."""
     if not task.jitter:
         return 0
-    # Multiplied, since a checksum alone keeps keys such as job-1 and job-2 in step.
-    spread = zlib.crc32(f"{host}\0{task.key}".encode()) * 0x9E3779B1 % (1 << 32)
-    return spread * task.jitter >> 32
+    checksum = zlib.crc32(f"{host}\0{task.key}".encode())
+    # A checksum alone would give related delays to keys such as job-1 and job-2.
+    hashed = checksum * _FIBONACCI_HASH_MULTIPLIER % 2**32
+    return task.jitter * hashed // 2**32
 
 
 class Backlog(NamedTuple):
+    """What becomes of the fires that came due while the scheduler could not start them."""
+
     missed: int  # how many fires, from the first due, get one skipped row
     late: tuple[Instant, ...]  # the fires after those, which still run
     latest: Instant
@@ -34,8 +43,10 @@ def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Ba
     due, latest = calendar.count(cursor, now), calendar.last_until(now)
     if task.catch_up == "all":
         wanted = min(due, MAX_CATCH_UP)
+    elif task.catch_up == "last" or within_grace(task, latest, now):
+        wanted = 1
     else:
-        wanted = task.catch_up == "last" or within_grace(task, latest, now)
+        wanted = 0
     late = [latest] if wanted else []
     while len(late) < wanted:
         late.append(calendar.last_until(late[-1] - 1))
@@ -46,24 +57,29 @@ def within_grace(task: Task, due: Instant, now: Instant) -> bool:
     return now - due <= max(task.grace, MIN_GRACE_MS)
 
 
-def on_overlap(mode: str, going: int, waiting: int) -> Literal["run", "wait", "replace", "skip"]:
-    """What becomes of a fire while earlier ones are `going`, or `waiting` for those to end."""
-    if mode == "allow" or not (going or waiting):
+def on_overlap(mode: str, active: int, queued: int) -> Literal["run", "wait", "replace", "skip"]:
+    """What becomes of a fire while earlier ones are `active`, or `queued` behind those."""
+    if mode == "allow" or not (active or queued):
         return "run"
     if mode == "replace":
         return "replace"
-    return "wait" if mode == "queue" and not waiting else "skip"
+    return "wait" if mode == "queue" and not queued else "skip"
 
 
-def breaker_is_open(breaker: Breaker | None, failures: int, held_back: int) -> bool:
-    """After enough failures in a row, one fire is held back; then two, four and so on."""
+def breaker_is_open(breaker: Breaker | None, failures: int, breaker_skips: int) -> bool:
+    """After enough failures in a row, one fire is skipped; then two, four and so on."""
     if breaker is None or failures < breaker.after:
         return False
-    return held_back < min(1 << min(failures - breaker.after, 32), breaker.max_skip)
+    doublings = min(failures - breaker.after, _MAX_DOUBLINGS)
+    return breaker_skips < min(1 << doublings, breaker.max_skip)
 
 
 def retry_delay(policy: Retry, attempt: int) -> Millis:
-    return min(1000 << min(attempt, 5), 30_000) if policy.delay is None else policy.delay
+    """The wait after this attempt has failed. By default it doubles each time, up to a limit."""
+    if policy.delay is not None:
+        return policy.delay
+    doublings = min(max(attempt - 1, 0), _MAX_DOUBLINGS)
+    return min(FIRST_RETRY_DELAY_MS << doublings, MAX_RETRY_DELAY_MS)
 
 
 def retry_until(policy: Retry, attempt: int, next_fire: Instant | None) -> Instant | None:
@@ -83,4 +99,7 @@ def next_retry(
 
 def slot_end(fire: Instant, next_fire: Instant | None) -> Instant | None:
     """When a cooperative task should wind down, to be done before its next fire."""
-    return None if next_fire is None else next_fire - min(5000, max(0, next_fire - fire) // 10)
+    if next_fire is None:
+        return None
+    tenth_of_period = max(0, next_fire - fire) // 10
+    return next_fire - min(tenth_of_period, MAX_WIND_DOWN_MS)

@@ -14,6 +14,7 @@ RunCause = Literal["schedule", "catch_up", "manual", "after", "reboot", "once", 
 
 MANUAL_CAUSES = ("manual", "once", "live")
 
+# Reasons for a skip, as the history shows them.
 STILL_RUNNING = "previous run still in progress"
 CIRCUIT_OPEN = "circuit open after repeated failures"
 PAUSED = "paused"
@@ -21,6 +22,7 @@ MISSED = "missed"
 CANCELLED = "called off"
 BACKLOG = "too many fires are waiting"
 UNCLAIMED = "could not be claimed"
+
 ALL_TASKS = "*"  # the key of a pause that covers every task
 
 
@@ -70,7 +72,7 @@ MANUAL_REQUEST = RunRequest("manual")
 
 @dataclass(slots=True)
 class Run:
-    """A row of `task_runs`. The engine changes it in place: copy what must not move."""
+    """A row of `task_runs`. The engine changes it in place, so copy it to keep a snapshot."""
 
     id: int
     task: str
@@ -97,7 +99,7 @@ class Run:
     version: str | None = None  # the digest of the task's version
     # For the ledger only, so that a later scheduler can adopt the run.
     address: str | None = None  # where its supervisor listens
-    holds: tuple[str, ...] = ()  # its `exclusive` locks
+    held_locks: tuple[str, ...] = ()  # its `exclusive` locks
 
     @property
     def trigger(self) -> RunCause:
@@ -120,18 +122,20 @@ class TaskState:
     """What the engine remembers of a task across restarts and retention."""
 
     cursor: Instant = 0  # every fire up to here is accounted for
-    peak: Instant = 0  # the cursor before a wrong clock was corrected
-    timing: str = ""  # what the cursor counts in; empty while the task is not scheduled
+    cursor_before_correction: Instant = 0  # in case the correction of a wrong clock is undone
+    timing: str = ""  # the trigger and zone that the cursor is for; empty if it is not scheduled
     boot: str = ""  # the boot in which an @reboot task was last seen
-    failures: int = 0  # fires in a row
-    held_back: int = 0  # fires that the breaker has skipped since the last failure
+    failures: int = 0  # how many fires in a row have failed
+    breaker_skips: int = 0  # fires that the breaker has skipped since the last failure
     last_success_at: Instant | None = None
-    satisfied: tuple[str, ...] = ()  # the `after` keys that have succeeded
+    succeeded_upstream: tuple[str, ...] = ()  # the `after` keys that have succeeded
     paused_row: tuple[int, ...] = ()  # id, first fire and count of the row that paused fires share
 
 
 @dataclass(frozen=True, slots=True)
 class Pause:
+    """A time during which a task fires only by hand. With no `until`, it lasts until resumed."""
+
     since: Instant
     until: Instant | None = None
     reason: str = ""

@@ -62,7 +62,7 @@ class Admission:
     def check_resources(self, attempt: Attempt) -> AdmissionDecision | None:
         """Whether its locks and a slot are free. A retry may hold its locks already."""
         task = attempt.task
-        needs_locks = task.exclusive and not attempt.run.holds
+        needs_locks = task.exclusive and not attempt.run.held_locks
         if needs_locks and (name := self._locks.first_held(task.exclusive)) is not None:
             holder = self._locks.holder(name)
             detail = f"by {holder.task}, run {holder.id}"
@@ -97,7 +97,7 @@ def _check_overlap(attempt: Attempt) -> Skip | Enqueue | None:
 
 def _check_breaker(attempt: Attempt) -> Skip | None:
     task_state, breaker = attempt.scheduled.task_state, attempt.task.retry.breaker
-    is_open = policy.breaker_is_open(breaker, task_state.failures, task_state.held_back)
+    is_open = policy.breaker_is_open(breaker, task_state.failures, task_state.breaker_skips)
     if not is_open or attempt.is_manual:
         return None
     return Skip(CIRCUIT_OPEN, f"{task_state.failures} fires in a row failed")

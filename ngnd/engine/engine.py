@@ -29,7 +29,7 @@ _SKIPPED_BY_PAUSE = (RunState.RECOVERED, RunState.WAITING, RunState.QUEUED)
 class Engine:
     """Schedules and runs tasks, on one thread and without blocking.
 
-    Call `update` with the tasks, `recover` with the ledger's runs, and then `begin`. A task for
+    Call `update` with the tasks, `recover` with the ledger's runs, and then `start`. A task for
     which `schedules` returns false runs only when it is triggered by hand.
     """
 
@@ -51,7 +51,7 @@ class Engine:
         self._prune_above = policy.NEVER
 
     @property
-    def open(self) -> set[Attempt]:
+    def open_attempts(self) -> set[Attempt]:
         """The current attempt of each fire that is past its tick and not closed."""
         return self._lifecycle.open_attempts
 
@@ -136,7 +136,7 @@ class Engine:
         if timing != task_state.timing:  # a new schedule has no fires to catch up on
             task_state.timing = timing
             task_state.cursor = max(task_state.cursor, self.context.now())
-            task_state.satisfied = ()
+            task_state.succeeded_upstream = ()
         if not task.enabled:
             task_state.boot = ""
             self.context.save_task_state(scheduled)
@@ -156,7 +156,7 @@ class Engine:
             if self._may_fire(scheduled):
                 self._ticker.replan(scheduled)
         self._followers.on_upstream_end(run)
-        if not self.open:
+        if not self.open_attempts:
             self.on_idle()
 
     def _cancel(
@@ -169,7 +169,7 @@ class Engine:
                 self._runner.kill(attempt, detail)
 
     def _open_oldest_first(self) -> list[Attempt]:
-        return sorted(self.open, key=lambda attempt: attempt.run.id)
+        return sorted(self.open_attempts, key=lambda attempt: attempt.run.id)
 
     # Starting and stopping
 
@@ -180,10 +180,10 @@ class Engine:
             placeholder = Task(key=run.task, timing=ManualTrigger(), target=FileTarget(()))
             self._recovery.recover(self._find_or_add(placeholder), run, adopter)
 
-    def begin(self, *, new_boot: bool = False) -> None:
+    def start(self, *, new_boot: bool = False) -> None:
         """Start to fire tasks. `new_boot` says that this is the first scheduler since a reboot."""
         self._running = True
-        for attempt in self.open:
+        for attempt in self.open_attempts:
             if attempt.run.trigger == "after":
                 attempt.shared_upstream = self._followers.shared_upstream(attempt.scheduled)
         self._recovery.complete()
@@ -200,12 +200,12 @@ class Engine:
             self._followers.fire_if_ready(scheduled)
         self._prune_removed_tasks()
 
-    def halt(self, *, call_off: bool) -> None:
+    def stop(self, *, cancel_waiting: bool) -> None:
         """Fire no more. Waiting runs are either cancelled, or left for the next scheduler."""
         self._running = False
         for scheduled in self.tasks.values():
             self._ticker.unplan(scheduled)
-        if call_off:
+        if cancel_waiting:
             self._cancel(self._open_oldest_first(), "the scheduler is stopping")
 
     def clock_stepped(self, step: Millis) -> None:
@@ -214,7 +214,7 @@ class Engine:
             if scheduled.next_fire is not None:
                 self._ticker.replan(scheduled)
 
-    def limit(self, max_running: int | None) -> None:
+    def set_max_running(self, max_running: int | None) -> None:
         self.context.max_running = max_running
         self._runner.slots.wake_waiters()
 
@@ -289,12 +289,14 @@ class Engine:
             return list(self.tasks.values())
         return [self.tasks[key] for key in keys if key in self.tasks]
 
-    def learn(self, key: str, failures: int, last_success_at: Instant | None) -> TaskState | None:
+    def apply_remote_state(
+        self, key: str, failures: int, last_success_at: Instant | None
+    ) -> TaskState | None:
         """Take over a task's counts from another host, which has ended one of its fires."""
         if (scheduled := self.tasks.get(key)) is None:
             return None
         task_state = scheduled.task_state
-        task_state.failures, task_state.held_back = failures, 0
+        task_state.failures, task_state.breaker_skips = failures, 0
         task_state.last_success_at = last_success_at
         self.context.save_task_state(scheduled)
         return task_state

@@ -63,7 +63,7 @@ class JobRequestHandler:
     def _lock(self, attempt: Attempt, message: Message) -> None:
         run, request_id, name = attempt.run, message["id"], message["name"]
         # A job may ask for one of its own `exclusive` locks, which must not deadlock it.
-        request = _LockRequest(private_lock_name(run, name) if name in run.holds else name)
+        request = _LockRequest(private_lock_name(run, name) if name in run.held_locks else name)
         self._lock_requests.setdefault(run.id, {})[request_id] = request
 
         def answer(granted: bool) -> None:

@@ -216,7 +216,8 @@ class Lifecycle:
         self.announce_end(failed, previous, outcome)
         self.move(failed, RunState.CLOSED)
         run = self._context.new_run(scheduled, previous.scheduled_for, due, previous.request)
-        run.attempt, run.retry_of, run.holds = previous.attempt + 1, failed.fire_id, previous.holds
+        run.attempt, run.retry_of = previous.attempt + 1, failed.fire_id
+        run.held_locks = previous.held_locks
         retry = Attempt(scheduled, failed.task, run, won=failed.won)
         scheduled.fires = tuple(retry if fire is failed else fire for fire in scheduled.fires)
         self.open_attempts.discard(failed)
@@ -228,11 +229,11 @@ class Lifecycle:
         """No retry follows: count the outcome in the task's state, and announce it."""
         task_state = attempt.scheduled.task_state
         if run.status == "success":
-            task_state.failures = task_state.held_back = 0
+            task_state.failures = task_state.breaker_skips = 0
             task_state.last_success_at = run.ended_at
         elif run.status == "failure":
             task_state.failures += 1
-            task_state.held_back = 0
+            task_state.breaker_skips = 0
         self._context.save_task_state(attempt.scheduled)
         if attempt.lingering_outcome is None:
             self.report_to_coordinator(attempt, run, outcome)

@@ -50,12 +50,12 @@ class Locks:
 
     def take_exclusive(self, names: tuple[str, ...], run: Run) -> None:
         """Take a run's `exclusive` locks, and note them in the run for a later scheduler."""
-        run.holds = names
+        run.held_locks = names
         self.take(names, run)
 
     def release_exclusive(self, run: Run) -> None:
-        if names := run.holds:
-            run.holds = ()
+        if names := run.held_locks:
+            run.held_locks = ()
             self.release(names)
 
     def wait(self, name: str, waiter: Hashable, on_free: Callable[[], None]) -> None:

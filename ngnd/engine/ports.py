@@ -1,4 +1,4 @@
-"""What the engine needs from the world.
+"""The interfaces through which the engine reaches everything outside it.
 
 The engine is a plain state machine on one thread. It never blocks: slow work is asked for through
 these ports, and answered later, on that thread, by a callback.
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from ngnd.core.events import EventListener as EventListener
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
 from ngnd.core.run import Outcome, Pause, Run, TaskState
@@ -21,8 +20,10 @@ if TYPE_CHECKING:
 
 
 class Executor(Protocol):
-    def lead(self, task: Task, crowd: int) -> Millis:
-        """How long before its tick to prepare a run, if `crowd` runs share that tick."""
+    """Runs jobs."""
+
+    def lead(self, task: Task, burst_size: int, /) -> Millis:
+        """How long before its tick to prepare a run, if `burst_size` runs share that tick."""
 
     def prepare(self, launch: Launch, events: RunEvents) -> RunHandle:
         """Get a run ready, but do not start it. `events.ready` follows, after this returns.
@@ -32,8 +33,10 @@ class Executor(Protocol):
 
 
 class Adopter(Protocol):
+    """Reconnects to the jobs that an earlier scheduler left."""
+
     def adopt(self, run: Run, events: AdoptionEvents) -> RunHandle:
-        """Find a run that an earlier scheduler claimed: `resumed`, `ended` or `broke` follows."""
+        """Find a claimed run. `resumed`, `ended` or `prepare_failed` follows."""
 
 
 class Store(Protocol):
@@ -55,16 +58,19 @@ class Store(Protocol):
     def save_task_state(
         self, key: str, task_state: TaskState | None, next_at: Instant | None
     ) -> None:
-        """Note a task's standing, or with None forget it."""
+        """Store a task's state, or with None delete it."""
 
     def define(self, task: Task, now: Instant) -> str | None:
-        """Note a new or changed task, and return the digest of its version."""
+        """Store a new or changed task, and return the digest of its version."""
 
-    def undefine(self, key: str) -> None: ...
+    def undefine(self, key: str) -> None:
+        """Mark a task as removed."""
 
-    def pause(self, key: str, pause: Pause | None) -> None: ...
+    def pause(self, key: str, pause: Pause | None) -> None:
+        """Store a pause, or with None end it."""
 
-    def lock(self, name: str, holder: Run | None, now: Instant) -> None: ...
+    def lock(self, name: str, holder: Run | None, now: Instant) -> None:
+        """Store which run holds a lock, for display. None means that it is free."""
 
     def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
         """Write a run's logs, timings and stored keys."""
@@ -77,12 +83,12 @@ class ClaimCoordinator(Protocol):
     """Decides between schedulers that share their tasks."""
 
     def delay(self, key: str, scheduled_for: Instant) -> Millis:
-        """How long to hold back this bid, so that work spreads over the hosts. Never blocks."""
+        """How long to delay this claim, so that work spreads over the hosts. Never blocks."""
 
     def claim(
-        self, bids: Sequence[ClaimRequest], done: Callable[[Sequence[ClaimResult]], None]
+        self, requests: Sequence[ClaimRequest], done: Callable[[Sequence[ClaimResult]], None], /
     ) -> None:
-        """Bid for one tick's fires. `done` always follows, later, with a verdict for each."""
+        """Claim one tick's fires. `done` always follows, later, with a result for each."""
 
     def release(self, task: Task, run: Run, outcome: Outcome) -> None:
         """A fire that this scheduler won, or may have won before a restart, is over."""

@@ -46,9 +46,10 @@ class Recovery:
             self._runner.slots.take(attempt)
         locks = self._runner.locks
         if run.status == "running" or run.attempt > 1:
-            locks.take_exclusive(tuple(name for name in run.holds if not locks.is_held(name)), run)
+            free = tuple(name for name in run.held_locks if not locks.is_held(name))
+            locks.take_exclusive(free, run)
         else:
-            run.holds = ()
+            run.held_locks = ()
 
     def complete(self) -> None:
         """Adoption is over: serve the deferred requests, and resubmit the waiting runs."""
@@ -98,7 +99,7 @@ class Recovery:
         if attempt is None or attempt.run.status != "pending":
             return
         locks, exclusive = self._runner.locks, attempt.task.exclusive
-        if not attempt.run.holds and locks.first_held(exclusive) is None:
+        if not attempt.run.held_locks and locks.first_held(exclusive) is None:
             locks.take_exclusive(exclusive, attempt.run)
         self._advance_cursor(attempt)
         self._lifecycle.confirm_start(attempt, started_at)

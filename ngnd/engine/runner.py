@@ -130,7 +130,7 @@ class Runner:
                 self._submit(attempt)
                 return
         task = attempt.task
-        if run.holds and run.holds != task.exclusive:
+        if run.held_locks and run.held_locks != task.exclusive:
             self.release_resources(attempt)
             if attempt.is_over:  # replaced by a run that this has let in
                 return
@@ -139,7 +139,7 @@ class Runner:
             return
         # Locks are taken only together with a slot: a waiting fire must not block a running job.
         self.slots.take(attempt)
-        if task.exclusive and not run.holds:
+        if task.exclusive and not run.held_locks:
             self.locks.take_exclusive(task.exclusive, run)
         if self._context.coordinator_of(task, run.trigger):
             self._ask_coordinator(attempt)
@@ -151,7 +151,7 @@ class Runner:
         match decision:
             case Skip(reason, detail):
                 if reason == CIRCUIT_OPEN:
-                    attempt.scheduled.task_state.held_back += 1
+                    attempt.scheduled.task_state.breaker_skips += 1
                 self.skip(attempt, reason, detail)
             case Enqueue(behind, replaces):
                 hold(attempt, RunState.QUEUED, f"waiting for run {behind.run.id}")
@@ -355,7 +355,7 @@ class Runner:
         del lifecycle.at_executor[run_id]
         if due := self._retry_time(attempt, outcome):
             retry = lifecycle.open_retry(attempt, outcome, due)
-            self.locks.take(retry.run.holds, retry.run)
+            self.locks.take(retry.run.held_locks, retry.run)
             self.schedule_retry(retry)
             self.release_resources(attempt, keep_locks=True)
         else:

@@ -60,9 +60,11 @@ class Ticker:
     def plan(self, scheduled: ScheduledTask) -> None:
         now, state = self._context.now(), scheduled.task_state
         if state.cursor - now > policy.CLOCK_CORRECTION_MS:  # a wrong clock has been corrected
-            state.peak, state.cursor = state.cursor, now
-        elif state.cursor < state.peak <= now:  # it was the correction that was wrong
-            state.peak, state.cursor = 0, state.peak
+            state.cursor_before_correction = state.cursor
+            state.cursor = now
+        elif state.cursor < state.cursor_before_correction <= now:  # and now that is undone
+            state.cursor = state.cursor_before_correction
+            state.cursor_before_correction = 0
         scheduled.next_fire = scheduled.task.timing.next_fire(state, running=bool(scheduled.fires))
         self._context.save_task_state(scheduled)
         if (due := scheduled.next_due) is not None:

@@ -17,8 +17,8 @@ from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.timers import TimerQueue
 from ngnd.core.timing import Instant
+from ngnd.engine.clock_driver import ClockDriver
 from ngnd.engine.engine import Engine
-from ngnd.engine.loop import Loop
 from ngnd.engine.ports import ClaimCoordinator
 from ngnd.engine.state import EngineContext, ScheduledTask
 from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
@@ -55,7 +55,7 @@ class Scheduler:
         self._store: SqliteStore | None = None
         self._fleet: DatabaseCoordinator | None = None
         self._catalog: Catalog | None = None
-        self._clock_driver: Loop | None = None
+        self._clock_driver: ClockDriver | None = None
         self._context = EngineContext(
             now=clock.now,
             executor=config.executor,
@@ -108,7 +108,7 @@ class Scheduler:
         engine, observer, storage = self._engine, self.observer, self._config.storage
 
         def learn_task_state(key: str, failures: int, last_success_at: Instant | None) -> None:
-            if task_state := engine.learn(key, failures, last_success_at):
+            if task_state := engine.apply_remote_state(key, failures, last_success_at):
                 observer.remote_run_ended(key, task_state)
 
         def kill(run_id: int) -> None:
@@ -148,14 +148,14 @@ class Scheduler:
             self._store.recovered.runs.clear()
             await executor.adopted(self._config.adoption_timeout_s)
         if self._fleet:
-            self._fleet.resume(attempt.fire_id for attempt in self._engine.open)
+            self._fleet.resume(attempt.fire_id for attempt in self._engine.open_attempts)
 
     def start(self) -> None:
         """Begin to fire tasks."""
         engine = self._engine
-        self._clock_driver = Loop(engine) if self._config.busy_wait else Loop(engine, early=0)
+        self._clock_driver = ClockDriver(engine, busy_wait=self._config.busy_wait)
         last_boot = self._store.recovered.boot if self._store else ""
-        engine.begin(new_boot=last_boot not in ("", self._context.boot))
+        engine.start(new_boot=last_boot not in ("", self._context.boot))
 
     # Queries
 
@@ -189,7 +189,7 @@ class Scheduler:
 
     def open_runs(self) -> list[Run]:
         """The latest run of each fire that is past its tick and not over."""
-        return [attempt.run for attempt in self._engine.open]
+        return [attempt.run for attempt in self._engine.open_attempts]
 
     def health_errors(self) -> list[str]:
         """What is wrong with the scheduler itself, as opposed to its tasks."""
@@ -299,7 +299,7 @@ class Scheduler:
             self._store.set_retention(retention)
         if self._fleet:
             self._fleet.pruning.policy = retention
-        self._engine.limit(max_running)
+        self._engine.set_max_running(max_running)
 
     def set_settings_problems(self, problems: Sequence[Problem]) -> None:
         """These head `problems` from the end of the next reading of the sources."""
@@ -317,7 +317,7 @@ class Scheduler:
 
     def halt(self, *, cancel_waiting: bool) -> None:
         """Fire no more. Fires that wait are cancelled, or else left for the next scheduler."""
-        self._engine.halt(call_off=cancel_waiting)
+        self._engine.stop(cancel_waiting=cancel_waiting)
 
     async def close(self) -> None:
         """Write out what is pending, and release all but the executor, which is the owner's."""

@@ -74,7 +74,7 @@ def encode_run(run: Run) -> StoredRun:
         "retried": run.retried,
         "version": run.version,
         "address": run.address,
-        "holds": run.holds,
+        "holds": run.held_locks,
     }
 
 
@@ -128,7 +128,7 @@ def decode_run(stored: LedgerRun) -> Run:
         retried=stored["retried"],
         version=stored.get("version"),
         address=stored.get("address"),
-        holds=tuple(stored["holds"]),
+        held_locks=tuple(stored["holds"]),
     )
 
 
@@ -149,13 +149,13 @@ class StoredTaskState(TypedDict):
 def encode_task_state(state: TaskState) -> StoredTaskState:
     return {
         "cursor": state.cursor,
-        "peak": state.peak,
+        "peak": state.cursor_before_correction,
         "timing": state.timing,
         "boot": state.boot,
         "failures": state.failures,
-        "held_back": state.held_back,
+        "held_back": state.breaker_skips,
         "last_success_at": state.last_success_at,
-        "satisfied": state.satisfied,
+        "satisfied": state.succeeded_upstream,
         "paused_row": state.paused_row,
     }
 
@@ -163,13 +163,13 @@ def encode_task_state(state: TaskState) -> StoredTaskState:
 def decode_task_state(stored: StoredTaskState) -> TaskState:
     return TaskState(
         cursor=stored["cursor"],
-        peak=stored["peak"],
+        cursor_before_correction=stored["peak"],
         timing=stored["timing"],
         boot=stored["boot"],
         failures=stored["failures"],
-        held_back=stored["held_back"],
+        breaker_skips=stored["held_back"],
         last_success_at=stored.get("last_success_at"),
-        satisfied=tuple(stored["satisfied"]),
+        succeeded_upstream=tuple(stored["satisfied"]),
         paused_row=tuple(stored["paused_row"]),
     )
 

@@ -107,7 +107,7 @@ def test_a_killed_run_is_not_retried():
     assert [row.reason for row in sim.rows()] == ["killed"]
 
 
-def test_the_breaker_doubles_its_rest_across_restarts_and_closes_on_success():
+def test_the_breaker_doubles_its_skips_across_restarts_and_closes_on_success():
     sim = running(task(retry=Retry(breaker=Breaker(after=2, max_skip=4))), ok=False)
     for _ in range(17):
         sim.advance(SECOND if sim.elapsed else 1500)
@@ -199,7 +199,7 @@ def test_jitter_delays_a_fire_that_has_no_tick_and_outlasts_a_restart(timing):
     assert delay <= start.at - start.fire < delay + SECOND
 
 
-def test_jitter_spreads_alike_keys():
+def test_jitter_spreads_similar_keys():
     delays = {policy.jitter_of(task(f"job-{n}", jitter=10_000), "h") // 1000 for n in range(100)}
     assert delays == set(range(10))
 

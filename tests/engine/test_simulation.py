@@ -22,13 +22,15 @@ TIMINGS = [
     CronTrigger("*/2 * * * * *"),
 ]
 STEADY = ["steady-1", "steady-2", "steady-3"]  # never rescheduled, so every fire can be counted
-FICKLE = ["fickle-1", "fickle-2", "fickle-3"]
+CHANGING = ["changing-1", "changing-2", "changing-3"]
 BYSTANDER = Task(
     key="bystander", timing=IntervalTrigger(1000), target=FileTarget(("true",)), overlap="allow"
 )
 
 
-class Ordeal(Simulation):
+class FaultInjector(Simulation):
+    """A simulation that makes random changes and faults, and checks each start as it happens."""
+
     def __init__(self, seed):
         super().__init__(seed, max_running=None if seed % 3 else 3)
         self.prepare_times, self.write_times = [1, 10, 10, 50, 450], [0, 2, 40]
@@ -36,8 +38,7 @@ class Ordeal(Simulation):
         self.power_cuts = seed % 2
         self.seen, self.paused = set(), set()
         self.edited_at = Counter()
-        self.between = Counter()  # what landed between a scope's making and its tick
-        self.bystander_rows = 0
+        self.before_tick = Counter()  # what landed between a scope's making and its tick
         self.define(BYSTANDER)
         for key, timing in zip(STEADY, TIMINGS[1:], strict=True):
             self.define(self.random_task(key, timing, jitter=self.random.choice([0, 700])))
@@ -75,27 +76,27 @@ class Ordeal(Simulation):
         if start.trigger == "schedule" and self.edited_at[key] < start.fire <= self.now():
             assert start.task == self.tasks.get(key), "an edit before the tick did not win"
             assert start.task.enabled and key not in self.paused
-        going = [other for other in self.starts[-200:] if other.ended is None]
-        assert self.max_running is None or len(going) < self.max_running
-        for other in going:
+        running = [other for other in self.starts[-200:] if other.ended is None]
+        assert self.max_running is None or len(running) < self.max_running
+        for other in running:
             assert not set(other.task.exclusive) & set(start.task.exclusive), "a lock held twice"
             if other.task == start.task and start.attempt == other.attempt == 1:
                 assert start.task.overlap == "allow", "runs overlapped"
 
     def act(self):
         pick = self.random.choice
-        actions = [self.edit, self.edit, self.reschedule, self.take_away, self.toggle_pause]
-        actions += [self.restart, self.jump, self.is_manual, self.lose_supervisor]
+        actions = [self.edit, self.edit, self.reschedule, self.remove_task, self.toggle_pause]
+        actions += [self.restart, self.jump_clock, self.trigger_or_kill, self.lose_supervisor]
         if pick([True, False]):  # aim for the moment just before a tick
             self.advance((-self.now() - pick([1, 5, 150, 280])) % 1000)
         else:
             self.advance(pick([0, 1, 30, 400, 3000]))
-        action, key = pick(actions), pick(STEADY + FICKLE)
-        if action in (self.reschedule, self.take_away):
-            key = pick(FICKLE)
+        action, key = pick(actions), pick(STEADY + CHANGING)
+        if action in (self.reschedule, self.remove_task):
+            key = pick(CHANGING)
         scheduled = self.engine.tasks.get(key)
         if scheduled and scheduled.prepared and scheduled.prepared.claimed:
-            self.between[action.__name__] += 1
+            self.before_tick[action.__name__] += 1
         action(key)
 
     def note_edit(self, key):
@@ -113,7 +114,7 @@ class Ordeal(Simulation):
         self.note_edit(key)
         self.define(self.random_task(key, timing, enabled=self.random.random() < 0.8))
 
-    def take_away(self, key):
+    def remove_task(self, key):
         self.note_edit(key)
         self.remove(key)
 
@@ -128,16 +129,19 @@ class Ordeal(Simulation):
 
     def restart(self, key):
         cut = self.power_cuts and self.random.random() < 0.2
-        self.cut_power() if cut else self.crash()
+        if cut:
+            self.cut_power()
+        else:
+            self.crash()
         self.advance(self.random.choice([0, 3, 200, 1500, 70_000]))
         self.start()
 
-    def jump(self, key):
-        for each in (*STEADY, *FICKLE):  # a tick that has passed does not come again
+    def jump_clock(self, key):
+        for each in (*STEADY, *CHANGING):  # a tick that has passed does not come again
             self.note_edit(each)
         self.step_clock(self.random.choice([-20_000, -1500, -200, 300, 1500, 20_000, 3_600_000]))
 
-    def is_manual(self, key):
+    def trigger_or_kill(self, key):
         if key in self.tasks:
             self.engine.trigger(key)
         if self.random.random() < 0.5:
@@ -148,7 +152,7 @@ class Ordeal(Simulation):
             if job.task.key == key:
                 job.die()
 
-    def check_accounts(self):
+    def check_fires_accounted_for(self):
         """Every fire of a steady task, up to the cursor on disk, is in exactly one row."""
         for key in (*STEADY, BYSTANDER.key):
             rows = [
@@ -165,14 +169,15 @@ class Ordeal(Simulation):
     def check_bystander(self):
         """Nothing done to its neighbours costs it a fire."""
         reasons = {row.skip_reason for row in self.rows(BYSTANDER.key) if row.status == "skipped"}
-        assert reasons <= {"missed", *["too many fires are waiting"] * bool(self.max_running)}
+        allowed = {"missed", "too many fires are waiting"} if self.max_running else {"missed"}
+        assert reasons <= allowed
 
     def finish(self):
         ahead = max(each.cursor for each in self.disk.task_states.values()) - self.now()
         self.advance(max(ahead, 0) + 30_000)
-        self.engine.halt(call_off=True)
+        self.engine.stop(cancel_waiting=True)
         self.advance(10_000)
-        assert not self.engine.open and not self.disk.ledger
+        assert not self.engine.open_attempts and not self.disk.ledger
         rows = self.disk.history
         assert all(row.over for row in rows.values())
         assert self.disk.task_states[BYSTANDER.key].cursor > self.now() - 12_000
@@ -188,24 +193,24 @@ class Ordeal(Simulation):
 
 
 @pytest.mark.parametrize("seed", range(600 if SOAK else 18))
-def test_promises_hold_after_every_upset(seed):
-    ordeal = Ordeal(seed)
+def test_promises_hold_after_every_random_fault(seed):
+    sim = FaultInjector(seed)
     for _ in range(250):
-        ordeal.act()
-        ordeal.check_accounts()
-    ordeal.check_bystander()
-    ordeal.finish()
-    assert len(ordeal.starts) > 100
+        sim.act()
+        sim.check_fires_accounted_for()
+    sim.check_bystander()
+    sim.finish()
+    assert len(sim.starts) > 100
 
 
-def test_the_upsets_land_between_a_scope_and_its_tick():
+def test_the_faults_land_between_a_scope_and_its_tick():
     landed = Counter()
     for seed in range(8):
-        ordeal = Ordeal(seed)
+        sim = FaultInjector(seed)
         for _ in range(300):
-            ordeal.act()
-        landed += ordeal.between
-    assert landed.keys() >= {"edit", "toggle_pause", "take_away", "jump", "restart"}
+            sim.act()
+        landed += sim.before_tick
+    assert landed.keys() >= {"edit", "toggle_pause", "remove_task", "jump_clock", "restart"}
 
 
 def test_an_unchanged_reload_loses_and_doubles_nothing():

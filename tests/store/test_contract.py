@@ -183,7 +183,7 @@ def test_a_value_survives_a_restart(harness):
 
 def test_a_confirmed_claim_survives_a_crash_whole_and_has_no_row(harness):
     request = RunRequest("once", requester_uid=1000, for_time=5, env={"TARGET": "staging"})
-    run = new_run(7, request=request, attempt=2, retry_of=6, address="socket", holds=("db",))
+    run = new_run(7, request=request, attempt=2, retry_of=6, address="socket", held_locks=("db",))
     claim(harness, run)
     recovered = harness.after_crash()
     assert (recovered.runs, recovered.last_id, harness.rows()) == ([run], 7, {})
@@ -253,7 +253,10 @@ def test_the_writes_of_one_step_reach_the_disk_together(harness):
 
 
 def test_task_states_and_pauses_are_replaced_and_removed(harness):
-    state, pause = TaskState(failures=2, satisfied=("a", "b")), Pause(NOW, NOW + 5, "audit")
+    state, pause = (
+        TaskState(failures=2, succeeded_upstream=("a", "b")),
+        Pause(NOW, NOW + 5, "audit"),
+    )
     for key in ("kept", "removed"):
         harness.store.save_task_state(key, TaskState(), None)
         harness.store.pause(key, Pause(1))

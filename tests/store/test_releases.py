@@ -60,7 +60,7 @@ def test_a_waiting_retry_a_timed_pause_and_task_states_are_read_whole(tmp_path):
         detail="waiting to retry run 1",
         due_at=1798910904398,
         version="111621bffafe4e74",
-        holds=("db",),
+        held_locks=("db",),
     )
     assert recovered.runs == [retry]
     assert recovered.pauses == {"pulse": Pause(1798907304348, 2114267304348, "migration")}
@@ -76,7 +76,7 @@ def test_a_waiting_retry_a_timed_pause_and_task_states_are_read_whole(tmp_path):
             cursor=1798907307000, timing="every 1s UTC", paused_row=(4, 1798907305000, 3)
         ),
         "report": TaskState(
-            cursor=1798907304306, timing="after extract, load UTC", satisfied=("extract",)
+            cursor=1798907304306, timing="after extract, load UTC", succeeded_upstream=("extract",)
         ),
     }
 

@@ -1,6 +1,6 @@
-"""The real engine in a made-up world: a clock that obeys, jobs that only take time, and crashes.
+"""The real engine with a fake clock, executor and store, which a test can crash and restart.
 
-Jobs, like supervisors, outlive the scheduler. The books lose whatever a crash catches unwritten.
+Jobs, like supervisors, outlive the scheduler. The store loses what a crash finds unwritten.
 """
 
 import copy
@@ -8,8 +8,9 @@ import heapq
 import itertools
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ngnd.core.launch import Placement
+from ngnd.core.launch import Launch, Placement
 from ngnd.core.run import Outcome
 from ngnd.engine.engine import Engine
 from ngnd.engine.state import EngineContext
@@ -18,8 +19,17 @@ from tests.support.fake_store import Disk, FakeStore
 START = 1_800_000_000_000
 
 
+class _Event(NamedTuple):
+    """Something that will happen outside the engine."""
+
+    at: int
+    serial: int
+    outlives: bool
+    action: object
+
+
 @dataclass
-class Start:
+class JobStart:
     """A job's own record of being started."""
 
     task: object
@@ -32,7 +42,9 @@ class Start:
     ended: int | None = None
 
 
-class Job:
+class FakeJob:
+    """A `RunHandle` whose job does nothing but take simulated time."""
+
     def __init__(self, sim, launch, events):
         self.sim, self.events, self.task, self.run = sim, events, launch.task, launch.run
         self.address = f"job-{next(sim.serial)}"
@@ -51,7 +63,7 @@ class Job:
         if self.gone:
             return
         assert sim.disk.ledger.get(run.id), "started without a claim on disk"
-        self.record = Start(
+        self.record = JobStart(
             self.task, run.scheduled_for, run.attempt, run.trigger, run.id, now, sim.elapsed
         )
         sim.on_start(self.record)
@@ -93,12 +105,18 @@ class Job:
 
 
 class Simulation:
+    """Drives an engine through simulated time. It is also that engine's executor and adopter.
+
+    `behave` gives each job's length in ms and whether it succeeds. `on_start` sees each start.
+    """
+
     def __init__(self, seed=0, *, max_running=None):
         self.random = random.Random(seed)
         self.max_running = max_running
         self.elapsed, self.offset, self.boot = 0, START, "boot-1"
         self.tasks, self.jobs, self.starts, self.answers = {}, {}, [], []
         self.disk, self.engine, self.claim_error = Disk(), None, None
+        self.coordinator = None
         self.prepare_times, self.write_times = [10], [2]
         self.behave = lambda start: (100, True)
         self.on_start = lambda start: None
@@ -109,28 +127,31 @@ class Simulation:
         return self.offset + self.elapsed
 
     def later(self, delay, action, *, outlives=False):
-        heapq.heappush(self._events, (self.elapsed + delay, next(self.serial), outlives, action))
+        """Run an action after a delay. A crash cancels it, unless it `outlives` the scheduler."""
+        heapq.heappush(
+            self._events, _Event(self.elapsed + delay, next(self.serial), outlives, action)
+        )
 
     def advance(self, span):
         end = self.elapsed + span
         while True:
             timer = self.engine and self.engine.context.timers.first()
-            ring = max(timer.at - self.offset, self.elapsed) if timer else end + 1
-            event = self._events[0][0] if self._events else end + 1
-            if min(ring, event) > end:
+            timer_at = max(timer.at - self.offset, self.elapsed) if timer else end + 1
+            event_at = self._events[0].at if self._events else end + 1
+            if min(timer_at, event_at) > end:
                 break
-            self.elapsed = min(ring, event)
-            if event <= ring:
-                heapq.heappop(self._events)[3]()
+            self.elapsed = min(timer_at, event_at)
+            if event_at <= timer_at:
+                heapq.heappop(self._events).action()
             else:
                 self.engine.context.timers.run(self.now())
         self.elapsed = end
 
-    def lead(self, task, crowd):
+    def lead(self, task, burst_size):
         return 300
 
     def prepare(self, launch, events):
-        job = Job(self, launch, events)
+        job = FakeJob(self, launch, events)
         self.jobs[job.address] = job
         self.later(self.random.choice(self.prepare_times), job.become_ready)
         return job
@@ -140,7 +161,7 @@ class Simulation:
         if job is None:
             lost = Outcome(status="failure", reason="lost")
             self.later(0, lambda: events.ended(run.id, lost))
-            return Job(self, type("Launch", (), {"task": None, "run": run}), None)
+            return FakeJob(self, Launch(None, run, None, None), None)
         job.run, job.events = run, events
         if job.record is None:
             self.later(0, lambda: events.prepare_failed(run.id))
@@ -149,6 +170,12 @@ class Simulation:
         return job
 
     def start(self, listeners=(), *, new_boot=False):
+        self.recover(listeners)
+        self.engine.start(new_boot=new_boot)
+        return self
+
+    def recover(self, listeners=()):
+        """Make an engine from what is on disk, and let it adopt its runs, but do not start it."""
         disk = copy.deepcopy(Disk(self.disk.ledger, {}, self.disk.task_states, self.disk.pauses))
         self.store = FakeStore(self)
         context = EngineContext(
@@ -158,6 +185,7 @@ class Simulation:
             host="host",
             boot=self.boot,
             listeners=listeners,
+            coordinator=self.coordinator,
             max_running=self.max_running,
             last_id=self.disk.last_id,
             task_states=disk.task_states,
@@ -168,12 +196,10 @@ class Simulation:
         engine.recover([disk.ledger[run_id] for run_id in sorted(disk.ledger)], self)
         self.advance(0)
         self.engine = engine
-        engine.begin(new_boot=new_boot)
-        return self
 
     def crash(self):
         self.engine = None
-        self._events = sorted(event for event in self._events if event[2])
+        self._events = sorted(event for event in self._events if event.outlives)
         for job in self.jobs.values():
             job.events, job.gone = None, job.gone or job.record is None
 

@@ -56,21 +56,21 @@ class AfterTrigger(Trigger):
         failed = run.status == "failure" or (run.status == "skipped" and run.attempt > 1)
         if not failed and run.status != "success":
             return None
-        others = tuple(key for key in state.satisfied if key != run.task)
+        others = tuple(key for key in state.succeeded_upstream if key != run.task)
         if failed:
-            state.satisfied = others
+            state.succeeded_upstream = others
             return UpstreamReaction(skip_reason=f'"{run.task}" failed')
-        state.satisfied = (*others, run.task)
+        state.succeeded_upstream = (*others, run.task)
         return UpstreamReaction()
 
     def take_upstream_fire(self, state: TaskState, shared: Collection[str]) -> bool:
-        if any(key not in state.satisfied for key in self.keys if key not in shared):
+        if any(key not in state.succeeded_upstream for key in self.keys if key not in shared):
             return False
         # Shared tasks may have succeeded on other hosts. One success here is reason enough to
         # ask the coordinator, which knows about the rest.
-        if shared and not any(key in state.satisfied for key in shared):
+        if shared and not any(key in state.succeeded_upstream for key in shared):
             return False
-        state.satisfied = ()
+        state.succeeded_upstream = ()
         return True
 
     def _identity(self) -> object:
