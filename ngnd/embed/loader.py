@@ -35,21 +35,21 @@ class ProgramLoader(Loader):
         entries: list[Entry] = []
         for number, parsed in enumerate(parsed_rows, 1):
             definitions = functools.partial(self._definitions, parsed)
-            for entry in self.entries(self.source.name, definitions):
+            for entry in self.load_entries(self.source.name, definitions):
                 if isinstance(entry, Rejected):
                     problems = [self._with_row_number(each, number) for each in entry.problems]
                     entry = entry._replace(problems=problems)
                 entries.append(entry)
         return entries
 
-    def build(self, definition: Definition, *, again: bool = False) -> Task:
+    def build(self, definition: Definition, *, last_good: bool = False) -> Task:
         for field in _DAEMON_ONLY_FIELDS:
             if definition.fields.get(field) not in (None, "none"):
                 key = str(definition.fields.get("key") or definition.key or "") or None
                 message = "is for the daemon; in a program, use a hook"
                 problem = Problem(definition.file, definition.line, field, message, key)
                 raise DefinitionError([problem], definition.fields)
-        return super().build(definition, again=again)
+        return super().build(definition, last_good=last_good)
 
     def _with_row_number(self, problem: Problem, number: int) -> Problem:
         """A row with no usable key can be named only by its position."""

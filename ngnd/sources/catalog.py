@@ -16,7 +16,7 @@ from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import Task
 from ngnd.sources.change_queue import ChangeQueue
 from ngnd.sources.folder_poller import FolderPoller
-from ngnd.sources.last_good import Kept, LastGood
+from ngnd.sources.last_good import LastGoodStore, LastGoodVersion
 from ngnd.sources.list_pollers import LineFilePoller, ListPoller, SqlitePoller
 from ngnd.sources.loader import Loader, Veto
 from ngnd.sources.poller import Publish, ReloadRequest, SourcePoller, SourceUpdate
@@ -71,7 +71,7 @@ class Catalog:
         self._make_poller = make_poller
         self._make_reconciler = make_reconciler
         self._startup_wait_s = startup_wait_s
-        self._last_good = LastGood(settings.locations.state) if store_last_good else None
+        self._last_good = LastGoodStore(settings.locations.state) if store_last_good else None
         self._changes = ChangeQueue()
         self._pollers: dict[str, SourcePoller] = {}
         self._first_reads: dict[str, asyncio.Task[None]] = {}
@@ -205,7 +205,7 @@ class Catalog:
     # The methods below are called in threads.
 
     def _finish_start(
-        self, last_good: Mapping[str, Kept], loaders: Mapping[str, Loader]
+        self, last_good: Mapping[str, LastGoodVersion], loaders: Mapping[str, Loader]
     ) -> TaskChanges:
         """Merge the first reads with the last good versions, and return all the tasks."""
         with self._lock:
@@ -218,7 +218,9 @@ class Catalog:
             self._problems = self._reconciler.problems()
             tasks = self._reconciler.tasks
             if self._last_good:
-                unsaved: dict[str, Kept | None] = dict.fromkeys(last_good.keys() - tasks.keys())
+                unsaved: dict[str, LastGoodVersion | None] = dict.fromkeys(
+                    last_good.keys() - tasks.keys()
+                )
                 for key in tasks:
                     if (version := self._version_of(key)) != last_good.get(key):
                         unsaved[key] = version
@@ -227,13 +229,15 @@ class Catalog:
 
     def _replay(
         self,
-        last_good: Mapping[str, Kept],
+        last_good: Mapping[str, LastGoodVersion],
         loaders: Mapping[str, Loader],
         updates: Sequence[SourceUpdate],
     ) -> Reconciler:
         """A reconciler that has these updates on top of what was loaded at the last stop."""
 
-        def replay(versions: Mapping[str, Kept], tasks: Mapping[str, Task | None]) -> Reconciler:
+        def replay(
+            versions: Mapping[str, LastGoodVersion], tasks: Mapping[str, Task | None]
+        ) -> Reconciler:
             reconciler = self._make_reconciler()
             for key, version in versions.items():
                 reconciler.remember(key, (version.source, version.unit), tasks.get(key))
@@ -301,16 +305,16 @@ class Catalog:
                 return
             self._problems = change.problems
             if self._last_good:
-                versions: dict[str, Kept | None] = dict.fromkeys(change.removed)
+                versions: dict[str, LastGoodVersion | None] = dict.fromkeys(change.removed)
                 versions |= {task.key: self._version_of(task.key) for task in change.updated}
                 self._last_good.save(versions)
             self._changes.put(change)
 
-    def _version_of(self, key: str) -> Kept:
+    def _version_of(self, key: str) -> LastGoodVersion:
         """A loaded task, in the form in which last good versions are stored."""
         task = self._reconciler.tasks[key]
         source, unit = self._reconciler.owner(key)
-        return Kept(source, unit, task.enabled, task.written)
+        return LastGoodVersion(source, unit, task.enabled, task.written)
 
 
 async def _in_thread(function: Callable[[], T]) -> T:
@@ -319,13 +323,13 @@ async def _in_thread(function: Callable[[], T]) -> T:
 
 
 def _build_tasks(
-    versions: Mapping[str, Kept], loaders: Mapping[str, Loader]
+    versions: Mapping[str, LastGoodVersion], loaders: Mapping[str, Loader]
 ) -> dict[str, Task | None]:
     """Tasks from last good versions, with None for those that the settings no longer allow."""
     tasks: dict[str, Task | None] = {}
     for key, version in versions.items():
         try:
-            task = loaders[version.source].build(Definition.unpack(version.written), again=True)
+            task = loaders[version.source].build(Definition.unpack(version.written), last_good=True)
             tasks[key] = as_disabled(task) if task.enabled and not version.enabled else task
         except (ValueError, KeyError, TypeError):
             tasks[key] = None

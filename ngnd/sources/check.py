@@ -18,7 +18,7 @@ from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import Task
 from ngnd.sources.files import MAX_FILE_BYTES, why_unreadable
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
-from ngnd.sources.lines import LineParser, lines_of
+from ngnd.sources.lines import LineParser, split_task_lines
 from ngnd.sources.loader import Loader, Veto
 from ngnd.sources.reading import ListReader, file_entries, folder_of
 from ngnd.sources.settings_file import options, parse_settings
@@ -123,7 +123,7 @@ def _entries_at_path(path: str, loader: Loader) -> list[Entry]:
             files = [file for file in top.read() if file.path.startswith(f"{full_path}/")]
             return [entry for file in files for entry in file_entries(loader, file)]
         data = _read(path)
-        if in_folder_source and (fault := folder_of(loader).file(full_path).fault):
+        if in_folder_source and (fault := folder_of(loader).read_one(full_path).fault):
             raise InvalidError(fault)
         return _entries_in_file(path, data, loader)
     except DefinitionError as error:
@@ -141,10 +141,10 @@ def _entries_in_file(path: str, data: bytes, loader: Loader) -> list[Entry]:
             parse_settings(data, locations, path)
             return []
         case "lines":
-            parsers = [partial(_parse_line, line) for line in lines_of(data, path)]
-            return [entry for parse in parsers for entry in loader.entries(path, parse)]
+            parsers = [partial(_parse_line, line) for line in split_task_lines(data, path)]
+            return [entry for parse in parsers for entry in loader.load_entries(path, parse)]
         case "python" if data:
-            return loader.entries(
+            return loader.load_entries(
                 path, lambda: python_definitions(data, path, _default_key(full_path, loader))
             )
         case _:

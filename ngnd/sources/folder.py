@@ -30,14 +30,15 @@ class TaskFile(NamedTuple):
     status: os.stat_result | None = None
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     """The paths of the task files in a folder and its subfolders."""
 
     files: list[str]
     faults: dict[str, str]  # subfolders that cannot be read, and why
 
 
-def is_passed_over(name: str) -> bool:
+def is_ignored(name: str) -> bool:
+    """Whether a file or folder of this name is left out of a folder source."""
     return name.startswith((".", "_"))
 
 
@@ -56,17 +57,17 @@ class FolderSource:
         self._root_only = root_only
 
     def read(self) -> list[TaskFile]:
-        files, faults = self.listing()
+        files, faults = self.list_files()
         unreadable = [TaskFile(path, "", b"", fault) for path, fault in faults.items()]
-        return [*map(self.file, files), *unreadable]
+        return [*map(self.read_one, files), *unreadable]
 
-    def wants(self, path: str) -> bool:
+    def is_task_file(self, path: str) -> bool:
         return path.lower().endswith(_EXTENSIONS) and (not self._matches or self._matches(path))
 
     def key_of(self, path: str) -> str:
         return path[len(self.path) + 1 :].rpartition(".")[0]
 
-    def file(self, path: str, probe: FileProbe | None = None) -> TaskFile:
+    def read_one(self, path: str, probe: FileProbe | None = None) -> TaskFile:
         try:
             fault = None
             try:
@@ -82,16 +83,16 @@ class FolderSource:
         except (OSError, InvalidError) as error:
             return TaskFile(path, self.key_of(path), b"", why_unreadable(error))
 
-    def listing(
+    def list_files(
         self,
-        entering: Callable[[str], object] = lambda folder: None,
-        following: Callable[[str], object] = lambda link: None,
-    ) -> Listing:
+        on_folder: Callable[[str], object] = lambda folder: None,
+        on_link: Callable[[str], object] = lambda link: None,
+    ) -> FolderListing:
         """List the task files. Raises OSError or InvalidError if the top folder is unreadable.
 
         The callbacks get each folder and each link before it is read, so that it can be watched.
         """
-        found = Listing([], {})
+        found = FolderListing([], {})
         unvisited: list[tuple[str, frozenset[tuple[int, int]]]] = [(self.path, frozenset())]
         for _ in range(MAX_FOLDERS):
             folder, ancestors = unvisited.pop()
@@ -102,8 +103,8 @@ class FolderSource:
                 ) not in ancestors:  # or it is a loop of links
                     if self._root_only and (reason := only_root_can_change(folder)):
                         raise InvalidError(reason)
-                    entering(folder)
-                    subfolders = self._scan_folder(folder, found, following)
+                    on_folder(folder)
+                    subfolders = self._scan_folder(folder, found, on_link)
                     unvisited += [(path, ancestors | {identity}) for path in reversed(subfolders)]
             except (OSError, InvalidError) as error:
                 if folder == self.path:
@@ -116,15 +117,15 @@ class FolderSource:
         raise InvalidError(f"has over {MAX_FILES:,} task files or {MAX_FOLDERS:,} folders")
 
     def _scan_folder(
-        self, folder: str, found: Listing, following: Callable[[str], object]
+        self, folder: str, found: FolderListing, on_link: Callable[[str], object]
     ) -> list[str]:
         subfolders = []
         with os.scandir(folder) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
-                if is_passed_over(entry.name) or entry.name == "lost+found":
+                if is_ignored(entry.name) or entry.name == "lost+found":
                     continue
                 if entry.is_symlink():
-                    following(entry.path)
+                    on_link(entry.path)
                     is_folder = os.path.isdir(entry.path)
                     if not os.path.exists(entry.path) and "." not in entry.name:
                         is_folder = True  # perhaps on a disk that is not mounted
@@ -132,7 +133,7 @@ class FolderSource:
                     is_folder = entry.is_dir()
                 if is_folder:
                     subfolders.append(entry.path)
-                elif self.wants(entry.path):
+                elif self.is_task_file(entry.path):
                     found.files.append(entry.path)
         return subfolders
 

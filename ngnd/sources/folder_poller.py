@@ -14,7 +14,7 @@ from ngnd.sources.folder import TaskFile
 from ngnd.sources.loader import Loader
 from ngnd.sources.poller import MISSING_FILE_GRACE_S, Publish, SourcePoller
 from ngnd.sources.reading import file_entries, folder_of
-from ngnd.sources.watcher import Watcher
+from ngnd.sources.watcher import FileWatcher
 
 _NO_FINGERPRINT = 0  # matches no file's, so the next scan reads the file
 
@@ -44,7 +44,7 @@ class FolderPoller(SourcePoller):
     def __init__(self, loader: Loader, publish: Publish, known_paths: Iterable[str]) -> None:
         super().__init__(loader, publish)
         self._folder = folder_of(loader)
-        self._watcher = Watcher(self.wakeup_fd, self._folder.wants)
+        self._watcher = FileWatcher(self.wakeup_fd, self._folder.is_task_file)
         self._fingerprints = dict.fromkeys(known_paths, _NO_FINGERPRINT)  # of published files
         self._missing_until: dict[str, float] = {}  # by path: when it counts as removed
         self._held_back: dict[str, _LoadedFile] = {}  # new files that may be missing ones renamed
@@ -53,7 +53,7 @@ class FolderPoller(SourcePoller):
 
     def poll(self, reload: bool, allow_empty: bool) -> bool:
         watcher, now = self._watcher, time.monotonic()
-        watcher.gather()
+        watcher.read_events()
         changes: _FileChanges = {}
         grace_is_over = any(deadline <= now for deadline in self._missing_until.values())
         if reload or watcher.rescan or grace_is_over:
@@ -86,12 +86,12 @@ class FolderPoller(SourcePoller):
         Returns the removed files, and an error entry for each subfolder that cannot be read.
         """
         watcher, root = self._watcher, self._folder.path
-        watcher.begin()
-        watcher.way_to(root)
+        watcher.start_update()
+        watcher.watch_path_to(root)
         try:
-            files, unreadable = self._folder.listing(
-                watcher.folder,
-                lambda link: watcher.way_to(link, is_file=self._folder.wants(link)),
+            files, unreadable = self._folder.list_files(
+                watcher.watch_folder,
+                lambda link: watcher.watch_path_to(link, is_file=self._folder.is_task_file(link)),
             )
         except (OSError, InvalidError) as error:
             self._listing_error = why_unreadable(error)
@@ -99,7 +99,7 @@ class FolderPoller(SourcePoller):
             self._track_missing([root], now)
             return {}
         finally:
-            watcher.end()
+            watcher.finish_update()
         self._listing_error = None
         watcher.saved.update(files if read_all else filter(self._has_changed, files))
         watcher.saved.intersection_update(files)
@@ -131,9 +131,9 @@ class FolderPoller(SourcePoller):
         paths = self._paths_to_read()
         watcher.saved = watcher.saved - paths  # a new set, as one never frees memory in place
         loaded = {}
-        self.loader.begin()
+        self.loader.clear_permission_cache()
         for path in sorted(paths):
-            file = self._folder.file(path, self._check_for_writer)
+            file = self._folder.read_one(path, self._check_for_writer)
             self._held_back.pop(path, None)
             if file.status or os.path.lexists(path):
                 self._missing_until.pop(path, None)
@@ -143,7 +143,7 @@ class FolderPoller(SourcePoller):
                 self._missing_until.setdefault(path, now + MISSING_FILE_GRACE_S)
         watcher.newly_watched.clear()
         # A file that was written to again meanwhile may have been read half-written.
-        watcher.gather()
+        watcher.read_events()
         for path in loaded.keys() & (watcher.saved | watcher.writing.keys()):
             del loaded[path]
         return loaded
@@ -153,7 +153,7 @@ class FolderPoller(SourcePoller):
         was_truncated = not status.st_size and path in self._fingerprints
         was_unwatched = path.rpartition("/")[0] in self._watcher.newly_watched
         if was_truncated or was_unwatched:
-            self._watcher.suspect(path, status, fd)
+            self._watcher.check_for_writer(path, status, fd)
 
     def _publish_changes(self, changes: _FileChanges) -> None:
         # A new file may be a missing one renamed, and then both must change in one update.

@@ -29,7 +29,7 @@ _DELETE = "DELETE FROM definitions WHERE key = ?"
 log = logging.getLogger(__name__)
 
 
-class Kept(NamedTuple):
+class LastGoodVersion(NamedTuple):
     """The last definition of a task that was accepted, and where it came from."""
 
     source: str  # the source's name
@@ -38,10 +38,10 @@ class Kept(NamedTuple):
     written: str  # from `Definition.pack`
 
 
-_Changes = dict[str, Kept | None]
+_Changes = dict[str, LastGoodVersion | None]
 
 
-class LastGood:
+class LastGoodStore:
     """The file of last good versions: read at start-up, and written in the background."""
 
     def __init__(self, state_dir: str) -> None:
@@ -50,7 +50,7 @@ class LastGood:
             "last-good", self._write, operator.ior, retry_s=_RETRY_S, on_error=_log_write_error
         )
 
-    def load(self) -> dict[str, Kept]:
+    def load(self) -> dict[str, LastGoodVersion]:
         """The versions, by task key. If the file cannot be read, there are none."""
         if not os.path.exists(self._path):
             return {}
@@ -58,7 +58,9 @@ class LastGood:
             decode_name = functools.cache(os.fsdecode)  # so that a source's tasks share one string
             with contextlib.closing(self._open()) as db:
                 return {
-                    key: Kept(decode_name(source), os.fsdecode(unit), bool(enabled), written)
+                    key: LastGoodVersion(
+                        decode_name(source), os.fsdecode(unit), bool(enabled), written
+                    )
                     for key, source, unit, enabled, written in db.execute(_SELECT)
                 }
         except (OSError, sqlite3.Error) as error:
@@ -68,7 +70,7 @@ class LastGood:
                     os.replace(self._path, f"{self._path}.damaged")
             return {}
 
-    def save(self, changes: Mapping[str, Kept | None]) -> None:
+    def save(self, changes: Mapping[str, LastGoodVersion | None]) -> None:
         """Store these versions, by task key. None deletes one."""
         if changes:
             self._writer.put(dict(changes))
@@ -92,7 +94,7 @@ class LastGood:
             db.execute("COMMIT")
 
 
-def _row(key: str, version: Kept) -> tuple[str, bytes, bytes, bool, str]:
+def _row(key: str, version: LastGoodVersion) -> tuple[str, bytes, bytes, bool, str]:
     source, unit = os.fsencode(version.source), os.fsencode(version.unit)
     return key, source, unit, version.enabled, version.written
 

@@ -29,21 +29,21 @@ _SHELL_SYNTAX = re.compile(r"""["'\\#]""")
 _TARGET = re.compile(r"(?<!\S)(handler|api|file):", re.IGNORECASE)
 
 
-class Line(str):
+class TaskLine(str):
     """A line's text, with its file and line number for error messages."""
 
     file: str
     number: int
 
 
-def lines_of(data: bytes, file: str) -> list[Line]:
+def split_task_lines(data: bytes, file: str) -> list[TaskLine]:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidError("this is not UTF-8 text; save the file as UTF-8") from None
     lines = []
     for number, raw in enumerate(io.StringIO(text, newline=None), 1):
-        if (line := Line(raw.strip())) and not line.startswith("#"):
+        if (line := TaskLine(raw.strip())) and not line.startswith("#"):
             line.file, line.number = file, number
             lines.append(line)
             if len(lines) > MAX_ROWS:
@@ -60,12 +60,12 @@ class FileSource:
     def __init__(self, path: str | os.PathLike[str], *, foreign: bool = False) -> None:
         self.path, self._foreign = os.path.abspath(path), foreign
 
-    def read(self) -> list[Line]:
+    def read(self) -> list[TaskLine]:
         """Its lines, without blank ones and comments."""
         if not self._foreign:
-            return lines_of(read_file(self.path)[0], self.path)
+            return split_task_lines(read_file(self.path)[0], self.path)
         with owned_file(self.path) as (file, _):
-            return lines_of(read_file(file.held)[0], self.path)
+            return split_task_lines(read_file(file.held)[0], self.path)
 
 
 def _split_words(text: str) -> list[str]:
@@ -78,7 +78,7 @@ class LineParser:
     """Turns one line of a `FileSource` into a definition."""
 
     def parse(self, entry: str) -> Definition:
-        file, number = (entry.file, entry.number) if isinstance(entry, Line) else ("line", None)
+        file, number = (entry.file, entry.number) if isinstance(entry, TaskLine) else ("line", None)
         if len(entry) > MAX_LINE_CHARS:
             raise file_error(file, number, f"the line is over {MAX_LINE_CHARS:,} characters")
         if not (found := _TARGET.search(entry)):

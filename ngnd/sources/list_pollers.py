@@ -15,7 +15,7 @@ from ngnd.sources.loader import Loader
 from ngnd.sources.poller import MISSING_FILE_GRACE_S, Publish, SourcePoller
 from ngnd.sources.reading import ListReader
 from ngnd.sources.sqlite import create_database
-from ngnd.sources.watcher import Watcher
+from ngnd.sources.watcher import FileWatcher
 from ngnd.system import memory
 
 _RELEASE_MEMORY_ABOVE_ROWS = 5000  # reading this many leaves megabytes free
@@ -83,7 +83,7 @@ class _WatchedListPoller(ListPoller):
 
     def __init__(self, loader: Loader, publish: Publish) -> None:
         super().__init__(loader, publish)
-        self._watcher = Watcher(self.wakeup_fd)
+        self._watcher = FileWatcher(self.wakeup_fd)
 
     def _publish_result(self, result: list[Entry] | str, allow_empty: bool) -> None:
         super()._publish_result(result, allow_empty)
@@ -102,15 +102,15 @@ class LineFilePoller(_WatchedListPoller):
     def poll(self, reload: bool, allow_empty: bool) -> bool:
         watcher, path = self._watcher, self.source.location
         is_first = self._reader is None
-        watcher.gather()
-        watcher.begin()
-        watcher.way_to(path, is_file=True)
-        watcher.end()
+        watcher.read_events()
+        watcher.start_update()
+        watcher.watch_path_to(path, is_file=True)
+        watcher.finish_update()
         watcher.saved.clear()
         result = self._read(reload)
         if is_first or not result:
-            watcher.suspect(path)
-        watcher.gather()
+            watcher.check_for_writer(path)
+        watcher.read_events()
         if watcher.writing or watcher.saved:  # it may have been read half-written
             return not watcher.saved
         if isinstance(result, str) and not is_first and not self._failures_in_a_row:
@@ -157,14 +157,14 @@ class SqlitePoller(_WatchedListPoller):
                 create_database(path)
         real_path = os.path.realpath(path)
         wal_path = f"{real_path}-wal"
-        watcher.gather()
+        watcher.read_events()
         if (reload or watcher.rescan) and os.path.exists(wal_path):
             self._follow_up_delays_s = list(self._FOLLOW_UP_DELAYS_S)
-        watcher.begin()
-        watcher.way_to(path)
-        watcher.writes_to(real_path)
-        watcher.writes_to(wal_path)
-        watcher.end()
+        watcher.start_update()
+        watcher.watch_path_to(path)
+        watcher.watch_writes(real_path)
+        watcher.watch_writes(wal_path)
+        watcher.finish_update()
         started = time.monotonic()
         self._publish_result(self._read(reload), allow_empty)
         self._last_read_time_s = 0 if reload else time.monotonic() - started
@@ -189,5 +189,5 @@ class SqlitePoller(_WatchedListPoller):
         while watcher.rescan and time.monotonic() < deadline:
             watcher.rescan = False
             self.sleep(self._DEBOUNCE_S)
-            watcher.gather()
+            watcher.read_events()
         watcher.rescan = True

@@ -54,11 +54,11 @@ class Loader:
         service_user = SERVICE_USER if self._root is None else None
         self._default_user = source.users[0] if source.users else service_user
 
-    def begin(self) -> None:
-        """Call before each read of the source. Permissions on paths are cached during one read."""
+    def clear_permission_cache(self) -> None:
+        """Call before each read of the source, so that changed file permissions count."""
         self._is_barred.cache_clear()
 
-    def entries(self, file: str, parse: Callable[[], Iterable[Definition]]) -> list[Entry]:
+    def load_entries(self, file: str, parse: Callable[[], Iterable[Definition]]) -> list[Entry]:
         """Parse and build one file or row. Any error rejects only that file or row."""
         try:
             # Popped to free them one by one: freeing thousands at once would hold the GIL too long.
@@ -73,8 +73,8 @@ class Loader:
         except Exception as error:
             return [Rejected([Problem(file, None, None, why_unreadable(error))])]
 
-    def build(self, definition: Definition, *, again: bool = False) -> Task:
-        """`again` is for a last good version, which stays valid even if its channel has gone."""
+    def build(self, definition: Definition, *, last_good: bool = False) -> Task:
+        """Build a task. A `last_good` version stays valid even if its channel has gone."""
         fields, file, line, key, handwritten, script = definition
 
         def finish(task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
@@ -82,7 +82,7 @@ class Loader:
             self._resolve_paths(task)
             if self.source.users:
                 self._confine(task, own_fields)
-            if not again:
+            if not last_good:
                 self._check_references(task)
             task["written"] = definition.pack()
 

@@ -29,7 +29,7 @@ def folder_of(loader: Loader) -> FolderSource:
 
 
 def file_entries(loader: Loader, file: TaskFile) -> list[Entry]:
-    return loader.entries(file.path, lambda: FolderParser().parse(file))
+    return loader.load_entries(file.path, lambda: FolderParser().parse(file))
 
 
 class ListReader:
@@ -43,7 +43,7 @@ class ListReader:
     def load(self, rows: list[Any]) -> list[Entry]:
         """The entries for what `fetch` returned. It empties `rows` as it goes, to save memory."""
         entry_by_fingerprint, entries = {}, []
-        self._loader.begin()
+        self._loader.clear_permission_cache()
         rows.reverse()
         while rows:
             row = rows.pop()
@@ -55,7 +55,7 @@ class ListReader:
         return entries
 
     def _load_row(self, row: object) -> Entry:
-        return self._loader.entries(self._loader.source.name, lambda: [self._parse(row)])[0]
+        return self._loader.load_entries(self._loader.source.name, lambda: [self._parse(row)])[0]
 
 
 def _fingerprint(row: Any) -> int:

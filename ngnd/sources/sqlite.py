@@ -20,7 +20,7 @@ from ngnd.system.accounts import find_user
 from ngnd.system.sqlite import open_writable
 from ngnd.system.trust import only_root_can_change
 
-TABLE = """CREATE TABLE IF NOT EXISTS task_definitions (
+CREATE_TABLE = """CREATE TABLE IF NOT EXISTS task_definitions (
     key        TEXT PRIMARY KEY NOT NULL,
     expression TEXT,
     target     TEXT,
@@ -41,7 +41,7 @@ def create_database(path: str) -> None:
     """Create the service's own definitions database, for root only, unless it exists."""
     if not os.path.exists(path) or not os.path.getsize(path):
         with contextlib.closing(open_writable(path, 0o600, 5)) as db:
-            db.execute(TABLE)
+            db.execute(CREATE_TABLE)
 
 
 class SqliteSource:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from ngnd.sources.files import is_open_for_writing
-from ngnd.sources.folder import is_passed_over
+from ngnd.sources.folder import is_ignored
 from ngnd.system import inotify
 from ngnd.system.paths import walk_path
 
@@ -28,21 +28,23 @@ _MAX_IDLE_WAKEUPS_PER_S = 20
 _THROTTLE_S = 0.01
 
 
-class Watcher:
+class FileWatcher:
     """Watches files, folders and the paths that lead to them, for one thread.
 
     Changes accumulate in `saved`, `writing` and `rescan`, which the caller reads and clears.
-    `wants` selects the files of watched folders. A write to `wakeup_fd` ends a `wait`.
+    `is_task_file` selects the files of watched folders. A write to `wakeup_fd` ends a `wait`.
     """
 
-    def __init__(self, wakeup_fd: int, wants: Callable[[str], bool] = lambda path: False) -> None:
+    def __init__(
+        self, wakeup_fd: int, is_task_file: Callable[[str], bool] = lambda path: False
+    ) -> None:
         self.saved: set[str] = set()  # paths that were saved or removed
         self.writing: dict[str, float] = {}  # path -> the monotonic time to give up on its writer
         self.rescan = False  # folders or links have changed
         self.overflowed = False  # events were lost, so anything may have changed
-        self.newly_watched: set[str] = set()  # folders, since `begin`
+        self.newly_watched: set[str] = set()  # folders, since `start_update`
         self.health_error: str | None = None
-        self._wakeup_fd, self._wants = wakeup_fd, wants
+        self._wakeup_fd, self._is_task_file = wakeup_fd, is_task_file
         self._inotify: inotify.Inotify | None = None
         self._watches: dict[tuple[str, int], int] = {}  # (path, mask) -> watch descriptor
         self._previous_watches: set[int] = set()
@@ -52,26 +54,26 @@ class Watcher:
         self._paths_by_entry: dict[tuple[int, str], set[str | None]] = {}
         self._change_count = 0
 
-    def begin(self) -> None:
-        """Start a new set of watches. Those that are not added again are removed by `end`."""
+    def start_update(self) -> None:
+        """Start a new set of watches. `finish_update` removes any that are not added again."""
         self._previous_watches |= set(self._watches.values())
         self._previous_folder_watches, self.newly_watched = set(self._folders), set()
         self._watches, self._folders, self._paths_by_entry = {}, {}, {}
         self.rescan, self.overflowed, self.health_error = False, False, None
 
-    def end(self) -> None:
+    def finish_update(self) -> None:
         for watch in self._previous_watches - set(self._watches.values()):
             if self._inotify:
                 self._inotify.unwatch(watch)
         self._previous_watches = set()
 
-    def folder(self, path: str) -> None:
+    def watch_folder(self, path: str) -> None:
         watch = self._add_watch(path, _CONTENT_EVENTS)
         self._folders.setdefault(watch, []).append(path)
         if watch not in self._previous_folder_watches:
             self.newly_watched.add(path)
 
-    def way_to(self, path: str, *, is_file: bool = False) -> None:
+    def watch_path_to(self, path: str, *, is_file: bool = False) -> None:
         """Watch every folder and link that a path depends on."""
         watched_inodes = None
         # Repeat if anything on the path changed before its watch was in place.
@@ -90,14 +92,14 @@ class Watcher:
                 else:
                     self._watch_entry(step.folder, _ENTRY_EVENTS, step.name, None)
 
-    def writes_to(self, path: str) -> None:
+    def watch_writes(self, path: str) -> None:
         """Watch one file for any write, without events for other files in its folder."""
         self._watch_entry(
             os.path.dirname(path), _ENTRY_EVENTS & ~inotify.ATTRIB, os.path.basename(path), None
         )
         self._watch_entry(path, inotify.MODIFY, "", None)
 
-    def suspect(
+    def check_for_writer(
         self, path: str, status: os.stat_result | None = None, fd: int | None = None
     ) -> None:
         """Add a file to `writing` if some process has it open for writing.
@@ -125,7 +127,7 @@ class Watcher:
         idle_wakeups, counted_second = 0, 0
         while True:
             ready = poll.poll(self._timeout_ms(until))
-            self.gather()
+            self.read_events()
             timed_out_or_woken = not ready or any(fd == self._wakeup_fd for fd, _ in ready)
             if timed_out_or_woken or self._change_count != count_at_start:
                 return
@@ -135,7 +137,7 @@ class Watcher:
             if idle_wakeups > _MAX_IDLE_WAKEUPS_PER_S:
                 time.sleep(_THROTTLE_S)
 
-    def gather(self) -> None:
+    def read_events(self) -> None:
         """Handle the events that are ready, without blocking."""
         for _ in range(100):  # bounded, since a flood may never end
             events = self._inotify.events() if self._inotify else []
@@ -181,14 +183,14 @@ class Watcher:
             self._record_change(None, mask)
         for path in self._paths_by_entry.get((watch, name), ()):
             self._record_change(path, mask)
-        if is_passed_over(name):
+        if is_ignored(name):
             return
         for folder in self._folders.get(watch, ()):
             path = f"{folder}/{name}"
             is_new_link = mask & (inotify.CREATE | inotify.MOVED_TO) and os.path.islink(path)
             if not name or mask & inotify.ISDIR or is_new_link:
                 self._record_change(None, mask)
-            if self._wants(path):
+            if self._is_task_file(path):
                 self._record_change(path, mask)
             elif (
                 mask & (inotify.DELETE | inotify.MOVED_FROM)

@@ -230,7 +230,7 @@ def test_last_good_versions_that_cannot_be_saved_are_saved_later(watched, monkey
     assert list(watched.start().tasks) == ["job"]
     wait_for(lambda: "cannot save" in caplog.text)
     obstacle.unlink()
-    wait_for(lambda: last_good.LastGood(watched.locations.state).load())
+    wait_for(lambda: last_good.LastGoodStore(watched.locations.state).load())
 
 
 def test_damaged_last_good_versions_are_set_aside(watched):

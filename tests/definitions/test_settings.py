@@ -20,7 +20,7 @@ def parsed(text, where=PROJECT):
     return parse_settings(text.encode(), where, "ngn.yaml")
 
 
-def test_each_place_has_its_defaults():
+def test_projects_and_the_service_have_their_own_defaults():
     project, service = parsed("# nothing"), parsed("", locations.SERVICE)
     assert (project.executor, project.port, project.env_file) == ("auto", 4545, "/p/.env")
     assert (service.executor, service.port, service.env_file) == ("scope", None, None)
@@ -98,7 +98,9 @@ def test_the_service_confines_other_sources_to_its_own_user():
     assert "hunter2" not in repr(source)
 
 
-def test_a_project_is_chosen_by_root_or_by_one_s_own_settings(tmp_path, monkeypatch):
+def test_a_project_is_chosen_by_root_or_by_a_settings_file_that_the_caller_owns(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     assert locate(None) == locations.SERVICE
     assert locate(".") == locations.project(str(tmp_path))
@@ -124,7 +126,7 @@ def test_the_history_is_found_cheaply_and_despite_other_bad_options(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("good", "slip", "tasks"),
+    ("good", "mistake", "tasks"),
     [
         ("after: elsewhere\ncommand: x\ntimeout: 5m", "5m", 1),
         ("timing = '@daily'\nbudget = '5m'\ndef task(ctx): pass", "5m", 1),
@@ -132,12 +134,12 @@ def test_the_history_is_found_cheaply_and_despite_other_bad_options(tmp_path):
         ("retention: 5d", "5d", 0),
     ],
 )
-def test_a_named_file_is_checked_whatever_its_name(tmp_path, good, slip, tasks):
+def test_a_named_file_is_checked_whatever_its_name(tmp_path, good, mistake, tasks):
     copy, settings = tmp_path / "1234", parsed("")
     copy.write_text(good)
     found, problems = check(settings, [str(copy)])
     assert (len(found), problems) == (tasks, [])
-    copy.write_text(good.replace(slip, "5"))
+    copy.write_text(good.replace(mistake, "5"))
     assert ["has no unit" in p.message for p in check(settings, [str(copy)])[1]] == [True]
 
 
@@ -172,7 +174,7 @@ def test_a_single_file_may_be_given_a_schedule(name, code):
         ("./t/[ab].p?", "t/a.py", True),
     ],
 )
-def test_patterns(pattern, path, matches):
+def test_glob_patterns_match_paths(pattern, path, matches):
     assert matcher([pattern])(path) is matches
 
 

@@ -19,10 +19,10 @@ from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, HandlerTarget, Origin, Retry
 from ngnd.sources import catalog, change_queue, http, sqlite_query
 from ngnd.sources.check import check
-from ngnd.sources.lines import LineParser, lines_of
+from ngnd.sources.lines import LineParser, split_task_lines
 from ngnd.sources.postgres import PostgresSource
 from ngnd.sources.rows import RowParser, json_items
-from ngnd.sources.sqlite import TABLE, SqliteSource, create_database
+from ngnd.sources.sqlite import CREATE_TABLE, SqliteSource, create_database
 from tests.support import postgres, wait_for
 
 INSERT = "INSERT INTO task_definitions (key, expression, target, enabled) VALUES "
@@ -37,7 +37,9 @@ def values(one):
     return one["key"], one["expression"], json.dumps(one["target"]), int(one["enabled"])
 
 
-class Folder:
+class FolderBackend:
+    """A folder source that a test can fill, break and repair. The other backends match it."""
+
     def __init__(self, watched):
         self.watched, self.path = watched, watched.root / "more"
         self.setting = {"type": "folder", "path": str(self.path)}
@@ -48,14 +50,16 @@ class Folder:
     def fail(self):
         self.path.rename(f"{self.path}-away")
 
-    def mend(self):
+    def repair(self):
         os.rename(f"{self.path}-away", self.path)
 
     def close(self):
         pass
 
 
-class Lines(Folder):
+class LineFileBackend(FolderBackend):
+    """A file with one task a line."""
+
     def __init__(self, watched):
         super().__init__(watched)
         self.setting["type"] = "file"
@@ -65,7 +69,9 @@ class Lines(Folder):
         self.watched.write("more", "".join(line.format(**one) for one in rows))
 
 
-class Sqlite(Folder):
+class SqliteBackend(FolderBackend):
+    """An SQLite source with a rollback journal."""
+
     mode = "delete"
 
     def __init__(self, watched):
@@ -83,25 +89,29 @@ class Sqlite(Folder):
     def fail(self):
         self.db.execute("ALTER TABLE task_definitions RENAME TO away")
 
-    def mend(self):
+    def repair(self):
         self.db.execute("ALTER TABLE away RENAME TO task_definitions")
 
     def close(self):
         self.db.close()
 
 
-class SqliteWal(Sqlite):
+class SqliteWalBackend(SqliteBackend):
+    """An SQLite source in WAL mode."""
+
     mode = "wal"
 
 
-class Postgres(Sqlite):
+class PostgresBackend(SqliteBackend):
+    """A PostgreSQL source, in a database of its own."""
+
     def __init__(self, watched):
         import psycopg
 
         url = postgres.shared().database()
         self.setting = {"type": "postgres", "url": url, "sync": "100ms"}
         self.db = psycopg.connect(url, autocommit=True)
-        self.db.execute(TABLE.replace("target     TEXT", "target JSONB"))
+        self.db.execute(CREATE_TABLE.replace("target     TEXT", "target JSONB"))
 
     def put(self, *rows):
         with self.db.transaction():
@@ -109,7 +119,9 @@ class Postgres(Sqlite):
             self.db.cursor().executemany(INSERT + "(%s, %s, %s, %s)", map(values, rows))
 
 
-class Http:
+class HttpBackend:
+    """An HTTP source on a local server. With `drip`, its headers never end."""
+
     def __init__(self, watched=None):
         self.status, self.body, self.requests = 200, b"[]", []
         self.closing = threading.Event()
@@ -136,7 +148,7 @@ class Http:
     def fail(self):
         self.status = 503
 
-    def mend(self):
+    def repair(self):
         self.status = 200
 
     def close(self):
@@ -145,26 +157,37 @@ class Http:
         self.server.server_close()
 
 
-def attach(watched, source, **more):
+def configure_source(watched, source, **more):
     watched.write("ngn.yaml", json.dumps({"sources": [source.setting | more]}))
 
 
-@pytest.fixture(params=[Folder, Lines, Sqlite, SqliteWal, Postgres, Http])
+@pytest.fixture(
+    params=[
+        FolderBackend,
+        LineFileBackend,
+        SqliteBackend,
+        SqliteWalBackend,
+        PostgresBackend,
+        HttpBackend,
+    ]
+)
 def source(request, watched):
     with contextlib.closing(request.param(watched)) as made:
         made.put(row("a"), row("b"))
-        attach(watched, made)
+        configure_source(watched, made)
         watched.start().wait_program("b", "/x")
         yield made
         watched.stop()
-        told = str(watched.ever_reported()) + "".join(t.shown for t in watched.tasks.values())
-        assert postgres.PASSWORD not in told
-        assert "hunter2" not in told
+        visible_text = str(watched.ever_reported()) + "".join(
+            t.shown for t in watched.tasks.values()
+        )
+        assert postgres.PASSWORD not in visible_text
+        assert "hunter2" not in visible_text
 
 
 @pytest.fixture
 def server():
-    with contextlib.closing(Http()) as made:
+    with contextlib.closing(HttpBackend()) as made:
         yield made
 
 
@@ -192,14 +215,14 @@ def test_a_failing_source_changes_nothing_even_over_a_restart(watched, source):
         wait_for(lambda: [problem.key for problem in watched.problems] == ["@schedule"])
         assert watched.tasks == tasks
         watched.start()
-    source.mend()
+    source.repair()
     source.put(row("a", "/y"))
     wait_for(lambda: watched.program("a") == "/y" and not watched.problems)
 
 
-def test_an_emptying_must_be_confirmed(watched, source):
+def test_removing_every_task_must_be_confirmed(watched, source):
     source.put()
-    if type(source) is not Folder:
+    if type(source) is not FolderBackend:
         watched.wait_problem("--allow-empty")
         watched.reload()
         assert sorted(watched.tasks) == ["a", "b"]
@@ -207,14 +230,14 @@ def test_an_emptying_must_be_confirmed(watched, source):
     assert (watched.tasks, watched.problems) == ({}, [])
 
 
-def test_a_source_taken_out_of_the_settings_takes_its_tasks(watched, source):
+def test_a_source_removed_from_the_settings_removes_its_tasks(watched, source):
     watched.write("ngn.yaml", "")
     watched.define("a.yaml", "moved")
     watched.reload()
     assert (list(watched.tasks), watched.program("a"), watched.problems) == (["a"], "moved", [])
 
 
-def test_a_reload_keeps_the_very_tasks_that_it_finds_unchanged(watched, source):
+def test_a_reload_reuses_unchanged_task_objects(watched, source):
     held = watched.catalog._reconciler.tasks
     watched.reload()
     watched.write("ngn.yaml", json.dumps({"sources": [source.setting], "max_running": 5}))
@@ -230,7 +253,7 @@ def test_a_large_change_comes_in_slices_and_a_reload_waits_for_the_last(watched,
     assert max(len(change.updated) for change in watched.changes) == change_queue.TASKS_PER_BATCH
 
 
-@pytest.mark.parametrize("kind", [Lines, Sqlite])
+@pytest.mark.parametrize("kind", [LineFileBackend, SqliteBackend])
 def test_a_start_builds_no_last_good_version_of_a_source_that_has_answered(
     watched, monkeypatch, kind
 ):
@@ -248,7 +271,7 @@ def test_a_start_builds_no_last_good_version_of_a_source_that_has_answered(
 
     with contextlib.closing(kind(watched)) as source:
         source.put(row("a"), row("b"))
-        attach(watched, source)
+        configure_source(watched, source)
         watched.start().wait_program("b", "/x")
         watched.stop()
         built, waiting_on, real_wait, watched.veto = [], threading.Event(), asyncio.wait, slowly
@@ -266,10 +289,10 @@ def test_only_the_rows_that_differ_are_loaded_again(watched):
 
     built = []
     watched.veto = lambda task: built.append(task.key)
-    with contextlib.closing(Sqlite(watched)) as source:
+    with contextlib.closing(SqliteBackend(watched)) as source:
         source.put(row("a"), row("b", "/größe"), row("c"))
         query = "SELECT key, expression, target, retry AS nice FROM task_definitions"
-        attach(watched, source, query=query)
+        configure_source(watched, source, query=query)
         watched.start().wait_program("b", "/größe")
         for nice in (1, 2):
             update(nice)
@@ -278,7 +301,7 @@ def test_only_the_rows_that_differ_are_loaded_again(watched):
 
 def test_a_hung_source_delays_nothing(watched, server):
     server.drip = True
-    attach(watched, server, timeout="10m")
+    configure_source(watched, server, timeout="10m")
     watched.start()
     wait_for(lambda: server.requests)
     watched.catch_up()
@@ -320,7 +343,7 @@ def test_a_badly_framed_http_answer_is_refused(server, monkeypatch, header, body
         http.HttpSource(server.url).read()
 
 
-def test_an_interim_http_answer_is_passed_over(server):
+def test_an_interim_http_answer_is_ignored(server):
     server.status = "103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.0 200"
     server.put(row("a"))
     assert http.HttpSource(server.url).read() == [row("a")]
@@ -346,7 +369,7 @@ def test_a_list_is_split_as_json_would_read_it_however_it_is_damaged():
                 list(json_items(text))
 
 
-def test_a_server_that_drips_or_is_silent_is_given_up_on(server):
+def test_a_server_that_is_slow_or_silent_times_out(server):
     server.drip = True
     with pytest.raises(InvalidError, match=r"within 0\.3s"):
         http.HttpSource(server.url, timeout=300).read()
@@ -371,7 +394,7 @@ def test_a_postgres_query_is_read_only_bounded_and_may_use_native_types():
     assert (task.timing.interval, task.target.argv, task.timeout) == (5_400_000, ("a", "%"), 1500)
 
 
-def test_any_sqlite_query_will_do_within_limits(tmp_path):
+def test_any_sqlite_query_is_accepted_within_limits(tmp_path):
     path = tmp_path / "app?#%.db"
     create_database(str(path))
     assert SqliteSource(path, "SELECT 'k' AS Key, x'ff' AS cwd").read() == [
@@ -388,12 +411,12 @@ def test_any_sqlite_query_will_do_within_limits(tmp_path):
 
 
 def test_a_database_that_is_replaced_or_written_briefly_is_noticed(watched):
-    source = SqliteWal(watched)
+    source = SqliteWalBackend(watched)
     source.put(row("a"))
     source.close()
-    attach(watched, source)
+    configure_source(watched, source)
     watched.start()
-    with contextlib.closing(SqliteWal(watched)) as brief:
+    with contextlib.closing(SqliteWalBackend(watched)) as brief:
         brief.put(row("a", "/y"))
     watched.wait_program("a", "/y")
     fresh = watched.root / "fresh"
@@ -412,9 +435,9 @@ def test_a_database_that_is_replaced_or_written_briefly_is_noticed(watched):
 
 def test_a_locked_database_does_not_hold_up_a_start(watched, monkeypatch):
     monkeypatch.setitem(catalog._STARTUP_WAIT_S, "sqlite", 0.05)
-    with contextlib.closing(Sqlite(watched)) as source:
+    with contextlib.closing(SqliteBackend(watched)) as source:
         source.put(row("a"))
-        attach(watched, source, timeout="10m")
+        configure_source(watched, source, timeout="10m")
         watched.start().wait_program("a", "/x")
         watched.stop()
         source.put(row("a", "/y"))
@@ -425,9 +448,9 @@ def test_a_locked_database_does_not_hold_up_a_start(watched, monkeypatch):
 
 
 def test_a_line_file_is_never_read_half_written(watched):
-    source = Lines(watched)
+    source = LineFileBackend(watched)
     source.put(row("a"), row("b"))
-    attach(watched, source)
+    configure_source(watched, source)
     watched.start()
     with source.path.open("w") as file:
         file.write("@daily file:/y name=a\n")
@@ -443,13 +466,13 @@ def built(definition):
     return build_task(fields, Origin("", file, line), key=key, handwritten=handwritten)
 
 
-def test_a_row_s_key_cannot_move_its_origin_to_another_folder():
+def test_the_key_of_a_row_cannot_move_its_origin_to_another_folder():
     origin = built(RowParser("/etc/ngn.d/app.db").parse(row("x/../../../root/y"))).origin
     assert os.path.dirname(origin.file) == "/etc/ngn.d"
 
 
 @pytest.mark.parametrize("named", [False, True], ids=["sqlite3.Row", "namedtuple"])
-def test_a_driver_s_own_row_will_do(named):
+def test_row_objects_of_database_drivers_are_accepted(named):
     with contextlib.closing(sqlite3.connect(":memory:")) as link:
         link.row_factory = sqlite3.Row
         found = link.execute("SELECT 'k' AS key, 1000 AS every, 'x' AS command").fetchone()
@@ -483,14 +506,16 @@ def test_a_bad_row_says_why(columns, message):
         built(RowParser("db").parse(row("k") | columns))
 
 
-def test_lines():
+def test_a_line_file_gives_schedules_targets_and_options():
     text = (
         "\ufeff# jobs\r\n\r\n"
         "0 0 3 * * *\thandler:clean  tz=Asia/Tokyo retry=2 timeout=5m enabled=no # nightly\r\n"
         "*/5 * * * * api:https://u:hunter2@example.com/a?b=c#d\r\n"
         '@daily file:"/my jobs/x" name="Büro 1"'
     )
-    clean, api, file = (built(LineParser().parse(line)) for line in lines_of(text.encode(), "f"))
+    clean, api, file = (
+        built(LineParser().parse(line)) for line in split_task_lines(text.encode(), "f")
+    )
     assert (clean.key, clean.origin.line, clean.timezone) == ("clean", 3, "Asia/Tokyo")
     assert (clean.retry, clean.timeout, clean.enabled) == (Retry(3), 300_000, False)
     assert api.key == "https://example.com/a"

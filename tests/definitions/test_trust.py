@@ -10,7 +10,7 @@ import pytest
 
 from ngnd.core.problem import RefusedError
 from ngnd.sources import lines
-from ngnd.sources.sqlite import TABLE
+from ngnd.sources.sqlite import CREATE_TABLE
 from tests.support import wait_for
 from tests.support.catalog import TASK
 
@@ -27,7 +27,7 @@ def app(service):
     def fill(settings=None, source=None, **rows):
         with contextlib.closing(sqlite3.connect(path, timeout=30)) as db, db:
             db.execute("PRAGMA journal_mode = wal")
-            db.execute(TABLE)
+            db.execute(CREATE_TABLE)
             for key, options in rows.items():
                 db.execute(
                     "REPLACE INTO task_definitions (key, expression, options) VALUES (?, ?, ?)",

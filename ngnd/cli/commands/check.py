@@ -19,7 +19,7 @@ from ngnd.core import words
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.task import FileTarget, Task
 from ngnd.executor.host import HostCapabilities, probe_host
-from ngnd.sources.folder import is_passed_over
+from ngnd.sources.folder import is_ignored
 from ngnd.sources.settings_file import load_settings
 
 
@@ -121,5 +121,5 @@ def _unread_files(folder: str) -> Iterator[str]:
                 os.path.splitext(name)[1] in ("", ".conf", ".cron") and not name.isupper()
             )
             is_plain_file = entry.is_file() and not entry.stat().st_mode & 0o111
-            if looks_like_definition and is_plain_file and not is_passed_over(name):
+            if looks_like_definition and is_plain_file and not is_ignored(name):
                 yield f"{entry.path} is not read; a definition's name ends in .yaml or .py"
