@@ -30,7 +30,7 @@ class DaemonReporter(SchedulerObserver):
         self._on_idle = on_idle
 
     def problems_reported(self, current: Sequence[Problem], previous: Sequence[Problem]) -> None:
-        self._notifier.problems(current)
+        self._notifier.problems_changed(current)
         if current == previous:
             self._status_line.stale()
             return
@@ -47,7 +47,7 @@ class DaemonReporter(SchedulerObserver):
         self._status_line.send()
 
     def health_changed(self, part: Literal["history", "coordinator"], error: str | None) -> None:
-        self._notifier.health_error(error, part)
+        self._notifier.health_changed(part, error)
         if part == "coordinator":  # it logs its own outages
             return
         if error:
@@ -57,10 +57,10 @@ class DaemonReporter(SchedulerObserver):
         self._status_line.send()
 
     def remote_run_ended(self, key: str, task_state: TaskState) -> None:
-        self._notifier.learned(key, task_state)
+        self._notifier.remote_run_ended(key, task_state)
 
     def remote_run_lost(self, key: str, reason: str, failures: int) -> None:
-        self._notifier.lost(key, reason, failures)
+        self._notifier.remote_run_lost(key, reason, failures)
 
     def became_idle(self) -> None:
         self._on_idle()

@@ -1,4 +1,4 @@
-"""An alert, and its words."""
+"""An alert, its text and its JSON."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import os
 import re
 import shlex
 import time
-from dataclasses import asdict
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
-from ngnd.core import words
-from ngnd.core.run import Run
 from ngnd.core.text import UNSAFE
 
-Event = Literal[
+AlertEvent = Literal[
     "failure",
     "recovery",
     "overrun",
@@ -25,19 +23,22 @@ Event = Literal[
     "test",
 ]
 
-TAIL_LINES = 20
-_MAX_WHY = 4000
-_COLOURS = "\x1b\\[[0-9;]*[A-Za-z]"
+_MAX_DETAILS_CHARS = 4000
+_LABEL_BYTES = 40  # room for "Why:", "Output:" and their line breaks
+_CUT_MARK = "[...]"
+_COLOUR_CODES = "\x1b\\[[0-9;]*[A-Za-z]"
 
 
 class Alert(NamedTuple):
-    id: str  # the same in each try, so that a receiver can drop repeats
-    event: Event
+    """Something that people are told of. Its text has no control characters."""
+
+    id: str  # the same in each retry, so that a receiver can drop repeats
+    event: AlertEvent
     host: str
-    at: int
+    created_at: int  # Unix milliseconds
     summary: str
-    why: str
-    more: str  # the command that shows more
+    details: str
+    command: str  # the ngn command that shows more
     task: str | None = None
     run_id: int | None = None
     output: str = ""
@@ -46,83 +47,107 @@ class Alert(NamedTuple):
     def subject(self) -> str:
         return " ".join(f"[ngn] {self.host}: {self.summary}".split())
 
-    def text(self, limit: int | None = None) -> str:
-        """The whole alert. To fit `limit` bytes it loses the start of its output, then of `why`."""
-        when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(self.at // 1000))
+    def text(self, max_bytes: int | None = None) -> str:
+        """The whole alert. To fit `max_bytes`, the output and details lose their beginnings."""
+        when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(self.created_at // 1000))
         rows = {"Task": self.task, "Host": self.host, "Run": self.run_id, "Time": when}
-        head = "".join(f"{name}: {value}\n" for name, value in rows.items() if value is not None)
-        head, foot = f"{self.subject}\n\n{head}", f"\nSee more: {self.more}\n"
-        why, output = self.why, self.output
-        if limit is not None:
-            room = max(0, limit - len((head + foot).encode()) - 40)
-            why = _last_bytes(why, room // 2 if output else room)
-            output = _last_bytes(output, room - len(why.encode()))
-        return head + (why and f"Why: {why}\n") + (output and f"\nOutput:\n{output}\n") + foot
+        table = "".join(f"{name}: {value}\n" for name, value in rows.items() if value is not None)
+        header = f"{self.subject}\n\n{table}"
+        footer = f"\nSee more: {self.command}\n"
+        details, output = self.details, self.output
+        if max_bytes is not None:
+            room = max(0, max_bytes - len((header + footer).encode()) - _LABEL_BYTES)
+            details = _last_bytes(details, room // 2 if output else room)
+            output = _last_bytes(output, room - len(details.encode()))
+        text = header
+        if details:
+            text += f"Why: {details}\n"
+        if output:
+            text += f"\nOutput:\n{output}\n"
+        return text + footer
+
+    def to_json(self) -> dict[str, object]:
+        """The form that the outbox stores and webhooks send. These keys must never change."""
+        return {
+            "id": self.id,
+            "event": self.event,
+            "host": self.host,
+            "at": self.created_at,
+            "summary": self.summary,
+            "why": self.details,
+            "more": self.command,
+            "task": self.task,
+            "run_id": self.run_id,
+            "output": self.output,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Alert:
+        return cls(
+            id=stored["id"],
+            event=stored["event"],
+            host=stored["host"],
+            created_at=stored["at"],
+            summary=stored["summary"],
+            details=stored["why"],
+            command=stored["more"],
+            task=stored["task"],
+            run_id=stored["run_id"],
+            output=stored["output"],
+        )
+
+
+class AlertFactory(NamedTuple):
+    """Makes the alerts of one scheduler, filling in their id, host, time and command."""
+
+    host: str
+    root: str | None  # the project's folder; None for the service
+
+    def create(
+        self,
+        event: AlertEvent,
+        summary: str,
+        details: str = "",
+        *,
+        task: str | None = None,
+        run_id: int | None = None,
+        output: str = "",
+    ) -> Alert:
+        return Alert(
+            id=os.urandom(16).hex(),
+            event=event,
+            host=_plain_text(self.host),
+            created_at=time.time_ns() // 1_000_000,
+            summary=_plain_text(summary),
+            details=_plain_text(details[:_MAX_DETAILS_CHARS]),
+            command=_plain_text(self._command(task, run_id)),
+            task=task and _plain_text(task),
+            run_id=run_id,
+            output=_plain_text(output).strip("\n"),
+        )
+
+    def _command(self, task: str | None, run_id: int | None) -> str:
+        argv = ["ngn", "--root", self.root] if self.root else ["ngn"]
+        if run_id is not None:
+            argv += ["show", str(run_id)]
+        elif task is None:
+            argv += ["status"]
+        elif task.startswith("-"):
+            argv += ["runs", "--", task]
+        else:
+            argv += ["runs", task]
+        return shlex.join(argv)
 
 
 def _last_bytes(text: str, size: int) -> str:
     data = text.encode()
     if len(data) <= size:
         return text
-    return "[...]" + data[len(data) - max(0, size - 5) :].decode(errors="ignore")
+    kept = max(0, size - len(_CUT_MARK))
+    return _CUT_MARK + data[len(data) - kept :].decode(errors="ignore")
 
 
-class Writer(NamedTuple):
-    """Makes the alerts of one scheduler."""
-
-    host: str
-    root: str | None
-
-    def alert(
-        self,
-        event: Event,
-        summary: str,
-        why: str = "",
-        *,
-        task: str | None = None,
-        run_id: int | None = None,
-        output: str = "",
-    ) -> Alert:
-        if run_id is not None:
-            more = ["show", str(run_id)]
-        elif task is not None:
-            more = ["runs", *["--"] * task.startswith("-"), task]
-        else:
-            more = ["status"]
-        root = ["--root", self.root] if self.root else []
-        return Alert(
-            id=os.urandom(16).hex(),
-            event=event,
-            host=plain(self.host),
-            at=time.time_ns() // 1_000_000,
-            summary=plain(summary),
-            why=plain(why[:_MAX_WHY]),
-            more=plain(shlex.join(["ngn", *root, *more])),
-            task=task and plain(task),
-            run_id=run_id,
-            output=plain(output).strip("\n"),
-        )
-
-
-def plain(text: str) -> str:
-    """Text with nothing that a terminal or a mail reader would obey."""
-    text = re.sub(_COLOURS, "", text).replace("\r\n", "\n").replace("\r", "\n")
+def _plain_text(text: str) -> str:
+    """Remove the codes that a terminal or a mail reader would act on."""
+    text = re.sub(_COLOUR_CODES, "", text).replace("\r\n", "\n").replace("\r", "\n")
     return re.sub(UNSAFE, "\N{REPLACEMENT CHARACTER}", text)
-
-
-def tail(output: str) -> str:
-    return "\n".join(output.rstrip("\n").rsplit("\n", TAIL_LINES)[-TAIL_LINES:])[-8000:]
-
-
-def cause(run: Run) -> str:
-    """How a run ended, in words that hold nothing which the job wrote."""
-    return words.why(asdict(run) | {"detail": None}) or run.status
-
-
-def account(run: Run) -> str:
-    """How a run ended, in full."""
-    notes = [f"attempt {run.attempt}"] * (run.attempt > 1)
-    if run.started_at and run.ended_at:
-        notes.append(f"after {words.span(run.ended_at - run.started_at)}")
-    why = words.why(asdict(run)) or f"it ended in {run.status}"
-    return f"{why} ({', '.join(notes)})" if notes else why

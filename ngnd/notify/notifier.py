@@ -1,7 +1,4 @@
-"""The engine's listener for alerts and pings. It only passes word to the clerk's thread.
-
-There is no thread, file or further import until something has to be watched or sent.
-"""
+"""The entry point for alerts and pings."""
 
 from __future__ import annotations
 
@@ -13,127 +10,139 @@ from copy import copy
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+from ngnd.core.events import EventListener
 from ngnd.core.problem import Problem
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
-from ngnd.notify import OUTBOX
+from ngnd.notify import OUTBOX_FILE
 
 if TYPE_CHECKING:
-    from ngnd.notify.clerk import Clerk, Errand
-    from ngnd.notify.watch import Part
+    from ngnd.notify.notes import Component
+    from ngnd.notify.worker import AlertWorker, WorkerRequest
 
 log = logging.getLogger("ngnd")
 
-_RESTART = 5  # seconds before a clerk that has failed is set to work again
+_RESTART_DELAY_S = 5  # after the worker has failed
+_CLOSE_TIMEOUT_S = 10
 
 
-class Notifier:
+class Notifier(EventListener):
+    """Passes the scheduler's events to an `AlertWorker` on another thread. Only `close` blocks.
+
+    The thread starts when there is first something to watch or send. Runs are copied for it,
+    since the engine goes on changing them.
+    """
+
     def __init__(self, settings: Settings, host: str) -> None:
-        self._settings, self._host = settings, host
-        self._inbox: SimpleQueue[Errand] = SimpleQueue()
+        self._settings = settings
+        self._host = host
+        self._inbox: SimpleQueue[WorkerRequest] = SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._clerk: Clerk | None = None
-        self._watched: set[str] = set()
-        self._fault: str | None = None
+        self._worker: AlertWorker | None = None
+        self._watched_keys: set[str] = set()  # tasks with `notify` or `ping`
+        self._worker_error: str | None = None
         self._closing = threading.Event()
-        if os.path.exists(os.path.join(settings.locations.state, OUTBOX)):
-            self._tell(lambda clerk: None)
+        if os.path.exists(os.path.join(settings.locations.state, OUTBOX_FILE)):
+            self._start_thread()  # it may hold unsent alerts
 
     def defined(self, task: Task) -> None:
         if task.notify or task.ping:
-            self._watched.add(task.key)
-            self._tell(lambda clerk: clerk.defined(task))
-        elif task.key in self._watched:
+            self._watched_keys.add(task.key)
+            self._submit(lambda worker: worker.task_defined(task))
+        elif task.key in self._watched_keys:
             self.undefined(task.key)
 
     def undefined(self, key: str) -> None:
-        self._watched.discard(key)
+        self._watched_keys.discard(key)
         if self._thread:
-            self._tell(lambda clerk: clerk.undefined(key))
+            self._submit(lambda worker: worker.task_removed(key))
 
     def started(self, task: Task, run: Run) -> None:
         if task.ping and run.attempt == 1:
-            row = copy(run)
-            self._tell(lambda clerk: clerk.started(task, row))
-
-    def logged(self, task: Task, run: Run, records: Sequence[object]) -> None:
-        """Output reaches an alert with the outcome, not as it is written."""
+            snapshot = copy(run)
+            self._submit(lambda worker: worker.run_started(task, snapshot))
 
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         if task.notify or task.ping:
-            row, failures = copy(run), task_state.failures
-            self._tell(lambda clerk: clerk.ended(task, row, outcome.tail, failures))
+            snapshot, failures = copy(run), task_state.failures
+            self._submit(lambda worker: worker.run_ended(task, snapshot, outcome.tail, failures))
 
     def overran(self, task: Task, run: Run) -> None:
         if task.notify:
-            row = copy(run)
-            self._tell(lambda clerk: clerk.overran(task, row))
+            snapshot = copy(run)
+            self._submit(lambda worker: worker.run_overran(task, snapshot))
 
-    def learned(self, key: str, task_state: TaskState) -> None:
+    def remote_run_ended(self, key: str, task_state: TaskState) -> None:
         """Another host of the fleet has ended one of the task's fires."""
-        failures, success = task_state.failures, task_state.last_success_at
-        if key in self._watched:
-            self._tell(lambda clerk: clerk.learned(key, failures, success))
+        failures, last_success_at = task_state.failures, task_state.last_success_at
+        if key in self._watched_keys:
+            self._submit(lambda worker: worker.remote_run_ended(key, failures, last_success_at))
 
-    def lost(self, key: str, why: str, failures: int) -> None:
+    def remote_run_lost(self, key: str, details: str, failures: int) -> None:
         """A run was lost with another host, and this one has counted the failure."""
-        if key in self._watched:
-            self._tell(lambda clerk: clerk.lost(key, why, failures))
+        if key in self._watched_keys:
+            self._submit(lambda worker: worker.remote_run_lost(key, details, failures))
 
-    def problems(self, problems: Sequence[Problem]) -> None:
-        """All that is wrong now. Call it after `defined`, and at least once."""
-        if self._thread or (problems and _fallback(self._settings)):
-            current = tuple(problems)
-            self._tell(lambda clerk: clerk.problems(current))
+    def problems_changed(self, problems: Sequence[Problem]) -> None:
+        """Takes all current problems. Call it after each load of the tasks, even with none."""
+        if self._thread or (problems and _default_channels(self._settings)):
+            snapshot = tuple(problems)
+            self._submit(lambda worker: worker.problems_changed(snapshot))
 
-    def health_error(self, text: str | None, part: Part = "history") -> None:
-        """Why the history or the coordinator is out, or None once it is back."""
-        if self._thread or (text and _fallback(self._settings)):
-            self._tell(lambda clerk: clerk.health_error(part, text))
+    def health_changed(self, component: Component, error: str | None) -> None:
+        """`error` says why the history or the coordinator is down; None when it is back."""
+        if self._thread or (error and _default_channels(self._settings)):
+            self._submit(lambda worker: worker.health_changed(component, error))
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         if self._thread:
-            self._tell(lambda clerk: clerk.configure(settings, _fallback(settings)))
+            self._submit(lambda worker: worker.configure(settings, _default_channels(settings)))
 
     def health_errors(self) -> list[str]:
-        if fault := self._fault:
-            return [f"no alerts are being sent: {fault}; see the log"]
-        return list(self._clerk.health_errors) if self._clerk else []
+        if error := self._worker_error:
+            return [f"no alerts are being sent: {error}; see the log"]
+        return list(self._worker.health_errors) if self._worker else []
 
     def close(self) -> None:
         if self._thread:
-            self._tell(lambda clerk: clerk.leave())
+            self._submit(lambda worker: worker.stop())
             self._closing.set()
-            self._thread.join(10)
+            self._thread.join(_CLOSE_TIMEOUT_S)
 
-    def _tell(self, errand: Errand) -> None:
-        self._inbox.put(errand)
+    def _submit(self, request: WorkerRequest) -> None:
+        self._inbox.put(request)
         if self._thread is None:
-            thread = threading.Thread(target=self._work, name="alerts", daemon=True)
-            thread.start()
-            self._thread = thread
+            self._start_thread()
 
-    def _work(self) -> None:
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._run_worker, name="alerts", daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def _run_worker(self) -> None:
         while True:
             try:
-                from ngnd.notify.clerk import Clerk
+                # Imported late, so that a daemon without alerts does not hold their code in memory.
+                from ngnd.notify.worker import AlertWorker
 
-                if self._clerk is None:
+                if self._worker is None:
                     settings = self._settings
-                    self._clerk = Clerk(settings, self._host, self._inbox, _fallback(settings))
-                self._fault = None
-                return self._clerk.run()
+                    channels = _default_channels(settings)
+                    self._worker = AlertWorker(settings, self._host, self._inbox, channels)
+                self._worker_error = None
+                self._worker.run()
+                return
             except Exception as error:
                 log.exception("the alerts thread failed")
-                self._fault = type(error).__name__
-            if self._closing.wait(_RESTART):
-                return None
+                self._worker_error = type(error).__name__
+            if self._closing.wait(_RESTART_DELAY_S):
+                return
 
 
-def _fallback(settings: Settings) -> Sequence[str]:
-    """Where to send what concerns no task that names a channel."""
+def _default_channels(settings: Settings) -> Sequence[str]:
+    """The channels in `defaults.notify.to`, or else all of them."""
     default = settings.defaults.get("notify")
     named = default.value.get("to") if default and default.value else None
     return tuple(named or settings.channels)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ngnd.core.channels import find_channel
+from ngnd.core.channels import check_channel_name
 from ngnd.core.definitions.assemble import is_python_file
 from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import Defaults, build_task
@@ -167,7 +167,9 @@ class Loader:
     def _check_references(self, task: TaskArguments) -> None:
         if notify := task.get("notify"):
             for name in notify.to:
-                _look_up("notify.to", lambda to: find_channel(to, self.settings.channels), name)
+                _look_up(
+                    "notify.to", lambda to: check_channel_name(to, self.settings.channels), name
+                )
         if isinstance(task["target"], HandlerTarget) and not self.settings.handlers:
             message = (
                 f"a handler needs `handlers: module:registry` in {self.settings.locations.settings}"

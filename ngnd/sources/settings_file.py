@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ngnd.core.channels import find_channel, parse_channel
+from ngnd.core.channels import check_channel_name
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.definition import DefinitionError, file_error
 from ngnd.core.definitions.fields import parse_defaults
@@ -130,7 +130,7 @@ def _build_settings(values: dict[str, Any], locations: Locations) -> Settings:
     default_channels = notify.value.get("to", ()) if notify and notify.value else ()
     for name in default_channels:
         try:
-            find_channel(name, values.get("channels", {}))
+            check_channel_name(name, values.get("channels", {}))
         except InvalidError as error:
             raise FieldError(("defaults", "notify", "to"), str(error)) from None
     return Settings(locations=locations, **defaults | values)
@@ -161,6 +161,9 @@ def _parse_channel(raw: object, handwritten: bool) -> object:
     for mapping in (raw, *(raw.values() if isinstance(raw, LocatedDict) else ())):
         for error in v.duplicate_name_errors(mapping):
             raise error
+    # Imported late: most settings have no channel, and every command's start-up would pay for it.
+    from ngnd.notify.channels import parse_channel
+
     return parse_channel("channel", raw)
 
 

@@ -20,12 +20,16 @@ def reserve():
 
 
 class Call(NamedTuple):
+    """One request that a `Web` received."""
+
     path: str
     headers: object
     body: str
 
 
 class Web:
+    """An HTTP server. It refuses connections until `up`, and `answer` chooses each status."""
+
     def __init__(self):
         self._holder, self._server = reserve(), None
         self.port = self._holder.getsockname()[1]
@@ -74,6 +78,8 @@ class Web:
 
 
 class Mailbox:
+    """An SMTP server. It refuses connections until `up`, and always refuses nobody@."""
+
     def __init__(self):
         self._holder, self._server = reserve(), None
         self.port = self._holder.getsockname()[1]

@@ -18,7 +18,7 @@ def test_fifty_failures_and_a_success_give_one_alert_and_one_recovery(project, w
         "tasks/job.yaml",
         f"""
         schedule: "@manual"
-        command: echo "no luck with $TOKEN"; test -e mended
+        command: echo "no luck with $TOKEN"; test -e fixed
         secrets: {{TOKEN: {project.root}/token}}
         notify: {{to: [chat, mail]}}
         """,
@@ -34,14 +34,14 @@ def test_fifty_failures_and_a_success_give_one_alert_and_one_recovery(project, w
             project.start()
         if number == 30:
             mailbox.up()
-    project.write("mended", "")
+    project.write("fixed", "")
     assert project.trigger("job")["status"] == "success"
     wait_for(lambda: mailbox.events == ["failure", "recovery"], "mail, while chat is down", 90)
     project.stop()
     web.up()
     project.start()
     wait_for(lambda: web.events == ["failure", "recovery"], "the webhook")
-    wait_for(lambda: not project.ask("status")["troubles"], "the troubles to clear")
+    wait_for(lambda: not project.ask("status")["troubles"], "the health errors to clear")
     project.stop()
     assert web.events == mailbox.events == ["failure", "recovery"]
 
@@ -115,5 +115,5 @@ def test_a_reload_gives_up_on_a_failing_channel_that_nothing_names(project):
     project.configure("channels: {kept: {command: 'false'}}")
     project.ask("reload")
     wait_for(lambda: "alerts for dead" in project.log or "alert for dead" in project.log, "a drop")
-    wait_for(lambda: len(project.ask("status")["troubles"]) == 1, "one trouble to be left")
+    wait_for(lambda: len(project.ask("status")["troubles"]) == 1, "one health error to be left")
     assert "alerts to kept" in project.ask("status")["troubles"][0]

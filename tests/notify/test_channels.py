@@ -16,21 +16,23 @@ import psutil
 import pytest
 from aiosmtpd.smtp import AuthResult
 
-from ngnd.core.channels import Mail, find_channel, parse_channel
 from ngnd.core.problem import InvalidError
-from ngnd.notify.alert import Writer
-from ngnd.notify.senders import FinalError, UndeliveredError, deliver
+from ngnd.notify.alert import AlertFactory
+from ngnd.notify.channels import find_channel, parse_channel
+from ngnd.notify.channels.base import DeliveryContext
+from ngnd.notify.channels.mail import MailChannel
+from ngnd.notify.errors import DeliveryError, PermanentDeliveryError
 from tests.support import need, wait_for
 
-WRITER = Writer("web-1", "/srv/my project")
+ALERTS = AlertFactory("web-1", "/srv/my project")
 
 
 def alert(task="backup", output="disk full"):
-    return WRITER.alert("failure", f"{task} failed", "exit 1", task=task, run_id=7, output=output)
+    return ALERTS.create("failure", f"{task} failed", "exit 1", task=task, run_id=7, output=output)
 
 
-def send(what=None, service=False, **raw):
-    deliver(parse_channel("ops", raw), what or alert(), service=service)
+def send(given=None, service=False, **raw):
+    parse_channel("ops", raw).deliver(given or alert(), DeliveryContext(is_service=service))
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,7 @@ def send(what=None, service=False, **raw):
         ({"webhook": "http://h/hunter2 x"}, "not a URL"),
         ({"webhook": "http://h", "headers": {"A": "hunter2\r\nB: c"}}, "one line"),
         ({"webhook": "http://h", "format": "xml"}, "json, slack"),
+        ({"webhook": "http://h", "format": ["json"]}, "json, slack"),
         ({"command": "true", "timeout": "30"}, "no unit"),
         ({"command": None}, "needs text"),
     ],
@@ -63,7 +66,7 @@ def test_bad_channels(raw, message):
 
 
 def test_names_and_defaults():
-    assert find_channel("mailto:root", {}) == Mail(("root",))
+    assert find_channel("mailto:root", {}) == MailChannel(("root",))
     with pytest.raises(InvalidError, match="write mailto:a@b"):
         find_channel("a@b", {})
     assert parse_channel("c", {"webhook": "https://hooks.slack.com/x"}).format == "slack"
@@ -96,7 +99,7 @@ def test_a_key_cannot_add_a_header(mailbox, task):
 
 
 def test_one_bad_recipient_is_named_and_the_others_get_it_once(mailbox):
-    with pytest.raises(FinalError, match=r"nobody@x \(550 no such user\)"):
+    with pytest.raises(PermanentDeliveryError, match=r"nobody@x \(550 no such user\)"):
         send(mail=["a@x", "nobody@x"], smtp=mailbox.up().url)
     assert mailbox.recipients == [["a@x"]]
 
@@ -122,13 +125,13 @@ def test_a_login_goes_only_over_verified_tls(mailbox, tmp_path, monkeypatch, pas
     channel = parse_channel("c", {"mail": "a@x", "smtp": url, "password_file": str(secret)})
     channel = replace(channel, smtp=replace(channel.smtp, security="starttls"))
     secret.write_text("wrong")
-    with pytest.raises(UndeliveredError, match="certificate verify failed"):
-        deliver(channel, alert(), service=False)
+    with pytest.raises(DeliveryError, match="certificate verify failed"):
+        channel.deliver(alert(), DeliveryContext(is_service=False))
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
-    with pytest.raises(UndeliveredError, match="refused the login"):
-        deliver(channel, alert(), service=False)
+    with pytest.raises(DeliveryError, match="refused the login"):
+        channel.deliver(alert(), DeliveryContext(is_service=False))
     secret.write_text(f"\ufeff{password}\r\n")
-    deliver(channel, alert(), service=False)
+    channel.deliver(alert(), DeliveryContext(is_service=False))
     assert mailbox.events == ["failure"]
 
 
@@ -139,9 +142,9 @@ def test_a_mail_over_the_servers_size_goes_without_its_output(mailbox):
 
 
 def test_a_failure_names_the_server_and_quotes_its_reason(mailbox):
-    with pytest.raises(UndeliveredError, match=f"127.0.0.1:{mailbox.port}: Connection refused"):
+    with pytest.raises(DeliveryError, match=f"127.0.0.1:{mailbox.port}: Connection refused"):
         send(mail="a@x", smtp=mailbox.url)
-    with pytest.raises(UndeliveredError, match=r"530 .*Authentication required"):
+    with pytest.raises(DeliveryError, match=r"530 .*Authentication required"):
         send(mail="a@x", smtp=mailbox.up(auth_required=True).url)
 
 
@@ -185,17 +188,17 @@ def use_proxy(monkeypatch):
 
 
 @pytest.mark.parametrize("proxied", [False, True])
-def test_a_server_or_proxy_that_drips_its_answer_is_given_up_on(use_proxy, proxied):
-    def drip(listener):
-        with listener.accept()[0] as link, contextlib.suppress(OSError):
-            link.sendall(b"HTTP/1.1 200 OK\r\nX: ")
-            while link.send(b"x"):
+def test_a_server_or_proxy_that_answers_a_byte_at_a_time_times_out(use_proxy, proxied):
+    def answer_slowly(listener):
+        with listener.accept()[0] as connection, contextlib.suppress(OSError):
+            connection.sendall(b"HTTP/1.1 200 OK\r\nX: ")
+            while connection.send(b"x"):
                 time.sleep(0.01)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=drip, args=(listener,), daemon=True).start()
+        threading.Thread(target=answer_slowly, args=(listener,), daemon=True).start()
         use_proxy(url := f"http://127.0.0.1:{listener.getsockname()[1]}")
-        with pytest.raises(UndeliveredError, match="within 1s"):
+        with pytest.raises(DeliveryError, match="within 1s"):
             send(webhook=url.replace("http", "https") if proxied else url, timeout="1s")
 
 
@@ -204,13 +207,13 @@ def test_a_server_or_proxy_that_drips_its_answer_is_given_up_on(use_proxy, proxi
 )
 def test_a_proxy_that_cannot_be_used_says_why(web, use_proxy, scheme, message):
     use_proxy(f"{scheme}://me:hunter2@127.0.0.1:{web.up().port}")
-    with pytest.raises(UndeliveredError, match=message):
+    with pytest.raises(DeliveryError, match=message):
         send(webhook=f"https://127.0.0.1:{web.port}")
 
 
 def test_a_redirect_is_not_followed(web):
     web.up().answer = lambda call: 307
-    with pytest.raises(UndeliveredError, match="answered 307"):
+    with pytest.raises(DeliveryError, match="answered 307"):
         send(webhook=web.url)
     assert web.tries == 1
 
@@ -231,15 +234,15 @@ def test_a_command_gets_text_as_text_and_a_clean_environment(tmp_path, monkeypat
 
 def test_the_service_does_not_run_a_command_as_root(monkeypatch):
     need(os.geteuid() == 0, "only root can change user")
-    monkeypatch.setattr("ngnd.notify.senders.SERVICE_USER", "nobody")
+    monkeypatch.setattr("ngnd.notify.channels.command.SERVICE_USER", "nobody")
     send(service=True, command='[ "$(id -u):$(id -G):$USER" = 65534:65534:nobody ]')
     send(service=True, command='[ "$(id -u)" = 0 ]', user="root")
-    with pytest.raises(UndeliveredError, match="no user"):
+    with pytest.raises(DeliveryError, match="no user"):
         send(command="true", user="no-such-user")
 
 
 def test_a_command_that_hangs_is_killed_with_its_children(tmp_path):
-    with pytest.raises(UndeliveredError, match="timed out"):
+    with pytest.raises(DeliveryError, match="timed out"):
         send(command=f"sleep 600 & echo $! > {tmp_path}/pid; wait", timeout="2s")
     pid = int((tmp_path / "pid").read_text())
 

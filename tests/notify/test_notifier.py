@@ -1,4 +1,4 @@
-"""The notifier, told of runs as the engine tells it."""
+"""The notifier, given events as the engine gives them."""
 
 import itertools
 import os
@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from ngnd.core.channels import parse_channel
 from ngnd.core.definitions.fields import parse_defaults
 from ngnd.core.events import EventListener
 from ngnd.core.locations import project
@@ -22,15 +21,18 @@ from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import FileTarget, Notify, Origin, Task
 from ngnd.core.triggers.manual import ManualTrigger
-from ngnd.notify import clerk, outbox, post, watch
+from ngnd.notify import dispatcher, outbox, rules, worker
+from ngnd.notify.channels import parse_channel
 from ngnd.notify.notifier import Notifier
 from ngnd.system import clock
 from tests.support import wait_for
 
-HOUR = 3_600_000
+HOUR_MS = 3_600_000
 
 
-class Scheduler:
+class NotifierDriver:
+    """Drives a notifier whose channels `ops` and `other` post to `web`."""
+
     def __init__(self, root, web):
         self.web, self.tasks, self.task_states, self.ids = web, {}, {}, itertools.count(1)
         channels = {
@@ -69,8 +71,8 @@ class Scheduler:
         for task in self.tasks.values():
             self.notifier.defined(task)
 
-    def heard(self):
-        """All events for `ops`: a last alert marks the end of its lane."""
+    def delivered_events(self):
+        """All events for `ops`: a last alert marks the end of its queue."""
         key = f"end-{next(self.ids)}"
         self.define(key)
         self.end("failure", key)
@@ -81,16 +83,16 @@ class Scheduler:
 
 @pytest.fixture
 def scheduler(tmp_path, web, caplog, monkeypatch):
-    monkeypatch.setattr("ngnd.notify.clerk._FAREWELL", 9000)  # or a busy machine sees repeats
-    made = Scheduler(tmp_path, web)
+    monkeypatch.setattr("ngnd.notify.worker._STOP_TIMEOUT_MS", 9000)  # or load causes repeats
+    made = NotifierDriver(tmp_path, web)
     yield made
     made.notifier.close()
-    said = [record.getMessage() for record in caplog.get_records("call")]
-    assert not [line for line in said if "hunter2" in line or "could not be made" in line]
+    logged = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [line for line in logged if "hunter2" in line or "could not be made" in line]
 
 
-def test_it_has_every_method_of_a_listener():
-    assert {name for name in vars(EventListener) if not name.startswith("_")} <= set(vars(Notifier))
+def test_it_is_a_listener():
+    assert issubclass(Notifier, EventListener)
 
 
 def test_it_costs_nothing_until_it_is_used(tmp_path):
@@ -100,9 +102,9 @@ def test_it_costs_nothing_until_it_is_used(tmp_path):
         from ngnd.core.locations import project
         notifier = Notifier(Settings(locations=project({str(tmp_path)!r}), db_path=""), "h")
         notifier.defined(Task(key="a", timing=None, target=None))
-        notifier.problems([Problem("f", 1, None, "bad")])
+        notifier.problems_changed([Problem("f", 1, None, "bad")])
         notifier.undefined("a")
-        print(threading.active_count(), {{"ssl", "ngnd.notify.clerk"}} & set(sys.modules))
+        print(threading.active_count(), {{"ssl", "ngnd.notify.worker"}} & set(sys.modules))
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 set()\n"
     assert not list(tmp_path.iterdir())
@@ -127,7 +129,7 @@ def test_one_alert_and_one_recovery_for_each_streak(scheduler, web, seed):
         if rng.random() < 0.1:
             scheduler.restart()
             scheduler.notifier.ended(*scheduler.last)
-    assert scheduler.heard() == expected != []
+    assert scheduler.delivered_events() == expected != []
 
 
 def test_output_is_sent_whole_and_once(scheduler, web):
@@ -142,7 +144,7 @@ def test_output_is_sent_whole_and_once(scheduler, web):
     scheduler.define("quiet", recovery=False)
     scheduler.end("failure", "quiet", output=lines)
     scheduler.end("success", "quiet", output=lines)
-    assert scheduler.heard() == ["output", "failure", "failure"]
+    assert scheduler.delivered_events() == ["output", "failure", "failure"]
     assert [len(alert["output"].split()) for alert in web.alerts[:3]] == [100, 100, 20]
 
 
@@ -151,11 +153,11 @@ def test_a_retry_that_never_came_reports_the_attempt_before(scheduler, web):
     scheduler.define()
     scheduler.end("failure", output="the cause", retried=True)
     scheduler.end("failure", attempt=2, retry_of=1, started_at=None)
-    assert scheduler.heard() == ["failure"]
+    assert scheduler.delivered_events() == ["failure"]
     assert (web.alerts[0]["run_id"], web.alerts[0]["output"]) == (1, "the cause")
 
 
-def test_a_spell_of_overruns_alerts_once(scheduler, web):
+def test_a_series_of_overruns_alerts_once(scheduler, web):
     web.up()
     scheduler.define(overrun=True)
     for late in (True, True, True, False, True):
@@ -165,15 +167,17 @@ def test_a_spell_of_overruns_alerts_once(scheduler, web):
         scheduler.notifier.ended(
             scheduler.tasks["job"], run, Outcome(status="success"), TaskState()
         )
-    assert scheduler.heard() == ["overrun", "overrun"]
+    assert scheduler.delivered_events() == ["overrun", "overrun"]
 
 
-class Clocks:
+class FakeOutboxClocks:
+    """Replaces the uptime, wall clock and boot id that the outbox reads."""
+
     def __init__(self, monkeypatch):
         self.up, self.wall, self.boot = 0, 10**12, "first"
-        real = outbox._uptime
-        monkeypatch.setattr(outbox, "_uptime", lambda: real() + self.up)
-        monkeypatch.setattr(outbox, "_wall", lambda: self.wall)
+        real = outbox._uptime_ms
+        monkeypatch.setattr(outbox, "_uptime_ms", lambda: real() + self.up)
+        monkeypatch.setattr(outbox, "_wall_ms", lambda: self.wall)
         monkeypatch.setattr(outbox, "boot_id", lambda: self.boot)
 
     def move(self, up=0, wall=0, boot=None):
@@ -182,45 +186,45 @@ class Clocks:
 
 def test_stale_counts_time_that_passed_and_no_other(scheduler, web, monkeypatch):
     web.up()
-    clocks = Clocks(monkeypatch)
-    scheduler.define(stale=26 * HOUR)
+    clocks = FakeOutboxClocks(monkeypatch)
+    scheduler.define(stale=26 * HOUR_MS)
     steps = [
-        {"wall": 87_600 * HOUR},
-        {"up": 10 * HOUR, "wall": -90_000 * HOUR},
-        {"up": -10 * HOUR, "wall": 10 * HOUR, "boot": "second"},
-        {"wall": -500 * HOUR, "boot": "third"},
-        {"up": 5 * HOUR},
+        {"wall": 87_600 * HOUR_MS},
+        {"up": 10 * HOUR_MS, "wall": -90_000 * HOUR_MS},
+        {"up": -10 * HOUR_MS, "wall": 10 * HOUR_MS, "boot": "second"},
+        {"wall": -500 * HOUR_MS, "boot": "third"},
+        {"up": 5 * HOUR_MS},
     ]
     for step in steps:
         scheduler.restart(lambda step=step: clocks.move(**step))
-        assert scheduler.heard() == []
-    scheduler.restart(lambda: clocks.move(up=2 * HOUR))
+        assert scheduler.delivered_events() == []
+    scheduler.restart(lambda: clocks.move(up=2 * HOUR_MS))
     wait_for(lambda: "stale" in web.events, "the alert")
     assert "has not succeeded for 1d3h" in web.alerts[-1]["subject"]
-    scheduler.restart(lambda: clocks.move(up=50 * HOUR))
+    scheduler.restart(lambda: clocks.move(up=50 * HOUR_MS))
     scheduler.end("success")
-    assert scheduler.heard() == ["stale", "recovery"]
+    assert scheduler.delivered_events() == ["stale", "recovery"]
 
 
 def test_a_disabled_task_is_not_stale(scheduler, web, monkeypatch):
     web.up()
-    clocks = Clocks(monkeypatch)
-    scheduler.define(stale=HOUR)
+    clocks = FakeOutboxClocks(monkeypatch)
+    scheduler.define(stale=HOUR_MS)
     scheduler.notifier.defined(replace(scheduler.tasks["job"], enabled=False))
-    scheduler.restart(lambda: clocks.move(up=5 * HOUR))
-    assert scheduler.heard() == scheduler.heard() == []
+    scheduler.restart(lambda: clocks.move(up=5 * HOUR_MS))
+    assert scheduler.delivered_events() == scheduler.delivered_events() == []
 
 
 def test_a_fleet_alerts_once(scheduler, web):
     web.up()
     scheduler.define()
-    scheduler.notifier.learned("job", TaskState(failures=1))
+    scheduler.notifier.remote_run_ended("job", TaskState(failures=1))
     scheduler.end("failure")
     scheduler.end("success")
-    assert scheduler.heard() == []
+    assert scheduler.delivered_events() == []
     scheduler.end("failure")
-    scheduler.notifier.learned("job", TaskState(last_success_at=clock.now() + 1000))
-    assert scheduler.heard() == ["failure", "recovery"]
+    scheduler.notifier.remote_run_ended("job", TaskState(last_success_at=clock.now() + 1000))
+    assert scheduler.delivered_events() == ["failure", "recovery"]
 
 
 def test_problems_alert_once_and_go_to_their_tasks_channels(scheduler, web):
@@ -228,30 +232,30 @@ def test_problems_alert_once_and_go_to_their_tasks_channels(scheduler, web):
     scheduler.define()
     typo = Problem("job.yaml", 2, "timeout", "has no unit", "job")
     source = Problem("job.yaml", None, None, "cannot be read", SOURCE_KEY)
-    scheduler.notifier.problems([typo])
-    scheduler.notifier.problems([typo._replace(line=3), source])
+    scheduler.notifier.problems_changed([typo])
+    scheduler.notifier.problems_changed([typo._replace(line=3), source])
     scheduler.restart()
-    scheduler.notifier.problems([typo])  # a remote source has not been tried yet
-    scheduler.notifier.problems([typo, source])
-    assert scheduler.heard() == ["rejected", "rejected"]
+    scheduler.notifier.problems_changed([typo])  # a remote source has not been tried yet
+    scheduler.notifier.problems_changed([typo, source])
+    assert scheduler.delivered_events() == ["rejected", "rejected"]
     assert web.alerts[0]["why"] == "job.yaml:2: timeout: has no unit"
-    scheduler.notifier.problems([source])
-    scheduler.notifier.problems([typo, source])
-    assert scheduler.heard() == ["rejected"] * 3
+    scheduler.notifier.problems_changed([source])
+    scheduler.notifier.problems_changed([typo, source])
+    assert scheduler.delivered_events() == ["rejected"] * 3
     assert {call.path for call in web.calls} == {"/ops/hunter2"}
 
 
 def test_what_belongs_to_no_task_goes_to_the_default_channels(scheduler, web):
     web.up()
     many = [Problem(f"{number}.yaml", 1, None, "bad") for number in range(5000)]
-    scheduler.notifier.problems(many)
+    scheduler.notifier.problems_changed(many)
     wait_for(lambda: len(web.calls) == 2, "an alert on each channel")
     assert "5000 definitions were rejected" in web.alerts[0]["subject"]
     defaults = parse_defaults({"notify": {"to": "ops"}}, "ngn.yaml")
     scheduler.notifier.configure(replace(scheduler.settings, defaults=defaults))
     for health_error in ("disk full", "still full", None, None):
-        scheduler.notifier.health_error(health_error)
-    assert scheduler.heard() == ["rejected", "rejected", "history", "recovery"]
+        scheduler.notifier.health_changed("history", health_error)
+    assert scheduler.delivered_events() == ["rejected", "rejected", "history", "recovery"]
 
 
 def test_a_hung_channel_holds_up_no_other(scheduler, web):
@@ -260,7 +264,7 @@ def test_a_hung_channel_holds_up_no_other(scheduler, web):
     scheduler.define(to=("other", "ops"))
     scheduler.end("failure")
     scheduler.end("success")
-    assert scheduler.heard() == ["failure", "recovery"]
+    assert scheduler.delivered_events() == ["failure", "recovery"]
     release.set()
     wait_for(lambda: web.events[3:] == ["failure", "recovery"], "the slow channel")
 
@@ -269,55 +273,57 @@ def test_an_alert_that_is_always_declined_holds_up_no_other_task(scheduler, web)
     web.up().answer = lambda call: 403 if "poison" in call.body else 200
     scheduler.define("poison")
     scheduler.end("failure", "poison")
-    assert scheduler.heard() == []
+    assert scheduler.delivered_events() == []
 
 
 def test_past_the_limit_old_output_goes_first(scheduler, web, monkeypatch):
-    monkeypatch.setattr(post, "MAX_LETTERS", 4)
+    monkeypatch.setattr(dispatcher, "MAX_QUEUED_ALERTS", 4)
     scheduler.define(output=True)
     for status, output in [("success", "a"), ("failure", "b"), *(("failure", x) for x in "cdefg")]:
         scheduler.end(status, output=output)
     wait_for(
-        lambda: "4 waiting, 3 dropped" in str(scheduler.notifier.health_errors()), "the trouble"
+        lambda: "4 waiting, 3 dropped" in str(scheduler.notifier.health_errors()),
+        "the health error",
     )
     web.up()
     scheduler.notifier.configure(scheduler.settings)
     wait_for(lambda: [alert["output"] for alert in web.alerts] == list("abfg"), "what was kept")
-    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the health error to clear")
 
 
 def test_removing_a_channel_discards_its_alerts_once_no_task_names_it(scheduler, web):
     scheduler.define()
-    scheduler.notifier.problems([])
+    scheduler.notifier.problems_changed([])
     scheduler.end("failure")
     settings = replace(scheduler.settings, channels={})
     scheduler.notifier.configure(settings)
     wait_for(
-        lambda: "not among the channels" in str(scheduler.notifier.health_errors()), "the trouble"
+        lambda: "not among the channels" in str(scheduler.notifier.health_errors()),
+        "the health error",
     )
     scheduler.define(to=())
     scheduler.notifier.configure(settings)
-    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the health error to clear")
 
 
 def test_it_works_from_memory_while_it_cannot_write(scheduler, web):
     web.up()
     scheduler.define()
-    assert scheduler.heard() == []
+    assert scheduler.delivered_events() == []
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
     try:
         scheduler.end("failure")
         scheduler.end("failure")
-        heard = scheduler.heard()
+        delivered_events = scheduler.delivered_events()
         health_errors = scheduler.notifier.health_errors()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert heard == ["failure"]
+    assert delivered_events == ["failure"]
     assert "in memory only" in health_errors[0]
     scheduler.restart()
     scheduler.end("success")
-    assert scheduler.heard() == ["failure", "recovery"]
+    assert scheduler.delivered_events() == ["failure", "recovery"]
 
 
 def test_the_outbox_is_private_and_a_damaged_one_is_set_aside(scheduler, web):
@@ -326,15 +332,15 @@ def test_the_outbox_is_private_and_a_damaged_one_is_set_aside(scheduler, web):
     scheduler.define()
     scheduler.restart(lambda: (state / "alerts.sqlite").write_bytes(b"rubbish" * 999))
     scheduler.end("failure")
-    assert scheduler.heard() == ["failure"]
+    assert scheduler.delivered_events() == ["failure"]
     assert (state / "alerts.sqlite.damaged").exists()
     assert {file.stat().st_mode & 0o777 for file in state.iterdir()} == {0o600}
 
 
 def test_it_does_not_wake_while_idle(scheduler, web):
     web.up()
-    scheduler.define(stale=HOUR)
-    scheduler.heard()
+    scheduler.define(stale=HOUR_MS)
+    scheduler.delivered_events()
     status = Path(f"/proc/{os.getpid()}/task/{scheduler.notifier._thread.native_id}/status")
 
     def slept_through():
@@ -342,7 +348,7 @@ def test_it_does_not_wake_while_idle(scheduler, web):
         time.sleep(1.2)
         return before == status.read_text().partition("voluntary")[2]
 
-    wait_for(slept_through, "a quiet spell")
+    wait_for(slept_through, "a quiet period")
 
 
 def test_pings(scheduler, web):
@@ -361,42 +367,45 @@ def test_pings(scheduler, web):
     assert web.calls[1].body == "job on web-1, run 2: exit code 3\n"
 
 
-def test_a_crowd_of_pings_all_arrive_and_a_wrong_url_is_a_trouble(scheduler, web):
+def test_a_burst_of_pings_all_arrive_and_a_wrong_url_is_a_health_error(scheduler, web):
     web.up().answer = lambda call: 404 if call.path.startswith("/0/") else 200
     for number in range(100):
         scheduler.define(f"t{number}", to=(), ping=f"{web.url}/{number}/hunter2")
         scheduler.end("success", f"t{number}")
     wait_for(lambda: len(web.calls) == 99, "the pings")
-    health_errors = wait_for(scheduler.notifier.health_errors, "the trouble")
+    health_errors = wait_for(scheduler.notifier.health_errors, "the health error")
     assert health_errors == ["pings for t0 are not getting through: the server answered 404"]
     scheduler.notifier.undefined("t0")
-    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the health error to clear")
 
 
-def test_an_old_success_heard_again_after_a_restart_is_no_news(scheduler, web, monkeypatch):
+def test_an_old_success_reported_again_after_a_restart_is_ignored(scheduler, web, monkeypatch):
     web.up()
-    clocks, elsewhere = Clocks(monkeypatch), TaskState(last_success_at=clock.now() + 60_000)
-    scheduler.define(stale=3 * HOUR)
-    scheduler.notifier.learned("job", elsewhere)
+    clocks, elsewhere = (
+        FakeOutboxClocks(monkeypatch),
+        TaskState(last_success_at=clock.now() + 60_000),
+    )
+    scheduler.define(stale=3 * HOUR_MS)
+    scheduler.notifier.remote_run_ended("job", elsewhere)
     for expected in ([], ["stale"], ["stale"]):
-        scheduler.restart(lambda: clocks.move(up=2 * HOUR))
-        scheduler.notifier.learned("job", elsewhere)
-        scheduler.heard()
-        assert scheduler.heard() == expected
-    scheduler.notifier.learned("job", TaskState(last_success_at=clock.now() + 61_000))
-    assert scheduler.heard() == ["stale", "recovery"]
+        scheduler.restart(lambda: clocks.move(up=2 * HOUR_MS))
+        scheduler.notifier.remote_run_ended("job", elsewhere)
+        scheduler.delivered_events()
+        assert scheduler.delivered_events() == expected
+    scheduler.notifier.remote_run_ended("job", TaskState(last_success_at=clock.now() + 61_000))
+    assert scheduler.delivered_events() == ["stale", "recovery"]
 
 
-def test_a_coordinator_that_is_out_alerts_once(scheduler, web):
+def test_a_coordinator_that_is_down_alerts_once(scheduler, web):
     web.up()
     scheduler.settings = replace(
         scheduler.settings, channels={"ops": scheduler.settings.channels["ops"]}
     )
     scheduler.restart()
     for text in (None, "refused", "refused", None):
-        scheduler.notifier.health_error(text, "coordinator")
-        scheduler.notifier.health_error(None)
-    assert scheduler.heard() == ["coordinator", "recovery"]
+        scheduler.notifier.health_changed("coordinator", text)
+        scheduler.notifier.health_changed("history", None)
+    assert scheduler.delivered_events() == ["coordinator", "recovery"]
 
 
 def test_refused_content_is_cut_down_and_at_last_dropped(scheduler, web):
@@ -407,7 +416,7 @@ def test_refused_content_is_cut_down_and_at_last_dropped(scheduler, web):
         scheduler.define(key)
         scheduler.end("failure", key, output="poison", detail="poison")
         scheduler.end("success", key)
-    assert scheduler.heard() == ["failure", "recovery", "recovery"]
+    assert scheduler.delivered_events() == ["failure", "recovery", "recovery"]
     assert scheduler.notifier.health_errors() == [
         "alerts to ops were refused for their content: the server answered 400 (1 dropped)"
     ]
@@ -422,27 +431,28 @@ def test_a_greylisted_recipient_is_tried_again_alone(scheduler, mailbox):
     scheduler.end("failure")
     scheduler.end("success")
     health_error = "b@x (451 try again later) (2 waiting)"
-    wait_for(lambda: health_error in str(scheduler.notifier.health_errors()), "the trouble")
+    wait_for(lambda: health_error in str(scheduler.notifier.health_errors()), "the health error")
     scheduler.notifier.configure(scheduler.settings)  # a reload must not discard them
-    scheduler.notifier.problems([])
+    scheduler.notifier.problems_changed([])
     scheduler.restart(mailbox.greylist.clear)
     wait_for(lambda: len(mailbox.messages) == 4, "the mail")
     assert mailbox.recipients == [["a@x"], ["a@x"], ["b@x"], ["b@x"]]
     assert mailbox.events == ["failure", "recovery"] * 2
 
 
-@pytest.mark.parametrize("part", [(clerk.Clerk, "__init__"), (watch.TaskWatch, "check")])
-def test_a_fault_in_the_thread_is_a_trouble_and_loses_nothing(tmp_path, web, monkeypatch, part):
-    monkeypatch.setattr("ngnd.notify.notifier._RESTART", 0.05)
-    scheduler = Scheduler(tmp_path, web.up())
+@pytest.mark.parametrize("part", [(worker.AlertWorker, "__init__"), (rules.TaskRules, "check")])
+def test_an_error_in_the_thread_is_reported_and_loses_nothing(tmp_path, web, monkeypatch, part):
+    monkeypatch.setattr("ngnd.notify.notifier._RESTART_DELAY_S", 0.05)
+    scheduler = NotifierDriver(tmp_path, web.up())
     with monkeypatch.context() as patch:
         patch.setattr(*part, lambda *args: 1 / 0)
         scheduler.define()
         scheduler.end("failure")
         wait_for(
-            lambda: "ZeroDivisionError" in str(scheduler.notifier.health_errors()), "the trouble"
+            lambda: "ZeroDivisionError" in str(scheduler.notifier.health_errors()),
+            "the health error",
         )
-    assert scheduler.heard() == ["failure"]
+    assert scheduler.delivered_events() == ["failure"]
     scheduler.notifier.configure(scheduler.settings)
-    wait_for(lambda: not scheduler.notifier.health_errors(), "the trouble to clear")
+    wait_for(lambda: not scheduler.notifier.health_errors(), "the health error to clear")
     scheduler.notifier.close()

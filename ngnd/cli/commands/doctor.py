@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple
 from ngnd.cli import crontabs
 from ngnd.cli.table import wrap
 from ngnd.cli.terminal import add_json_flag, paint, print_json
-from ngnd.core.channels import MAILTO, Mail, Webhook
+from ngnd.core.channels import MAILTO
 from ngnd.core.definitions.redaction import without_passwords
 from ngnd.core.importers.crontab import CrontabJob
 from ngnd.core.importers.crontab_tasks import also_run_by_cron
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.executor.host import HostCapabilities, probe_host
+from ngnd.notify.channels.mail import MailChannel
 from ngnd.sources.check import check
 from ngnd.sources.locate import locate
 from ngnd.sources.settings_file import load_settings
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         *_check_enforcement(settings, host, tasks),
         _check_sandbox(host, needed=any(task.sandbox for task in tasks)),
         *_check_settings_mode(settings),
-        *_check_mail(settings, tasks),
+        *_check_channels(settings, tasks),
         *_check_clock(),
         *_check_cron(duplicates),
     ]
@@ -147,27 +148,23 @@ def _check_settings_mode(settings: Settings) -> Iterator[Finding]:
     urls = [settings.coordinator or "", *(source.location for source in settings.sources)]
     has_secret = any(without_passwords(url) != url for url in urls)
     has_secret |= any(source.headers for source in settings.sources)
-    has_secret |= any(
-        isinstance(channel, Webhook)
-        or (isinstance(channel, Mail) and channel.smtp and channel.smtp.password)
-        for channel in settings.channels.values()
-    )
+    has_secret |= any(channel.has_secret() for channel in settings.channels.values())
     if has_secret and os.stat(path).st_mode & 0o004:
         detail = "anyone can read the passwords, webhooks or headers in them"
         yield Finding("settings", "limited", detail, f"chmod o-r {path}")
 
 
-def _check_mail(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
+def _check_channels(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
     channels = list(settings.channels.values())
     if any(to.startswith(MAILTO) for task in tasks if task.notify for to in task.notify.to):
-        channels.append(Mail(()))
-    programs = {
-        channel.sendmail for channel in channels if isinstance(channel, Mail) and not channel.smtp
+        channels.append(MailChannel(()))
+    missing = {
+        (channel.kind, requirement)
+        for channel in channels
+        if (requirement := channel.missing_requirement())
     }
-    for program in sorted(programs):
-        if not os.access(program, os.X_OK):
-            fix = "apt install default-mta, or use a mail channel with `smtp`"
-            yield Finding("mail", "fault", f"alerts need {program}, which is missing", fix)
+    for kind, requirement in sorted(missing):
+        yield Finding(kind, "fault", requirement.message, requirement.fix)
 
 
 def _check_clock() -> Iterator[Finding]:

@@ -8,10 +8,11 @@ import os
 from ngnd.cli import scheduler
 from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import clean
-from ngnd.core.channels import find_channel
 from ngnd.core.problem import RefusedError
-from ngnd.notify.alert import Writer
-from ngnd.notify.senders import UndeliveredError, deliver
+from ngnd.notify.alert import AlertFactory
+from ngnd.notify.channels import find_channel
+from ngnd.notify.channels.base import DeliveryContext
+from ngnd.notify.errors import DeliveryError
 from ngnd.sources.settings_file import load_settings
 
 
@@ -24,12 +25,12 @@ def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
     locations = context.locations
     channel = find_channel(args.channel, load_settings(locations).channels)
-    alert = Writer(os.uname().nodename, locations.root).alert(
+    alert = AlertFactory(os.uname().nodename, locations.root).create(
         "test", "a trial alert", "someone ran ngn notify-test; nothing is wrong"
     )
     try:
-        deliver(channel, alert, service=locations.root is None, talk=True)
-    except UndeliveredError as error:
+        channel.deliver(alert, DeliveryContext(is_service=locations.root is None, show_output=True))
+    except DeliveryError as error:
         raise RefusedError(f"cannot deliver to {args.channel}: {error}") from None
     print(clean(f"{args.channel} accepted the alert"))
     scheduler.warn_if_settings_not_reloaded(context)

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ngnd.core.channels import MAILTO, find_channel
+from ngnd.core.channels import MAILTO, check_channel_name
 from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.definitions.fields import build_task
 from ngnd.core.importers.crontab import CrontabJob
@@ -120,7 +120,7 @@ def _recipients(job: CrontabJob, host: CronHost) -> list[str]:
     written = job.variables.get("MAILTO", job.user if host.mailer else "")
     names = [MAILTO + address for address in written.replace(",", " ").split()]
     for name in names:
-        find_channel(name, {})
+        check_channel_name(name, {})
     return names
 
 

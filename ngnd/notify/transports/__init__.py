@@ -1,0 +1,1 @@
+"""What channels and pings send with: HTTP, SMTP or a program. Every call blocks."""
