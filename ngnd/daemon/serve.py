@@ -10,6 +10,7 @@ import os
 import resource
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -72,8 +73,6 @@ def serve(
 
 
 def _with_temporary_state(settings: Settings, cleanup: contextlib.ExitStack) -> Settings:
-    import tempfile  # the service never needs it, and it adds to memory at rest
-
     folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ngn-"))
     return replace(settings, locations=settings.locations._replace(state=folder, runtime=folder))
 

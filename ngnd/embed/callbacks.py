@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import logging
 from collections.abc import Callable, Coroutine
@@ -23,17 +24,22 @@ log = logging.getLogger("ngnd")
 
 
 class BackgroundTasks:
-    """The asyncio tasks that a schedule has started on the program's loop, and their threads."""
+    """The asyncio tasks that a schedule has started on the program's loop, and their threads.
+
+    Each task sees the context variables of the code that started the schedule, even if another
+    thread asked for it.
+    """
 
     def __init__(self) -> None:
         self.threads = ThreadPool("ngnd-hook")
+        self._context = contextvars.copy_context()
         self._to_finish: set[asyncio.Task[Any]] = set()
         self._to_cancel: set[asyncio.Task[Any]] = set()
 
     def start(
         self, coroutine: Coroutine[Any, Any, Any], *, finish_on_stop: bool = True
     ) -> asyncio.Task[Any]:
-        task = asyncio.create_task(coroutine)
+        task = asyncio.create_task(coroutine, context=self._context.copy())
         group = self._to_finish if finish_on_stop else self._to_cancel
         group.add(task)
         task.add_done_callback(group.discard)

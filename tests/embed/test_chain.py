@@ -128,7 +128,7 @@ async def test_the_schedules_tokens_are_shared_and_a_handlers_are_fresh():
     )
     handler = Registry("job", {"link": object}, lambda ctx: (ctx.pool, ctx.link))
     async with chain.registry(handler).hook(app.notify)():
-        first, second = (await app.told()).raw, (await app.told(count=2)).raw
+        first, second = (await app.wait_for_event()).raw, (await app.wait_for_event(count=2)).raw
     assert first[0] is second[0] is seen[0] and first[1] is not second[1]
 
 
@@ -146,7 +146,7 @@ async def test_starting_twice_fires_once_and_two_instances_fire_twice():
     one, two = app.chain(), app.chain()
     await asyncio.gather(one.start(), one.start())
     await one.start()
-    await app.told(count=3)
+    await app.wait_for_event(count=3)
     assert len({event.scheduled_for for event in app.events}) == len(app.events)
     async with two:
         await until(lambda: len({event.scheduled_for for event in app.events}) < len(app.events))
@@ -175,7 +175,7 @@ async def test_stop_waits_for_runs_in_flight_and_their_hooks_and_leaves_nothing(
     assert [event.ok for event in app.events] == [True]
     await until(lambda: asyncio.all_tasks() == before)
     async with schedule:  # and it can start again
-        await app.told(count=2)
+        await app.wait_for_event(count=2)
 
 
 @on_a_loop
@@ -200,8 +200,8 @@ async def test_status():
         [],
     )
     async with schedule:
-        await app.told("bad", 2)
-        await app.told("good", 2)
+        await app.wait_for_event("bad", 2)
+        await app.wait_for_event("good", 2)
         status, (good, bad, off) = schedule.status(), tasks(schedule).values()
     assert status.running and status.last_sync_ok and status.last_sync_at <= datetime.now(UTC)
     assert good.last_ok and good.runs >= 2 and not good.failures and good.next_at > good.last_run_at
@@ -240,7 +240,7 @@ async def test_expressions_are_read_in_utc_whatever_the_hosts_zone(expression, f
 async def test_a_coarse_tick_makes_fires_late():
     app = App(row(every="150ms"), job=lambda: None)
     async with app.chain.tick("500ms")() as schedule:
-        await app.told(count=3)
+        await app.wait_for_event(count=3)
         assert tasks(schedule)["job"].skips
     for event in app.events:
         assert event.started_at.timestamp() >= -(-event.scheduled_for.timestamp() // 0.5) * 0.5

@@ -32,7 +32,7 @@ async def answer():
 async def test_what_a_handler_returns_is_the_events_raw(handler):
     app = App(job=handler)
     async with app.chain():
-        event = await app.told()
+        event = await app.wait_for_event()
     assert (event.ok, event.raw, event.attempt, event.reason, event.detail) == (
         True,
         42,
@@ -56,7 +56,7 @@ async def leave():
 async def test_what_a_handler_raises_fails_only_its_run(handler, kind):
     app = App(job=handler)
     async with app.chain():
-        event = await app.told(count=2)
+        event = await app.wait_for_event(count=2)
     assert event.reason == "throw" and isinstance(event.raw, kind) and kind.__name__ in event.detail
 
 
@@ -67,31 +67,31 @@ async def test_a_failure_that_nobody_listens_for_is_logged(caplog):
 
 
 @on_a_loop
-async def test_a_key_with_no_handler_is_loud():
+async def test_a_key_with_no_handler_is_reported():
     app, missing = App(row("nightly", target={"type": "handler", "key": "gone"})), []
     async with app.chain.retry(2).not_found(lambda key, task: missing.append((key, task.key)))():
-        event = await app.told("nightly")
+        event = await app.wait_for_event("nightly")
     assert missing[0] == ("gone", "nightly") and app.errors[0] == event
     assert (event.ok, event.attempt) == (False, 1) and '"gone"' in event.detail
 
 
 @on_a_loop
-async def test_on_error_hears_of_each_attempt_and_the_hook_of_the_last():
+async def test_on_error_gets_each_attempt_and_the_hook_gets_the_last():
     app = App(row(every="1s", retry=QUICK_RETRY), row("own", retry=0), job=fail, own=fail)
     async with app.chain.retry(5)():
-        await until(lambda: any(event.attempt == 3 for event in app.of("job")))
-    final = next(event for event in app.of("job") if event.attempt == 3)
+        await until(lambda: any(event.attempt == 3 for event in app.events_of("job")))
+    final = next(event for event in app.events_of("job") if event.attempt == 3)
     same_fire = [
         e
         for e in app.errors + app.events
         if (e.key, e.scheduled_for) == ("job", final.scheduled_for)
     ]
     assert [event.attempt for event in same_fire] == [1, 2, 3, 3]
-    assert {event.attempt for event in app.of("own")} == {1}
+    assert {event.attempt for event in app.events_of("own")} == {1}
 
 
 @on_a_loop
-async def test_retries_back_off_and_stop_calls_off_one_that_waits():
+async def test_retries_back_off_and_stop_cancels_one_that_waits():
     app = App(row(every={"interval": "100ms", "from": "end"}), job=fail)
     async with app.chain.retry(2)():
         first, second = await until(lambda: len(app.errors) == 2 and app.errors)
@@ -111,7 +111,7 @@ async def test_a_timeout_cancels_an_async_handler():
 
     app = App(row(every={"interval": "100ms", "from": "end"}, retry=QUICK_RETRY), job=job)
     async with app.chain.timeout(30)():
-        event = await app.told()
+        event = await app.wait_for_event()
     assert (event.reason, event.attempt) == ("timeout", 3) and len(cancelled) >= 3
 
 
@@ -122,12 +122,12 @@ async def test_a_sync_handler_that_times_out_counts_as_running_until_it_returns(
         row(timeout="50ms"), row("clock"), job=lambda: calls.append(1) or go_on.wait(), clock=answer
     )
     async with app.chain() as schedule:
-        assert (await app.told()).reason == "timeout"
-        await app.time_passes()
+        assert (await app.wait_for_event()).reason == "timeout"
+        await app.wait_for_more_fires()
         job = tasks(schedule)["job"]
         assert job.running and job.skips and len(calls) == 1
         go_on.set()
-        await until(lambda: any(event.ok for event in app.of("job")))
+        await until(lambda: any(event.ok for event in app.events_of("job")))
 
 
 @on_a_loop
@@ -137,15 +137,15 @@ async def test_hung_handlers_do_not_starve_the_others():
     app = App(*hung, row("clock"), hang=lambda: stuck.append(1) or go_on.wait(), clock=lambda: 1)
     async with app.chain():
         await until(lambda: len(stuck) == 80)
-        await app.time_passes()
+        await app.wait_for_more_fires()
         go_on.set()
 
 
 @on_a_loop
-async def test_a_slow_run_is_not_overlapped_and_does_not_drag_its_schedule():
+async def test_a_slow_run_is_not_overlapped_and_does_not_shift_its_schedule():
     app = App(job=lambda: asyncio.sleep(0.25))
     async with app.chain() as schedule:
-        first, second = await app.told(), await app.told(count=2)
+        first, second = await app.wait_for_event(), await app.wait_for_event(count=2)
         assert tasks(schedule)["job"].skips >= 2
     assert second.started_at >= first.started_at + timedelta(milliseconds=first.duration_ms)
     assert second.scheduled_for.microsecond % 100_000 == 0
@@ -160,7 +160,7 @@ async def test_file_targets_give_their_stdout_and_are_killed_as_a_tree(tmp_path)
         row("hangs", every="1s", command=script, timeout="1s"),
     )
     async with app.chain.executor("process")():
-        echo, fails, hangs = [await app.told(key) for key in ("echo", "fails", "hangs")]
+        echo, fails, hangs = [await app.wait_for_event(key) for key in ("echo", "fails", "hangs")]
     assert (echo.ok, echo.raw) == (True, "a  b $x")
     assert (fails.reason, fails.raw, hangs.reason) == ("exit", "out", "timeout")
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
@@ -184,7 +184,7 @@ async def test_api_targets_give_their_body_and_fail_outside_2xx():
             )
         )
         async with app.chain.executor("process")():
-            good, bad = await app.told("to200"), await app.told("to503")
+            good, bad = await app.wait_for_event("to200"), await app.wait_for_event("to503")
         server.shutdown()
     assert (good.ok, good.raw, bad.reason, bad.raw) == (True, "said /200", "status", "said /503")
 
@@ -203,7 +203,7 @@ async def test_combined_hooks_run_side_by_side_and_none_can_harm_another(monkeyp
 
     hook = Hook.combine(Throws, Hook.combine(hangs, lambda event: never.wait()), app.notify)
     async with app.chain.hook(hook)():
-        event = await app.told(count=6)
+        event = await app.wait_for_event(count=6)
     never.set()
     assert "the pager is down" in caplog.text and "hangs failed: TimeoutError" in caplog.text
     await Hook.combine(Throws, app.notify)().notify(event)
@@ -217,7 +217,7 @@ def test_the_logger_hook_keeps_an_event_on_one_line(caplog):
 
 
 @on_a_loop
-async def test_a_coordinator_of_ones_own_has_each_fire_run_once():
+async def test_a_custom_coordinator_lets_each_fire_run_once():
     url = postgres.shared().database()
     postgres.query(
         url, "CREATE TABLE cron_runs (key text, at timestamptz, ok bool, PRIMARY KEY (key, at))"
@@ -235,7 +235,7 @@ async def test_a_coordinator_of_ones_own_has_each_fire_run_once():
     app = App(row(every="250ms"), job=answer)
     chain = app.chain.coordinator(PgCoordinator)
     async with chain(), chain():
-        await app.told(count=4)
+        await app.wait_for_event(count=4)
     ran = sorted(event.scheduled_for for event in app.events if event.ok)
     assert ran == [
         at for (at,) in postgres.query(url, "SELECT at FROM cron_runs WHERE ok ORDER BY 1")
@@ -278,11 +278,11 @@ async def test_instances_share_their_work_through_a_url(tmp_path):
     one, two = (app.chain.coordinator(f"sqlite:{tmp_path}/fleet.db")() for app in apps)
     async with one, two:
         for app in apps:
-            await app.told(count=3)
-        await until(lambda: all(sum(len(app.of(key)) for app in apps) > 1 for key in "pq"))
+            await app.wait_for_event(count=3)
+        await until(lambda: all(sum(len(app.events_of(key)) for app in apps) > 1 for key in "pq"))
     ran = [(e.key, e.scheduled_for) for app in apps for e in app.events if e.key != "each"]
     assert len(ran) == len(set(ran)) and not overlaps
-    assert set.intersection(*({e.scheduled_for for e in app.of("each")} for app in apps))
+    assert set.intersection(*({e.scheduled_for for e in app.events_of("each")} for app in apps))
 
 
 @on_a_loop
@@ -293,7 +293,7 @@ async def test_a_history_is_written_when_asked_for_and_by_one_schedule(tmp_path)
         async with chain():
             with pytest.raises(RefusedError, match="another schedule"):
                 await chain().start()
-            await app.time_passes("job", count)
+            await app.wait_for_more_fires("job", count)
     rows = sqlite3.connect(tmp_path / "runs.sqlite").execute(
         "SELECT status, result, executor FROM task_runs WHERE status != 'skipped'"
     )
@@ -306,6 +306,8 @@ async def test_each_handler_times_out_by_its_own_limit():
     rows = [row(key, timeout=key, **hang) for key in ("10m", "300ms", "50ms")]
     app = App(*rows, hang=lambda: asyncio.sleep(600))
     async with app.chain() as schedule:
-        assert (await app.told("300ms")).duration_ms >= 299
-        assert (await app.told("50ms", 2)).reason == "timeout" and not app.of("10m")
+        assert (await app.wait_for_event("300ms")).duration_ms >= 299
+        assert (await app.wait_for_event("50ms", 2)).reason == "timeout" and not app.events_of(
+            "10m"
+        )
         await schedule.stop(0)

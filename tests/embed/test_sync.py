@@ -1,6 +1,7 @@
 """Reading the source: edits, deletions, and what is not a deletion."""
 
 import asyncio
+import contextvars
 import json
 import sqlite3
 import threading
@@ -25,13 +26,13 @@ def nothing():
 async def test_entries_are_added_updated_and_removed_by_key():
     app = App(row("a"), row("b"), a=nothing, b=nothing, c=nothing)
     async with app.chain() as schedule:
-        await app.told("a")
+        await app.wait_for_event("a")
         app.rows = [row("a", expression="@daily"), row("c")]
         assert list(tasks(schedule)) == ["a", "b"]
         await schedule.sync()
         assert list(tasks(schedule)) == ["a", "c"]
         assert tasks(schedule)["a"].expression == "@daily" and tasks(schedule)["a"].runs
-        await app.told("c")
+        await app.wait_for_event("c")
     assert not app.errors
 
 
@@ -39,12 +40,12 @@ async def test_entries_are_added_updated_and_removed_by_key():
 async def test_a_disabled_task_is_known_but_does_not_fire():
     app = App(job=nothing, clock=nothing)
     async with app.chain() as schedule:
-        await app.told()
+        await app.wait_for_event()
         app.rows[0]["enabled"] = False
         await schedule.sync()
-        await app.time_passes()
+        await app.wait_for_more_fires()
         runs = tasks(schedule)["job"].runs
-        await app.time_passes()
+        await app.wait_for_more_fires()
         assert tasks(schedule)["job"].runs == runs > 0
 
 
@@ -59,7 +60,7 @@ async def test_a_disabled_task_is_known_but_does_not_fire():
     ],
 )
 @on_a_loop
-async def test_what_is_not_a_deletion(answer, says):
+async def test_a_failed_or_empty_read_removes_no_task(answer, says):
     app = App(job=nothing)
     async with app.chain() as schedule:
         good, app.rows = app.rows, answer
@@ -68,7 +69,7 @@ async def test_what_is_not_a_deletion(answer, says):
         assert error.key == "@schedule" and not error.ok and says in error.detail
         status = schedule.status()
         assert status.last_sync_ok is False and says in status.problems[0]
-        await app.time_passes("job")
+        await app.wait_for_more_fires("job")
         app.rows = good
         await schedule.sync()
         assert schedule.status().last_sync_ok and not schedule.status().problems
@@ -91,7 +92,7 @@ async def test_a_source_that_is_not_there_yet_loads_one_sync_later():
     async with app.chain.sync("50ms")() as schedule:
         assert schedule.status().running and not tasks(schedule)
         app.rows = good
-        await app.told()
+        await app.wait_for_event()
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
@@ -109,7 +110,7 @@ async def test_a_hung_source_stalls_neither_start_nor_ticks_nor_stop(kind, monke
 
     async with app.chain.source(read if kind == "sync" else read_async).sync("10ms")():
         await until(lambda: len(app.errors) >= 2)
-        await app.time_passes("job")
+        await app.wait_for_more_fires("job")
     assert "no answer" in app.errors[0].detail
     never.set()
 
@@ -122,7 +123,7 @@ async def test_a_bad_entry_is_reported_once_and_the_rest_go_on():
     app = App(row(), "junk", row("late", expression="61 * * * *"), row(), None, job=nothing)
     async with app.chain.task(parse)() as schedule:
         await schedule.sync()
-        await app.told()
+        await app.wait_for_event()
         assert list(tasks(schedule)) == ["job"] and schedule.status().last_sync_ok
     junk, late, none, twice = app.errors
     assert "entry 2" in junk.detail and "ValueError" in junk.detail
@@ -137,7 +138,7 @@ async def test_a_bad_edit_keeps_the_last_good_version(edit):
     async with app.chain() as schedule:
         app.rows[0] = edit
         await schedule.sync()
-        await app.time_passes("job")
+        await app.wait_for_more_fires("job")
     assert len(app.errors) == 1
 
 
@@ -176,11 +177,11 @@ async def test_cascade(policy):
         del app.rows[0]
         await schedule.sync()
         assert ("job" in tasks(schedule)) == (policy == "keep")
-        await app.time_passes()
+        await app.wait_for_more_fires()
         go_on.set()
-        assert (await app.told()).reason == ("killed" if policy == "stop" else None)
-        await (app.told(count=3) if policy == "keep" else app.time_passes())
-    assert (len(app.of("job")) > 1) == (policy == "keep")
+        assert (await app.wait_for_event()).reason == ("killed" if policy == "stop" else None)
+        await (app.wait_for_event(count=3) if policy == "keep" else app.wait_for_more_fires())
+    assert (len(app.events_of("job")) > 1) == (policy == "keep")
 
 
 @on_a_loop
@@ -192,7 +193,7 @@ async def test_a_definition_takes_any_field_and_timedeltas():
         job=lambda: asyncio.sleep(600),
     )
     async with app.chain.task(lambda entry: entry)():
-        assert (await app.told()).detail == "timed out after 20ms"
+        assert (await app.wait_for_event()).detail == "timed out after 20ms"
 
 
 @pytest.fixture(params=["file", "folder", "sqlite", "postgres", "http"])
@@ -230,7 +231,7 @@ async def test_the_shipped_sources(shipped):
     app = App(job=nothing)
     async with app.chain.source(shipped[0]).task(shipped[1])() as schedule:
         assert not schedule.status().problems
-        assert (await app.told()).ok
+        assert (await app.wait_for_event()).ok
 
 
 @on_a_loop
@@ -239,7 +240,7 @@ async def test_a_source_is_read_once_for_each_request_when_there_is_no_interval(
     app = App(job=nothing)
     async with app.chain.source(lambda: reads.append(1) or app.rows)() as schedule:
         await schedule.sync()
-        await app.time_passes("job")
+        await app.wait_for_more_fires("job")
     assert len(reads) == 2
 
 
@@ -259,3 +260,20 @@ async def test_a_stop_ends_a_sync_that_is_under_way_and_leaves_no_poller():
     await asyncio.wait_for(syncs, 30)
     await until(lambda: pollers() <= before)
     assert len(reads) == 2 and not app.errors
+
+
+@on_a_loop
+async def test_an_async_source_and_on_error_see_the_programs_context_variables():
+    tenant, seen = contextvars.ContextVar("tenant", default=None), []
+
+    async def read():
+        seen.append(("read", tenant.get()))
+        raise ConnectionError
+
+    async def on_error(event, definition):
+        seen.append(("error", tenant.get()))
+
+    tenant.set("shop")
+    async with App().chain.source(read).on_error(on_error).sync("10ms")():
+        await until(lambda: len(seen) >= 6)
+    assert set(seen) == {("read", "shop"), ("error", "shop")}

@@ -22,9 +22,9 @@ async def pair(url, definition, handler):
 async def test_an_interval_from_the_end_is_not_doubled_and_outlives_its_host(url):
     every = {"interval": "300ms", "from": "end"}
     async with pair(url, row(every=every), lambda: asyncio.sleep(0.1)) as (app, *hosts):
-        await app.told(count=3)
+        await app.wait_for_event(count=3)
         await max(hosts, key=lambda host: host.status().tasks[0].runs).stop()
-        await app.time_passes("job", 2)
+        await app.wait_for_more_fires("job", 2)
     for earlier, later in itertools.pairwise(app.events):
         rest = timedelta(milliseconds=earlier.duration_ms + 300)
         assert later.started_at >= earlier.started_at + rest
@@ -51,7 +51,7 @@ async def test_replace_ends_the_old_run_before_the_new_one_starts(url):
 async def test_the_breaker_holds_back_the_whole_fleet(url):
     retry = {"attempts": 1, "breaker": {"after": 2}}
     async with pair(url, row(retry=retry), lambda: 1 / 0) as (app, *_):
-        await app.told()
+        await app.wait_for_event()
         await until(lambda: fires(url, "skip_reason").count((CIRCUIT_OPEN,)) >= 15)
     assert 2 <= len(app.events) <= 10  # one host alone would have made 5 or 6
 

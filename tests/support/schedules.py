@@ -12,7 +12,7 @@ def row(key="job", **fields):
 
 
 class App:
-    """Its source answers with `rows`, or raises that; it notes what its hooks are told."""
+    """A program whose source returns `rows` (or raises it), and which records events and errors."""
 
     def __init__(self, *rows, **handlers):
         self.rows = list(rows) or [row(key) for key in handlers]
@@ -38,15 +38,15 @@ class App:
     async def on_error(self, event, task):
         self.errors.append(event)
 
-    def of(self, key):
+    def events_of(self, key):
         return [event for event in self.events if event.key == key]
 
-    async def told(self, key="job", count=1):
-        await until(lambda: len(self.of(key)) >= count, f"{count} events of {key}")
-        return self.of(key)[count - 1]
+    async def wait_for_event(self, key="job", count=1):
+        await until(lambda: len(self.events_of(key)) >= count, f"{count} events of {key}")
+        return self.events_of(key)[count - 1]
 
-    async def time_passes(self, key="clock", fires=3):
-        await self.told(key, len(self.of(key)) + fires)
+    async def wait_for_more_fires(self, key="clock", fires=3):
+        await self.wait_for_event(key, len(self.events_of(key)) + fires)
 
 
 def tasks(schedule):

@@ -1,4 +1,4 @@
-"""A schedule inside somebody else's process."""
+"""What a schedule does and does not do to the process that hosts it."""
 
 import os
 import sqlite3
@@ -25,7 +25,7 @@ def chain(*rows, **handlers):
 """
 
 
-def program(folder, code):
+def run_program(folder, code):
     done = subprocess.run(
         [sys.executable, "-B", "-X", "dev", "-c", PRELUDE + textwrap.dedent(code)],
         cwd=folder,
@@ -49,7 +49,7 @@ def test_every_export_is_there():
 
 
 def test_it_leaves_signals_children_files_and_descriptors_alone(tmp_path):
-    done = program(
+    done = run_program(
         tmp_path,
         """
         def state():
@@ -79,7 +79,7 @@ def test_it_leaves_signals_children_files_and_descriptors_alone(tmp_path):
 
 @pytest.mark.parametrize("stops", [True, False])
 def test_hung_callbacks_do_not_hold_up_the_programs_exit(tmp_path, stops):
-    program(
+    run_program(
         tmp_path,
         f"""
         from ngnd.embed import callbacks
@@ -104,7 +104,7 @@ def test_hung_callbacks_do_not_hold_up_the_programs_exit(tmp_path, stops):
 
 
 def test_a_run_that_a_crash_cuts_short_is_lost_and_not_run_again(tmp_path):
-    program(
+    run_program(
         tmp_path,
         """
         def crash():
