@@ -74,7 +74,7 @@ def offline_task_rows(
             rows[key] = row | {"next_at": next_at}
     for task in tasks:
         row = recorded.get(task.key, _NEVER_RUN) | task_row(task, now)
-        rows[task.key] = row | {"definition": task.shown}
+        rows[task.key] = row | {"definition": task.redacted_fields}
     return rows
 
 

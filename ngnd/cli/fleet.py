@@ -36,7 +36,7 @@ def print_status(report: Row) -> None:
 def _progress(run: Row, now: int) -> str:
     if run["status"] == "pending":
         return f"waiting: {run['skip_reason']}"
-    return f"for {words.took(run, now)}"
+    return f"for {words.run_duration(run, now)}"
 
 
 def describe_kill(kill: RemoteKill) -> str:

@@ -79,15 +79,15 @@ class LiveLines(EventListener):
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         self._unannounced.pop(run.id, None)
         row = {field.name: getattr(run, field.name) for field in dataclasses.fields(run)}
-        text = words.why(row).partition("\n")[0]
+        text = words.run_explanation(row).partition("\n")[0]
         if run.status == "skipped":
             text = f"skipped: {text}"
         elif run.status == "failure":
             again = ", will try again" if run.retried else ""
-            text = f"failed after {words.took(row, times.now())}{again}: {text}"
+            text = f"failed after {words.run_duration(row, times.now())}{again}: {text}"
         else:
             result = f" → {run.result[:500]}" if run.result else ""
-            text = f"done in {words.took(row, times.now())}{result}"
+            text = f"done in {words.run_duration(row, times.now())}{result}"
         line = _run_line(run, paint(_MARKS[run.status], STATUS_STYLES[run.status]), text)
         if run.status == "failure" and not self._all_output:
             for output_line in (

@@ -72,8 +72,8 @@ def summary(run: Row) -> str:
     verb = {"success": "succeeded", "failure": "failed", "skipped": "was skipped"}
     text = f"run {run['id']} of {run['task']} {verb.get(run['status'], 'is ' + run['status'])}"
     if run["status"] in ("success", "failure") and run["started_at"]:
-        text += f" after {words.took(run, times.now())}"
-    if why := words.why(run):
+        text += f" after {words.run_duration(run, times.now())}"
+    if why := words.run_explanation(run):
         text += f": {why}"
     return text + ("; it will be tried again" if run["retried"] else "")
 

@@ -10,7 +10,7 @@ import re
 import sys
 from typing import TextIO
 
-from ngnd.core.text import UNSAFE
+from ngnd.core.text import UNSAFE_CHARS
 
 STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 STATUS_STYLES = {
@@ -26,7 +26,7 @@ def clean(text: str) -> str:
     """`text` with its control characters escaped. Newlines and tabs stay."""
     if text.isprintable():
         return text
-    return re.sub(UNSAFE, lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(UNSAFE_CHARS, lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:

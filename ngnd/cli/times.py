@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from ngnd.core.words import DAY, SECOND, Row, relative
+from ngnd.core.units import DAY_MS, SECOND_MS
+from ngnd.core.words import Row, relative
 
 
 def now() -> int:
@@ -12,7 +13,7 @@ def now() -> int:
 
 
 def local(at: int, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
-    return time.strftime(pattern, time.localtime(at // SECOND))
+    return time.strftime(pattern, time.localtime(at // SECOND_MS))
 
 
 def moment(at: int, now: int) -> str:
@@ -24,7 +25,7 @@ def clock(at: int, now: int) -> str:
     """The local time, with as much of the date as it takes to tell it from today."""
     if local(at, "%F") == local(now, "%F"):
         return local(at, "%H:%M:%S")
-    return local(at, "%b %d %H:%M" if abs(at - now) < 300 * DAY else "%F")
+    return local(at, "%b %d %H:%M" if abs(at - now) < 300 * DAY_MS else "%F")
 
 
 def pause(row: Row, now: int) -> str:

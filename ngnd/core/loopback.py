@@ -10,7 +10,7 @@ ADDRESS = "127.0.0.1"
 _HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 
 
-def foreign(host: str | None, origin: str | None) -> str | None:
+def cross_site_reason(host: str | None, origin: str | None) -> str | None:
     """Why a request with these headers may come from another site's page, if it may."""
     if not _HOST.fullmatch(host or ""):
         return "the Host header must name 127.0.0.1 or localhost"  # stops DNS rebinding

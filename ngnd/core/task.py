@@ -118,7 +118,7 @@ class Task:
     target: Target
     origin: Origin = Origin("", "")
     # JSON for the history, {field: [value as written, where it was set]}, with secrets left out.
-    shown: str = "{}"
+    redacted_fields: str = "{}"
     description: str = ""
     enabled: bool = True
     timezone: str = "UTC"
@@ -153,7 +153,7 @@ class Task:
     ping: str | None = None
     each_host: bool = False
     # The definition, secrets and all, packed so that a last good version can be built again.
-    written: str = field(default="", repr=False, compare=False)
+    packed_definition: str = field(default="", repr=False, compare=False)
 
     if not TYPE_CHECKING:
 

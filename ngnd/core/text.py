@@ -1,7 +1,7 @@
 """Text from outside, such as a file's name, which may hold what is not text at all."""
 
 # Controls (C0, DEL, C1), what reorders or breaks a line, and bytes that were never text.
-UNSAFE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+UNSAFE_CHARS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def storable(text: str) -> str:

@@ -6,11 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ngnd.core.units import format_duration
+from ngnd.core.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_duration
 
 Row = Mapping[str, Any]  # of the history
 
-SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
 
 _REASONS = {
     "status": "the server refused",
@@ -27,36 +26,36 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def span(ms: float) -> str:
+def short_duration(ms: float) -> str:
     """A length of time, to two units at most: 85ms, 1.2s, 4m12s."""
-    if ms < SECOND:
+    if ms < SECOND_MS:
         return f"{max(ms, 0):.0f}ms"
-    if ms < 10 * SECOND:
-        return f"{ms / SECOND:.1f}s"
-    if ms < HOUR:
-        step = SECOND
-    elif ms < DAY:
-        step = MINUTE
+    if ms < 10 * SECOND_MS:
+        return f"{ms / SECOND_MS:.1f}s"
+    if ms < HOUR_MS:
+        step = SECOND_MS
+    elif ms < DAY_MS:
+        step = MINUTE_MS
     else:
-        step = HOUR
+        step = HOUR_MS
     return format_duration(int(ms - ms % step))
 
 
-def roughly(ms: int) -> str:
+def rough_duration(ms: int) -> str:
     """A length of time in one unit: 40s, 90m, 36h, 12d."""
-    for unit, letter in ((DAY, "d"), (HOUR, "h"), (MINUTE, "m")):
+    for unit, letter in ((DAY_MS, "d"), (HOUR_MS, "h"), (MINUTE_MS, "m")):
         if ms >= 2 * unit:
             return f"{ms // unit}{letter}"
-    return f"{max(ms, 0) // SECOND}s"
+    return f"{max(ms, 0) // SECOND_MS}s"
 
 
 def relative(at: int | None, now: int) -> str:
     """A time as seen from now: in 5m, 2h ago."""
     if at is None:
         return "-"
-    if abs(at - now) < SECOND:
+    if abs(at - now) < SECOND_MS:
         return "now"
-    return f"in {roughly(at - now)}" if at > now else f"{roughly(now - at)} ago"
+    return f"in {rough_duration(at - now)}" if at > now else f"{rough_duration(now - at)} ago"
 
 
 def schedule(label: str, timezone: str) -> str:
@@ -68,14 +67,14 @@ def schedule(label: str, timezone: str) -> str:
     return trigger.describe() if trigger else label
 
 
-def took(run: Row, now: int) -> str:
+def run_duration(run: Row, now: int) -> str:
     """How long a run took, or has taken so far."""
     if run["started_at"] is None or run["status"] == "skipped":
         return "-"
-    return span((run["ended_at"] or now) - run["started_at"])
+    return short_duration((run["ended_at"] or now) - run["started_at"])
 
 
-def why(run: Row) -> str:
+def run_explanation(run: Row) -> str:
     """Why a run failed, was skipped or is waiting. Empty for any other."""
     detail = run["detail"] or ""
     if run["status"] == "skipped":
@@ -88,25 +87,25 @@ def why(run: Row) -> str:
     return detail or _REASONS.get(run["reason"]) or run["reason"] or ""
 
 
-def cause(reason: str | None, why: str) -> str:
+def failure_cause(reason: str | None, why: str) -> str:
     """A failure's reason before its detail, unless the detail starts with it: exit code 1."""
     return why if why.startswith(f"{reason} ") else f"{reason}: {why}"
 
 
-def verdict(run: Row) -> str:
+def run_status(run: Row) -> str:
     """The status, and for a failure its reason: failure (oom)."""
     return f"{run['status']} ({run['reason']})" if run["reason"] else str(run["status"])
 
 
-def place(task: Row) -> str:
+def definition_location(task: Row) -> str:
     """Where a task is defined."""
     return f"{task['file']}:{task['line']}" if task["line"] else task["file"] or ""
 
 
-def spell(value: object) -> str:
+def field_value(value: object) -> str:
     """A field's value as it could be written in YAML, less the quotes."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{name}: {spell(item)}" for name, item in value.items()) + "}"
+        return "{" + ", ".join(f"{name}: {field_value(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(spell, value))}]"
+        return f"[{', '.join(map(field_value, value))}]"
     return value if isinstance(value, str) and value else json.dumps(value)

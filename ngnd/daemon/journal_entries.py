@@ -50,7 +50,7 @@ class JournalEntries(EventListener):
             self._send(run, ENDED, journal.INFO, f"succeeded{took}")
         else:
             again = "; it will be tried again" if run.retried else ""
-            why = words.cause(run.reason, run.detail or "")
+            why = words.failure_cause(run.reason, run.detail or "")
             self._send(run, ENDED, journal.ERROR, f"failed{took}: {why}{again}")
 
     def _send(self, run: Run, kind: str, priority: int, text: str) -> None:

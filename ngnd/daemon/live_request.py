@@ -8,7 +8,7 @@ import socket
 from http import HTTPStatus
 from typing import Any
 
-from ngnd.core.loopback import foreign
+from ngnd.core.loopback import cross_site_reason
 from ngnd.core.problem import RefusedError
 from ngnd.daemon.http_request import HttpRequest
 from ngnd.system.control import ask
@@ -43,7 +43,7 @@ class LiveRequest(HttpRequest):
 
     def _refusal(self) -> tuple[HTTPStatus, str] | None:
         headers = self.headers
-        if why := foreign(headers["Host"], headers["Origin"]):
+        if why := cross_site_reason(headers["Host"], headers["Origin"]):
             return HTTPStatus.FORBIDDEN, why
         if not hmac.compare_digest(headers.get("Authorization", "").encode(), self._bearer):
             return HTTPStatus.UNAUTHORIZED, "this needs its token; use it through ngn ui --live"

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
-from ngnd.core.loopback import foreign
+from ngnd.core.loopback import cross_site_reason
 
 if TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -58,7 +58,7 @@ class AuthMiddleware:
 
     def _intercept(self, request: Request) -> Response | None:
         origin = request.headers.get("Origin")
-        if why := foreign(request.headers.get("Host"), origin):
+        if why := cross_site_reason(request.headers.get("Host"), origin):
             return Response(f"Refused: {why}.\n", 403)
         if origin is None and request.method not in ("GET", "HEAD"):
             return Response("Refused: a change needs an Origin header.\n", 403)

@@ -26,7 +26,7 @@ def clock(at: int | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
 
 
 def duration(ms: float | None) -> str:
-    return NO_VALUE if ms is None else words.span(ms)
+    return NO_VALUE if ms is None else words.short_duration(ms)
 
 
 def size(amount: float | None) -> str:
@@ -65,7 +65,7 @@ def notes(run: Row) -> str:
     """What is worth saying about a run in a list."""
     attempt = f"attempt {run['attempt']}" if run["attempt"] > 1 else ""
     trigger = "" if run["trigger"] == "schedule" else run["trigger"]
-    return " · ".join(filter(None, (trigger, attempt, words.why(run)[:300])))
+    return " · ".join(filter(None, (trigger, attempt, words.run_explanation(run)[:300])))
 
 
 def next_fire(task: Row, pause: Row | None) -> int | None:
@@ -100,11 +100,11 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "size": size,
     "counted": words.count,
     "grouped": "{:,}".format,
-    "place": words.place,
+    "definition_location": words.definition_location,
     "relative": words.relative,
     "schedule": words.schedule,
-    "spell": words.spell,
-    "took": words.took,
-    "verdict": words.verdict,
-    "why": words.why,
+    "field_value": words.field_value,
+    "run_duration": words.run_duration,
+    "run_status": words.run_status,
+    "run_explanation": words.run_explanation,
 }

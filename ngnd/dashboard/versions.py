@@ -6,7 +6,7 @@ import difflib
 from typing import Any, NamedTuple
 
 from ngnd.api.history import Row, field_values
-from ngnd.core.words import spell
+from ngnd.core.words import field_value
 
 CONTEXT_LINES = 3
 MAX_COMPARED_LINES = (
@@ -24,7 +24,9 @@ class ListingLine(NamedTuple):
 
 
 def definition_lines(version: Row) -> list[str]:
-    text = "\n".join(f"{name}: {spell(value)}" for name, value in field_values(version).items())
+    text = "\n".join(
+        f"{name}: {field_value(value)}" for name, value in field_values(version).items()
+    )
     return text.split("\n")
 
 

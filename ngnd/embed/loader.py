@@ -93,7 +93,7 @@ def _fields_of(definition: TaskDefinition) -> dict[str, object]:
 def _why_refused(task: Task, options: ScheduleOptions) -> str | None:
     timing = task.timing
     if isinstance(task.target, HandlerTarget):
-        for name in UNENFORCED.intersection(json.loads(task.shown)):
+        for name in UNENFORCED.intersection(json.loads(task.redacted_fields)):
             return f"{name}: cannot be enforced on a handler inside the program; use a file target"
     field = timing.field.name
     if timing.must_remember and not options.history:

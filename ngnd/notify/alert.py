@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from ngnd.core.text import UNSAFE
+from ngnd.core.text import UNSAFE_CHARS
 
 AlertEvent = Literal[
     "failure",
@@ -150,4 +150,4 @@ def _last_bytes(text: str, size: int) -> str:
 def _plain_text(text: str) -> str:
     """Remove the codes that a terminal or a mail reader would act on."""
     text = re.sub(_COLOUR_CODES, "", text).replace("\r\n", "\n").replace("\r", "\n")
-    return re.sub(UNSAFE, "\N{REPLACEMENT CHARACTER}", text)
+    return re.sub(UNSAFE_CHARS, "\N{REPLACEMENT CHARACTER}", text)

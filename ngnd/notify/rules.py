@@ -140,8 +140,9 @@ class TaskRules:
     def _report_stale(self, key: str, notify: Notify) -> None:
         del self._stale_timers[key]
         state = self._notes.task_state(key)
-        summary = f"{key} has not succeeded for {words.span(self._now() - (state.stale_from or 0))}"
-        details = f"it should succeed at least once in {words.span(notify.stale or 0)}"
+        stale_for = words.short_duration(self._now() - (state.stale_from or 0))
+        summary = f"{key} has not succeeded for {stale_for}"
+        details = f"it should succeed at least once in {words.short_duration(notify.stale or 0)}"
         self._send(notify.to, self._alerts.create("stale", summary, details, task=key))
         self._save(key, state._replace(stale_reported=True))
 
@@ -239,16 +240,16 @@ class SchedulerRules:
 
 def short_outcome(run: Run) -> str:
     """How a run ended, without any text that the job wrote."""
-    return words.why(asdict(run) | {"detail": None}) or run.status
+    return words.run_explanation(asdict(run) | {"detail": None}) or run.status
 
 
 def _full_outcome(run: Run) -> str:
-    outcome = words.why(asdict(run)) or f"it ended in {run.status}"
+    outcome = words.run_explanation(asdict(run)) or f"it ended in {run.status}"
     remarks = []
     if run.attempt > 1:
         remarks.append(f"attempt {run.attempt}")
     if run.started_at and run.ended_at:
-        remarks.append(f"after {words.span(run.ended_at - run.started_at)}")
+        remarks.append(f"after {words.short_duration(run.ended_at - run.started_at)}")
     return f"{outcome} ({', '.join(remarks)})" if remarks else outcome
 
 

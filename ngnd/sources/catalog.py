@@ -314,7 +314,7 @@ class Catalog:
         """A loaded task, in the form in which last good versions are stored."""
         task = self._reconciler.tasks[key]
         source, unit = self._reconciler.owner(key)
-        return LastGoodVersion(source, unit, task.enabled, task.written)
+        return LastGoodVersion(source, unit, task.enabled, task.packed_definition)
 
 
 async def _in_thread(function: Callable[[], T]) -> T:

@@ -84,7 +84,7 @@ class Loader:
                 self._confine(task, own_fields)
             if not last_good:
                 self._check_references(task)
-            task["written"] = definition.pack()
+            task["packed_definition"] = definition.pack()
 
         task = build_task(
             fields,
@@ -101,7 +101,11 @@ class Loader:
             raise DefinitionError([error.problem(fields, file, line, task.key)])
         # Reusing an equal task saves its memory, and makes later comparisons instant.
         loaded = self._loaded(task.key)
-        return loaded if loaded and loaded.written == task.written and loaded == task else task
+        return (
+            loaded
+            if loaded and loaded.packed_definition == task.packed_definition and loaded == task
+            else task
+        )
 
     def _resolve_user_and_group(self, task: TaskArguments) -> None:
         if "user" in task:

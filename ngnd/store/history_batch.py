@@ -80,7 +80,7 @@ _OUTPUT_DROPPED = {
 
 def task_digest(task: Task) -> str:
     """Identifies a version. It covers only what the history shows, so it reveals no secret."""
-    text = f"{task.shown}\0{_shown_code(task)}".encode(errors="replace")
+    text = f"{task.redacted_fields}\0{_shown_code(task)}".encode(errors="replace")
     return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"  # hashlib would load all of OpenSSL
 
 
@@ -202,7 +202,7 @@ class HistoryBatch:
 
 
 def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
-    return task.key, version, _storable(task.shown), _shown_code(task), now
+    return task.key, version, _storable(task.redacted_fields), _shown_code(task), now
 
 
 def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:

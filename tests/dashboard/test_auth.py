@@ -3,15 +3,15 @@
 import pytest
 from werkzeug.test import Client
 
-from ngnd.core.loopback import foreign
+from ngnd.core.loopback import cross_site_reason
 
 
 @pytest.mark.parametrize(
     "host", ["127.0.0.1:3000", "localhost:8123", "LOCALHOST", "[::1]:3000", "127.0.0.1"]
 )
 def test_loopback_names_are_ours_on_any_port(host):
-    assert foreign(host, None) is None
-    assert foreign(host, f"http://{host}") is None
+    assert cross_site_reason(host, None) is None
+    assert cross_site_reason(host, f"http://{host}") is None
 
 
 @pytest.mark.parametrize(
@@ -19,14 +19,14 @@ def test_loopback_names_are_ours_on_any_port(host):
     [None, "", "shop.test", "localhost.shop.test", "127.0.0.1.shop.test:80", "localhost:1@a.test"],
 )
 def test_other_hosts_are_not(host):
-    assert "Host" in foreign(host, None)
+    assert "Host" in cross_site_reason(host, None)
 
 
 @pytest.mark.parametrize(
     "origin", ["null", "", "http://127.0.0.1:3001", "http://127.0.0.1", "http://shop.test:3000"]
 )
 def test_other_origins_are_not_even_on_this_machine(origin):
-    assert "other sites" in foreign("127.0.0.1:3000", origin)
+    assert "other sites" in cross_site_reason("127.0.0.1:3000", origin)
 
 
 def test_nothing_is_served_without_the_token(dashboard):

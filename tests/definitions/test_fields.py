@@ -241,7 +241,7 @@ def test_defaults_fill_in_and_join_mappings(task):
     assert (loaded.timeout, loaded.retry, loaded.budget) == (3_600_000, Retry(1), None)
     assert loaded.timing.expression == "0 1 * * *"
     assert (loaded.limits, loaded.notify) == (Limits(1 << 30, tasks=7), Notify(("ops",), 3))
-    shown = json.loads(loaded.shown)
+    shown = json.loads(loaded.redacted_fields)
     assert shown["timeout"][1].startswith("defaults in ")
     assert shown["timeout"][1].endswith("ngn.yaml:4")
     assert not {"every", "budget"} & shown.keys()
@@ -278,8 +278,8 @@ def test_the_history_gets_no_secret(task):
             " headers: {Authorization: hunter2}}"
         )
     )
-    assert "ter2" not in command.shown + api.shown
-    assert json.loads(api.shown)["target"][0]["url"] == "https://u:(hidden)@example.com/"
+    assert "ter2" not in command.redacted_fields + api.redacted_fields
+    assert json.loads(api.redacted_fields)["target"][0]["url"] == "https://u:(hidden)@example.com/"
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def source(request, watched):
         yield made
         watched.stop()
         visible_text = str(watched.ever_reported()) + "".join(
-            t.shown for t in watched.tasks.values()
+            t.redacted_fields for t in watched.tasks.values()
         )
         assert postgres.PASSWORD not in visible_text
         assert "hunter2" not in visible_text

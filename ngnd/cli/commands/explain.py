@@ -73,7 +73,7 @@ def _defaults(context: CommandContext, task: Row, given: Row) -> dict[str, str]:
 
 def _task_facts(task: Row, pause: Row | None, now: int) -> Iterator[tuple[str, str]]:
     yield "About", task["description"]
-    yield "Defined in", words.place(task)
+    yield "Defined in", words.definition_location(task)
     yield "Fires", words.schedule(task["schedule"], task["timezone"])
     if not task["enabled"]:
         yield "Next", "never, as it is disabled"
@@ -100,7 +100,7 @@ def _print_fields(fields: Row, folder: str) -> None:
     margin = sum(max(map(len, column), default=0) + 3 for column in (origins, origins.values()))
     rows: list[list[Cell]] = []
     for name, origin in origins.items():
-        first, *rest = wrap(words.spell(fields[name]["value"]).rstrip("\n"), margin)
+        first, *rest = wrap(words.field_value(fields[name]["value"]).rstrip("\n"), margin)
         rows.append([(name, "dim"), first, (origin, "dim")])
         rows += [["", line, ""] for line in rest]
     print_table([], rows, indent="  ")

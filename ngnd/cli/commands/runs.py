@@ -78,8 +78,8 @@ def print_runs(runs: Sequence[Row], now: int, *, hosts: bool = False, indent: st
                 run["task"],
                 (run["status"], STATUS_STYLES.get(run["status"])),
                 times.clock(at, now),
-                (words.roughly(now - at), "dim"),
-                words.took(run, now),
+                (words.rough_duration(now - at), "dim"),
+                words.run_duration(run, now),
                 *host_cell,
                 _note(run),
             ]
@@ -88,7 +88,7 @@ def print_runs(runs: Sequence[Row], now: int, *, hosts: bool = False, indent: st
 
 
 def _note(run: Row) -> str:
-    notes = [words.why(run).partition("\n")[0][:200]]
+    notes = [words.run_explanation(run).partition("\n")[0][:200]]
     if run.get("retried") or run["attempt"] > 1:
         notes.insert(0, f"try {run['attempt']}")
     elif run.get("trigger", "schedule") != "schedule":

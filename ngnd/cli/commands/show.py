@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(found | {"attempts": attempts, "timings": timings, "logs": tail})
         return 0
-    verdict = paint(words.verdict(found), STATUS_STYLES.get(found["status"]))
+    verdict = paint(words.run_status(found), STATUS_STYLES.get(found["status"]))
     print(paint(one_line(f"Run {found['id']} of {found['task']}:"), "bold"), verdict)
     print_facts([*_run_facts(found, context.now), *_task_facts(context, found)], indent="  ")
     if len(attempts) > 1:
@@ -54,16 +54,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
     """What happened, from the run's own row."""
-    yield "Why", words.why(run)
+    yield "Why", words.run_explanation(run)
     cause = "" if run["trigger"] == "schedule" else f", trigger: {run['trigger']}"
     yield "Scheduled", times.moment(run["scheduled_for"], now) + cause
     if run["started_at"] is not None:
-        delay = words.span(run["started_at"] - (run["due_at"] or run["scheduled_for"]))
+        delay = words.short_duration(run["started_at"] - (run["due_at"] or run["scheduled_for"]))
         yield "Started", f"{times.local(run['started_at'])}, {delay} after it was due"
         if run["ended_at"] is None:
-            yield "Running for", words.took(run, now)
+            yield "Running for", words.run_duration(run, now)
         else:
-            took = words.span(run["ended_at"] - run["started_at"])
+            took = words.short_duration(run["ended_at"] - run["started_at"])
             yield "Ended", f"{times.local(run['ended_at'])}, after {took}"
     if run["signal"]:
         from signal import Signals
@@ -72,7 +72,7 @@ def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
         yield "Signal", f"{run['signal']}{names.get(run['signal'], '')}"
     if run["exit_code"] is not None:
         yield "Exit code", str(run["exit_code"])
-    used = [f"{words.span(run['cpu_ms'])} of CPU"] if run["cpu_ms"] is not None else []
+    used = [f"{words.short_duration(run['cpu_ms'])} of CPU"] if run["cpu_ms"] is not None else []
     if run["memory_peak"]:
         used.append(f"{format_size(run['memory_peak'])} of memory at its peak")
     yield "Used", ", ".join(used)
@@ -90,13 +90,13 @@ def _task_facts(context: CommandContext, run: Row) -> Iterator[tuple[str, str]]:
         fields = field_values(version)
         for name in ("command", "target", "user", "cwd", "timeout", "limits"):
             if name in fields:
-                yield name.capitalize(), words.spell(fields[name])
+                yield name.capitalize(), words.field_value(fields[name])
     if (task := history.task(run["task"])) and task["file"]:
         changed = version and task["version_id"] != version["id"]
         note = " (changed since)" if changed else ""
         yield (
             "Defined in",
-            words.place(task) + (note if task["defined"] else " (since removed)"),
+            words.definition_location(task) + (note if task["defined"] else " (since removed)"),
         )
     if run["status"] == "failure":
         for success in history.runs(task=run["task"], status="success", before=run["id"], limit=1):
@@ -114,7 +114,7 @@ def _print_timings(timings: list[Row]) -> None:
     slowest = sorted(by_label.items(), key=lambda item: -sum(item[1]))[:MAX_TIMING_ROWS]
     print_heading("Timings" if len(slowest) == len(by_label) else "Longest timings")
     rows = [
-        [label, words.span(sum(spans)), f"{len(spans):,} times" if len(spans) > 1 else ""]
+        [label, words.short_duration(sum(spans)), f"{len(spans):,} times" if len(spans) > 1 else ""]
         for label, spans in slowest
     ]
     print_table([], rows, right=(1,), squeeze=(0,), indent="  ")

@@ -117,7 +117,7 @@ def _print_summary(context: CommandContext, report: StatusReport) -> None:
         print(paint(f"✗ {fault[0].upper()}{fault[1:]}", "red"))
     else:
         daemon = report.scheduler.details
-        up = words.roughly(context.now - daemon["started_at"])
+        up = words.rough_duration(context.now - daemon["started_at"])
         facts = f"pid {daemon['pid']} on {daemon['host']}, up {up}, {daemon['executor']} executor"
         print(paint("●", "green"), paint(f"Scheduler running: {facts}", None))
     sources = "failing source" if health.failing_sources == 1 else "failing sources"
@@ -200,7 +200,7 @@ def _print_wrapped(text: str) -> None:
 
 
 def _running_row(run: Row, now: int) -> list[Cell]:
-    text = f"for {words.took(run, now)}"
+    text = f"for {words.run_duration(run, now)}"
     progress: Cell = (f"{text}, past its next fire", "red") if run["overdue"] else text
     return [run["task"], f"run {run['id']}", progress]
 
@@ -220,8 +220,8 @@ def _print_failing_task(context: CommandContext, task: Row) -> None:
     if not (run := context.history.run(task["last_run_id"])):
         return
     max_width = (columns() or 200) - 4
-    why = words.why(run).partition("\n")[0]
-    print("    " + cut(one_line(words.cause(run["reason"], why)), max_width))
+    why = words.run_explanation(run).partition("\n")[0]
+    print("    " + cut(one_line(words.failure_cause(run["reason"], why)), max_width))
     tail = [row for row in context.history.log_tail(run["id"], 5) if row["stream"] != "ngn"]
     text = output.strip_colours("\n".join(row["value"] for row in tail))
     lines = [line.strip() for line in text.split("\n") if line.strip()]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import remark
-from ngnd.core.loopback import ADDRESS, foreign
+from ngnd.core.loopback import ADDRESS, cross_site_reason
 from ngnd.core.problem import RefusedError
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _port(text: str) -> int:
 
 def _live_url(text: str) -> str:
     found = re.fullmatch("http://([^/]+:([0-9]+))/?", text)
-    if not found or foreign(found[1], None) or not _port(found[2]):
+    if not found or cross_site_reason(found[1], None) or not _port(found[2]):
         raise argparse.ArgumentTypeError(f"give the URL that ngn run prints: http://{ADDRESS}:PORT")
     return text
 

@@ -163,7 +163,7 @@ def build_task(
             if defaults:
                 for name in shown.keys() - values.keys():  # defaults that would have no effect
                     del shown[name]
-            return Task(origin=origin, shown=redacted_json(shown), **arguments)
+            return Task(origin=origin, redacted_fields=redacted_json(shown), **arguments)
         except FieldError as error:
             error.path = tuple(aliases_used.get(str(step), step) for step in error.path)
             errors.append(error)

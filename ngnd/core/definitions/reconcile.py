@@ -80,7 +80,7 @@ def require_list(answer: object) -> list[Any]:
 
 def as_disabled(task: Task) -> Task:
     """The last good version of a task, disabled by an edit that was otherwise rejected."""
-    return replace(task, enabled=False, shown=shown_as_disabled(task.shown))
+    return replace(task, enabled=False, redacted_fields=shown_as_disabled(task.redacted_fields))
 
 
 class Reconciler:

@@ -12,7 +12,7 @@ from email import policy
 from email.message import EmailMessage
 from email.utils import formatdate
 
-from ngnd.core.text import UNSAFE
+from ngnd.core.text import UNSAFE_CHARS
 from ngnd.notify.alert import Alert
 from ngnd.notify.errors import (
     ContentRefusedError,
@@ -144,7 +144,7 @@ def _delivery_error(error: smtplib.SMTPResponseException) -> DeliveryError:
 def _reply_text(reply: bytes | str) -> str:
     """A reply, fit to show. Not for a reply to the login or the message, which might quote them."""
     text = reply if isinstance(reply, str) else reply.decode(errors="replace")
-    return re.sub(UNSAFE, "", " ".join(text.split()))[:_MAX_REPLY_CHARS]
+    return re.sub(UNSAFE_CHARS, "", " ".join(text.split()))[:_MAX_REPLY_CHARS]
 
 
 def _temporarily_refused(refused: _Refusals) -> list[str]:
