@@ -9,15 +9,28 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import ngnd
+from ngnd.api.handlers import RequestDispatcher
+from ngnd.api.messages import (
+    EmptyReply,
+    HandOverRequest,
+    ReloadReply,
+    ReloadRequest,
+    RunCodeRequest,
+    RunCreatedReply,
+    StatusReply,
+    StatusRequest,
+    StopRequest,
+)
 from ngnd.core.events import EventListener
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.daemon import setup
-from ngnd.daemon.control import Control
+from ngnd.daemon.control import ControlServer
+from ngnd.daemon.draft import draft_task
 from ngnd.daemon.journal_entries import JournalEntries
 from ngnd.daemon.reporting import DaemonReporter, HealthErrorFile
 from ngnd.daemon.status_line import StatusLine
@@ -32,9 +45,6 @@ from ngnd.scheduler.state_dir import StateDir
 from ngnd.sources.catalog import Catalog
 from ngnd.sources.settings_file import load_settings
 from ngnd.system import clock, memory, service
-
-if TYPE_CHECKING:
-    from ngnd.core.messages import Message
 
 log = logging.getLogger("ngnd")
 
@@ -51,7 +61,7 @@ class DaemonMode:
     schedule: str | bool = True  # all tasks, those that match a pattern, or none (on demand)
     fixed_tasks: Sequence[Task] = ()  # if there are any, no source is read
     listeners: Sequence[EventListener] = ()
-    on_ready: Callable[[Message], None] | None = None
+    on_ready: Callable[[StatusReply, str | None], None] | None = None  # also gets the live URL
 
     @property
     def on_demand(self) -> bool:
@@ -93,7 +103,9 @@ class Daemon:
         self._notifier = Notifier(settings, scheduler.host_name)
         scheduler.add_health_check(self._notifier.health_errors)
         self._status_line = StatusLine(scheduler, HealthErrorFile(settings, scheduler).refresh)
-        self._control = Control(self)
+        self._control = ControlServer(
+            settings.locations.socket, self._request_dispatcher(), self.check_idle
+        )
         scheduler.observer = DaemonReporter(self._notifier, self._status_line, self.check_idle)
 
     async def serve(self) -> None:
@@ -116,9 +128,9 @@ class Daemon:
             scheduler.start()
             self._status_line.send()
             await scheduler.flush()
-            await self._control.open()
+            await self._control.start()
             if self._mode.on_ready:
-                self._mode.on_ready(self.status() | {"live_url": live_url})
+                self._mode.on_ready(self._status(), live_url)
             self.check_idle()
             gc.freeze()  # what is loaded by now stays, so collections need not pause to scan it
             memory.release_free_memory()
@@ -176,17 +188,50 @@ class Daemon:
 
     # Requests
 
-    def status(self) -> Message:
-        return {
-            "pid": os.getpid(),
-            "host": self.scheduler.host_name,
-            "executor": self.host.executor,
-            "started_at": self._started_at,
-            "settings_read_at": self._settings_read_at,
-            "version": ngnd.__version__,
-            "schedule": self._mode.schedule,
-            "troubles": self.scheduler.health_errors(),
-        }
+    def _request_dispatcher(self) -> RequestDispatcher:
+        """The requests of any scheduler, and those that only a daemon can serve."""
+        dispatcher = RequestDispatcher(self.scheduler, self.settings.locations.root)
+        dispatcher.register(StatusRequest, self._handle_status)
+        dispatcher.register(ReloadRequest, self._handle_reload)
+        dispatcher.register(RunCodeRequest, self._handle_run_code)
+        dispatcher.register(StopRequest, self._handle_stop)
+        dispatcher.register(HandOverRequest, self._handle_hand_over)
+        return dispatcher
+
+    async def _handle_status(self, request: StatusRequest, uid: int) -> StatusReply:
+        return self._status()
+
+    async def _handle_reload(self, request: ReloadRequest, uid: int) -> ReloadReply:
+        await self.reload(allow_empty=request.allow_empty)
+        return ReloadReply(task_count=len(self.scheduler.tasks()), problems=self.scheduler.problems)
+
+    async def _handle_run_code(self, request: RunCodeRequest, uid: int) -> RunCreatedReply:
+        task = await asyncio.to_thread(draft_task, request.code, self.settings)
+        if reason := self.host.veto(task):
+            raise RefusedError(reason)
+        run_id = self.scheduler.run_draft(task).id
+        await self.scheduler.flush()
+        return RunCreatedReply(run_id=run_id)
+
+    async def _handle_stop(self, request: StopRequest, uid: int) -> EmptyReply:
+        self.drain()
+        return EmptyReply()
+
+    async def _handle_hand_over(self, request: HandOverRequest, uid: int) -> EmptyReply:
+        self.stop()
+        return EmptyReply()
+
+    def _status(self) -> StatusReply:
+        return StatusReply(
+            pid=os.getpid(),
+            host=self.scheduler.host_name,
+            executor=self.host.executor,
+            started_at=self._started_at,
+            settings_read_at=self._settings_read_at,
+            version=ngnd.__version__,
+            schedule=self._mode.schedule,
+            health_errors=self.scheduler.health_errors(),
+        )
 
     async def reload(self, *, allow_empty: bool = False) -> None:
         """Read the settings file and every source again."""
@@ -250,7 +295,7 @@ class Daemon:
     def _stop_if_idle(self) -> None:
         if self.scheduler.open_runs():
             return
-        if self._draining or not self._control.clients:
+        if self._draining or not self._control.client_count:
             self.stop()
 
 

@@ -32,7 +32,7 @@ class DaemonReporter(SchedulerObserver):
     def problems_reported(self, current: Sequence[Problem], previous: Sequence[Problem]) -> None:
         self._notifier.problems_changed(current)
         if current == previous:
-            self._status_line.stale()
+            self._status_line.send_soon()
             return
         known = set(previous)
         for problem in current:

@@ -13,8 +13,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from ngnd.api.messages import StatusReply
 from ngnd.core.events import EventListener
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
@@ -23,9 +23,6 @@ from ngnd.daemon.daemon import Daemon, DaemonMode
 from ngnd.executor.host import probe_host
 from ngnd.executor.pool import SupervisorPool
 from ngnd.system import journal, memory
-
-if TYPE_CHECKING:
-    from ngnd.core.messages import Message
 
 log = logging.getLogger("ngnd")
 
@@ -40,7 +37,7 @@ def serve(
     schedule: str | bool = True,
     extra: Sequence[Task] = (),
     listeners: Sequence[EventListener] = (),
-    on_ready: Callable[[Message], None] | None = None,
+    on_ready: Callable[[StatusReply, str | None], None] | None = None,
 ) -> int:
     """Be the scheduler until stopped. Raises RefusedError if it cannot start.
 

@@ -7,13 +7,15 @@ import grp
 import os
 import time
 
+from ngnd.api.client import ControlClient, DaemonDownError
+from ngnd.api.messages import HandOverRequest, StatusRequest
 from ngnd.core.locations import SERVICE_DATA
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.executor.specs import ExecutorConfig
 from ngnd.scheduler.config import StorageConfig
 from ngnd.scheduler.state_dir import StateDir
-from ngnd.system import control, journal
+from ngnd.system import journal
 from ngnd.system.sqlite import MEMORY
 
 HISTORY_READERS_GROUP = "adm"
@@ -41,13 +43,14 @@ def open_state_dir(settings: Settings) -> StateDir:
 def lock_state_dir(state_dir: StateDir, socket_path: str, *, on_demand: bool) -> None:
     """Become the only scheduler here. An on-demand one is asked to hand over to a regular one."""
     deadline = time.monotonic() + HAND_OVER_TIMEOUT_S
+    client = ControlClient(socket_path)
     while not state_dir.try_lock():
         try:
-            other = control.ask(socket_path, {"op": "status"}, timeout=_REQUEST_TIMEOUT_S)
-            if on_demand or other["schedule"] is not False:
-                raise RefusedError(f"a scheduler is already running here, as pid {other['pid']}")
-            control.ask(socket_path, {"op": "hand_over"}, timeout=_REQUEST_TIMEOUT_S)
-        except control.DaemonDownError:  # it is starting or stopping
+            other = client.send(StatusRequest(), _REQUEST_TIMEOUT_S)
+            if on_demand or other.schedule is not False:
+                raise RefusedError(f"a scheduler is already running here, as pid {other.pid}")
+            client.send(HandOverRequest(), _REQUEST_TIMEOUT_S)
+        except DaemonDownError:  # it is starting or stopping
             if time.monotonic() > deadline:
                 raise RefusedError(f"another scheduler holds {state_dir.path}") from None
         time.sleep(_LOCK_RETRY_INTERVAL_S)

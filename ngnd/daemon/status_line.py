@@ -6,62 +6,78 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from ngnd.core import words
 from ngnd.core.events import EventListener
+from ngnd.core.problem import SOURCE_KEY
 from ngnd.core.run import ALL_TASKS, Outcome, Run, TaskState
 from ngnd.core.task import Task
+from ngnd.scheduler.health import scheduler_health
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.system import service
 
-SOON, REST = 0.2, 5.0  # seconds before a new line, and between two
+SEND_DELAY_S = 0.2  # so that a burst of changes gives one line
+MIN_INTERVAL_S = 5.0  # between two lines that runs cause
+MAX_PROBLEM_CHARS = 300
 
 
 class StatusLine(EventListener):
+    """Keeps systemd's one-line status of the service up to date, and pings its watchdog."""
+
     def __init__(self, scheduler: Scheduler, health_errors: Callable[[], Sequence[str]]) -> None:
-        self._scheduler, self._health_errors = scheduler, health_errors
+        self._scheduler = scheduler
+        self._health_errors = health_errors
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
 
     def ready(self) -> None:
         service.notify(READY=1, STATUS=self.text())
-        if period := service.watchdog_period():
-            self._loop.call_later(period, self._feed_watchdog, period)
+        if period_s := service.watchdog_period():
+            self._loop.call_later(period_s, self._ping_watchdog, period_s)
 
-    def _feed_watchdog(self, period: float) -> None:
+    def _ping_watchdog(self, period_s: float) -> None:
         service.notify(WATCHDOG=1, STATUS=self.text())
-        self._loop.call_later(period, self._feed_watchdog, period)
+        self._loop.call_later(period_s, self._ping_watchdog, period_s)
 
     def started(self, task: Task, run: Run) -> None:
-        self.stale()
+        self.send_soon()
 
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
-        self.stale()
+        self.send_soon()
 
-    def stale(self) -> None:
+    def send_soon(self) -> None:
         if self._timer is None:
-            when = max(self._loop.time() + SOON, self._sent_at + REST)
+            when = max(self._loop.time() + SEND_DELAY_S, self._sent_at + MIN_INTERVAL_S)
             self._timer = self._loop.call_at(when, self.send)
 
     def send(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer, self._sent_at = None, self._loop.time()
+        self._timer = None
+        self._sent_at = self._loop.time()
         service.notify(STATUS=self.text())
 
     def text(self) -> str:
-        scheduler, pauses = self._scheduler, self._scheduler.pauses
-        slots = scheduler.tasks().values()
+        scheduler = self._scheduler
+        health = scheduler_health(scheduler)
+        task_count = len(scheduler.tasks())
         running = sum(run.status == "running" for run in scheduler.open_runs())
-        failing = sum(
-            scheduled.task_state.failures > 0 and scheduled.task.enabled for scheduled in slots
-        )
-        counts = f"{len(slots)} task{'s' * (len(slots) != 1)}, {running} running, {failing} failing"
-        if pauses:
-            counts += f", {'all' if ALL_TASKS in pauses else len(pauses)} paused"
-        parts = [counts, *self._health_errors()]
-        if scheduler.problems:
-            files = len({problem.file for problem in scheduler.problems})
-            parts.append(f"{files} rejected: {str(scheduler.problems[0])[:300]}")
+        counts = [
+            "1 task" if task_count == 1 else f"{task_count} tasks",
+            f"{running} running",
+            f"{len(health.failing_tasks)} failing",
+        ]
+        if pauses := scheduler.pauses:
+            counts.append("all paused" if ALL_TASKS in pauses else f"{len(pauses)} paused")
+        parts = [", ".join(counts), *self._health_errors()]
+        if health.failing_sources:
+            first = next(problem for problem in scheduler.problems if problem.key == SOURCE_KEY)
+            sources = words.count(health.failing_sources, "failing source")
+            parts.append(f"{sources}: {str(first)[:MAX_PROBLEM_CHARS]}")
+        if health.rejected_definitions:
+            first = next(problem for problem in scheduler.problems if problem.key != SOURCE_KEY)
+            rejected = f"{health.rejected_definitions} rejected"
+            parts.append(f"{rejected}: {str(first)[:MAX_PROBLEM_CHARS]}")
         if upcoming := scheduler.next_due:
             when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(upcoming[0] // 1000))
             parts.append(f"next: {upcoming[1]} at {when}")

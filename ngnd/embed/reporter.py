@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ngnd.core.events import EventListener
+from ngnd.core.health import TaskHealth
 from ngnd.core.run import MISSED, UNCLAIMED, Outcome, Run, TaskState
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant
@@ -113,7 +114,9 @@ class ProgramReporter(EventListener):
             event = error_event(key, clock.now(), detail, raw)
             await self._on_error.call_and_log_errors(event, TaskDefinition(event.key))
 
-    def task_status(self, scheduled: ScheduledTask, *, schedule_running: bool) -> TaskStatus:
+    def task_status(
+        self, scheduled: ScheduledTask, state: TaskHealth, *, schedule_running: bool
+    ) -> TaskStatus:
         task, due = scheduled.task, scheduled.next_due
         counts = self._counts.get(task.key) or _RunCounts()
         return TaskStatus(
@@ -128,4 +131,5 @@ class ProgramReporter(EventListener):
             runs=counts.runs,
             failures=counts.failures,
             skips=counts.skips,
+            state=state,
         )

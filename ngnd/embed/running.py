@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 
 from ngnd.core.definitions.reconcile import Reconciler
+from ngnd.core.health import task_health
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
 from ngnd.core.timing import Instant
 from ngnd.embed.callbacks import BackgroundTasks, CallResult
@@ -21,6 +22,7 @@ from ngnd.embed.reporter import ProgramReporter
 from ngnd.embed.source import ProgramSource
 from ngnd.embed.types import ScheduleStatus, to_datetime
 from ngnd.scheduler.config import SchedulerConfig, StorageConfig
+from ngnd.scheduler.health import scheduled_task_facts
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.state_dir import StateDir
 from ngnd.sources.catalog import Catalog
@@ -164,7 +166,11 @@ class RunningSchedule:
             last_sync_at=to_datetime(synced_at) if synced_at else None,
             last_sync_ok=sync_ok,
             tasks=[
-                self._reporter.task_status(scheduled, schedule_running=self.running)
+                self._reporter.task_status(
+                    scheduled,
+                    task_health(scheduled_task_facts(scheduled, scheduler.pauses)),
+                    schedule_running=self.running,
+                )
                 for scheduled in scheduler.tasks().values()
             ],
             problems=[str(problem) for problem in scheduler.problems] + scheduler.health_errors(),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Protocol
 
+from ngnd.core.health import TaskHealth
 from ngnd.core.problem import SOURCE_KEY
 from ngnd.core.run import Outcome, Reason, Run
 from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, Target, Task
@@ -63,6 +64,7 @@ class TaskStatus:
     runs: int  # fires that have ended since start(), however many attempts each took
     failures: int
     skips: int
+    state: TaskHealth = "ok"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,6 @@
-"""The client's end of the control socket.
+"""The transport of the control socket: one JSON line for a request, and one for each reply.
 
-A request is one JSON line. Each reply is a line too, and one with `error` is a refusal.
-
-    status                          {pid, host, executor, started_at, version, troubles: [text]}
-    reload   allow_empty            {tasks: count, problems: [[file, line, field, message, key]]}
-    trigger  task, wait, trigger, env
-                                    {run: id}; with wait, {run: id} again for each retry, then
-                                    {done: id, status}. The history has a row before it is named.
-    kill     task or run            {killed: [id]}, once they have ended
-    pause    task (or *), duration (ms or null), reason     {}
-    resume   task (or *)            {resumed: [key]}
-    match    pattern                {tasks: [key]}, by key or by path below the project
-    live     code                   as trigger with wait, for a task file's code; projects only
+A reply with `error` is a refusal. Callers use api/client.py, which gives the messages their types.
 """
 
 from __future__ import annotations
@@ -30,11 +19,11 @@ if TYPE_CHECKING:
 
 
 class DaemonDownError(RefusedError):
-    pass
+    """No scheduler is listening, or it did not answer."""
 
 
 class NotAllowedError(RefusedError):
-    pass
+    """The caller may not connect to the socket."""
 
 
 @contextlib.contextmanager
@@ -48,14 +37,14 @@ def short_path(path: str) -> Iterator[str]:
 
 
 def replies(path: str, request: Message, timeout: float | None = None) -> Iterator[Message]:
-    with socket.socket(socket.AF_UNIX) as link:
-        link.settimeout(timeout)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout)
         decoder = Decoder()
         try:
             with short_path(path) as name:
-                link.connect(name)
-            link.sendall(encode(request))
-            while data := link.recv(1 << 16):
+                connection.connect(name)
+            connection.sendall(encode(request))
+            while data := connection.recv(1 << 16):
                 for reply in decoder.feed(data):
                     if "error" in reply:
                         raise RefusedError(reply["error"])

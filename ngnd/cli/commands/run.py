@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable, Sequence
 
-from ngnd.api.history import Row
+from ngnd.api.messages import StatusReply
 from ngnd.cli.context import CommandContext
 from ngnd.cli.live_lines import LiveLines
 from ngnd.cli.terminal import remark
@@ -60,11 +60,11 @@ def foreground(
 
     lines = LiveLines(all_output=bool(extra))
 
-    def print_banner(info: Row) -> None:
+    def print_banner(status: StatusReply, live_url: str | None) -> None:
         remark(headline(list(lines.tasks.values())))
-        remark(f"Executor: {info['executor']} ({_EXECUTOR_NOTES[info['executor']]})")
-        if ui and info["live_url"]:
-            remark(f"Dashboard: {ui} {info['live_url']}")
+        remark(f"Executor: {status.executor} ({_EXECUTOR_NOTES[status.executor]})")
+        if ui and live_url:
+            remark(f"Dashboard: {ui} {live_url}")
         remark(f"{_HOW_TO_STOP}\n")
         lines.begin()
 

@@ -1,0 +1,130 @@
+"""Carrying out requests on a scheduler. Nothing here knows of the socket."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+from ngnd.api.messages import (
+    EmptyReply,
+    KillReply,
+    KillRequest,
+    MatchReply,
+    MatchRequest,
+    PauseRequest,
+    ResumeReply,
+    ResumeRequest,
+    RunCreatedReply,
+    RunFinishedReply,
+    TriggerRequest,
+)
+from ngnd.api.wire import ControlRequest, ReplyT, WireMessage
+from ngnd.core.policy import NEVER
+from ngnd.core.problem import RefusedError
+from ngnd.core.run import ALL_TASKS, Pause, RunCause, RunRequest
+from ngnd.core.text import storable
+from ngnd.scheduler.scheduler import Scheduler
+from ngnd.scheduler.selection import task_matcher
+from ngnd.system import clock
+
+MAX_PAUSE_REASON_CHARS = 500
+
+RequestT = TypeVar("RequestT", bound=ControlRequest[Any])
+Handler = Callable[[RequestT, int], Awaitable[WireMessage]]  # takes the caller's uid too
+
+
+class RequestDispatcher:
+    """Checks that the caller may make a request, and passes it to its handler.
+
+    It has the handlers that any scheduler can serve. Its owner adds others with `register`.
+    """
+
+    def __init__(self, scheduler: Scheduler, project_root: str | None) -> None:
+        self._scheduler = scheduler
+        self._project_root = project_root
+        self._handlers: dict[type, Handler[Any]] = {}
+        self.register(TriggerRequest, self._trigger)
+        self.register(KillRequest, self._kill)
+        self.register(PauseRequest, self._pause)
+        self.register(ResumeRequest, self._resume)
+        self.register(MatchRequest, self._match)
+
+    def register(self, request_type: type[RequestT], handler: Handler[RequestT]) -> None:
+        self._handlers[request_type] = handler
+
+    async def call(self, request: ControlRequest[ReplyT], uid: int) -> ReplyT:
+        """Carry out a request for the account `uid`. Every request passes through here."""
+        _authorize(request, uid)
+        handler = self._handlers.get(type(request))
+        if handler is None:
+            raise RefusedError(f"this scheduler does not take {request.OP} requests")
+        return cast(ReplyT, await handler(request, uid))
+
+    async def replies(self, request: ControlRequest[Any], uid: int) -> AsyncIterator[WireMessage]:
+        """The reply of `call`, and for a trigger that waits, those that follow it."""
+        if not (isinstance(request, TriggerRequest) and request.wait):
+            yield await self.call(request, uid)
+            return
+        scheduler = self._scheduler
+        with scheduler.watch_ended_runs() as ended:  # first, as the run may end at once
+            created = await self.call(request, uid)
+            yield created
+            first_id = created.run_id
+            while True:
+                run = await ended.get()
+                if first_id not in (run.id, run.retry_of):
+                    continue
+                retry_ids = [each.id for each in scheduler.open_runs() if each.retry_of == first_id]
+                await scheduler.flush()
+                if not run.retried:
+                    yield RunFinishedReply(run_id=run.id, status=run.status)
+                    return
+                for retry_id in retry_ids:
+                    yield RunCreatedReply(run_id=retry_id)
+
+    async def _trigger(self, request: TriggerRequest, uid: int) -> RunCreatedReply:
+        task = await self._scheduler.require_task(request.task)
+        cause: RunCause = "once" if request.cause == "once" else "manual"
+        run_request = RunRequest(cause, requester_uid=uid, env=request.env)
+        run_id = self._scheduler.trigger(task.key, run_request).id
+        await self._scheduler.flush()
+        return RunCreatedReply(run_id=run_id)
+
+    async def _kill(self, request: KillRequest, uid: int) -> KillReply:
+        if request.task is None and request.run_id is None:
+            raise RefusedError("name a task or a run")
+        run_ids = await self._scheduler.kill(
+            key=request.task, run_id=request.run_id, detail="killed by `ngn kill`"
+        )
+        return KillReply(run_ids=run_ids)
+
+    async def _pause(self, request: PauseRequest, uid: int) -> EmptyReply:
+        now = clock.now()
+        if request.task != ALL_TASKS:
+            await self._scheduler.require_task(request.task)
+        until = None if request.duration_ms is None else min(now + request.duration_ms, NEVER)
+        reason = storable(request.reason[:MAX_PAUSE_REASON_CHARS])
+        await self._scheduler.pause(request.task, Pause(now, until, reason))
+        return EmptyReply()
+
+    async def _resume(self, request: ResumeRequest, uid: int) -> ResumeReply:
+        pauses = self._scheduler.pauses
+        if request.task != ALL_TASKS and request.task not in pauses:
+            await self._scheduler.require_task(request.task)
+            if ALL_TASKS in pauses:
+                raise RefusedError("all tasks are paused together; use `ngn resume --all`")
+        keys = [key for key in pauses if request.task in (key, ALL_TASKS)]
+        await self._scheduler.resume(keys)
+        return ResumeReply(keys=keys)
+
+    async def _match(self, request: MatchRequest, uid: int) -> MatchReply:
+        await self._scheduler.sync_sources()
+        matches = task_matcher(request.pattern, self._project_root)
+        tasks = self._scheduler.tasks()
+        return MatchReply(keys=[key for key in sorted(tasks) if matches(tasks[key].task)])
+
+
+def _authorize(request: ControlRequest[Any], uid: int) -> None:
+    if uid not in (0, os.getuid()):
+        raise RefusedError("only root and the scheduler's own user may do this")
