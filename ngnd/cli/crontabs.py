@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import grp
 import os
-import pwd
 import re
 import shutil
 import subprocess
@@ -18,6 +16,7 @@ from ngnd.core.cron.expression import check_zone
 from ngnd.core.importers.crontab import CrontabJob, ImportRemark, read_crontab
 from ngnd.core.importers.crontab_tasks import CronAccount
 from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.system.accounts import find_group, find_user
 
 SYSTEM = "/etc/crontab"
 DROP_INS = "/etc/cron.d"
@@ -46,8 +45,8 @@ class Crontab(NamedTuple):
 def caller() -> str:
     """The name of the user who runs this command."""
     try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
+        return find_user(str(os.geteuid())).name
+    except InvalidError:
         raise RefusedError("your account has no name; give --user or --system") from None
 
 
@@ -144,10 +143,10 @@ def accounts(users: Iterable[str]) -> dict[str, CronAccount]:
     umask, for_own_groups = _pam_umask()
     found = {}
     for name in set(users):
-        with contextlib.suppress(KeyError):
-            user = pwd.getpwnam(name)
-            found[name] = CronAccount(user.pw_dir if os.path.isdir(user.pw_dir) else None, umask)
-            if for_own_groups and user.pw_uid and grp.getgrgid(user.pw_gid).gr_name == name:
+        with contextlib.suppress(InvalidError):
+            user = find_user(name)
+            found[name] = CronAccount(user.home if os.path.isdir(user.home) else None, umask)
+            if for_own_groups and user.uid and find_group(str(user.gid)).gr_name == name:
                 owner_bits_as_group = (umask & 0o700) >> 3
                 found[name] = found[name]._replace(umask=(umask & 0o707) | owner_bits_as_group)
     return found

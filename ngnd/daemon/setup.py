@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import grp
 import os
 import time
 
 from ngnd.api.client import ControlClient, DaemonDownError
 from ngnd.api.messages import HandOverRequest, StatusRequest
 from ngnd.core.locations import SERVICE_DATA
-from ngnd.core.problem import RefusedError
+from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.settings import Settings
 from ngnd.executor.specs import ExecutorConfig
 from ngnd.scheduler.config import StorageConfig
 from ngnd.scheduler.state_dir import StateDir
 from ngnd.system import journal
+from ngnd.system.accounts import find_group
 from ngnd.system.sqlite import MEMORY
 
 HISTORY_READERS_GROUP = "adm"
@@ -59,8 +59,8 @@ def lock_state_dir(state_dir: StateDir, socket_path: str, *, on_demand: bool) ->
 def storage_config(settings: Settings, state_dir: StateDir, executor_name: str) -> StorageConfig:
     reader_gid = None
     if settings.locations.root is None:
-        with contextlib.suppress(KeyError):
-            reader_gid = grp.getgrnam(HISTORY_READERS_GROUP).gr_gid
+        with contextlib.suppress(InvalidError):
+            reader_gid = find_group(HISTORY_READERS_GROUP).gr_gid
     return StorageConfig(
         state_dir=state_dir,
         history_path=settings.db_path,

@@ -17,7 +17,7 @@ from ngnd.core.timing import Millis
 from ngnd.embed.components import is_async
 from ngnd.embed.config import ScheduleOptions
 from ngnd.executor.host import HostCapabilities, probe_host
-from ngnd.executor.inline import INLINE, InlineExecutor, Work
+from ngnd.executor.inline import INLINE, BoundHandler, InlineExecutor
 from ngnd.executor.specs import ExecutorConfig
 from ngnd.executor.supervised import SupervisedExecutor
 from ngnd.runtime.results import describe, storable
@@ -35,7 +35,7 @@ class EmbeddedExecutor:
     def __init__(self, options: ScheduleOptions) -> None:
         self.spool_dir: str | None = None
         self._options = options
-        self._handlers: dict[str, Work] = {}
+        self._handlers: dict[str, BoundHandler] = {}
         self._inline = InlineExecutor(self._handlers.get, self._handler_outcome)
         self._host: HostCapabilities | None = None
         self._supervised: SupervisedExecutor | None = None
@@ -45,7 +45,7 @@ class EmbeddedExecutor:
         for key in self._options.registry.keys:
             handler = self._options.registry.resolve(key)
             assert handler
-            self._handlers[key] = Work(
+            self._handlers[key] = BoundHandler(
                 functools.partial(handler, tokens), is_async(handler.function)
             )
 

@@ -15,7 +15,7 @@ from ngnd.core.task import HandlerTarget, Task
 from ngnd.embed.callbacks import CallResult
 from ngnd.embed.config import ScheduleOptions
 from ngnd.embed.types import TaskDefinition, timedelta_as_text
-from ngnd.executor.inline import UNENFORCED
+from ngnd.executor.inline import PROCESS_ONLY_FIELDS
 from ngnd.runtime.results import describe
 from ngnd.sources.loader import Loader, Veto
 
@@ -93,7 +93,7 @@ def _fields_of(definition: TaskDefinition) -> dict[str, object]:
 def _why_refused(task: Task, options: ScheduleOptions) -> str | None:
     timing = task.timing
     if isinstance(task.target, HandlerTarget):
-        for name in UNENFORCED.intersection(json.loads(task.redacted_fields)):
+        for name in PROCESS_ONLY_FIELDS.intersection(json.loads(task.redacted_fields)):
             return f"{name}: cannot be enforced on a handler inside the program; use a file target"
     field = timing.field.name
     if timing.must_remember and not options.history:

@@ -43,7 +43,7 @@ class ProgramSource:
         self._options = options
         self._veto = veto
         self._is_async = is_async(method_of(options.source, "read"))
-        self._own_thread = ThreadPool("ngnd-source", alone=True)
+        self._own_thread = ThreadPool("ngnd-source", serial=True)
         self._spare_threads = ThreadPool("ngnd-source")
         self._busy_pools: list[ThreadPool] = []  # one item for each call that has not returned
 

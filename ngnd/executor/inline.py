@@ -1,4 +1,4 @@
-"""Runs handlers inside the program: async ones on its loop, and others in threads."""
+"""Runs handlers inside the embedding program: async ones on its loop, and others in threads."""
 
 from __future__ import annotations
 
@@ -7,134 +7,170 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ngnd.core.launch import Launch, Placement, RunEvents
+from ngnd.core.launch import Launch, Placement, RunEvents, RunHandle
 from ngnd.core.run import Outcome, Reason, Run
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.core.units import format_duration
 from ngnd.system.threads import ThreadPool
 
 INLINE = "inline"
-LEAD = 20  # ms
-UNWIND = 1.0  # seconds for a cancelled handler to end, before it counts as lingering
-MAX_LINGERING = 100  # runs of one task, each of which may hold a thread
 
-# What needs a process of its own.
-UNENFORCED = frozenset(
+# Fields that have no effect on a handler that runs inside the program.
+PROCESS_ONLY_FIELDS = frozenset(
     {"user", "group", "cwd", "env", "env_file", "stdin", "umask", "nice", "python", "secrets"}
     | {"limits", "sandbox", "allow_setuid", "kill_after", "leftovers", "condition", "budget"}
 )
 
+# Preparing a run takes microseconds, so only a burst is worth a wake-up before its tick.
+_MIN_BURST_SIZE = 8
+_BURST_LEAD_MS = 20
+_RUNS_PREPARED_PER_MS = 20
+_CANCEL_TIMEOUT_S = 1.0  # for a cancelled handler to end, before it counts as lingering
+_MAX_LINGERING_RUNS = 100  # of one task; each may hold a thread
 
-class Work(NamedTuple):
+
+class BoundHandler(NamedTuple):
+    """A handler with its arguments, ready to be called."""
+
     call: Callable[[], object]  # its result may be awaitable
     on_loop: bool  # calling it does not block
 
 
 class InlineExecutor:
-    """`find` gives a handler key's work. `judge` makes an outcome of what it returned or raised."""
+    """Runs handler targets in this process.
+
+    `find_handler` looks up a handler by its key. `make_outcome` turns what a handler returned or
+    raised into an outcome. A handler that outlives its timeout or a kill is said to linger.
+    """
 
     def __init__(
         self,
-        find: Callable[[str], Work | None],
-        judge: Callable[[object, BaseException | None], Outcome],
+        find_handler: Callable[[str], BoundHandler | None],
+        make_outcome: Callable[[object, BaseException | None], Outcome],
     ) -> None:
-        self.find, self.judge = find, judge
+        self.find_handler = find_handler
+        self.make_outcome = make_outcome
         self.loop = asyncio.get_running_loop()
-        self.workers = ThreadPool("ngnd-handler")
-        self.lingering: dict[str, int] = {}
-        self.deadlines: dict[_Call, float] = {}
-        self._watch: asyncio.TimerHandle | None = None
+        self.threads = ThreadPool("ngnd-handler")
+        self.lingering_runs: dict[str, int] = {}  # by task key
+        self._deadlines: dict[_InlineHandle, float] = {}
+        # One timer serves all timeouts, since hardly any is ever reached.
+        self._timer: asyncio.TimerHandle | None = None
 
-    def lead(self, task: Task, crowd: int) -> Millis:
-        # Preparing takes microseconds, so only a crowd is worth a wake-up before its tick.
-        return 0 if crowd < 8 else LEAD + crowd // 20
+    def lead(self, task: Task, burst_size: int) -> Millis:
+        """How long before its tick to prepare one of `burst_size` runs."""
+        if burst_size < _MIN_BURST_SIZE:
+            return 0
+        return _BURST_LEAD_MS + burst_size // _RUNS_PREPARED_PER_MS
 
-    def prepare(self, launch: Launch, events: RunEvents) -> _Call:
-        return _Call(self, launch.task, launch.run.id, events)
+    def prepare(self, launch: Launch, events: RunEvents) -> RunHandle:
+        return _InlineHandle(self, launch.task, launch.run.id, events)
 
-    def adopt(self, run: Run, events: RunEvents) -> _Call:
+    def adopt(self, run: Run, events: RunEvents) -> RunHandle:
         detail = "the program ended without stop(), so its outcome is unknown"
         lost = Outcome(status="failure", reason="lost", detail=detail)
         self.loop.call_soon(events.ended, run.id, lost)
-        call = _Call(
-            self,
-            Task(key=run.task, timing=ManualTrigger(), target=HandlerTarget("")),
-            run.id,
-            events,
-        )
-        call.over = True
-        return call
+        return _NullHandle()
 
-    def watch(self, deadline: float) -> None:
-        """One timer serves all timeouts, since hardly any is ever reached."""
-        if self._watch is None or deadline < self._watch.when():
-            if self._watch:
-                self._watch.cancel()
-            self._watch = self.loop.call_at(deadline, self._time_out)
+    def set_timeout(self, handle: _InlineHandle, timeout_s: float) -> None:
+        self._deadlines[handle] = deadline = self.loop.time() + timeout_s
+        if self._timer is None or deadline < self._timer.when():
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self.loop.call_at(deadline, self._on_timer)
 
-    def _time_out(self) -> None:
-        self._watch, now = None, self.loop.time()
-        for call in [call for call, deadline in self.deadlines.items() if deadline <= now]:
-            del self.deadlines[call]
-            call.time_out()
-        if self.deadlines:
-            self.watch(min(self.deadlines.values()))
+    def clear_timeout(self, handle: _InlineHandle) -> None:
+        self._deadlines.pop(handle, None)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        now = self.loop.time()
+        for handle in [handle for handle, at in self._deadlines.items() if at <= now]:
+            del self._deadlines[handle]
+            handle.time_out()
+        if self._deadlines:
+            self._timer = self.loop.call_at(min(self._deadlines.values()), self._on_timer)
 
     def close(self) -> None:
-        if self._watch:
-            self._watch.cancel()
-        self.workers.close()
+        if self._timer:
+            self._timer.cancel()
+        self.threads.close()
 
 
-class _Call:
+class _NullHandle:
+    """A RunHandle that does nothing, for a run that ended with an earlier program."""
+
     instant = True  # it is ready as soon as it is made
     placement = Placement(INLINE, address=INLINE)
+
+    def start(self, now: Instant) -> None:
+        pass
+
+    def kill(self, detail: str) -> None:
+        pass
+
+    def discard(self) -> None:
+        pass
+
+    def answer(self, request: int, value: object) -> None:
+        pass
+
+    def stored(self, seq: int | None) -> None:
+        pass
+
+
+class _InlineHandle(_NullHandle):
+    """One call of a handler. It sets nothing up, makes no requests and has no spool."""
 
     def __init__(
         self, executor: InlineExecutor, task: Task, run_id: int, events: RunEvents
     ) -> None:
-        self._events, self._run_id = events, run_id
-        self._executor, self._task = executor, task
+        self._executor = executor
+        self._task = task
+        self._run_id = run_id
+        self._events = events
         self._future: asyncio.Task[None] | None = None
-        self._timer: asyncio.Handle | None = None
-        self._cut_short: Outcome | None = None
-        self._lingers = self.over = False
+        self._linger_timer: asyncio.Handle | None = None
+        self._forced_outcome: Outcome | None = None  # overrides whatever the handler returns
+        self._lingering = False
+        self._ended = False
 
     def start(self, now: Instant) -> None:
         executor, task = self._executor, self._task
         assert isinstance(task.target, HandlerTarget)
-        if (work := executor.find(task.target.key)) is None:
+        if (handler := executor.find_handler(task.target.key)) is None:
             detail = f'no handler "{task.target.key}" in the registry; add it, or fix the key'
-            return self._refuse("unknown", detail)
-        if executor.lingering.get(task.key, 0) >= MAX_LINGERING:
-            return self._refuse("spawn", f"{MAX_LINGERING} earlier runs have still not returned")
+            self._fail("unknown", detail)
+            return
+        if executor.lingering_runs.get(task.key, 0) >= _MAX_LINGERING_RUNS:
+            self._fail("spawn", f"{_MAX_LINGERING_RUNS} earlier runs have still not returned")
+            return
         if task.timeout is not None:
-            executor.deadlines[self] = deadline = executor.loop.time() + task.timeout / 1000
-            executor.watch(deadline)
-        if work.on_loop:
-            return self._follow(work.call)
-        return executor.workers.submit(work.call, self._returned)
+            executor.set_timeout(self, task.timeout / 1000)
+        if handler.on_loop:
+            self._run_on_loop(handler.call)
+        else:
+            executor.threads.submit(handler.call, self._on_thread_result)
 
-    def _refuse(self, reason: Reason, detail: str) -> None:
-        self._cut_short = Outcome(status="failure", reason=reason, detail=detail, retry=False)
+    def _fail(self, reason: Reason, detail: str) -> None:
+        self._forced_outcome = Outcome(status="failure", reason=reason, detail=detail, retry=False)
         self._executor.loop.call_soon(self._end, None, None)
 
-    def _returned(self, result: object, error: BaseException | None) -> None:
+    def _on_thread_result(self, result: object, error: BaseException | None) -> None:
         if result is None or not inspect.isawaitable(result):
             self._end(result, error)
-        elif self._cut_short:
+        elif self._forced_outcome:
             if inspect.iscoroutine(result):
                 result.close()
             self._end(None, None)
         else:
-            self._follow(lambda: result)
+            self._run_on_loop(lambda: result)
 
-    def _follow(self, call: Callable[[], object]) -> None:
-        self._future = self._executor.loop.create_task(self._await(call))
+    def _run_on_loop(self, call: Callable[[], object]) -> None:
+        self._future = self._executor.loop.create_task(self._call_and_await(call))
 
-    async def _await(self, call: Callable[[], object]) -> None:
+    async def _call_and_await(self, call: Callable[[], object]) -> None:
         try:
             result = call()
             if inspect.isawaitable(result):
@@ -147,17 +183,19 @@ class _Call:
             self._end(result, None)
 
     def _end(self, result: object, error: BaseException | None) -> None:
-        if self.over:
+        if self._ended:
             return
-        self.over, self._future = True, None
-        self._executor.deadlines.pop(self, None)
-        if self._timer:
-            self._timer.cancel()
-        if self._lingers:
-            self._executor.lingering[self._task.key] -= 1
+        self._ended = True
+        self._future = None
+        self._executor.clear_timeout(self)
+        if self._linger_timer:
+            self._linger_timer.cancel()
+        if self._lingering:
+            self._executor.lingering_runs[self._task.key] -= 1
             self._events.gone(self._run_id)
         else:
-            self._events.ended(self._run_id, self._cut_short or self._executor.judge(result, error))
+            outcome = self._forced_outcome or self._executor.make_outcome(result, error)
+            self._events.ended(self._run_id, outcome)
 
     def time_out(self) -> None:
         self._stop("timeout", f"timed out after {format_duration(self._task.timeout or 0)}")
@@ -166,26 +204,19 @@ class _Call:
         self._stop("killed", detail)
 
     def _stop(self, reason: Reason, detail: str) -> None:
-        if self._cut_short or self.over:
+        if self._forced_outcome or self._ended:
             return
-        self._cut_short = Outcome(status="failure", reason=reason, detail=detail)
-        self._timer = self._executor.loop.call_later(UNWIND if self._future else 0, self._linger)
+        self._forced_outcome = Outcome(status="failure", reason=reason, detail=detail)
+        wait_s = _CANCEL_TIMEOUT_S if self._future else 0  # a thread cannot be cancelled
+        self._linger_timer = self._executor.loop.call_later(wait_s, self._report_lingering)
         if self._future:
             self._future.cancel()
-            # One that is cancelled before its first step never reaches its `except`.
+            # A task that is cancelled before its first step never reaches its `except`.
             self._future.add_done_callback(lambda _: self._end(None, None))
 
-    def _linger(self) -> None:
-        assert self._cut_short
-        counts, key, self._lingers = self._executor.lingering, self._task.key, True
+    def _report_lingering(self) -> None:
+        assert self._forced_outcome
+        self._lingering = True
+        counts, key = self._executor.lingering_runs, self._task.key
         counts[key] = counts.get(key, 0) + 1
-        self._events.ended(self._run_id, self._cut_short, lingers=True)
-
-    def discard(self) -> None:
-        """Nothing was set up."""
-
-    def answer(self, request: int, value: object) -> None:
-        """A handler asks nothing."""
-
-    def stored(self, seq: int | None) -> None:
-        """Nothing was spooled."""
+        self._events.ended(self._run_id, self._forced_outcome, lingers=True)

@@ -49,7 +49,7 @@ class ScopeManager:
     def __init__(self, systemd: scope.SystemdManager) -> None:
         self._systemd = systemd
         self._loop = asyncio.get_running_loop()
-        self._bus_thread = ThreadPool("ngn-dbus", alone=True)
+        self._bus_thread = ThreadPool("ngn-dbus", serial=True)
         self._pending: dict[ScopeRequest, None] = {}  # an ordered set
         self._poll_timer: asyncio.TimerHandle | None = None
         self._last_progress_at = 0.0

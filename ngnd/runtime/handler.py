@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 from operator import attrgetter
 
+from ngnd.core.messages import helper_folder
 from ngnd.runtime.imports import add_to_search_path, disable_bytecode_cache
 from ngnd.runtime.python_runner import PythonRunner
 
@@ -17,9 +18,9 @@ class HandlerRunner(PythonRunner):
         target = self.context["target"]
         sys.dont_write_bytecode = True
         if target.get("root_only"):
-            disable_bytecode_cache(target["path"], root_only=self.supervisor)
+            disable_bytecode_cache(helper_folder(target), root_only=self.supervisor)
         if target.get("path"):
-            add_to_search_path(target["path"])
+            add_to_search_path(helper_folder(target))
         module, _, attribute = target["registry"].partition(":")
         try:
             work = attrgetter(attribute)(import_module(module)).resolve(target["key"])

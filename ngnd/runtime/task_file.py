@@ -6,6 +6,7 @@ import os
 import sys
 from types import ModuleType
 
+from ngnd.core.messages import helper_folder
 from ngnd.runtime import imports
 from ngnd.runtime.calling import fit_arguments
 from ngnd.runtime.context import TaskContext
@@ -16,6 +17,7 @@ from ngnd.runtime.run_info import abort_on_term, now
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
+    from typing import Any
 
     from ngnd.core.messages import JobContext
     from ngnd.runtime.supervisor_client import SupervisorClient
@@ -33,7 +35,7 @@ class TaskFileRunner(PythonRunner):
         path = context["target"]["path"]
         source = context["target"]["code"].removeprefix("\ufeff")
         self._ctx = TaskContext(context, supervisor)
-        self._module = _new_module(path, supervisor if context["target"].get("root_only") else None)
+        self._module = _new_module(context["target"], supervisor)
         self._code: CodeType | Exception
         # The compiler's warnings quote their line, which may be the one with `env` in it.
         stderr, sys.stderr = sys.stderr, None
@@ -122,9 +124,10 @@ class TaskFileRunner(PythonRunner):
             self.supervisor.log("error", f"the task's databases may not be on disk: {error}")
 
 
-def _new_module(path: str, root_only: SupervisorClient | None) -> ModuleType:
-    folder, name = os.path.split(os.path.splitext(path)[0])
-    imports.disable_bytecode_cache(folder, root_only)
+def _new_module(target: dict[str, Any], supervisor: SupervisorClient) -> ModuleType:
+    path, folder = target["path"], helper_folder(target)
+    name = os.path.splitext(os.path.basename(path))[0]
+    imports.disable_bytecode_cache(folder, supervisor if target.get("root_only") else None)
     if "." in name or imports.is_importable(name):
         # A task in redis.py still has to find the real redis.
         name = f"{PACKAGE}.{name.replace('.', '_')}"

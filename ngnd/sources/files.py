@@ -10,7 +10,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from ngnd.core.problem import InvalidError
-from ngnd.system.paths import Step, walk_path
+from ngnd.system.paths import PathStep, walk_path
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -64,7 +64,7 @@ def why_unreadable(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def owned_file(path: str) -> Iterator[tuple[Step, os.stat_result]]:
+def owned_file(path: str) -> Iterator[tuple[PathStep, os.stat_result]]:
     """Resolve a path to a regular file, and keep it open so that it cannot be swapped.
 
     Every link on the way must belong to root or to the file's owner.
@@ -76,7 +76,7 @@ def owned_file(path: str) -> Iterator[tuple[Step, os.stat_result]]:
                 break
             if step.is_link:
                 links.append((step.path, status.st_uid))
-            elif step.last:
+            elif step.is_last:
                 for link, owner in links:
                     if owner not in (0, status.st_uid):
                         message = "is one user's link to another's file; name the file itself"

@@ -65,7 +65,7 @@ class FileSource:
         if not self._foreign:
             return split_task_lines(read_file(self.path)[0], self.path)
         with owned_file(self.path) as (file, _):
-            return split_task_lines(read_file(file.held)[0], self.path)
+            return split_task_lines(read_file(file.fd_path)[0], self.path)
 
 
 def _split_words(text: str) -> list[str]:

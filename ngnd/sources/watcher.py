@@ -85,9 +85,9 @@ class FileWatcher:
             for step in steps:
                 if step.status and stat.S_ISDIR(step.status.st_mode):
                     self._watch_entry(os.path.join(step.folder, step.name), _SELF_EVENTS, "", None)
-                    if not step.last:
+                    if not step.is_last:
                         continue
-                if step.last and is_file:
+                if step.is_last and is_file:
                     self._watch_entry(step.folder, _CONTENT_EVENTS, step.name, path)
                 else:
                     self._watch_entry(step.folder, _ENTRY_EVENTS, step.name, None)
@@ -176,7 +176,7 @@ class FileWatcher:
     def _watch_entry(self, watched: str, mask: int, name: str, path: str | None) -> None:
         self._paths_by_entry.setdefault((self._add_watch(watched, mask), name), set()).add(path)
 
-    def _handle_event(self, event: inotify.Event) -> None:
+    def _handle_event(self, event: inotify.InotifyEvent) -> None:
         watch, mask, name = event
         if mask & inotify.OVERFLOW:
             self.overflowed = True

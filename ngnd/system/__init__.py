@@ -1,1 +1,1 @@
-"""Thin doors to the operating system."""
+"""Thin wrappers around the operating system and its services."""

@@ -1,4 +1,4 @@
-"""The host's users and groups, by name or number."""
+"""The host's users and groups, by name or number. Unknown ones raise InvalidError."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from ngnd.core.problem import InvalidError
 
 
 class User(NamedTuple):
+    """An account, with the ids of all its groups."""
+
     name: str
     uid: int
     gid: int
@@ -28,7 +30,7 @@ def find_user(name: str) -> User:
 
 
 def own_user() -> User:
-    """Whom this process runs as. A container's user may have no account."""
+    """The user that this process runs as. A container's user may have no account."""
     uid, gid = os.getuid(), os.getgid()
     try:
         return find_user(str(uid))

@@ -1,4 +1,4 @@
-"""The wall clock, and an alarm on it that also rings when the clock is set or the host wakes."""
+"""The wall clock, and a timer on it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import os
 import struct
 import time
 
-ABSOLUTE, CANCEL_ON_SET = 1, 2
-FAR = 1 << 62  # ns: an alarm must be armed to hear of clock steps
+_TFD_TIMER_ABSTIME = 1
+_TFD_TIMER_CANCEL_ON_SET = 2
+_FAR_FUTURE_NS = 1 << 62  # only an armed timerfd reports that the clock was set
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_TIMER = struct.Struct("4l")
+_ITIMERSPEC = struct.Struct("4l")
 
 
 def now() -> int:
+    """Milliseconds since the epoch."""
     return time.time_ns() // 1_000_000
 
 
@@ -25,15 +27,19 @@ def offset() -> int:
 
 
 class Alarm:
+    """A timerfd that becomes readable at a given time, on a clock step, and after a suspend."""
+
     def __init__(self) -> None:
         self.fd: int = _libc.timerfd_create(time.CLOCK_REALTIME, os.O_NONBLOCK | os.O_CLOEXEC)
         if self.fd < 0:
             raise OSError(ctypes.get_errno(), "timerfd_create")
 
     def set(self, at_ns: int | None) -> None:
-        when = _TIMER.pack(0, 0, *divmod(FAR if at_ns is None else max(1, min(at_ns, FAR)), 10**9))
-        # This fails with ECANCELED after an unheard step, yet arms all the same.
-        _libc.timerfd_settime(self.fd, ABSOLUTE | CANCEL_ON_SET, when, None)
+        at_ns = _FAR_FUTURE_NS if at_ns is None else min(at_ns, _FAR_FUTURE_NS)
+        seconds, nanoseconds = divmod(max(1, at_ns), 10**9)  # zero would disarm it
+        when = _ITIMERSPEC.pack(0, 0, seconds, nanoseconds)
+        # This fails with ECANCELED after a clock step that has not been read, but still arms.
+        _libc.timerfd_settime(self.fd, _TFD_TIMER_ABSTIME | _TFD_TIMER_CANCEL_ON_SET, when, None)
 
     def clear(self) -> None:
         with contextlib.suppress(OSError):  # ECANCELED: the clock was set

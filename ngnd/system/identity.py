@@ -15,4 +15,5 @@ def process_identity(pid: int) -> str | None:
             fields = file.read().rpartition(b")")[2].split()
     except OSError:
         return None
-    return None if fields[0] == b"Z" else f"{boot_id()}:{int(fields[19])}"
+    state, start_ticks = fields[0], int(fields[19])
+    return None if state == b"Z" else f"{boot_id()}:{start_ticks}"

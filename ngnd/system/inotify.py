@@ -1,4 +1,4 @@
-"""The kernel's news of files, as inotify(7) gives it."""
+"""Notification of changes to files, through inotify(7)."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ _HEADER = struct.Struct("iIII")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Event(NamedTuple):
+class InotifyEvent(NamedTuple):
+    """One change, with the number of the watch that saw it."""
+
     watch: int
     mask: int
     name: str  # empty if it concerns the watched thing itself
@@ -38,6 +40,8 @@ def _checked(result: int) -> int:
 
 
 class Inotify:
+    """A non-blocking inotify instance. Call `events` when `fd` is readable."""
+
     def __init__(self) -> None:
         self.fd = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
 
@@ -47,19 +51,20 @@ class Inotify:
         return _checked(_libc.inotify_add_watch(self.fd, os.fsencode(path), mask))
 
     def unwatch(self, watch: int) -> None:
-        _libc.inotify_rm_watch(self.fd, watch)  # fails only if it went with its file
+        _libc.inotify_rm_watch(self.fd, watch)  # fails only if the file has been deleted
 
-    def events(self) -> list[Event]:
-        """Those that are waiting, up to a few thousand."""
+    def events(self) -> list[InotifyEvent]:
+        """The events that are waiting, up to a few thousand."""
         try:
             data = os.read(self.fd, 1 << 17)
         except BlockingIOError:
             return []
-        events, at = [], 0
-        while at < len(data):
-            watch, mask, _, length = _HEADER.unpack_from(data, at)
-            at += _HEADER.size + length
-            events.append(Event(watch, mask, os.fsdecode(data[at - length : at].rstrip(b"\0"))))
+        events, offset = [], 0
+        while offset < len(data):
+            watch, mask, _, length = _HEADER.unpack_from(data, offset)
+            offset += _HEADER.size + length
+            name = data[offset - length : offset].rstrip(b"\0")
+            events.append(InotifyEvent(watch, mask, os.fsdecode(name)))
         return events
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ _libc = ctypes.CDLL(None)
 
 
 def share_one_heap() -> None:
-    """Or each thread gets its own, and keeps the most that it ever used."""
+    """By default each thread gets its own heap, which keeps the most that it ever used."""
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(M_ARENA_MAX, 1)
 

@@ -25,8 +25,8 @@ def parse(url: str) -> dict[str, Any]:
         parts: dict[str, Any] = conninfo.conninfo_to_dict(url)
     except (Error, UnicodeError):
         parts = {"host": "@"}
-    spilt = "@" in parts.get("host", "") + parts.get("dbname", "")
-    if spilt or parts.get("port", "").strip("0123456789,"):
+    password_spilled = "@" in parts.get("host", "") + parts.get("dbname", "")
+    if password_spilled or parts.get("port", "").strip("0123456789,"):
         raise RefusedError(
             "the PostgreSQL URL cannot be read; write postgresql://user:password@host:port/database"
             " with any % @ / ? in the password percent-encoded"
@@ -34,15 +34,15 @@ def parse(url: str) -> dict[str, Any]:
     return parts
 
 
-def connect(url: str, seconds: float) -> psycopg.Connection[Any]:
+def connect(url: str, timeout_s: float) -> psycopg.Connection[Any]:
     """A connection in autocommit, which the kernel drops if the server falls silent."""
     defaults: dict[str, Any] = {
         "application_name": "ngnd",
         "client_encoding": "UTF8",
-        "connect_timeout": max(2, round(seconds)),
-        "keepalives_idle": max(1, round(seconds)),
+        "connect_timeout": max(2, round(timeout_s)),
+        "keepalives_idle": max(1, round(timeout_s)),
         "keepalives_interval": 1,
-        "tcp_user_timeout": round(seconds * 2000),
+        "tcp_user_timeout": round(timeout_s * 2000),
     }
     parts = defaults | parse(url)
     import psycopg

@@ -43,10 +43,8 @@ class BusError(Exception):
 
 def unit_name(key: str, *numbers: int) -> str:
     """`ngn-<key>-<run id>.scope`, with the key as systemd-escape would have it."""
-    escaped = re.sub(
-        rb"^\.|[^\w:./]", lambda match: b"\\x%02x" % match[0][0], key.encode()
-    ).decode()
-    escaped = re.sub(r"\\x?.?$", "", escaped.replace("/", "-")[:_MAX_KEY_CHARS])
+    escaped = re.sub(rb"^\.|[^\w:./]", _hex_escape, key.encode()).decode().replace("/", "-")
+    escaped = re.sub(r"\\x?.?$", "", escaped[:_MAX_KEY_CHARS])  # drop an escape that was cut in two
     return "-".join(("ngn", escaped, *map(str, numbers))) + ".scope"
 
 

@@ -1,4 +1,4 @@
-"""Telling systemd how the service is. Without systemd, nobody is told."""
+"""sd_notify(3): reporting the service's state to systemd. Without systemd it does nothing."""
 
 from __future__ import annotations
 
@@ -9,19 +9,23 @@ import socket
 
 def notify(**fields: object) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
-        text = "\n".join(f"{name}={' '.join(str(value).split())}" for name, value in fields.items())
+        if address.startswith("@"):  # an abstract socket
+            address = "\0" + address[1:]
+        text = "\n".join(f"{name}={_one_line(value)}" for name, value in fields.items())
         with (
             contextlib.suppress(OSError),
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
         ):
             sender.settimeout(1)
-            sender.sendto(
-                text.encode(errors="replace"), address.replace("@", "\0", address[0] == "@")
-            )
+            sender.sendto(text.encode(errors="replace"), address)
+
+
+def _one_line(value: object) -> str:
+    return " ".join(str(value).split())
 
 
 def watchdog_period() -> float | None:
-    """Seconds between signs of life, if systemd wants them."""
+    """Seconds between keep-alive messages, which is half of any watchdog timeout."""
     microseconds = os.environ.get("WATCHDOG_USEC")
     ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
     return int(microseconds) / 2e6 if microseconds and ours else None

@@ -16,28 +16,29 @@ def only_root_can_change(path: str, root: int = 0) -> str | None:
     """None if so; otherwise why not, with the fix. Raises OSError if the path leads nowhere.
 
     Every folder and link on the way counts, since whoever can change one can swap what follows.
-    `root` is its number here. If that is not 0, root's group cannot be told from others.
+    `root` is root's uid in this user namespace.
+    If that is not 0, root's group cannot be told from others.
     """
-    if reason := others_can_change("/", os.stat("/"), root, passing=True):
+    if reason := others_can_change("/", os.stat("/"), root, is_ancestor=True):
         return reason
     for step in walk_path(path if os.path.isabs(path) else os.path.join(os.getcwd(), path)):
         if step.status is None:
             break
-        reason = others_can_change(step.path, step.status, root, passing=not step.last)
-        if reason or step.last:
+        reason = others_can_change(step.path, step.status, root, is_ancestor=not step.is_last)
+        if reason or step.is_last:
             return reason
     os.stat(path)
     return f"{path} could not be followed to its end"
 
 
 def others_can_change(
-    path: str, status: os.stat_result, root: int = 0, *, passing: bool = False
+    path: str, status: os.stat_result, root: int = 0, *, is_ancestor: bool = False
 ) -> str | None:
-    """The same for one file or folder alone. `passing` is for a folder on the way to another."""
+    """The same check for one file or folder. `is_ancestor` marks a folder on the way to it."""
     if status.st_uid != root:
         return f"{path} is not owned by root; run: chown -h root {path}"
     mode = status.st_mode
-    if stat.S_ISLNK(mode) or (passing and mode & stat.S_ISVTX):
+    if stat.S_ISLNK(mode) or (is_ancestor and mode & stat.S_ISVTX):
         return None  # in a sticky folder, nobody else can replace what root owns
     by_group = mode & stat.S_IWGRP and (root != 0 or status.st_gid != 0 or _has_acl(path))
     if by_group or mode & stat.S_IWOTH:
@@ -55,10 +56,19 @@ def is_barred(user: User, path: str, wanted: int = os.R_OK) -> bool:
             break
         if step.is_link:
             continue
-        shift = 6 if status.st_uid == user.uid else 3 if status.st_gid in user.groups else 0
-        if not status.st_mode >> shift & (wanted if step.last else os.X_OK):
+        needed = wanted if step.is_last else os.X_OK
+        if not _permission_bits(user, status) & needed:
             return not _has_acl(step.path)
     return False
+
+
+def _permission_bits(user: User, status: os.stat_result) -> int:
+    """The three mode bits that apply to the user: the owner's, the group's or the others'."""
+    if status.st_uid == user.uid:
+        return (status.st_mode & stat.S_IRWXU) >> 6
+    if status.st_gid in user.groups:
+        return (status.st_mode & stat.S_IRWXG) >> 3
+    return status.st_mode & stat.S_IRWXO
 
 
 def _has_acl(path: str) -> bool:
