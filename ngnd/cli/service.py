@@ -24,18 +24,9 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _import_asyncio_without_tls() -> None:
-    """asyncio loads OpenSSL if it can, which adds a tenth to the daemon's memory for no use."""
-    if "ssl" not in sys.modules:
-        sys.modules["ssl"] = None  # type: ignore[assignment]  # makes `import ssl` fail
-        __import__("asyncio")
-        del sys.modules["ssl"]
-
-
 def main() -> int:
     args = make_parser().parse_args()
     gc.disable()  # until `serve` has tuned it: imports make no garbage
-    _import_asyncio_without_tls()
     from ngnd.daemon.serve import serve
     from ngnd.sources.settings_file import load_settings
 
