@@ -9,7 +9,6 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
 import ngnd
 from ngnd.api.handlers import RequestDispatcher
@@ -146,7 +145,7 @@ class Daemon:
             self.scheduler.add_listener(entries)
             cleanup.callback(entries.close)
         for listener in (
-            cast(EventListener, self._notifier),
+            self._notifier,
             self._status_line,
             *self._mode.listeners,
         ):

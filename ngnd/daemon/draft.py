@@ -8,14 +8,13 @@ import os
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
+from ngnd.sources.check import read_task_file
 
 DRAFT_KEY = "@live"
 
 
 def draft_task(code: str, settings: Settings) -> Task:
     """Read `code` as if it were a task file of the project. This may block."""
-    from ngnd.sources.check import read_task_file  # seldom used; it adds to memory at rest
-
     if settings.locations.root is None:
         raise RefusedError("the live editor is for projects only")
     path = os.path.join(settings.locations.definitions, "_live.py")

@@ -35,15 +35,17 @@ def serve(
     settings: Settings,
     *,
     schedule: str | bool = True,
-    extra: Sequence[Task] = (),
+    fixed_tasks: Sequence[Task] = (),
     listeners: Sequence[EventListener] = (),
     on_ready: Callable[[StatusReply, str | None], None] | None = None,
 ) -> int:
     """Be the scheduler until stopped. Raises RefusedError if it cannot start.
 
-    With `extra`, only those tasks run, and no state is kept.
+    With `fixed_tasks`, only those tasks run, and no state is kept.
     """
-    mode = DaemonMode(schedule=schedule, fixed_tasks=extra, listeners=listeners, on_ready=on_ready)
+    mode = DaemonMode(
+        schedule=schedule, fixed_tasks=fixed_tasks, listeners=listeners, on_ready=on_ready
+    )
     _log_to_stderr()
     memory.share_one_heap()
     with contextlib.ExitStack() as cleanup:

@@ -19,7 +19,7 @@ from ngnd.sources.folder_poller import FolderPoller
 from ngnd.sources.last_good import LastGoodStore, LastGoodVersion
 from ngnd.sources.list_pollers import LineFilePoller, ListPoller, SqlitePoller
 from ngnd.sources.loader import Loader, Veto
-from ngnd.sources.poller import Publish, ReloadRequest, SourcePoller, SourceUpdate
+from ngnd.sources.poller import Publish, SourcePoller, SourceReload, SourceUpdate
 from ngnd.system import threads
 
 # How long a start waits for each type of source, before it runs on last good versions instead.
@@ -172,7 +172,7 @@ class Catalog:
         poller = self._pollers.get(name) or self._add_poller(loader, known_units)
         done = asyncio.Event()
         set_done = functools.partial(threads.post, asyncio.get_running_loop(), done.set)
-        poller.request_reload(ReloadRequest(loader, allow_empty, set_done))
+        poller.request_reload(SourceReload(loader, allow_empty, set_done))
         timeout_s = loader.source.timeout / 1000 + _HUNG_AFTER_S
 
         def report_hung(reconciler: Reconciler) -> TaskChanges:

@@ -25,7 +25,7 @@ SourceUpdate = Callable[[Reconciler], TaskChanges]
 Publish = Callable[[SourceUpdate], None]
 
 
-class ReloadRequest(NamedTuple):
+class SourceReload(NamedTuple):
     """Asks a poller to read its whole source again, with a new loader."""
 
     loader: Loader
@@ -46,13 +46,13 @@ class SourcePoller(ABC):
         self.publish = publish
         self.wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.published_error: str | None = None
-        self._new_requests: deque[ReloadRequest] = deque()
-        self._active_requests: list[ReloadRequest] = []
+        self._new_requests: deque[SourceReload] = deque()
+        self._active_requests: list[SourceReload] = []
         self._stopped = False
         self._wakeup_lock = threading.Lock()  # so that nothing writes to a closed `wakeup_fd`
         self._thread = threading.Thread(target=self._run, name="source", daemon=True)
 
-    def request_reload(self, request: ReloadRequest) -> None:
+    def request_reload(self, request: SourceReload) -> None:
         self._new_requests.append(request)
         self._wake()  # before the thread starts, or it could see the wake-up late and read twice
         if self._thread.ident is None:
@@ -113,7 +113,7 @@ class SourcePoller(ABC):
                 self.publish_error(why_unreadable(error))
                 self._complete_requests()
                 self.sleep(_RETRY_AFTER_CRASH_S)
-                self._new_requests.appendleft(ReloadRequest(self.loader, False, lambda: None))
+                self._new_requests.appendleft(SourceReload(self.loader, False, lambda: None))
         self._active_requests += self._new_requests
         self._complete_requests()
         self.close()

@@ -52,13 +52,13 @@ def foreground(
     headline: Callable[[list[Task]], str],
     *,
     schedule: str | bool = True,
-    extra: Sequence[Task] = (),
+    fixed_tasks: Sequence[Task] = (),
     ui: str | None = None,
 ) -> int:
-    """Run a scheduler until stopped. An `extra` task is not recorded, so its output is shown."""
+    """Run a scheduler until stopped. `fixed_tasks` are not recorded, so their output is shown."""
     from ngnd.daemon.serve import serve  # slow to import, and --help does not need it
 
-    lines = LiveLines(all_output=bool(extra))
+    lines = LiveLines(all_output=bool(fixed_tasks))
 
     def print_banner(status: StatusReply, live_url: str | None) -> None:
         remark(headline(list(lines.tasks.values())))
@@ -70,7 +70,11 @@ def foreground(
 
     try:
         return serve(
-            settings, schedule=schedule, extra=extra, listeners=[lines], on_ready=print_banner
+            settings,
+            schedule=schedule,
+            fixed_tasks=fixed_tasks,
+            listeners=[lines],
+            on_ready=print_banner,
         )
     finally:
         lines.close()

@@ -37,4 +37,4 @@ def run(args: argparse.Namespace) -> int:
         raise RefusedError(f"{args.file} says enabled: false, so it would never run")
     when = words.schedule(task.timing.label, task.timezone)
     headline = f"Scheduling {args.file} {when}; nothing is recorded"
-    return foreground(settings, lambda _: headline, extra=[task])
+    return foreground(settings, lambda _: headline, fixed_tasks=[task])
