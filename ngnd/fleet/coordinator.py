@@ -1,20 +1,20 @@
-"""The engine's `Arbiter`, over a shared database.
+"""The coordinator that uses a shared database.
 
-One task does all the talking. Each exchange is one round trip that carries whatever has gathered
-since the last: outcomes, then bids, and back come the verdicts and the fleet's news.
+One asyncio task makes all the round trips, which are called exchanges. Each sends what has gathered
+since the last, outcomes first and then claims. It brings back the claims' results, and what other
+hosts have changed.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ngnd import __version__
 from ngnd.core.fleet import ClaimRequest, ClaimResult
@@ -22,310 +22,382 @@ from ngnd.core.run import UNCLAIMED, Outcome, Pause, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.fleet import bids as bidding
+from ngnd.fleet import claims
 from ngnd.fleet import statements as sql
-from ngnd.fleet.line import Line
-from ngnd.fleet.links import LinkError, Row
-from ngnd.fleet.mail import Mail, Parcel
-from ngnd.fleet.pace import Pace
-from ngnd.fleet.pruning import Pruning
+from ngnd.fleet.async_connection import AsyncConnection
+from ngnd.fleet.connections import CoordinatorError, Row
+from ngnd.fleet.exchange import Exchange
+from ngnd.fleet.intervals import FleetIntervals
+from ngnd.fleet.pruning import FleetPruner
+from ngnd.fleet.updates import PendingUpdates
 from ngnd.system import clock
 
 log = logging.getLogger("ngnd")
 
-MAX_BIDS = 2000  # in one exchange
-STEP = 100  # ms between one host's bid for a fire and the next host's
-MAX_SKEW = 10_000
+_MAX_CLAIMS = 2000  # in one exchange
+_STAGGER_MS = 100  # between one host's claim to a fire and the next host's
+_MAX_STAGGER_STEPS = 4
+_MAX_CLOCK_SKEW_MS = 10_000
+_SERIAL_JUMP = 1 << 32  # at a start, to get past an earlier process's exchanges still in transit
+
+_READS = {
+    "clock": sql.CLOCK,
+    "members": sql.MEMBERS,
+    "kills": sql.KILLS,
+    "pauses": sql.PAUSES,
+    "task_states": sql.TASK_STATES,
+    "lost": sql.LOST,
+}
 
 
 @dataclass(slots=True)
-class _Asking:
-    bids: Sequence[ClaimRequest]
+class _ClaimCall:
+    """One call of `claim`, whose requests may take several exchanges to answer."""
+
+    requests: Sequence[ClaimRequest]
     done: Callable[[Sequence[ClaimResult]], None]
-    verdicts: dict[int, ClaimResult]  # by run id
+    results: dict[int, ClaimResult]  # by run id
+
+
+class _Outage(NamedTuple):
+    """A series of failed exchanges."""
+
+    since: float  # by time.monotonic
+    error: str  # the latest
 
 
 class DatabaseCoordinator:
+    """Decides which of the schedulers that share a database runs each fire.
+
+    Make it on the running loop. It refuses a bad URL, but does not wait for the database. Its
+    owner replaces the `on_` callbacks, to learn what other hosts do.
+    """
+
     def __init__(
-        self, url: str, *, host: str, state: str | None, retention: Retention, pace: Pace
+        self,
+        url: str,
+        *,
+        host: str,
+        state_dir: str | None,
+        retention: Retention | None = None,
+        intervals: FleetIntervals | None = None,
     ) -> None:
         self.on_kill: Callable[[int], object] = lambda run_id: None
         self.on_pause: Callable[[str, Pause | None], object] = lambda key, pause: None
-        self.on_task_state: Callable[[str, int, Instant | None], object] = lambda *task_state: None
-        self.on_lost: Callable[[str, str, int], object] = lambda key, why, failures: None
-        self.on_health_error: Callable[[str | None], object] = lambda text: None
-        self._pace = pace
-        self._line = Line(url, pace.patience)
-        self._mail = Mail(state, settle=round(pace.settle * 1000))
-        self._member = f"{host}/{_identity(state)}"
-        self._values: dict[str, Any] = {
+        self.on_task_state: Callable[[str, int, Instant | None], object] = (
+            lambda key, failures, last_success_at: None
+        )
+        self.on_lost: Callable[[str, str, int], object] = lambda key, details, failures: None
+        self.on_health_error: Callable[[str | None], object] = lambda error: None
+        self._intervals = intervals = intervals or FleetIntervals()
+        self._connection = AsyncConnection(url, intervals.timeout_s)
+        self._updates = PendingUpdates(state_dir, settle_ms=round(intervals.settle_s * 1000))
+        self.pruner = FleetPruner(retention or Retention(), intervals.prune_s)
+        self._member = f"{host}/{_scheduler_id(state_dir)}"
+        self._parameters: dict[str, Any] = {  # sent with every exchange
             "member": self._member,
             "process": os.urandom(8).hex(),
             "host": host,
             "version": __version__,
             "stopped": 0,
             "serial": 0,
-            "resumed": 0,  # until then, an earlier process's holds are left alone
-            "silence": round(pace.silence * 1000),
-            "pause_turn": 0,
-            "standing_turn": 0,
+            "resumed": 0,  # until `resume`, an earlier process's holds are left alone
+            "silent_after_ms": round(intervals.silent_after_s * 1000),
+            "pause_turn": 0,  # changes up to these turns have been read
+            "task_state_turn": 0,
         }
-        self._asking: list[_Asking] = []
-        self._in_hand: set[int] = set()  # run ids that were won, or wait
-        self._inherited: set[int] = set()
-        self._killed: set[int] = set()
-        self._lost: list[Row] = []  # as last heard: to be taken on, or just told of
-        self._in_touch = False  # whether `on_trouble` has been told so
-        self._members: list[str] = []
-        self._last_fires: dict[str, Instant] = {}
-        self._down: tuple[float, str] | None = None  # since when, and why
-        self._skew: Millis = 0
-        self._beat_at = 0.0
-        self.pruning = Pruning(retention, pace.prune)
-        self._wake, self._rested = asyncio.Event(), asyncio.Event()
+        self._calls: list[_ClaimCall] = []
+        self._held_ids: set[int] = set()  # runs whose claim was won, or is waiting
+        self._inherited_ids: set[int] = set()  # runs that were open before a restart
+        self._killed_ids: set[int] = set()
+        self._lost_runs: list[Row] = []  # the latest rows of sql.LOST
+        self._reported_healthy = False
+        self._live_members: list[str] = []
+        self._last_fires: dict[str, Instant] = {}  # by task
+        self._outage: _Outage | None = None
+        self._clock_skew_ms = 0
+        self._check_holds_at = 0.0  # by time.monotonic; 0 means in the next exchange
+        self._wake = asyncio.Event()
+        self._idle = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._task = self._loop.create_task(self._talk())
+        self._task = self._loop.create_task(self._run())
 
     # For the engine
 
     def delay(self, key: str, scheduled_for: Instant) -> Millis:
-        if len(self._members) < 2 or self._down:
+        if len(self._live_members) < 2 or self._outage:
             return 0
-        # Well inside the period, or a fast task's fire would meet its own next one.
-        period = scheduled_for - self._last_fires.get(key, 0)
+        period_ms = scheduled_for - self._last_fires.get(key, 0)
         self._last_fires[key] = scheduled_for
-        place = min(bidding.rank(self._member, self._members, key, scheduled_for), 4)
-        return place * max(0, min(STEP, period // 8))
+        # The longest delay is half the period, or a fast task's fire would meet its next one.
+        step_ms = max(0, min(_STAGGER_MS, period_ms // (2 * _MAX_STAGGER_STEPS)))
+        rank = claims.rank(self._member, self._live_members, key, scheduled_for)
+        return min(rank, _MAX_STAGGER_STEPS) * step_ms
 
     def claim(
-        self, bids: Sequence[ClaimRequest], done: Callable[[Sequence[ClaimResult]], None]
+        self, requests: Sequence[ClaimRequest], done: Callable[[Sequence[ClaimResult]], None]
     ) -> None:
-        self._asking.append(_Asking(bids, done, {}))
-        if self._given_up() or self._task.done():
-            self._loop.call_soon(self._refuse, self._asking.pop())
+        call = _ClaimCall(requests, done, {})
+        if self._grace_expired() or self._task.done():
+            self._loop.call_soon(self._refuse, call)
         else:
+            self._calls.append(call)
             self._wake.set()
 
     def release(self, task: Task, run: Run, outcome: Outcome) -> None:
-        self._in_hand.discard(run.retry_of or run.id)
-        self._mail.ended(run)
+        self._held_ids.discard(run.retry_of or run.id)
+        self._updates.add_end(run)
         self._wake.set()
 
     def passed(self, task: Task, run: Run) -> None:
-        if run.id in self._in_hand:  # it has given up its wait
-            self._in_hand.discard(run.id)
-            self._beat_at = 0
-        self._mail.passed(task, run, merge=self._down is not None)
+        if run.id in self._held_ids:  # it has stopped waiting
+            self._held_ids.discard(run.id)
+            self._check_holds_at = 0
+        self._updates.add_skipped(task, run, merge=self._outage is not None)
         self._wake.set()
 
-    # For whoever assembles it
+    # For the scheduler
 
     def resume(self, open_run_ids: Iterable[int]) -> None:
-        """These fires are still in hand after a restart. This host's other holds are given up."""
-        self._inherited = set(open_run_ids)
-        self._in_hand |= self._inherited
-        self._values["resumed"], self._beat_at = 1, 0
-        self._values["standing_turn"] = 0  # what came before the tasks were loaded went unheard
+        """Keep the holds of these runs after a restart, and give up this host's other holds."""
+        self._inherited_ids = set(open_run_ids)
+        self._held_ids |= self._inherited_ids
+        self._check_holds_at = 0
+        self._parameters["resumed"] = 1
+        # Read the states again: those that came before the tasks were loaded were ignored.
+        self._parameters["task_state_turn"] = 0
         self._wake.set()
 
     def pause(self, key: str, pause: Pause | None) -> None:
-        self._mail.paused(key, pause, clock.now())
+        self._updates.add_pause(key, pause, clock.now())
         self._wake.set()
 
     def health_errors(self) -> list[str]:
-        if self._down:
-            return [
-                f"the coordinator cannot be reached, so shared fires are skipped: {self._down[1]}"
-            ]
-        if abs(self._skew) > MAX_SKEW:
-            return [f"this host's clock is {self._skew / 1000:+.0f} s from the coordinator's"]
+        if self._outage:
+            error = self._outage.error
+            return [f"the coordinator cannot be reached, so shared fires are skipped: {error}"]
+        if abs(self._clock_skew_ms) > _MAX_CLOCK_SKEW_MS:
+            skew_s = self._clock_skew_ms / 1000
+            return [f"this host's clock is {skew_s:+.0f} s from the coordinator's"]
         return []
 
     async def flush(self, *, leaving: bool = True) -> None:
-        """Tell the database what it has yet to hear, if that can be done soon."""
-        self._values["stopped"], self._beat_at = int(leaving), 0
-        self._rested.clear()
+        """Send all pending updates, if that can be done soon. `leaving` marks the host stopped."""
+        self._parameters["stopped"] = int(leaving)
+        self._check_holds_at = 0
+        self._idle.clear()
         self._wake.set()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(0 if self._given_up() else self._pace.patience):
-                await self._rested.wait()
+            async with asyncio.timeout(0 if self._grace_expired() else self._intervals.timeout_s):
+                await self._idle.wait()
 
     def close(self) -> None:
         self._task.cancel()
         self._refuse_all()
-        self._line.close()
-        self._mail.close()
+        self._connection.close()
+        self._updates.close()
 
-    # Talking
+    # The loop, and outages
 
-    async def _talk(self) -> None:
+    async def _run(self) -> None:
         while True:
             self._wake.clear()
-            began = time.monotonic()
+            started = time.monotonic()
             try:
-                more = await self._exchange()
+                has_more = await self._exchange()
             except Exception as error:
-                await asyncio.sleep(self._failed(error, began))
+                await asyncio.sleep(self._record_failure(error, started))
                 continue
-            if not (more or self._wake.is_set()):
-                self._rested.set()
-                pace = self._pace.busy_beat if self._in_hand or self._mail else self._pace.beat
-                timer = self._loop.call_later(pace, self._wake.set)
-                await self._wake.wait()
-                timer.cancel()
+            if has_more or self._wake.is_set():
+                continue
+            self._idle.set()
+            is_busy = self._held_ids or self._updates
+            wait_s = self._intervals.busy_heartbeat_s if is_busy else self._intervals.heartbeat_s
+            timer = self._loop.call_later(wait_s, self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
 
-    def _failed(self, error: Exception, began: float) -> float:
-        """Note an exchange's failure, and say how long to wait before the next."""
-        if not isinstance(error, LinkError):
+    def _record_failure(self, error: Exception, started: float) -> float:
+        """Returns how many seconds to wait before the next exchange."""
+        if not isinstance(error, CoordinatorError):
             log.exception("the coordinator failed")
-        first = self._down is None
-        self._down = (self._down[0] if self._down else began, str(error))
-        self._beat_at = 0
-        if first:
+        is_first = self._outage is None
+        self._outage = _Outage(self._outage.since if self._outage else started, str(error))
+        self._check_holds_at = 0
+        if is_first:
             log.warning("the coordinator cannot be reached: %s", error)
-        if not self._given_up():
-            return 0 if first else self._pace.grace / 10
+        if not self._grace_expired():
+            return 0 if is_first else self._intervals.reconnect_grace_s / 10
         self._refuse_all()
-        self._in_touch = False
+        self._reported_healthy = False
         self._loop.call_soon(self.on_health_error, str(error))
-        self._rested.set()
-        return self._pace.busy_beat
+        self._idle.set()
+        return self._intervals.busy_heartbeat_s
 
-    def _given_up(self) -> bool:
-        return self._down is not None and time.monotonic() - self._down[0] >= self._pace.grace
+    def _record_success(self, database_now: Instant) -> None:
+        if self._outage:
+            log.warning("the coordinator answers again")
+        if not self._reported_healthy:
+            self._reported_healthy = True
+            self._loop.call_soon(self.on_health_error, None)
+        self._outage = None
+        self._clock_skew_ms = clock.now() - database_now
+
+    def _grace_expired(self) -> bool:
+        """Whether an outage has lasted so long that claims no longer wait for its end."""
+        if self._outage is None:
+            return False
+        return time.monotonic() - self._outage.since >= self._intervals.reconnect_grace_s
 
     def _refuse_all(self) -> None:
-        asking, self._asking = self._asking, []
-        for each in asking:
-            self._loop.call_soon(self._refuse, each)
+        calls, self._calls = self._calls, []
+        for call in calls:
+            self._loop.call_soon(self._refuse, call)
 
-    def _refuse(self, asking: _Asking) -> None:
-        why = f"cannot be reached: {self._down[1]}" if self._down else "is closed"
-        refusal = ClaimResult("skip", UNCLAIMED, f"the coordinator {why}")
-        unanswered = (bid for bid in asking.bids if bid.run_id not in asking.verdicts)
-        self._in_hand -= {bid.run_id for bid in unanswered if not bid.renews}
-        asking.done([asking.verdicts.get(bid.run_id, refusal) for bid in asking.bids])
+    def _refuse(self, call: _ClaimCall) -> None:
+        """Answer `skip` to each request that has no result yet."""
+        state = f"cannot be reached: {self._outage.error}" if self._outage else "is closed"
+        refusal = ClaimResult("skip", UNCLAIMED, f"the coordinator {state}")
+        for request in call.requests:
+            if request.run_id not in call.results and not request.renews:
+                self._held_ids.discard(request.run_id)
+        call.done([call.results.get(request.run_id, refusal) for request in call.requests])
+
+    # One exchange
 
     async def _exchange(self) -> bool:
-        """Returns whether there is more to say at once."""
-        if not self._values["serial"]:
-            last = await self._line.exchange([], {"": sql.LAST_SERIAL}, self._values)
-            self._values["serial"] = last[""][0]["serial"] + (1 << 32)  # past any still on its way
-        self._values["serial"] += 1
-        parcel = self._mail.pack(clock.now(), hurried=bool(self._asking))
-        # A bid must not meet a hold of this host's that is in fact over.
-        batch = [] if parcel.ends_left else self._next_bids()
-        writes, reads, values = self._compose(parcel, [bid for _, bid in batch])
-        news = await self._line.exchange(writes, reads, values)
-        now = news["clock"][0]["now"]
-        if self._down:
-            log.warning("the coordinator answers again")
-        if not self._in_touch:
-            self._in_touch = True
-            self._loop.call_soon(self.on_health_error, None)
-        self._down, self._skew = None, clock.now() - now
-        if "pruning" in news:
-            self.pruning.heard(news["pruning"])
-        more = self._mail.delivered(parcel, news.get("coverage", ()), now)
-        self._hear(news)
-        self._answer(batch, [*news.get("verdicts", ()), *news.get("renewed", ())], now)
-        self._obey(news["kills"])
-        return more or bool(self.pruning.stage or self._asking or self._lost)
+        """Returns whether there is more to send at once."""
+        if not self._parameters["serial"]:
+            rows = await self._connection.exchange([], {"last": sql.LAST_SERIAL}, self._parameters)
+            self._parameters["serial"] = rows["last"][0]["serial"] + _SERIAL_JUMP
+        self._parameters["serial"] += 1
 
-    def _next_bids(self) -> list[tuple[_Asking, ClaimRequest]]:
-        batch, keys, locks = [], set[str](), set[str]()
-        for asking in self._asking:
-            for bid in asking.bids:
-                task = bid.task
-                if bid.run_id in asking.verdicts:
+        exchange = Exchange([sql.TAKE_TURN, sql.CHECK_IN], dict(_READS), dict(self._parameters))
+        updates = self._updates.add_to(exchange, clock.now(), defer_ranges=bool(self._calls))
+        self._add_upkeep(exchange)
+        # Claims wait for all outcomes, or one could be blocked by a run of ours that has ended.
+        batch = [] if updates.ends_left else self._next_claims()
+        self._add_claims(exchange, [request for _, request in batch])
+        if all(request.renews for _, request in batch):  # pruning would delay a new claim
+            self.pruner.add_to(exchange)
+
+        rows = await self._connection.exchange(exchange.writes, exchange.reads, exchange.values)
+
+        database_now = rows["clock"][0]["now"]
+        self._record_success(database_now)
+        if "pruning" in rows:
+            self.pruner.advance(rows["pruning"])
+        more_updates = self._updates.acknowledge(updates, rows.get("coverage", ()), database_now)
+        self._apply_remote_changes(rows)
+        self._answer(batch, [*rows.get("claimed", ()), *rows.get("renewed", ())], database_now)
+        self._apply_kills(rows["kills"])
+        return more_updates or bool(self.pruner.stage or self._calls or self._lost_runs)
+
+    def _next_claims(self) -> list[tuple[_ClaimCall, ClaimRequest]]:
+        """The oldest unanswered requests, with at most one for each task and each lock."""
+        batch = []
+        keys: set[str] = set()
+        locks: set[str] = set()
+        for call in self._calls:
+            for request in call.requests:
+                if request.run_id in call.results:
                     continue
+                task = request.task
                 if task.key not in keys and locks.isdisjoint(task.exclusive):
-                    batch.append((asking, bid))
+                    batch.append((call, request))
                 keys.add(task.key)
                 locks.update(task.exclusive)
-                if len(batch) == MAX_BIDS:
+                if len(batch) == _MAX_CLAIMS:
                     return batch
         return batch
 
-    def _compose(
-        self, parcel: Parcel, bids: Sequence[ClaimRequest]
-    ) -> tuple[list[str], dict[str, str], dict[str, Any]]:
-        values, now = self._values | parcel.values, time.monotonic()
-        writes = [sql.TAKE_TURN, sql.CHECK_IN, *parcel.writes, sql.EXPIRE]
-        reads = {"clock": sql.CLOCK, "members": sql.MEMBERS, "kills": sql.KILLS}
-        reads |= {"pauses": sql.PAUSES, "standings": sql.STANDINGS, "lost": sql.LOST}
-        reads |= parcel.reads
-        if self._lost:
-            values["told"] = [row for row in self._lost if row["teller"]]
-            writes += [sql.TOLD, *sql.TAKE_LOST]
-        if now >= self._beat_at:
-            self._beat_at = now + self._pace.beat
-            asked = (bid.run_id for asking in self._asking for bid in asking.bids)
-            values["in_hand"] = [*itertools.chain(self._in_hand, asked, self._mail.ending())]
-            writes.append(sql.DISOWN)
-        if renewals := [bidding.as_renewal(bid) for bid in bids if bid.renews]:
-            values["renewals"], reads["renewed"] = renewals, sql.RENEWED
-            writes.append(sql.RENEW)
-        if fresh := [bid for bid in bids if not bid.renews]:
-            rows = [bidding.as_row(bid, again=bid.run_id in self._inherited) for bid in fresh]
-            values["bids"] = rows
-            writes += sql.CLAIM
-            writes += [sql.REPLACE] * any("replaces" in row for row in rows)
-            writes += [sql.BEGAN] * any("follows" in row for row in rows)
-            reads["verdicts"] = sql.VERDICTS
-            return writes, reads, values
-        deletes, looks, limits = self.pruning.step()
-        return writes + deletes, reads | looks, values | limits
+    def _add_upkeep(self, exchange: Exchange) -> None:
+        """End the holds that have expired or that this host no longer has, and count lost runs."""
+        exchange.writes.append(sql.EXPIRE)
+        if self._lost_runs:
+            exchange.values["reported"] = [row for row in self._lost_runs if row["teller"]]
+            exchange.writes += [sql.MARK_LOST_REPORTED, *sql.TAKE_LOST]
+        now = time.monotonic()
+        if now >= self._check_holds_at:
+            self._check_holds_at = now + self._intervals.heartbeat_s
+            requested = [request.run_id for call in self._calls for request in call.requests]
+            exchange.values["held"] = [*self._held_ids, *requested, *self._updates.ended_run_ids()]
+            exchange.writes.append(sql.END_ABANDONED)
+
+    def _add_claims(self, exchange: Exchange, requests: Sequence[ClaimRequest]) -> None:
+        if renewals := [claims.renewal_row(request) for request in requests if request.renews]:
+            exchange.values["renewals"] = renewals
+            exchange.writes.append(sql.RENEW)
+            exchange.reads["renewed"] = sql.RENEWED
+        rows = [
+            claims.claim_row(request, inherited=request.run_id in self._inherited_ids)
+            for request in requests
+            if not request.renews
+        ]
+        if rows:
+            exchange.values["claims"] = rows
+            exchange.writes += sql.CLAIM
+            if any("replaces" in row for row in rows):
+                exchange.writes.append(sql.REPLACE)
+            if any("follows" in row for row in rows):
+                exchange.writes.append(sql.MARK_FOLLOWER_BEGAN)
+            exchange.reads["claimed"] = sql.CLAIM_RESULTS
 
     def _answer(
-        self, batch: list[tuple[_Asking, ClaimRequest]], rows: Iterable[Row], now: Instant
+        self,
+        batch: Iterable[tuple[_ClaimCall, ClaimRequest]],
+        rows: Iterable[Row],
+        database_now: Instant,
     ) -> None:
-        by_key = {row["key"]: row for row in rows}
-        for asking, bid in batch:
-            verdict = bidding.verdict(bid, by_key.get(bid.task.key), now)
-            asking.verdicts[bid.run_id] = verdict
-            if bid.renews:  # in hand until it is released
-                continue
-            if verdict.kind in ("won", "wait"):
-                self._in_hand.add(bid.run_id)
+        row_by_key = {row["key"]: row for row in rows}
+        for call, request in batch:
+            row = row_by_key.get(request.task.key)
+            if request.renews:  # it stays held until it is released
+                result = claims.renewal_result(request, row)
             else:
-                self._in_hand.discard(bid.run_id)
-        for asking in [each for each in self._asking if len(each.verdicts) == len(each.bids)]:
-            self._asking.remove(asking)
-            self._loop.call_soon(asking.done, [asking.verdicts[bid.run_id] for bid in asking.bids])
+                result = claims.claim_result(request, row, database_now)
+                if result.kind in ("won", "wait"):
+                    self._held_ids.add(request.run_id)
+                else:
+                    self._held_ids.discard(request.run_id)
+            call.results[request.run_id] = result
+        for call in [call for call in self._calls if len(call.results) == len(call.requests)]:
+            self._calls.remove(call)
+            results = [call.results[request.run_id] for request in call.requests]
+            self._loop.call_soon(call.done, results)
 
-    def _hear(self, news: dict[str, list[Row]]) -> None:
-        self._members = [row["member"] for row in news["members"]]
-        pausing = self._mail.pausing()
-        for row in news["pauses"]:
-            self._values["pause_turn"] = max(self._values["pause_turn"], row["turn"])
-            if row["key"] not in pausing:
-                pause = row["since"] and Pause(row["since"], row["until"], row["reason"])
-                self._loop.call_soon(self.on_pause, row["key"], pause)
-        # Before the standings, which would pass these failures off as another host's to tell.
-        self._lost = news["lost"] if self._values["resumed"] else []
-        for row in self._lost:
+    def _apply_remote_changes(self, rows: Mapping[str, list[Row]]) -> None:
+        parameters, call_soon = self._parameters, self._loop.call_soon
+        self._live_members = [row["member"] for row in rows["members"]]
+        changed_here = self._updates.pause_keys()
+        for row in rows["pauses"]:
+            parameters["pause_turn"] = max(parameters["pause_turn"], row["turn"])
+            if row["key"] not in changed_here:
+                pause = Pause(row["since"], row["until"], row["reason"]) if row["since"] else None
+                call_soon(self.on_pause, row["key"], pause)
+        # Lost runs come first, or their failures would pass for ones that another host reported.
+        self._lost_runs = rows["lost"] if parameters["resumed"] else []
+        for row in self._lost_runs:
             if row["teller"]:
-                why = f"run {row['run_id']} on {row['host']}: {row['detail']}"
-                self._loop.call_soon(self.on_lost, row["key"], why, row["failures"])
-        for row in news["standings"]:
-            self._values["standing_turn"] = max(self._values["standing_turn"], row["turn"])
-            task_state = row["key"], row["failures"], row["last_success_at"]
-            self._loop.call_soon(self.on_task_state, *task_state)
+                details = f"run {row['run_id']} on {row['host']}: {row['detail']}"
+                call_soon(self.on_lost, row["key"], details, row["failures"])
+        for row in rows["task_states"]:
+            parameters["task_state_turn"] = max(parameters["task_state_turn"], row["turn"])
+            call_soon(self.on_task_state, row["key"], row["failures"], row["last_success_at"])
 
-    def _obey(self, kills: Iterable[Row]) -> None:
-        wanted = {row["run_id"] for row in kills} & self._in_hand
-        for run_id in wanted - self._killed:
+    def _apply_kills(self, rows: Iterable[Row]) -> None:
+        to_kill = {row["run_id"] for row in rows} & self._held_ids
+        for run_id in to_kill - self._killed_ids:
             self._loop.call_soon(self.on_kill, run_id)
-        self._killed = wanted
+        self._killed_ids = to_kill
 
 
-def _identity(state: str | None) -> str:
-    """What tells this scheduler from others on its host. With a `state` folder, it lasts."""
-    fresh = os.urandom(6).hex()
-    if state is None:
-        return fresh
-    path = os.path.join(state, "fleet.id")
+def _scheduler_id(state_dir: str | None) -> str:
+    """What tells this scheduler from others on its host. It is kept in `state_dir`, if any."""
+    new_id = os.urandom(6).hex()
+    if state_dir is None:
+        return new_id
+    path = os.path.join(state_dir, "fleet.id")
     with contextlib.suppress(FileExistsError):
-        os.symlink(fresh, path)  # whole or absent, even on a full disk
+        os.symlink(new_id, path)  # unlike a file, it is never half written, even on a full disk
     return os.readlink(path)

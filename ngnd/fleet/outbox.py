@@ -1,4 +1,13 @@
-"""What this host has yet to tell the database, kept through outages and restarts."""
+"""The file of updates that the coordinator has yet to get.
+
+Its format is released. Each line is the JSON `[KIND, UPDATE]`:
+
+- `end`: a fire's outcome, as the object that `encode_end` makes.
+- `pause`: a pause or a resume, as the object that `encode_pause` makes.
+- `pass`: a `SkippedRange`, as the list that `_encode_range` makes.
+
+The objects go to the database as they are, so their keys are also named in `statements.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,77 +16,170 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-Kind = Literal["end", "pass", "pause"]
+from ngnd.core.run import Pause, Run
+from ngnd.core.timing import Instant
+from ngnd.fleet.connections import Row
+from ngnd.fleet.skipped_ranges import SkippedRange
 
 log = logging.getLogger("ngnd")
 
+_MAX_TEXT_CHARS = 1000
+_REWRITE_SLACK_LINES = 1000
 
-class Outbox:
-    """Messages by kind and number, oldest first. With no `path`, they are only in memory.
 
-    The file is appended to, and rewritten now and then: telling a thing twice does no harm.
+class FleetOutbox:
+    """Unsent updates, by number and oldest first. With no `path`, they are only in memory.
+
+    The file is appended to, and rewritten now and then: sending an update twice does no harm.
     It is not synced, since after a power cut a run is `lost` in any case.
     """
 
     def __init__(self, path: str | None) -> None:
-        self.waiting: dict[Kind, dict[int, Any]] = {"end": {}, "pass": {}, "pause": {}}
+        self.ends: dict[int, Row] = {}
+        self.pauses: dict[int, Row] = {}
+        self.skipped: dict[int, SkippedRange] = {}
         self._numbers = itertools.count()
         self._path = path
-        self._file: int | None = None
-        self._lines = 0
+        self._fd: int | None = None
+        self._lines_in_file = 0
         if path:
-            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-                for line in file:
-                    with contextlib.suppress(ValueError):  # cut short by a crash or a full disk
-                        kind, message = json.loads(line)
-                        self.waiting[kind][next(self._numbers)] = message
+            self._load(path)
             self._rewrite(path)
 
     def __len__(self) -> int:
-        return sum(map(len, self.waiting.values()))
+        return len(self.ends) + len(self.pauses) + len(self.skipped)
 
-    def add(self, kind: Kind, message: Any) -> int:
+    def add_end(self, end: Row) -> None:
+        self.ends[next(self._numbers)] = end
+        self._append("end", end)
+
+    def add_pause(self, pause: Row) -> None:
+        self.pauses[next(self._numbers)] = pause
+        self._append("pause", pause)
+
+    def add_skipped(self, skipped: SkippedRange) -> int:
+        """Returns its number."""
         number = next(self._numbers)
-        self.waiting[kind][number] = message
-        if self._file is not None:
-            self._lines += 1
-            with contextlib.suppress(OSError):  # it is still in memory
-                os.write(self._file, _line(kind, message))
+        self.skipped[number] = skipped
+        self._append("pass", _encode_range(skipped))
         return number
 
-    def remove(self, kind: Kind, numbers: Iterable[int]) -> None:
+    def remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            self.waiting[kind].pop(number, None)
-        if self._path and self._lines > 2 * len(self) + 1000:
+            for updates in (self.ends, self.pauses, self.skipped):
+                updates.pop(number, None)
+        if self._path and self._lines_in_file > 2 * len(self) + _REWRITE_SLACK_LINES:
             self._rewrite(self._path)
-
-    def _rewrite(self, path: str) -> None:
-        lines = [_line(kind, m) for kind, each in self.waiting.items() for m in each.values()]
-        self._lines = len(lines)
-        try:
-            with open(path + ".new", "wb", opener=partial(os.open, mode=0o600)) as file:
-                file.writelines(lines)
-            os.replace(path + ".new", path)
-            self._shut()
-            self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
-        except OSError as error:
-            log.warning("cannot keep what the coordinator has yet to hear: %s", error)
-
-    def _shut(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
-        self._file = None
 
     def close(self) -> None:
         if self._path:
             self._rewrite(self._path)
-        self._shut()
+        self._close_file()
         self._path = None
 
+    def _load(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            for line in file:
+                try:
+                    kind, update = json.loads(line)
+                except ValueError:  # empty, or cut short by a crash or a full disk
+                    continue
+                if kind == "end":
+                    self.add_end(update)
+                elif kind == "pause":
+                    self.add_pause(update)
+                elif kind == "pass":
+                    self.add_skipped(_decode_range(update))
 
-def _line(kind: Kind, message: Any) -> bytes:
-    return b"\n" + json.dumps([kind, message]).encode()
+    def _append(self, kind: str, update: object) -> None:
+        if self._fd is not None:
+            self._lines_in_file += 1
+            with contextlib.suppress(OSError):  # it is still in memory
+                os.write(self._fd, _line(kind, update))
+
+    def _rewrite(self, path: str) -> None:
+        lines = [_line("end", end) for end in self.ends.values()]
+        lines += [_line("pass", _encode_range(skipped)) for skipped in self.skipped.values()]
+        lines += [_line("pause", pause) for pause in self.pauses.values()]
+        self._lines_in_file = len(lines)
+        try:
+            with open(path + ".new", "wb", opener=partial(os.open, mode=0o600)) as file:
+                file.writelines(lines)
+            os.replace(path + ".new", path)
+            self._close_file()
+            self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
+        except OSError as error:
+            log.warning("cannot save the updates that wait for the coordinator: %s", error)
+
+    def _close_file(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
+
+
+def encode_end(run: Run) -> Row:
+    end = {
+        "key": run.task,
+        "at": run.scheduled_for,
+        "run_id": run.retry_of or run.id,
+        "status": run.status,
+        "reason": run.reason,
+        "detail": truncate(run.detail),
+        "skip_reason": truncate(run.skip_reason),
+        "attempt": run.attempt,
+        "started_at": run.started_at,
+        "ended_at": run.ended_at,
+        "exit_code": run.exit_code,
+        "signal": run.signal,
+    }
+    return {name: value for name, value in end.items() if value is not None}
+
+
+def encode_pause(key: str, pause: Pause | None, changed_at: Instant) -> Row:
+    row: Row = {"key": key, "at": changed_at}
+    if pause:
+        row |= {"since": pause.since, "until": pause.until, "reason": pause.reason}
+    return row
+
+
+def truncate(text: str | None) -> str | None:
+    return text and text[:_MAX_TEXT_CHARS]
+
+
+def _encode_range(skipped: SkippedRange) -> list[object]:
+    return [
+        skipped.key,
+        skipped.first,
+        skipped.last,
+        skipped.fires,
+        skipped.trigger,
+        skipped.skip_reason,
+        skipped.detail,
+        skipped.schedule,
+        skipped.timezone,
+        skipped.settle_ms,
+    ]
+
+
+def _decode_range(stored: Sequence[Any]) -> SkippedRange:
+    return SkippedRange(
+        key=stored[0],
+        first=stored[1],
+        last=stored[2],
+        fires=stored[3],
+        trigger=stored[4],
+        skip_reason=stored[5],
+        detail=stored[6],
+        schedule=stored[7],
+        timezone=stored[8],
+        settle_ms=stored[9],
+    )
+
+
+def _line(kind: str, update: object) -> bytes:
+    # The line break comes first, so that a line that was cut short does not spoil the next.
+    return b"\n" + json.dumps([kind, update]).encode()

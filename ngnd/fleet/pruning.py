@@ -1,25 +1,26 @@
-"""Keeping the shared table within its age and size, in steps that hold up no bid for long."""
+"""Keeping the shared table within its age and size, in steps that delay no claim for long."""
 
 from __future__ import annotations
 
 import time
-from typing import Any, Literal
+from typing import Literal
 
 from ngnd.core.settings import Retention
-from ngnd.fleet.links import Row
+from ngnd.fleet.connections import Row
+from ngnd.fleet.exchange import Exchange
 from ngnd.fleet.schema import OPEN
 
 ROW_BYTES = 500  # with its indexes. A table's own size would not fall as rows are deleted.
-PAGE = 50_000  # rows counted in one exchange
-BATCH = 2000  # rows deleted in one
+COUNT_PAGE_ROWS = 50_000  # counted in one exchange
+DELETE_BATCH_ROWS = 2000  # deleted in one exchange
 
-_NEWEST = 1 << 62
-_EDGE = """SELECT scheduled_for FROM ngn_fires WHERE scheduled_for < :edge
+_FAR_FUTURE = 1 << 62
+_NEXT_CUTOFF = """SELECT scheduled_for FROM ngn_fires WHERE scheduled_for < :cutoff
     ORDER BY scheduled_for DESC LIMIT 1 OFFSET :skip"""
-_HORIZON = "CASE WHEN :edge > {now} - :age THEN :edge ELSE {now} - :age END"
+_HORIZON = "CASE WHEN :cutoff > {now} - :age THEN :cutoff ELSE {now} - :age END"
 
-# The floor rises first, so that a pruned fire is never free again.
-_RAISE_FLOORS = f"""UPDATE ngn_tasks AS t SET pruned_until = old.until FROM (
+# This comes before any delete, so that a pruned fire can never be claimed again.
+_RAISE_PRUNED_UNTIL = f"""UPDATE ngn_tasks AS t SET pruned_until = old.until FROM (
     SELECT k.key, (
         SELECT max(f.scheduled_for) FROM ngn_fires f
         WHERE f.key = k.key AND f.scheduled_for < {_HORIZON} AND f.scheduled_for <= (
@@ -35,32 +36,53 @@ _PRUNABLE = f"""SELECT f.key, f.scheduled_for FROM ngn_tasks t CROSS JOIN ngn_fi
 _PRUNE = f"DELETE FROM ngn_fires WHERE (key, scheduled_for) IN ({_PRUNABLE} LIMIT :batch)"
 
 
-class Pruning:
-    """A pass counts back from the newest row to the `edge` of what fits, then deletes."""
+class FleetPruner:
+    """Deletes old rows from `ngn_fires`, one step in each exchange.
 
-    def __init__(self, policy: Retention, period: float) -> None:
-        self.policy = policy
+    A pruning has three stages. It counts back from the newest row, to find the cutoff past which
+    rows do not fit. It raises each task's `pruned_until`. Then it deletes, a batch at a time.
+    """
+
+    def __init__(self, retention: Retention, period_s: float) -> None:
+        self.retention = retention
         self.stage: Literal["counting", "raising", "deleting"] | None = None
-        self._period, self._due = period, time.monotonic() + period / 60
-        self._edge = self._room = 0
+        self._period_s = period_s
+        self._due_at = time.monotonic() + period_s / 60  # the first comes soon after a start
+        self._cutoff = 0
+        self._rows_to_count = 0
 
-    def step(self) -> tuple[list[str], dict[str, str], dict[str, Any]]:
-        """The writes, reads and values that the next exchange should carry."""
-        if not self.stage and time.monotonic() >= self._due:
-            self.stage, self._due = "counting", time.monotonic() + self._period
-            self._edge, self._room = _NEWEST, self.policy.size // ROW_BYTES
+    def add_to(self, exchange: Exchange) -> None:
+        """Add the next step, if there is one. Pass the rows of its read to `advance`."""
+        if not self.stage and time.monotonic() >= self._due_at:
+            self.stage = "counting"
+            self._due_at = time.monotonic() + self._period_s
+            self._cutoff = _FAR_FUTURE
+            self._rows_to_count = self.retention.size // ROW_BYTES
         if not self.stage:
-            return [], {}, {}
+            return
+        exchange.values["cutoff"] = self._cutoff
         if self.stage == "counting":
-            return [], {"pruning": _EDGE}, {"edge": self._edge, "skip": min(self._room, PAGE) - 1}
-        writes = [_RAISE_FLOORS, _FORGET_HOSTS] if self.stage == "raising" else []
-        values = {"edge": self._edge, "age": self.policy.age, "keep": self.policy.keep}
-        return [*writes, _PRUNE], {"pruning": f"{_PRUNABLE} LIMIT 1"}, values | {"batch": BATCH}
+            exchange.values["skip"] = min(self._rows_to_count, COUNT_PAGE_ROWS) - 1
+            exchange.reads["pruning"] = _NEXT_CUTOFF
+            return
+        if self.stage == "raising":
+            exchange.writes += [_RAISE_PRUNED_UNTIL, _FORGET_HOSTS]
+        exchange.writes.append(_PRUNE)
+        exchange.reads["pruning"] = f"{_PRUNABLE} LIMIT 1"
+        exchange.values |= {
+            "age": self.retention.age,
+            "keep": self.retention.keep,
+            "batch": DELETE_BATCH_ROWS,
+        }
 
-    def heard(self, rows: list[Row]) -> None:
+    def advance(self, rows: list[Row]) -> None:
         if self.stage != "counting":
             self.stage = "deleting" if rows else None
-            return
-        self._edge, self._room = (rows[0]["scheduled_for"], self._room - PAGE) if rows else (0, 0)
-        if self._room <= 0:
+        elif not rows:  # everything fits, so only age matters
+            self._cutoff = 0
             self.stage = "raising"
+        else:
+            self._cutoff = rows[0]["scheduled_for"]
+            self._rows_to_count -= COUNT_PAGE_ROWS
+            if self._rows_to_count <= 0:
+                self.stage = "raising"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ngnd.fleet.links import Link, LinkError
+from ngnd.fleet.connections import CoordinatorError, DatabaseConnection
 
 OPEN = "status IN ('pending', 'running')"
 
+# Each step is released, and never changes.
 STEPS = [
     [
         # Each writer takes its turn by updating this one row, so that no two decide at once.
@@ -23,7 +24,7 @@ STEPS = [
         """CREATE TABLE ngn_fires (
             key           TEXT NOT NULL,
             scheduled_for BIGINT NOT NULL,
-            last_for      BIGINT NOT NULL,  -- a skipped row can stand for a stretch of fires
+            last_for      BIGINT NOT NULL,  -- a skipped row can stand for a range of fires
             fires         BIGINT NOT NULL DEFAULT 1,
             trigger       TEXT NOT NULL,
             status        TEXT NOT NULL,
@@ -43,8 +44,8 @@ STEPS = [
             hold_until    BIGINT,
             locks         TEXT,  -- a JSON list
             kill          TEXT,  -- why its host is asked to end it
-            teller        TEXT,  -- of a lost run: '' until a process takes on telling of it
-            reported      INTEGER NOT NULL DEFAULT 0,  -- its own host has told how it ended
+            teller        TEXT,  -- of a lost run: the process that alerts on it, '' until one does
+            reported      INTEGER NOT NULL DEFAULT 0,  -- its own host has sent its outcome
             PRIMARY KEY (key, scheduled_for)
         )""",
         f"CREATE INDEX ngn_fires_open ON ngn_fires (key, scheduled_for) WHERE {OPEN}",
@@ -74,26 +75,27 @@ STEPS = [
 ]
 
 
-def version(link: Link) -> int:
-    [found] = link.exchange([], ["SELECT 1 AS found WHERE {has_schema}"], {})
+def version(connection: DatabaseConnection) -> int:
+    """How many of `STEPS` the database has had."""
+    [found] = connection.exchange([], ["SELECT 1 AS found WHERE {has_schema}"], {})
     if not found:
         return 0
-    [[row]] = link.exchange([], ["SELECT max(version) AS version FROM ngn_schema"], {})
+    [[row]] = connection.exchange([], ["SELECT max(version) AS version FROM ngn_schema"], {})
     if row["version"] > len(STEPS):
-        raise LinkError("its tables are from a newer ngnd; upgrade this host")
+        raise CoordinatorError("its tables are from a newer ngnd; upgrade this host")
     return int(row["version"])
 
 
-def migrate(link: Link) -> None:
-    """Bring the tables up to date. Of hosts that race, one makes each step, whole."""
-    while (reached := version(link)) < len(STEPS):
-        claim = [
+def migrate(connection: DatabaseConnection) -> None:
+    """Bring the tables up to date. If hosts race, exactly one of them applies each step."""
+    while (current := version(connection)) < len(STEPS):
+        begin_step = [
             "{schema_lock}",
             "CREATE TABLE IF NOT EXISTS ngn_schema (version INTEGER PRIMARY KEY)",
-            f"INSERT INTO ngn_schema VALUES ({reached + 1})",
+            f"INSERT INTO ngn_schema VALUES ({current + 1})",
         ]
         try:
-            link.exchange([*claim, *STEPS[reached]], [], {})
-        except LinkError:
-            if version(link) == reached:
+            connection.exchange([*begin_step, *STEPS[current]], [], {})
+        except CoordinatorError:
+            if version(connection) == current:  # otherwise another host has applied it
                 raise

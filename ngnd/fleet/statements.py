@@ -3,6 +3,9 @@
 A fire's row is `pending` while its host waits for another run or for a lock, and `running` from
 the claim until its last attempt ends. Both are holds. A skipped row that has no `run_id` only says
 that nobody has run the fire so far: a claim may still replace it.
+
+A `member` is one scheduler across its restarts, and a `process` is one start of it. Each
+transaction that writes takes the next `turn`, so turns put the fleet's changes in order.
 """
 
 from __future__ import annotations
@@ -11,19 +14,19 @@ from ngnd.core.policy import CLOCK_CORRECTION_MS
 from ngnd.core.run import ALL_TASKS, PAUSED, STILL_RUNNING, UNCLAIMED, lock_held
 from ngnd.fleet.schema import OPEN
 
-MAX_AHEAD = 300_000  # a host whose clock is further ahead would run everybody's fires early
+# A host whose clock is further ahead would run everybody's fires early.
+MAX_CLOCK_AHEAD_MS = 300_000
 
 TURN = "(SELECT turn FROM ngn_fleet)"
-ALIVE = "stopped = 0 AND seen_at > {now} - :silence"
+ALIVE = "stopped = 0 AND seen_at > {now} - :silent_after_ms"
 SILENT = f"member NOT IN (SELECT member FROM ngn_hosts WHERE {ALIVE})"
-_CORRECTED = (
-    f"{{now}} + {CLOCK_CORRECTION_MS}"  # a later time was written under a clock that was wrong
-)
+# A time later than this was written under a clock that was wrong.
+_LATEST_VALID = f"{{now}} + {CLOCK_CORRECTION_MS}"
 
 TAKE_TURN = "UPDATE ngn_fleet SET turn = turn + 1"
 
-# A host numbers its exchanges. One that the network held back until after a later one fails here,
-# whole: what it says of the fires in hand is no longer true.
+# A host numbers its exchanges. One that arrives after a later one has an outdated list of holds,
+# so it sets `serial` to 0, which breaks a CHECK constraint and rolls back its transaction.
 CHECK_IN = """
 INSERT INTO ngn_hosts VALUES (:member, :host, :version, {now}, :stopped, :serial)
 ON CONFLICT (member) DO UPDATE
@@ -36,7 +39,7 @@ WITH p AS ({{rows pauses: key text, since bigint, until bigint, reason text, at 
 INSERT INTO ngn_pauses SELECT p.*, {TURN} FROM p WHERE true
 ON CONFLICT (key) DO UPDATE SET since = excluded.since, until = excluded.until,
     reason = excluded.reason, changed_at = excluded.changed_at, turn = excluded.turn
-WHERE ngn_pauses.changed_at <= excluded.changed_at OR ngn_pauses.changed_at > {_CORRECTED}"""
+WHERE ngn_pauses.changed_at <= excluded.changed_at OR ngn_pauses.changed_at > {_LATEST_VALID}"""
 
 # Ending
 
@@ -45,6 +48,7 @@ _ENDS = """WITH e AS MATERIALIZED ({rows ends: key text, at bigint, run_id bigin
     exit_code int, signal int})"""
 _ITS_ROW = """f.key = e.key AND f.scheduled_for = e.at
     AND f.member = :member AND f.run_id = e.run_id AND f.reported = 0"""
+# 0 if the run was given up as lost, and its failure has been counted already.
 _UNCOUNTED = f"""(SELECT count(*) FROM ngn_fires f
     WHERE {_ITS_ROW} AND (f.status != 'failure' OR f.teller = ''))"""
 
@@ -65,7 +69,7 @@ RELEASE = [
 ]
 
 
-def _give_up(never_started: str, detail: str, where: str) -> str:
+def _end_holds(never_started: str, detail: str, where: str) -> str:
     """End the holds `where`: as skipped if they cannot have started, or else as lost."""
 
     def either(skipped: str, lost: str) -> str:
@@ -82,15 +86,16 @@ def _give_up(never_started: str, detail: str, where: str) -> str:
     WHERE {OPEN} AND {where}"""
 
 
-# This also catches a claim whose answer never came, or that came too late.
-DISOWN = _give_up(
+# End this host's holds that are not in :held. That includes a claim whose answer never came, or
+# that reached the database after the host had given up on it.
+END_ABANDONED = _end_holds(
     "status = 'pending' OR process = :process",
     "'its host restarted, and knew nothing of it'",
     """member = :member AND (process = :process OR :resumed = 1)
-    AND run_id NOT IN (SELECT CAST(value AS bigint) FROM {each}(:in_hand) AS mine)""",
+    AND run_id NOT IN (SELECT CAST(value AS bigint) FROM {each}(:held) AS mine)""",
 )
 
-EXPIRE = _give_up(
+EXPIRE = _end_holds(
     "status = 'pending'",
     "'its host fell silent, and its timeout has passed'",
     f"hold_until < {{now}} AND (status = 'pending' OR {SILENT})",
@@ -99,14 +104,15 @@ EXPIRE = _give_up(
 KILL = [
     TAKE_TURN,
     f"UPDATE ngn_fires SET kill = :why WHERE key = :key AND {OPEN}",
-    _give_up(
+    _end_holds(
         "status = 'pending'",
         "'its host was silent; given up by ngn kill'",
         f"key = :key AND {SILENT}",
     ),
 ]
 
-# A lost run has no host to speak for it. The first to see it counts the failure, and tells of it.
+# A lost run's host cannot report it. The first process to see it counts the failure, becomes its
+# `teller` and sends the alert.
 LOST = """SELECT f.key, f.scheduled_for AS at, f.host, f.run_id, f.detail, f.teller, t.failures
 FROM ngn_fires f JOIN ngn_tasks t ON t.key = f.key
 WHERE f.teller IS NOT NULL AND f.teller IN ('', :process)"""
@@ -117,16 +123,23 @@ TAKE_LOST = [
     WHERE lost.key = t.key""",
     "UPDATE ngn_fires SET teller = :process WHERE teller = ''",
 ]
-TOLD = """WITH told AS ({rows told: key text, at bigint})
-UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at FROM told)"""
+MARK_LOST_REPORTED = """WITH r AS ({rows reported: key text, at bigint})
+UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at FROM r)"""
 
-# Claiming. One exchange has at most one bid for a key, and one for a lock.
+# Claiming. One exchange has at most one claim for a key, and one for a lock. A claim has:
+#   inherited  1 if an earlier process of this member may have won it
+#   max_ahead  how many open fires it may wait behind; NULL if it need not wait for them
+#   replaces   1 to have earlier open fires killed
+#   locks      a JSON list of locks; and `waits`, 1 if it may wait for them
+#   hold_ms    how long its hold lasts if its host falls silent
+#   gap_ms     how long ago the task's last run must have ended
+#   follows    1 if the task comes `after` others; and `needs`, a JSON list of the shared ones
 
-_BIDS = """WITH b AS MATERIALIZED ({rows bids: key text, at bigint, run_id bigint, trigger text,
-    again int, room int, replaces int, locks text, waits int, hold bigint, rest bigint,
-    follows int, needs text})"""
-_BID = """WITH b AS MATERIALIZED ({rows bids: key text, at bigint, run_id bigint, replaces int,
-    follows int})"""
+_CLAIMS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint, trigger text,
+    inherited int, max_ahead int, replaces int, locks text, waits int, hold_ms bigint,
+    gap_ms bigint, follows int, needs text})"""
+_CLAIM_KEYS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint,
+    replaces int, follows int})"""
 _MY_ROW = (
     "f.key = b.key AND f.scheduled_for = b.at AND f.process = :process AND f.run_id = b.run_id"
 )
@@ -134,7 +147,8 @@ _OTHERS = f"FROM ngn_fires o WHERE o.key = b.key AND o.{OPEN} AND o.scheduled_fo
 _AHEAD = f"{_OTHERS} AND (o.status = 'running' OR o.scheduled_for < b.at)"
 _THIS_FIRE = "FROM ngn_fires f WHERE f.key = b.key AND f.scheduled_for = b.at"
 
-_CLASHES = f"""
+# For each claim: the locks that it wants and another fire holds, or has waited longer for.
+_LOCK_CONFLICTS = f"""
 wanted AS MATERIALIZED (SELECT b.key, b.at, b.waits, l.value AS name FROM b, {{each}}(b.locks) l),
 held AS MATERIALIZED (
     SELECT o.key, o.scheduled_for AS at, o.status, o.host, o.run_id, l.value AS name
@@ -146,13 +160,14 @@ clash AS MATERIALIZED (
     FROM wanted w JOIN held h ON h.name = w.name AND (h.key, h.at) != (w.key, w.at)
     WHERE h.status = 'running' OR (w.waits = 1 AND (h.at, h.key) < (w.at, w.key)))"""
 
+# Nobody has the fire, it is not pruned or inside a skipped range, and its gap and needs are met.
 _IS_FREE = f"""
     (SELECT 1 {_THIS_FIRE} AND (f.run_id IS NOT NULL OR f.fires > 1)) IS NULL
-    AND (b.at > t.pruned_until OR t.pruned_until > {_CORRECTED})
+    AND (b.at > t.pruned_until OR t.pruned_until > {_LATEST_VALID})
     AND coalesce((SELECT f.last_for FROM ngn_fires f WHERE f.key = b.key AND f.scheduled_for < b.at
         ORDER BY f.scheduled_for DESC LIMIT 1), 0) NOT BETWEEN b.at AND {{now}}
-    AND (b.rest IS NULL OR (SELECT count(*) {_OTHERS}) = 0
-        AND coalesce(t.ended_at, 0) NOT BETWEEN b.at - b.rest + 1 AND {_CORRECTED})
+    AND (b.gap_ms IS NULL OR (SELECT count(*) {_OTHERS}) = 0
+        AND coalesce(t.ended_at, 0) NOT BETWEEN b.at - b.gap_ms + 1 AND {_LATEST_VALID})
     AND (b.needs IS NULL OR NOT EXISTS (
         SELECT 1 FROM {{each}}(b.needs) n LEFT JOIN ngn_tasks u ON u.key = n.value
         WHERE coalesce(u.success_turn, 0) <= t.began_turn))"""
@@ -161,21 +176,21 @@ _FACTS = f"""
 facts AS MATERIALIZED (
     SELECT b.*, clash.why AS lock_why, clash.holder AS lock_holder,
         (SELECT 1 {_THIS_FIRE} AND f.member = :member AND f.run_id = b.run_id
-            AND (f.status = 'pending' OR f.status = 'running' AND b.again = 1)) AS mine,
+            AND (f.status = 'pending' OR f.status = 'running' AND b.inherited = 1)) AS mine,
         CASE WHEN {_IS_FREE} THEN 1 END AS free,
         (SELECT max(p.reason) FROM ngn_pauses p
             WHERE p.key IN (b.key, '{ALL_TASKS}') AND p.since IS NOT NULL
             AND (p.until IS NULL OR p.until > {{now}})
             AND b.trigger NOT IN ('manual', 'once')) AS pause,
-        (SELECT count(*) {_AHEAD} AND b.room IS NOT NULL) AS ahead
+        (SELECT count(*) {_AHEAD} AND b.max_ahead IS NOT NULL) AS ahead
     FROM b JOIN ngn_tasks t ON t.key = b.key LEFT JOIN clash ON clash.key = b.key AND clash.nth = 1
-    WHERE b.at <= {{now}} + {MAX_AHEAD})"""
+    WHERE b.at <= {{now}} + {MAX_CLOCK_AHEAD_MS})"""
 
-_JUDGED = f"""
-judged AS MATERIALIZED (
+_DECIDED = f"""
+decided AS MATERIALIZED (
     SELECT b.*,
         CASE WHEN pause IS NOT NULL THEN 'skipped'
-            WHEN ahead > room AND mine IS NULL THEN 'skipped'
+            WHEN ahead > max_ahead AND mine IS NULL THEN 'skipped'
             WHEN ahead > 0 THEN 'pending'
             WHEN lock_why IS NULL THEN 'running'
             WHEN waits = 1 THEN 'pending' ELSE 'skipped' END AS status,
@@ -188,43 +203,45 @@ judged AS MATERIALIZED (
 
 _CLAIMED = """last_for, trigger, status, skip_reason, detail, host, member, process, run_id, locks,
     claimed_at, started_at, ended_at, hold_until"""
-_RECLAIMED = ", ".join(f"{name} = excluded.{name}" for name in map(str.strip, _CLAIMED.split(",")))
+_RECLAIMED = ", ".join(f"{name} = excluded.{name}" for name in _CLAIMED.replace(",", "").split())
 
 CLAIM = [
-    f"{_BID} INSERT INTO ngn_tasks (key) SELECT key FROM b WHERE true ON CONFLICT DO NOTHING",
-    f"""{_BIDS}, {_CLASHES}, {_FACTS}, {_JUDGED}
+    f"""{_CLAIM_KEYS} INSERT INTO ngn_tasks (key) SELECT key FROM b WHERE true
+    ON CONFLICT DO NOTHING""",
+    f"""{_CLAIMS}, {_LOCK_CONFLICTS}, {_FACTS}, {_DECIDED}
     INSERT INTO ngn_fires (key, scheduled_for, {_CLAIMED})
     SELECT key, at, at, trigger, status, why, detail, :host, :member, :process, run_id, locks,
         {{now}},
         CASE status WHEN 'running' THEN {{now}} END,
         CASE status WHEN 'skipped' THEN {{now}} END,
-        {{now}} + CASE status WHEN 'running' THEN hold ELSE :silence END
-    FROM judged WHERE true
+        {{now}} + CASE status WHEN 'running' THEN hold_ms ELSE :silent_after_ms END
+    FROM decided WHERE true
     ON CONFLICT (key, scheduled_for) DO UPDATE
     SET {_RECLAIMED},
         kill = CASE WHEN ngn_fires.run_id IS NOT NULL THEN ngn_fires.kill END
     WHERE ngn_fires.run_id IS NULL OR ngn_fires.member = :member""",
 ]
 
-REPLACE = f"""{_BID} UPDATE ngn_fires AS o
+REPLACE = f"""{_CLAIM_KEYS} UPDATE ngn_fires AS o
 SET kill = 'replaced by run ' || b.run_id || ' on ' || :host
 FROM b WHERE b.replaces = 1 AND o.key = b.key AND o.{OPEN} AND o.scheduled_for < b.at
     AND o.kill IS NULL AND (SELECT f.status FROM ngn_fires f WHERE {_MY_ROW}) = 'pending'"""
 
-BEGAN = f"""{_BID} UPDATE ngn_tasks AS t SET began_turn = {TURN}
-FROM b WHERE b.follows = 1 AND t.key = b.key AND (SELECT 1 FROM ngn_fires f WHERE {_MY_ROW}) = 1"""
+MARK_FOLLOWER_BEGAN = f"""{_CLAIM_KEYS} UPDATE ngn_tasks AS t SET began_turn = {TURN}
+FROM b WHERE b.follows = 1 AND t.key = b.key
+    AND (SELECT 1 FROM ngn_fires f WHERE {_MY_ROW}) = 1"""
 
-VERDICTS = f"""{_BID} SELECT f.key, f.status, f.skip_reason, f.detail
+CLAIM_RESULTS = f"""{_CLAIM_KEYS} SELECT f.key, f.status, f.skip_reason, f.detail
 FROM b CROSS JOIN ngn_fires f WHERE {_MY_ROW} AND f.reported = 0"""
 
 # Before a retry: the hold starts afresh, and takes the locks that the task now has, if free.
 
 _RENEWALS = f"""WITH b AS MATERIALIZED ({{rows renewals: key text, at bigint, run_id bigint,
-    locks text, waits int, hold bigint}}), {_CLASHES}"""
+    locks text, waits int, hold_ms bigint}}), {_LOCK_CONFLICTS}"""
 _STILL_MINE = """f.key = b.key AND f.scheduled_for = b.at AND f.member = :member
     AND f.run_id = b.run_id AND f.status = 'running'"""
 
-RENEW = f"""{_RENEWALS} UPDATE ngn_fires AS f SET hold_until = {{now}} + b.hold,
+RENEW = f"""{_RENEWALS} UPDATE ngn_fires AS f SET hold_until = {{now}} + b.hold_ms,
     locks = CASE WHEN b.key IN (SELECT key FROM clash) THEN f.locks ELSE b.locks END
 FROM b WHERE {_STILL_MINE}"""
 
@@ -233,40 +250,40 @@ FROM b JOIN ngn_fires f ON {_STILL_MINE} LEFT JOIN clash ON clash.key = b.key AN
 
 # Fires that this host did not run
 
-_PASSES = """WITH p AS MATERIALIZED ({rows passes: nth int, key text, first bigint, last bigint,
+_RANGES = """WITH p AS MATERIALIZED ({rows ranges: nth int, key text, first bigint, last bigint,
     fires bigint, trigger text, skip_reason text, detail text})"""
-# The rows that touch a stretch: those that begin in it, and the one before if it reaches in.
-_TOUCHING = """FROM ngn_fires f WHERE f.key = p.key AND f.last_for >= p.first
+# The rows that overlap a range: those that begin in it, and the one before if it reaches in.
+_OVERLAPPING = """FROM ngn_fires f WHERE f.key = p.key AND f.last_for >= p.first
     AND f.scheduled_for <= p.last AND f.scheduled_for >= coalesce((
         SELECT max(g.scheduled_for) FROM ngn_fires g
         WHERE g.key = p.key AND g.scheduled_for <= p.first), p.first)"""
-_FLOOR = "coalesce((SELECT pruned_until FROM ngn_tasks t WHERE t.key = p.key), 0)"
+_PRUNED_UNTIL = "coalesce((SELECT pruned_until FROM ngn_tasks t WHERE t.key = p.key), 0)"
 
-PASS = [
-    f"{_PASSES} INSERT INTO ngn_tasks (key) SELECT key FROM p WHERE true ON CONFLICT DO NOTHING",
-    f"""{_PASSES} INSERT INTO ngn_fires
+ADD_SKIPPED = [
+    f"{_RANGES} INSERT INTO ngn_tasks (key) SELECT key FROM p WHERE true ON CONFLICT DO NOTHING",
+    f"""{_RANGES} INSERT INTO ngn_fires
         (key, scheduled_for, last_for, fires, trigger, status, skip_reason, detail, host, ended_at)
     SELECT key, first, last, fires, trigger, 'skipped', skip_reason, detail, :host, {{now}} FROM p
-    WHERE last <= {{now}} + {MAX_AHEAD} AND first > {_FLOOR}
-        AND (SELECT 1 {_TOUCHING} LIMIT 1) IS NULL
+    WHERE last <= {{now}} + {MAX_CLOCK_AHEAD_MS} AND first > {_PRUNED_UNTIL}
+        AND (SELECT 1 {_OVERLAPPING} LIMIT 1) IS NULL
     ON CONFLICT DO NOTHING""",
 ]
 
-# How much of a stretch has rows. A long one is counted a page at a time.
-COVERAGE = f"""{_PASSES} SELECT nth, {_FLOOR} AS pruned_until,
-    (SELECT min(f.scheduled_for) {_TOUCHING}) AS first,
-    (SELECT max(last_for) FROM (SELECT f.last_for {_TOUCHING}
+# How much of a range has rows. A long one is counted a page at a time.
+COVERAGE = f"""{_RANGES} SELECT nth, {_PRUNED_UNTIL} AS pruned_until,
+    (SELECT min(f.scheduled_for) {_OVERLAPPING}) AS first,
+    (SELECT max(last_for) FROM (SELECT f.last_for {_OVERLAPPING}
         ORDER BY f.scheduled_for LIMIT :page) page) AS last,
-    (SELECT CAST(sum(fires) AS bigint) FROM (SELECT f.fires, f.trigger {_TOUCHING}
+    (SELECT CAST(sum(fires) AS bigint) FROM (SELECT f.fires, f.trigger {_OVERLAPPING}
         ORDER BY f.scheduled_for LIMIT :page) page
         WHERE trigger IN ('schedule', 'catch_up')) AS fires
 FROM p WHERE p.fires > 1"""
 
-# News
+# What every exchange reads
 
 CLOCK = "SELECT {now} AS now"
 MEMBERS = f"SELECT member FROM ngn_hosts WHERE {ALIVE}"
 KILLS = "SELECT run_id, kill FROM ngn_fires WHERE kill IS NOT NULL AND member = :member"
 PAUSES = "SELECT key, since, until, reason, turn FROM ngn_pauses WHERE turn > :pause_turn"
-STANDINGS = """SELECT key, failures, last_success_at, turn FROM ngn_tasks
-WHERE turn > :standing_turn AND member != :member"""
+TASK_STATES = """SELECT key, failures, last_success_at, turn FROM ngn_tasks
+WHERE turn > :task_state_turn AND member != :member"""

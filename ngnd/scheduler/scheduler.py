@@ -103,7 +103,7 @@ class Scheduler:
     def join_fleet(self, url: str) -> None:
         """Share the tasks with the other schedulers that use the coordinator at this URL."""
         # Imported here because few schedulers are in a fleet, and it adds to memory at rest.
-        from ngnd.fleet import open_coordinator
+        from ngnd.fleet.coordinator import DatabaseCoordinator
 
         engine, observer, storage = self._engine, self.observer, self._config.storage
 
@@ -114,10 +114,10 @@ class Scheduler:
         def kill(run_id: int) -> None:
             engine.kill(run_id=run_id, detail="killed from another host")
 
-        fleet = open_coordinator(
+        fleet = DatabaseCoordinator(
             url,
             host=self.host_name,
-            state=storage.state_dir.path if storage else None,
+            state_dir=storage.state_dir.path if storage else None,
             retention=self._config.retention,
         )
         fleet.on_task_state = learn_task_state
@@ -298,7 +298,7 @@ class Scheduler:
         if self._store:
             self._store.set_retention(retention)
         if self._fleet:
-            self._fleet.pruning.policy = retention
+            self._fleet.pruner.retention = retention
         self._engine.set_max_running(max_running)
 
     def set_settings_problems(self, problems: Sequence[Problem]) -> None:

@@ -2,7 +2,7 @@
 
     python -m tests.bench.claims [--seconds N] [--history ROWS]
 
-Each host is a process that bids for every fire, as in a fleet, and releases those that it wins.
+Each host is a process that claims every fire, as in a fleet, and releases those that it wins.
 A fire counts once, when won. The server is a throw-away PostgreSQL on loopback that syncs its disk.
 """
 
@@ -12,9 +12,9 @@ import multiprocessing
 import tempfile
 import time
 
-from ngnd.fleet.pace import Pace
+from ngnd.fleet.intervals import FleetIntervals
 from tests.support import postgres
-from tests.support.arbiters import Host, at, task
+from tests.support.fleet import FleetHost, at, task
 
 OLD_ROWS = """
 INSERT INTO ngn_fires (key, scheduled_for, last_for, trigger, status, host, run_id, reported)
@@ -23,8 +23,8 @@ FROM generate_series(1, %s) n, LATERAL (SELECT %s - 1000 * (1 + n / 1000)::bigin
 
 
 def ours(url, name, crowd, first, seconds, gate):
-    async def bid():
-        host = Host(url, name, **Pace()._asdict())
+    async def claim():
+        host = FleetHost(url, name, **FleetIntervals()._asdict())
         tasks = [
             task(f"job{n}", overlap="allow" if gate.parties > 1 else "skip") for n in range(crowd)
         ]
@@ -33,10 +33,10 @@ def ours(url, name, crowd, first, seconds, gate):
         won, tick, began = 0, first, time.monotonic()
         while time.monotonic() < began + seconds:
             tick += 1
-            for each, verdict in zip(
-                tasks, await host.bid_all([(t, tick) for t in tasks]), strict=True
+            for each, result in zip(
+                tasks, await host.claim_all([(t, tick) for t in tasks]), strict=True
             ):
-                if verdict.kind == "won":
+                if result.kind == "won":
                     won += 1
                     host.release(each, tick)
             host.ids.clear()
@@ -44,21 +44,23 @@ def ours(url, name, crowd, first, seconds, gate):
         host.die()
         return won / (time.monotonic() - began)
 
-    return asyncio.run(bid())
+    return asyncio.run(claim())
 
 
 def bare(url, name, crowd, first, seconds, gate):
     import psycopg
 
-    with psycopg.connect(url, autocommit=True) as link:
+    with psycopg.connect(url, autocommit=True) as connection:
         gate.wait()
         won, fire, began = 0, first, time.monotonic()
         while time.monotonic() < began + seconds:
             fire += 1
-            if link.execute(
+            if connection.execute(
                 "INSERT INTO runs VALUES ('job', %s) ON CONFLICT DO NOTHING", [fire]
             ).rowcount:
-                link.execute("UPDATE runs SET ok = true WHERE key = 'job' AND at = %s", [fire])
+                connection.execute(
+                    "UPDATE runs SET ok = true WHERE key = 'job' AND at = %s", [fire]
+                )
                 won += 1
         return won / (time.monotonic() - began)
 
@@ -81,7 +83,7 @@ def main():
         fires = rate(how, url, hosts, crowd, args.seconds)
         print(f"{label:22}{hosts:6}{crowd:12}{fires:10,.0f}{fires * hosts:10,.0f}", flush=True)
 
-    print(f"{'':22}{'hosts':>6}{'fires/tick':>12}{'fires/s':>10}{'bids/s':>10}")
+    print(f"{'':22}{'hosts':>6}{'fires/tick':>12}{'fires/s':>10}{'claims/s':>10}")
     with postgres.Postgres(durable=True) as server, tempfile.TemporaryDirectory() as folder:
         url = server.database()
         rate(ours, url, 1, 1, 0)

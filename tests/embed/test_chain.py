@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ngnd import Hook, LoggerHook, RefusedError, Registry, Schedule, TaskDefinition
-from tests.support.arbiters import on_a_loop, until
+from tests.support.fleet import on_a_loop, until
 from tests.support.schedules import App, row, tasks
 
 

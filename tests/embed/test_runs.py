@@ -13,7 +13,7 @@ import pytest
 from ngnd import Hook, LoggerHook, RefusedError, Registry, Schedule, TaskEvent
 from ngnd.embed import callbacks
 from tests.support import postgres
-from tests.support.arbiters import on_a_loop, until
+from tests.support.fleet import on_a_loop, until
 from tests.support.schedules import App, row, tasks
 
 QUICK_RETRY = {"attempts": 3, "delay": "10ms"}

@@ -14,7 +14,7 @@ import ngnd
 from ngnd import TaskDefinition
 from ngnd.embed import running, source
 from tests.support import postgres
-from tests.support.arbiters import on_a_loop, until
+from tests.support.fleet import on_a_loop, until
 from tests.support.schedules import App, row, tasks
 
 

@@ -120,7 +120,7 @@ def test_three_daemons_through_a_death_a_cut_and_a_restart_of_the_database(fleet
     succeeded = {row[:2] for row in rows if row[4] == "success"}
     lost = {row[:2] for row in rows if row[5] == "lost"}
     assert succeeded <= ran <= succeeded | lost
-    assert len(lost) <= len(tasks)  # only what the dead daemon had in hand
+    assert len(lost) <= len(tasks)  # only what the dead daemon was running
     assert all(count == (end - start) // 1000 + 1 for _, start, end, count, *_ in rows)
     shares = Counter(note[-1] for note in notes if note[0] == "start")
     assert min(shares[name] for name in "abc") > (FIRES // 25 if SOAK else 0)
@@ -128,7 +128,7 @@ def test_three_daemons_through_a_death_a_cut_and_a_restart_of_the_database(fleet
     print(dict(shares), len(lost), "lost;", sum(r[3] for r in rows if r[4] == "skipped"), "skipped")
 
 
-def test_commands_see_and_steer_the_whole_fleet(fleet):
+def test_commands_see_and_control_the_whole_fleet(fleet):
     url = postgres.shared().database()
     manual = {"schedule": "@manual"}
     tasks = [

@@ -6,7 +6,7 @@ import itertools
 from datetime import timedelta
 
 from ngnd.core.run import CIRCUIT_OPEN
-from tests.support.arbiters import fires, on_a_loop, until
+from tests.support.fleet import fires, on_a_loop, until
 from tests.support.schedules import App, row
 
 
@@ -32,15 +32,15 @@ async def test_an_interval_from_the_end_is_not_doubled_and_outlives_its_host(url
 
 @on_a_loop
 async def test_replace_ends_the_old_run_before_the_new_one_starts(url):
-    going, most = [], []
+    running, most = [], []
 
     async def job():
-        going.append(1)
-        most.append(len(going))
+        running.append(1)
+        most.append(len(running))
         try:
             await asyncio.sleep(600)
         finally:
-            going.pop()
+            running.pop()
 
     async with pair(url, row(every="300ms", overlap="replace"), job) as (app, *hosts):
         await until(lambda: all(host.status().tasks[0].runs for host in hosts))

@@ -1,7 +1,7 @@
 """A program's side of an embedded schedule."""
 
 from ngnd import Registry, Schedule
-from tests.support.arbiters import until
+from tests.support.fleet import until
 
 
 def row(key="job", **fields):

@@ -1,8 +1,8 @@
-"""One dialect of SQL, spoken to PostgreSQL or to SQLite.
+"""Connections that run one dialect of SQL on either PostgreSQL or SQLite.
 
 Statements take `:name` parameters, and these macros: `{now}`, the database's clock; `{each}`, which
 makes a JSON list into rows of `value`; and `{rows NAME: column type, ...}`, which selects from a
-parameter that is a list of objects.
+parameter that is a list of objects. `{has_schema}` and `{schema_lock}` serve migrations.
 """
 
 from __future__ import annotations
@@ -28,18 +28,20 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
-_ROWS = re.compile(r"\{rows (\w+): ([^}]+)\}")
+_ROWS_MACRO = re.compile(r"\{rows (\w+): ([^}]+)\}")
 
 
-class LinkError(RefusedError):
+class CoordinatorError(RefusedError):
     """The database was not reached, or refused. What was sent may or may not have been done."""
 
 
-class Link(Protocol):
+class DatabaseConnection(Protocol):
+    """A blocking connection to the coordinator's database, for one thread at a time."""
+
     def exchange(
         self, writes: Sequence[str], reads: Sequence[str], values: Mapping[str, Any]
     ) -> list[list[Row]]:
-        """Commit `writes` as one, then give each read's rows. Connects if need be, and blocks."""
+        """Commit `writes` together, then return each read's rows. Connects if need be."""
 
     def abort(self) -> None:
         """From another thread: make an exchange that hangs fail."""
@@ -47,44 +49,47 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-def open_link(url: str, seconds: float, *, create: bool = True) -> Link:
+def open_connection(url: str, timeout_s: float, *, create: bool = True) -> DatabaseConnection:
     """Check a coordinator's URL. Nothing is reached until the first exchange."""
     if is_postgres(url):
-        return PostgresLink(url, seconds)
+        return PostgresConnection(url, timeout_s)
     if path := sqlite_path(url):
         if not (create or os.path.exists(path)):
             raise RefusedError(f"no scheduler has used the coordinator {path} yet")
-        return SqliteLink(os.path.abspath(path), seconds)
+        return SqliteConnection(os.path.abspath(path), timeout_s)
     raise RefusedError("a coordinator is postgresql://user@host/database or sqlite:PATH")
 
 
-def _bound(values: Mapping[str, Any]) -> dict[str, Any]:
+def _as_parameters(values: Mapping[str, Any]) -> dict[str, Any]:
     """Lists as JSON, and no text with a NUL or a lone surrogate, which a database may refuse."""
 
-    def bound(value: object) -> object:
+    def convert(value: object) -> object:
         if isinstance(value, list):
             value = json.dumps(value, ensure_ascii=False)
-            if r"\u0000" in value:  # escapes are read in turn: this may be a backslash's tail
+            if r"\u0000" in value:
+                # Match escaped backslashes too, or the text `\u0000` would be taken for a NUL.
                 value = re.sub(r"(\\\\)|\\u0000", lambda found: found[1] or " ", value)
         if isinstance(value, str):
             return storable(value.replace("\0", " "))
         return value
 
-    return {name: bound(value) for name, value in values.items()}
+    return {name: convert(value) for name, value in values.items()}
 
 
-class PostgresLink:
-    def __init__(self, url: str, seconds: float) -> None:
+class PostgresConnection:
+    """A connection to PostgreSQL, on which each exchange is one network round trip."""
+
+    def __init__(self, url: str, timeout_s: float) -> None:
         postgres.parse(url)
         self._url = url
-        self._seconds = seconds
+        self._timeout_s = timeout_s
         self._connection: psycopg.Connection[Any] | None = None
         self._interrupter = SocketInterrupter()
 
     @staticmethod
     @functools.cache
-    def _spell(sql: str) -> str:
-        sql = _ROWS.sub(r"SELECT * FROM json_to_recordset(:\1) AS _(\2)", sql)
+    def _translate(sql: str) -> str:
+        sql = _ROWS_MACRO.sub(r"SELECT * FROM json_to_recordset(:\1) AS _(\2)", sql)
         sql = re.sub(r"\{each\}\((\S+)\)", r"json_array_elements_text(CAST(\1 AS json))", sql)
         return re.sub(r"(?<!\w):([a-z_]+)", r"%(\1)s", sql).format(
             now="CAST(extract(epoch FROM statement_timestamp()) * 1000 AS bigint)",
@@ -95,17 +100,19 @@ class PostgresLink:
     def exchange(
         self, writes: Sequence[str], reads: Sequence[str], values: Mapping[str, Any]
     ) -> list[list[Row]]:
-        import psycopg
+        import psycopg  # an optional dependency
         from psycopg.rows import dict_row
 
         # All in one message: the server has the whole of it before it locks anything, and commits
         # before it answers, so a host that is cut off midway cannot hold up the others.
-        limits = f"SET LOCAL statement_timeout = {self._seconds * 1000:.0f}; SET LOCAL jit = off"
+        timeout_ms = round(self._timeout_s * 1000)
+        limits = f"SET LOCAL statement_timeout = {timeout_ms}; SET LOCAL jit = off"
         begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on"
         script = [begin, limits, *writes, "COMMIT"] if writes else []
         try:
-            cursor = psycopg.ClientCursor(self._connected(), row_factory=dict_row)
-            cursor.execute(";".join(map(self._spell, [*script, limits, *reads])), _bound(values))
+            cursor = psycopg.ClientCursor(self._connect_if_needed(), row_factory=dict_row)
+            statements = map(self._translate, [*script, limits, *reads])
+            cursor.execute(";".join(statements), _as_parameters(values))
             results = []
             while cursor.nextset():
                 if cursor.pgresult and cursor.pgresult.nfields:
@@ -113,17 +120,17 @@ class PostgresLink:
             return results[len(results) - len(reads) :]
         except (psycopg.Error, OSError) as error:
             self.close()
-            why = postgres.explain(error) if isinstance(error, psycopg.Error) else str(error)
-            raise LinkError(why) from None
+            reason = postgres.explain(error) if isinstance(error, psycopg.Error) else str(error)
+            raise CoordinatorError(reason) from None
 
-    def _connected(self) -> psycopg.Connection[Any]:
+    def _connect_if_needed(self) -> psycopg.Connection[Any]:
         if self._connection is None:
-            self._connection = postgres.connect(self._url, self._seconds)
+            self._connection = postgres.connect(self._url, self._timeout_s)
             self._interrupter.watch(self._connection.fileno())
             encoding = self._connection.info.parameter_status("server_encoding")
             if encoding not in ("UTF8", "SQL_ASCII"):
                 self.close()
-                raise LinkError(f"its encoding is {encoding}; create the database as UTF8")
+                raise CoordinatorError(f"its encoding is {encoding}; create the database as UTF8")
         if self._interrupter.interrupted:
             raise TimeoutError("it took too long to connect")
         return self._connection
@@ -138,21 +145,23 @@ class PostgresLink:
         self._connection = None
 
 
-class SqliteLink:
-    def __init__(self, path: str, seconds: float) -> None:
+class SqliteConnection:
+    """A connection to an SQLite file that the schedulers of one host share."""
+
+    def __init__(self, path: str, timeout_s: float) -> None:
         self._path = path
-        self._seconds = seconds
+        self._timeout_s = timeout_s
         self._connection: sqlite3.Connection | None = None
 
     @staticmethod
     @functools.cache
-    def _spell(sql: str) -> str:
+    def _translate(sql: str) -> str:
         def rows(found: re.Match[str]) -> str:
             names = [column.split()[0] for column in found[2].split(",")]
             columns = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in names)
             return f"SELECT {columns} FROM json_each(:{found[1]})"
 
-        return _ROWS.sub(rows, sql).format(
+        return _ROWS_MACRO.sub(rows, sql).format(
             now=":now",
             each="json_each",
             has_schema="EXISTS (SELECT 1 FROM sqlite_master WHERE name = 'ngn_schema')",
@@ -162,24 +171,27 @@ class SqliteLink:
     def exchange(
         self, writes: Sequence[str], reads: Sequence[str], values: Mapping[str, Any]
     ) -> list[list[Row]]:
-        bound = _bound(values) | {"now": time.time_ns() // 1_000_000}
+        parameters = _as_parameters(values) | {"now": time.time_ns() // 1_000_000}
         try:
             if self._connection is None:
-                self._connection = open_writable(self._path, 0o600, self._seconds)
+                self._connection = open_writable(self._path, 0o600, self._timeout_s)
                 self._connection.row_factory = sqlite3.Row
                 self._connection.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL"
                 )
-            for sql in ["BEGIN IMMEDIATE", *writes, "COMMIT"] if writes else ():
-                self._connection.execute(self._spell(sql), bound)
-            run = self._connection.execute
-            return [[dict(row) for row in run(self._spell(sql), bound)] for sql in reads]
+            execute = self._connection.execute
+            if writes:
+                for sql in ["BEGIN IMMEDIATE", *writes, "COMMIT"]:
+                    execute(self._translate(sql), parameters)
+            return [
+                [dict(row) for row in execute(self._translate(sql), parameters)] for sql in reads
+            ]
         except (sqlite3.Error, OSError) as error:
             self.close()
-            raise LinkError(f"{self._path}: {error}") from None
+            raise CoordinatorError(f"{self._path}: {error}") from None
 
     def abort(self) -> None:
-        """Its waits are bounded already."""
+        """Nothing to do: SQLite's busy timeout already limits each wait."""
 
     def close(self) -> None:
         if self._connection:

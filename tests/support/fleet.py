@@ -1,4 +1,4 @@
-"""Arbiters on one coordinator, driven by hand as engines would drive them."""
+"""Hosts that share one coordinator database, and helpers for async tests."""
 
 import asyncio
 import contextlib
@@ -14,12 +14,19 @@ from ngnd.core.run import MISSED, Outcome, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.triggers.interval import IntervalTrigger
+from ngnd.fleet.connections import open_connection
 from ngnd.fleet.coordinator import DatabaseCoordinator
-from ngnd.fleet.links import open_link
-from ngnd.fleet.pace import Pace
+from ngnd.fleet.intervals import FleetIntervals
 from ngnd.system import clock
 
-QUICK = Pace(beat=0.1, busy_beat=0.05, silence=60, patience=30, grace=20, settle=0)
+QUICK = FleetIntervals(
+    heartbeat_s=0.1,
+    busy_heartbeat_s=0.05,
+    silent_after_s=60,
+    timeout_s=30,
+    reconnect_grace_s=20,
+    settle_s=0,
+)
 T0 = (clock.now() - 3_600_000) // 1000 * 1000  # an hour ago, on the second
 
 
@@ -38,19 +45,19 @@ def on_a_loop(test):
 
     @functools.wraps(test)
     def run(*args, **fixtures):
-        faults = []
+        errors = []
 
-        async def whole():
-            asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
+        async def run_and_clean_up():
+            asyncio.get_running_loop().set_exception_handler(lambda _, fault: errors.append(fault))
             try:
                 await asyncio.wait_for(test(*args, **fixtures), 120)
             finally:
-                while Host.living:
-                    Host.living.pop().coordinator.close()
+                while FleetHost.open_hosts:
+                    FleetHost.open_hosts.pop().coordinator.close()
                 await asyncio.sleep(0)
 
-        asyncio.run(whole())
-        assert not faults
+        asyncio.run(run_and_clean_up())
+        assert not errors
 
     return run
 
@@ -67,8 +74,8 @@ async def until(condition, what="a condition", seconds=30):
 
 
 def select(url, sql):
-    with contextlib.closing(open_link(url, 30)) as link:
-        return [tuple(row.values()) for row in link.exchange([], [sql], {})[0]]
+    with contextlib.closing(open_connection(url, 30)) as connection:
+        return [tuple(row.values()) for row in connection.exchange([], [sql], {})[0]]
 
 
 def fires(url, columns="status, host", key="job"):
@@ -77,48 +84,52 @@ def fires(url, columns="status, host", key="job"):
     )
 
 
-class Host:
-    living = []  # noqa: RUF012
+class FleetHost:
+    """Drives one DatabaseCoordinator as an engine would, and records its callbacks."""
 
-    def __init__(self, url, name, *, state=None, retention=None, holding=(), first_id=1, **pace):
+    open_hosts = []  # noqa: RUF012
+
+    def __init__(
+        self, url, name, *, state=None, retention=None, open_run_ids=(), first_id=1, **intervals
+    ):
         self.coordinator = DatabaseCoordinator(
             url,
             host=name,
-            state=state and str(state),
+            state_dir=state and str(state),
             retention=retention or Retention(),
-            pace=QUICK._replace(**pace),
+            intervals=QUICK._replace(**intervals),
         )
         self.killed, self.pauses, self.task_states = [], {}, {}
         self.coordinator.on_kill = self.killed.append
         self.coordinator.on_pause = self.pauses.__setitem__
         self.coordinator.on_task_state = lambda key, *rest: self.task_states.__setitem__(key, rest)
         self.lost, self.health_errors = [], []
-        self.coordinator.on_lost = lambda *facts: self.lost.append(facts)
+        self.coordinator.on_lost = lambda *fields: self.lost.append(fields)
         self.coordinator.on_health_error = self.health_errors.append
-        self.coordinator.resume(holding)
+        self.coordinator.resume(open_run_ids)
         self._ids = itertools.count(first_id)
         self.ids = {}  # by key and fire
-        Host.living.append(self)
+        FleetHost.open_hosts.append(self)
 
     def _id(self, task, fire):
         if (task.key, fire) not in self.ids:
             self.ids[task.key, fire] = next(self._ids)
         return self.ids[task.key, fire]
 
-    async def bid_all(self, pairs, trigger="schedule"):
+    async def claim_all(self, pairs, trigger="schedule"):
         answer = asyncio.get_running_loop().create_future()
-        bids = [ClaimRequest(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
+        requests = [ClaimRequest(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
         if trigger == "after":
-            bids = [bid._replace(needs=bid.task.timing.keys) for bid in bids]
-        self.coordinator.claim(bids, answer.set_result)
+            requests = [request._replace(needs=request.task.timing.keys) for request in requests]
+        self.coordinator.claim(requests, answer.set_result)
         assert not answer.done()
         return await answer
 
-    async def verdict(self, task, fire, trigger="schedule"):
-        return (await self.bid_all([(task, fire)], trigger))[0]
+    async def claim_result(self, task, fire, trigger="schedule"):
+        return (await self.claim_all([(task, fire)], trigger))[0]
 
-    async def bid(self, task, fire, trigger="schedule"):
-        return (await self.verdict(task, fire, trigger)).kind
+    async def claim(self, task, fire, trigger="schedule"):
+        return (await self.claim_result(task, fire, trigger)).kind
 
     async def renew(self, task, fire):
         answer = asyncio.get_running_loop().create_future()
@@ -127,17 +138,17 @@ class Host:
         )
         return (await answer)[0].kind
 
-    def release(self, task, fire, status="success", **facts):
-        facts = {"started_at": fire, "ended_at": fire + 500, **facts}
-        run = Run(self._id(task, fire), task.key, fire, status=status, **facts)
+    def release(self, task, fire, status="success", **fields):
+        fields = {"started_at": fire, "ended_at": fire + 500, **fields}
+        run = Run(self._id(task, fire), task.key, fire, status=status, **fields)
         self.coordinator.release(task, run, Outcome(status=status))
 
-    async def end(self, task, fire, status="success", **facts):
-        self.release(task, fire, status, **facts)
+    async def end(self, task, fire, status="success", **fields):
+        self.release(task, fire, status, **fields)
         await self.flush()
 
     async def run(self, task, fire, status="success", trigger="schedule"):
-        assert await self.bid(task, fire, trigger) == "won"
+        assert await self.claim(task, fire, trigger) == "won"
         await self.end(task, fire, status)
 
     def skip(self, task, fire, count=1, reason=MISSED):
@@ -149,5 +160,5 @@ class Host:
         await self.coordinator.flush(leaving=False)
 
     def die(self):
-        Host.living.remove(self)
+        FleetHost.open_hosts.remove(self)
         self.coordinator.close()
