@@ -3,43 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-import socket
 import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 from ngnd.api.history import History
 from ngnd.api.metrics import CONTENT_TYPE, render
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
-from ngnd.daemon.http_request import HttpRequest
-from ngnd.daemon.listener import serve
+from ngnd.daemon.http_handler import EndpointHandler
+from ngnd.daemon.http_server import EndpointServer
 from ngnd.system import clock
 from ngnd.system.sqlite import MEMORY, open_readonly
 
-_REST = 20  # times what a page took to make: scrapers get a twentieth of the scheduler's time
+# A page is reused for this many times the CPU time that it took, so scrapers get 5% of a core.
+_CACHE_FACTOR = 20
 
 
 def start(settings: Settings, health_errors: Callable[[], list[str]]) -> Callable[[], None]:
-    """Returns a function that stops it. `troubles` is called on the server's threads."""
+    """Returns a function that stops it. `health_errors` is called on the server's threads."""
     if settings.metrics_listen is None:
         return lambda: None
     host, port = settings.metrics_listen
+    page = _MetricsPage(settings.db_path, health_errors)
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        server = EndpointServer(host, port, partial(_MetricsHandler, page=page), "metrics")
     except OSError as error:
-        why = (error.strerror or str(error)).partition(" (")[0]
+        why = error.strerror or str(error)
         raise RefusedError(
             f"metrics_listen: cannot listen on {host}:{port} ({why}); choose another address"
         ) from None
-    page = _Page(settings.db_path, health_errors)
-    return serve(listener, lambda link: _Request(link, page), "metrics")
+    server.start()
+    return server.stop
 
 
-class _Page:
+class _MetricsPage:
+    """Renders the metrics for the server's threads, and caches them briefly."""
+
     def __init__(self, path: str, health_errors: Callable[[], list[str]]) -> None:
         self._path, self._health_errors = path, health_errors
         self._lock = threading.Lock()
@@ -49,11 +53,12 @@ class _Page:
         with self._lock:
             if time.monotonic() >= self._fresh_until:
                 before = time.thread_time()
-                self._body = self._make().encode()
-                self._fresh_until = time.monotonic() + _REST * (time.thread_time() - before)
+                self._body = self._render().encode()
+                cpu_s = time.thread_time() - before
+                self._fresh_until = time.monotonic() + _CACHE_FACTOR * cpu_s
             return self._body
 
-    def _make(self) -> str:
+    def _render(self) -> str:
         health_errors = len(self._health_errors())
         if self._path != MEMORY:
             try:
@@ -64,13 +69,15 @@ class _Page:
         return render(None, clock.now(), up=True, health_errors=health_errors)
 
 
-class _Request(HttpRequest):
-    def __init__(self, link: socket.socket, page: _Page) -> None:
+class _MetricsHandler(EndpointHandler):
+    """Answers GET /metrics."""
+
+    def __init__(self, *args: Any, page: _MetricsPage) -> None:
         self._page = page
-        super().__init__(link)
+        super().__init__(*args)
 
     def do_GET(self) -> None:
         if self.path.partition("?")[0] not in ("/", "/metrics"):
             self.send_error(HTTPStatus.NOT_FOUND, "the metrics are at /metrics")
             return
-        self.answer(HTTPStatus.OK, CONTENT_TYPE, self._page.get())
+        self.respond(HTTPStatus.OK, CONTENT_TYPE, self._page.get())

@@ -13,7 +13,7 @@ from flask.typing import ResponseReturnValue
 from ngnd.api.messages import StatusRequest
 from ngnd.core.loopback import ADDRESS
 from ngnd.core.problem import RefusedError
-from ngnd.daemon.live import MAX_CODE, pass_file
+from ngnd.daemon.live import MAX_CODE_BYTES, token_file
 from ngnd.dashboard.runs import run_page_values
 from ngnd.dashboard.site import Site, int_arg, page_context
 
@@ -53,8 +53,8 @@ def run() -> ResponseReturnValue:
 
 
 def _send(site: Site, code: bytes) -> int:
-    if len(code) > MAX_CODE:
-        raise RefusedError(f"the code is over {MAX_CODE} bytes")
+    if len(code) > MAX_CODE_BYTES:
+        raise RefusedError(f"the code is over {MAX_CODE_BYTES} bytes")
     port, token = _credentials(site)
     try:
         with closing(
@@ -75,7 +75,7 @@ def _credentials(site: Site) -> tuple[int | None, str]:
     # After a crash the file stays, and the port may by now be someone else's.
     page_context().send(StatusRequest(), REQUEST_TIMEOUT_S)
     try:
-        with open(pass_file(site.locations)) as file:
+        with open(token_file(site.locations)) as file:
             endpoint = json.load(file)
     except (OSError, ValueError):
         raise RefusedError("this scheduler has no live endpoint; start it by ngn run") from None

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from ngnd.daemon.live import pass_file
+from ngnd.daemon.live import token_file
 from tests.support import wait_for
 
 MARKUP = "</pre></textarea><img src=x onerror=console.log(1)><b>'\"&amp;"
@@ -229,7 +229,7 @@ def test_markup_is_text_and_any_key_has_its_pages(tab, open_ui, project):
 def test_the_editor_runs_code_as_a_limited_run(tab, open_ui, project):
     project.configure("port: 0\ndefaults: {kill_after: 100ms}")
     project.start()
-    url = json.loads(Path(pass_file(project.locations)).read_text())["url"]
+    url = json.loads(Path(token_file(project.locations)).read_text())["url"]
 
     def run(code):
         tab.get_by_label("Code").fill(code)

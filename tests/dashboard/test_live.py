@@ -24,7 +24,7 @@ def settings_of(project, port):
 
 
 def send(project, body=b"", method="POST", **headers):
-    kept = json.loads(Path(live.pass_file(project.locations)).read_text())
+    kept = json.loads(Path(live.token_file(project.locations)).read_text())
     with contextlib.closing(http.client.HTTPConnection(urlsplit(kept["url"]).netloc)) as link:
         link.request(method, "/run", body, {"Authorization": f"Bearer {kept['token']}", **headers})
         response = link.getresponse()
@@ -37,7 +37,7 @@ def endpoint(project):
     url, stop = live.start(settings_of(project, 0))
     yield url
     stop()
-    assert not Path(live.pass_file(project.locations)).exists()
+    assert not Path(live.token_file(project.locations)).exists()
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def endpoint(project):
         ({"Origin": "http://127.0.0.1:1"}, 403, "other sites"),
         ({"method": "GET"}, 404, "POST"),
         ({"Content-Length": "-1"}, 411, "Content-Length"),
-        ({"Content-Length": str(live.MAX_CODE + 1)}, 413, "is over"),
+        ({"Content-Length": str(live.MAX_CODE_BYTES + 1)}, 413, "is over"),
         ({"Content-Length": "9" * 5000}, 413, "is over"),
         ({"body": b"\xff"}, 422, "UTF-8"),
         ({"body": b"def task(ctx): pass"}, 422, "not running"),
@@ -61,7 +61,7 @@ def test_refusals(project, endpoint, request_, status, words):
 
 
 def test_the_token_is_in_a_private_file_and_not_in_the_url(project, endpoint):
-    assert stat.S_IMODE(Path(live.pass_file(project.locations)).stat().st_mode) == 0o600
+    assert stat.S_IMODE(Path(live.token_file(project.locations)).stat().st_mode) == 0o600
     assert endpoint == f"http://127.0.0.1:{urlsplit(endpoint).port}"
 
 
@@ -79,7 +79,7 @@ def test_only_the_default_port_is_given_up_when_busy(project, monkeypatch):
 def test_a_project_may_do_without_it(project):
     project.configure("port: none")
     assert project.start().ask("status")
-    assert not Path(live.pass_file(project.locations)).exists()
+    assert not Path(live.token_file(project.locations)).exists()
 
 
 def test_it_loads_no_http_server_until_it_is_used():

@@ -9,7 +9,7 @@ from ngnd import RefusedError
 from ngnd.core.run import PAUSED, Pause, RunRequest
 from ngnd.scheduler.state_dir import StateDir
 from ngnd.system import clock
-from tests.support.arbiters import on_a_loop, until
+from tests.support.fleet import on_a_loop, until
 from tests.support.schedules import App, row
 
 
