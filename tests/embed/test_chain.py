@@ -207,6 +207,8 @@ async def test_status():
     assert good.last_ok and good.runs >= 2 and not good.failures and good.next_at > good.last_run_at
     assert bad.last_ok is False and bad.failures == bad.runs >= 2
     assert (off.enabled, off.next_at, off.runs, off.last_ok) == (False, None, 0, None)
+    assert good.state in ("ok", "running")
+    assert (bad.state, off.state) == ("failing", "disabled")
     assert (off.expression, off.timezone) == ("0 9 * * 1-5", "UTC")
 
 
