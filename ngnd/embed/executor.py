@@ -86,9 +86,9 @@ class EmbeddedExecutor:
         executor = self._inline if run.address == INLINE else self.supervised
         return executor.adopt(run, events)
 
-    async def adopted(self, timeout_s: float) -> None:
+    async def wait_for_adoption(self, timeout_s: float) -> None:
         if self._supervised:
-            await self._supervised.adopted(timeout_s)
+            await self._supervised.wait_for_adoption(timeout_s)
         await asyncio.sleep(0)  # the inline executor reports its runs as lost on the next turn
 
     def _handler_outcome(self, result: object, error: BaseException | None) -> Outcome:

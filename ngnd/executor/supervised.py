@@ -219,7 +219,7 @@ class SupervisedExecutor:
         else:
             self._loop.call_soon(handle.on_disconnect)
 
-    async def adopted(self, timeout_s: float) -> None:
+    async def wait_for_adoption(self, timeout_s: float) -> None:
         """Wait until every adopted run has reported, then clean up after the last scheduler."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

@@ -18,7 +18,7 @@ from ngnd.scheduler.state_dir import StateDir
 class AdoptingExecutor(Executor, Adopter, Protocol):
     """An executor that can also take over the runs of an earlier scheduler."""
 
-    async def adopted(self, timeout_s: float, /) -> None:
+    async def wait_for_adoption(self, timeout_s: float, /) -> None:
         """Wait until each adopted run has reported, but no longer than this."""
 
 

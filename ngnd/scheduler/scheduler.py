@@ -146,7 +146,7 @@ class Scheduler:
             executor = self._config.executor
             self._engine.recover(self._store.recovered.runs, executor)
             self._store.recovered.runs.clear()
-            await executor.adopted(self._config.adoption_timeout_s)
+            await executor.wait_for_adoption(self._config.adoption_timeout_s)
         if self._fleet:
             self._fleet.resume(attempt.fire_id for attempt in self._engine.open_attempts)
 

@@ -15,21 +15,22 @@ def define_many(box, count, **fields):
     box.sh("ngn reload")
 
 
-def come_to_rest(box):
+def pause_and_wait_until_idle(box):
     box.wait_until("ngn pause --all")
     box.wait(lambda: not box.rows(NO_OPEN_ROWS) and not box.scopes(), "all runs to end")
 
 
 def test_no_fire_runs_twice_through_kill_9(box):
-    chance, (tasks, kills) = random.Random(9), (50, 100) if SOAK else (10, 8)
+    rng = random.Random(9)
+    tasks, kills = (50, 100) if SOAK else (10, 8)
     box.write("/etc/systemd/system/ngnd.service.d/at-once.conf", "[Service]\nRestartSec=0")
     box.sh("systemctl daemon-reload")
     record = 'echo "$NGN_TASK $NGN_SCHEDULED_FOR $NGN_RUN_ID" >> /srv/test/fires'
     define_many(box, tasks, schedule="* * * * * *", command=record, shell="/bin/sh")
     for _ in range(kills):
-        time.sleep(chance.uniform(0.2, 2))
+        time.sleep(rng.uniform(0.2, 2))
         box.wait_until("systemctl kill --kill-who=main --signal=KILL ngnd")
-    come_to_rest(box)
+    pause_and_wait_until_idle(box)
     box.wait_until('test -z "$(ls /var/lib/ngn/state/spool)" && ! pgrep -u ngn && ! pgrep ngn-sup')
 
     fires = [line.split() for line in box.sh("cat /srv/test/fires").splitlines()]
@@ -54,7 +55,7 @@ def test_the_daemon_does_not_grow_with_its_runs(box):
         box.sh("ngn resume --all")
         done = "SELECT sum(successes) AS runs FROM tasks"
         wait_for(lambda: time.sleep(1) or box.rows(done)[0]["runs"] >= runs, "runs", runs)
-        come_to_rest(box)
+        pause_and_wait_until_idle(box)
         box.wait_until("! pgrep ngn-supervisor")  # an idle one takes a descriptor, for a while
         process = f"/proc/{box.daemon_pid()}"
         sizes = box.sh(f"awk '/^RssAnon/ {{print $2}}' {process}/status; ls {process}/fd | wc -l")

@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-HOUR = 3600
-TEN_YEARS = 3650 * 24 * HOUR
-PERIOD = 5  # seconds between the fires of `pulse`; this machine is slow
+HOUR_S = 3600
+TEN_YEARS_S = 3650 * 24 * HOUR_S
+PERIOD_S = 5  # seconds between the fires of `pulse`; this machine is slow
 
-STORM = """
+FORKS_MANY = """
 import os, time
 
 children = 0
@@ -24,7 +24,7 @@ except BlockingIOError:
 
 @pytest.fixture
 def pulse(vm):
-    vm.define_pulse(f"{PERIOD}s", overlap="allow")
+    vm.define_pulse(f"{PERIOD_S}s", overlap="allow")
     vm.wait_runs("pulse")
     yield
     vm.sh(f"systemctl stop ngnd.service ngn.slice; date -s @{int(time.time())}")
@@ -47,14 +47,14 @@ def next_fire(vm):
     return run
 
 
-def step(vm, seconds):
+def step_clock(vm, seconds):
     vm.sh(f"date -s '{seconds:+} seconds'")
 
 
 def test_limits_hold_hostile_jobs_and_spare_their_neighbour(vm, pulse):
     hog = "python3 -c 'b\"x\" * 400_000_000'; echo survived"
     vm.define("hog", command=hog, limits={"memory": "50M"})
-    vm.define("storm", command=["python3", "-c", STORM], limits={"tasks": 20}, kill_after="1s")
+    vm.define("storm", command=["python3", "-c", FORKS_MANY], limits={"tasks": 20}, kill_after="1s")
     vm.define("spin", command="while :; do :; done", limits={"cpu": "20%"}, timeout="10s")
     vm.define("light", command="true", limits={"io_weight": 50, "open_files": 64, "memory": "20M"})
 
@@ -75,7 +75,7 @@ def test_limits_hold_hostile_jobs_and_spare_their_neighbour(vm, pulse):
 
     last = next_fire(vm)
     runs = vm.runs("pulse", f"id <= {last['id']}")
-    expected = range(runs[0]["scheduled_for"], last["scheduled_for"] + 1, PERIOD * 1000)
+    expected = range(runs[0]["scheduled_for"], last["scheduled_for"] + 1, PERIOD_S * 1000)
     assert [run["scheduled_for"] for run in runs] == list(expected)
     assert {run["status"] for run in runs} <= {"success", "running"}
 
@@ -105,14 +105,14 @@ def test_a_reboot_kills_a_run_and_a_power_cut_loses_one(vm, pulse):
     vm.wait(lambda: vm.rows(stuck) == [], "every earlier run to be settled")
 
 
-@pytest.mark.parametrize("seconds", [HOUR, TEN_YEARS], ids=["an hour", "ten years"])
+@pytest.mark.parametrize("seconds", [HOUR_S, TEN_YEARS_S], ids=["an hour", "ten years"])
 def test_a_step_forward_makes_one_row_of_the_missed_fires(vm, pulse, seconds):
     held = vm.hold("held")
-    step(vm, seconds)
+    step_clock(vm, seconds)
     next_fire(vm)
 
     (missed,) = vm.runs("pulse", "status = 'skipped'")
-    assert abs(missed["fires"] - seconds // PERIOD) <= 3
+    assert abs(missed["fires"] - seconds // PERIOD_S) <= 3
     assert len(fires(vm)) < 100
     vm.assert_ends_as_released(held)  # its timeout counts real time
 
@@ -122,26 +122,26 @@ def test_a_step_wakes_a_daemon_that_has_nothing_due(vm, pulse):
     soon = vm.sh("date -u -d '+30 minutes' '+%-M %-H * * *'")
     vm.define("daily", schedule=soon, command="true", catch_up="last")
     vm.sh("ngn reload")
-    step(vm, HOUR)
+    step_clock(vm, HOUR_S)
 
     assert [run["status"] for run in vm.wait_runs("daily")] == ["success"]
 
 
 def test_after_an_hour_back_no_fire_runs_twice(vm, pulse):
-    vm.define("waits", command=f"sleep {3 * PERIOD}", timeout="10m")
-    step(vm, -HOUR)
+    vm.define("waits", command=f"sleep {3 * PERIOD_S}", timeout="10m")
+    step_clock(vm, -HOUR_S)
     assert vm.trigger("waits")["status"] == "success"
     assert min(fires(vm)) > vm.now()
 
-    step(vm, HOUR - 6 * PERIOD)  # up to fires that have run already, and then past them
+    step_clock(vm, HOUR_S - 6 * PERIOD_S)  # up to fires that have run already, and then past them
     before = max(fires(vm))
     vm.wait(lambda: max(fires(vm)) > before, "a new fire")
 
 
-@pytest.mark.parametrize("first", [TEN_YEARS, -TEN_YEARS], ids=["ahead", "behind"])
+@pytest.mark.parametrize("first", [TEN_YEARS_S, -TEN_YEARS_S], ids=["ahead", "behind"])
 def test_scheduling_resumes_when_a_clock_ten_years_out_is_corrected(vm, pulse, first):
-    step(vm, first)
+    step_clock(vm, first)
     next_fire(vm)
-    step(vm, -first)
+    step_clock(vm, -first)
     next_fire(vm)
     assert len(vm.runs("pulse", "status = 'skipped'")) <= 2

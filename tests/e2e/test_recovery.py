@@ -21,7 +21,7 @@ def held(box):
 
 
 @pytest.mark.parametrize(
-    "upset",
+    "disruption",
     [
         "systemctl restart ngnd",
         "systemctl kill -s KILL --kill-whom=main ngnd",
@@ -34,8 +34,8 @@ def held(box):
     ],
     ids=["restart", "kill", "kill-all", "reexec", "dbus", "dbus-socket", "journald", "zygote"],
 )
-def test_a_run_and_the_schedule_outlive(box, held, upset):
-    box.sh(upset.format(service="/system.slice/ngnd.service"))
+def test_a_run_and_the_schedule_outlive(box, held, disruption):
+    box.sh(disruption.format(service="/system.slice/ngnd.service"))
     later = assert_scheduling_goes_on(box)
     box.assert_ends_as_released(held)
 
@@ -82,10 +82,10 @@ def small_disk(box):
         box.sh("systemctl stop ngnd.service ngn.slice; umount -l /var/lib/ngn")
 
 
-def test_a_full_disk_raises_the_alarm_and_mends_itself(box, small_disk, held):
+def test_a_full_disk_is_a_health_error_until_there_is_room_again(box, small_disk, held):
     box.run("cat /dev/zero > /var/lib/ngn/filler")
-    alarm = box.wait_until("ngn status 2>&1 | grep -iE 'disk is full|no space'")
-    assert box.run("ngn status").returncode == 1, alarm
+    health_error = box.wait_until("ngn status 2>&1 | grep -iE 'disk is full|no space'")
+    assert box.run("ngn status").returncode == 1, health_error
     box.sh("touch /srv/test/release")
     box.wait_until(f"! kill -0 {box.logs(held)[0]}")
     box.sh("rm /var/lib/ngn/filler")

@@ -2,7 +2,7 @@
 
 import pytest
 
-STUBBORN = "trap '' TERM; (setsid sleep 601 &); sleep 602"
+IGNORES_TERM = "trap '' TERM; (setsid sleep 601 &); sleep 602"
 
 SERVER = """
 import http.server, time
@@ -22,7 +22,7 @@ def sleepers(box):
 
 
 def test_a_timeout_leaves_nothing_of_a_job_that_ignores_term(box):
-    box.define("stubborn", command=STUBBORN, timeout="3s", kill_after="1s")
+    box.define("stubborn", command=IGNORES_TERM, timeout="3s", kill_after="1s")
     run = box.start("stubborn")
     box.wait(lambda: len(sleepers(box)) == 2, "the job and its grandchild")
     run = box.ended(run)
@@ -32,11 +32,11 @@ def test_a_timeout_leaves_nothing_of_a_job_that_ignores_term(box):
     box.wait(lambda: box.scopes() == [], "the scope to go")
 
 
-def test_so_does_a_timeout_under_the_process_executor(box):
+def test_a_timeout_leaves_nothing_under_the_process_executor(box):
     box.write("/srv/test/project/ngn.yaml", "executor: process\n")
     box.write(
         "/srv/test/project/tasks/stubborn.yaml",
-        f'schedule: "@manual"\ntimeout: 2s\nkill_after: 1s\ncommand: {STUBBORN}\n',
+        f'schedule: "@manual"\ntimeout: 2s\nkill_after: 1s\ncommand: {IGNORES_TERM}\n',
     )
     assert box.run("ngn run:once stubborn --root /srv/test/project").returncode == 1
 
@@ -125,7 +125,7 @@ def test_an_api_target_succeeds_fails_and_times_out(box):
     }
 
 
-def test_a_python_task_keeps_its_data_where_only_its_user_goes(box):
+def test_only_its_user_can_read_a_python_tasks_data(box):
     box.write(
         "count.py",
         """

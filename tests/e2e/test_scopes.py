@@ -1,4 +1,4 @@
-"""No job runs until systemd has put it in its scope, and a refusal is told."""
+"""No job runs until systemd has put it in its scope, and a refusal is reported."""
 
 import pytest
 
@@ -37,13 +37,13 @@ def test_a_scope_that_waits_for_another_unit_is_made_once(box, marker):
     assert (run["status"], run["unit"]) == ("success", f"ngn-marker-{run['id']}.scope")
 
 
-ASKER = """
+LEAK_CHECK = """
 import asyncio, gc, subprocess, sys
 from glob import glob
 from pathlib import Path
 from ngnd.system.scope import SystemdManager
 
-def held_after(manager, calls):
+def blocks_after(manager, calls):
     for _ in range(calls):
         manager.stop("ngn-absent-1.scope")
     manager.units_with_jobs()
@@ -55,16 +55,16 @@ def sockets():  # not all descriptors: GLib's thread lets go of a call's own in 
 
 async def main():
     manager = SystemdManager()
-    held_after(manager, 1)
-    before, blocks = sockets(), held_after(manager, 100)
-    assert held_after(manager, 2000) - blocks < 1000
+    blocks_after(manager, 1)
+    before, blocks = sockets(), blocks_after(manager, 100)
+    assert blocks_after(manager, 2000) - blocks < 1000
     subprocess.run(["systemctl", "restart", "dbus"], check=True)
-    held_after(manager, 1)
+    blocks_after(manager, 1)
     assert sockets() == before
 
 asyncio.run(main())
 """
 
 
-def test_neither_asking_nor_a_restart_of_the_bus_leaks(box):
-    box.sh("python3 -", stdin=ASKER)
+def test_neither_bus_calls_nor_a_restart_of_the_bus_leak_memory_or_sockets(box):
+    box.sh("python3 -", stdin=LEAK_CHECK)

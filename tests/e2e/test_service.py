@@ -60,7 +60,7 @@ def test_a_job_that_lives_a_millisecond_shows_under_its_unit(box):
         box.wait(lambda r=run: "hi" in messages(box.journal("-u", r["unit"])), "the output")
 
 
-def test_a_flood_is_cut_short_but_its_end_is_told(box):
+def test_heavy_output_is_cut_short_in_the_journal_but_the_end_entry_is_kept(box):
     box.define("flood", command="seq 1000000")
     run = box.trigger("flood")
 
@@ -143,7 +143,7 @@ def test_the_daemon_feeds_its_watchdog(box):
     fed = "systemctl show --value -p WatchdogTimestampMonotonic ngnd"
     first, pid = box.sh(fed), box.daemon_pid()
 
-    box.wait(lambda: box.sh(fed) != first, "a sign of life")
+    box.wait(lambda: box.sh(fed) != first, "a keep-alive message")
     assert box.daemon_pid() == pid
 
 
@@ -167,7 +167,7 @@ def test_adm_reads_the_history_and_others_do_not(box):
             assert "adm" in refused.stderr
 
 
-def test_only_root_commands_the_service(box):
+def test_only_root_controls_the_service(box):
     box.sh("id auditor || useradd -G adm auditor")
     box.define("job", command="true")
     box.sh("ngn reload")

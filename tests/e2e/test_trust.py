@@ -11,7 +11,7 @@ SETTINGS = """
 sources:
   - {type: sqlite, path: /srv/test/app.sqlite, query: SELECT * FROM jobs, users: [www-data]}
 """
-OVERREACH = {
+FORBIDDEN_OPTIONS = {
     "as-root": ("user", "root"),
     "as-another": ("user", "ngn"),
     "foreign-group": ("group", "adm"),
@@ -34,7 +34,7 @@ def add_row(box, key, command, schedule="* * * * * *", **options):
 def test_an_applications_rows_get_nothing_that_its_user_lacks(box):
     box.write("/srv/test/closed", "TOKEN=not-for-the-app\n", mode=0o600)
     as_app(box, TABLE)
-    for key, (field, value) in OVERREACH.items():
+    for key, (field, value) in FORBIDDEN_OPTIONS.items():
         add_row(box, key, "touch /srv/test/ran", **{field: value})
     add_row(box, "honest", "id -un")
     box.write("/etc/ngn.yaml", SETTINGS)
@@ -42,7 +42,7 @@ def test_an_applications_rows_get_nothing_that_its_user_lacks(box):
 
     assert box.logs(box.wait_runs("honest", count=2)[0]) == ["www-data"]
     refused = {row["key"]: row["field"].split(".")[0] for row in box.rows("SELECT * FROM problems")}
-    assert refused == {key: field for key, (field, _) in OVERREACH.items()}
+    assert refused == {key: field for key, (field, _) in FORBIDDEN_OPTIONS.items()}
     assert box.rows("SELECT * FROM task_runs WHERE task != 'honest'") == []
     box.sh("test ! -e /srv/test/ran")
 
@@ -76,7 +76,7 @@ def test_definitions_that_others_can_change_are_refused(box):
 
 
 @pytest.mark.parametrize(
-    ("fields", "spoil"),
+    ("fields", "make_unsafe"),
     [
         ({"user": "root"}, "chown www-data _top.py"),
         ({"user": "root"}, "chmod 666 plain.py"),
@@ -87,14 +87,14 @@ def test_definitions_that_others_can_change_are_refused(box):
         ({"sandbox": "system"}, "chgrp www-data _top.py && chmod 664 _top.py"),
     ],
 )
-def test_a_helper_that_others_can_change_is_not_imported(box, fields, spoil):
+def test_a_helper_that_others_can_change_is_not_imported(box, fields, make_unsafe):
     for name in ("_top.py", "plain.py", "_lib/deep.py"):
         box.write(name, "print(__name__)\n")
     code = "def task(ctx):\n    import _top, plain, _lib.deep\n"
     box.write("job.py", f"timing = '@manual'\nngn = {fields}\n{code}")
     assert box.logs(box.trigger("job")) == ["_top", "plain", "_lib.deep"]
 
-    box.sh(f"cd /etc/ngn.d && {spoil}")
+    box.sh(f"cd /etc/ngn.d && {make_unsafe}")
     run = box.trigger("job")
     refused = re.search(r"the helper (\S+) is refused: .*; run: ch", run["detail"])
     assert run["status"] == "failure"

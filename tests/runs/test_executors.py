@@ -8,7 +8,9 @@ import pytest
 from tests.support import wait_for
 
 
-class Processes:
+class ProcessHost:
+    """Runs one job at a time in a project, under the process executor."""
+
     def __init__(self, project):
         self._project = project.start()
         self.folder = project.root
@@ -24,7 +26,9 @@ class Processes:
         return subprocess.run(script, shell=True, capture_output=True, text=True).stdout
 
 
-class Scopes:
+class ScopeHost:
+    """Runs one job at a time under the installed service, in systemd scopes."""
+
     folder = "/srv/test"
 
     def __init__(self, service):
@@ -49,7 +53,9 @@ def alive(host, pids):
     return host.sh(f"ps -o stat=,pid= -p {','.join(pids)} | grep -v ^Z").strip()
 
 
-class Contract:
+class ExecutorContract:
+    """The tests that both executors must pass."""
+
     def test_exit_codes(self, host):
         assert outcome(host.run(command="true")) == ("success", None, 0)
         assert outcome(host.run(command="false | true")) == ("failure", "exit", 1)
@@ -73,7 +79,7 @@ class Contract:
         run = host.run(command=["printf", "[%s]\\n", *words])
         assert "\n".join(run["log"]) == "\n".join(f"[{word}]" for word in words)
 
-    def test_the_job_gets_its_setting(self, host):
+    def test_the_job_gets_its_stdin_umask_limits_and_variables(self, host):
         script = "cat; umask; nice; ulimit -n; pwd; echo $A $B $NGN_TASK $NGN_ATTEMPT >/dev/stdout"
         run = host.run(
             files={"job.env": "\ufeff# note\r\n\r\nexport A='é $x'\r\nB=file"},
@@ -90,11 +96,12 @@ class Contract:
         assert run["log"][7] == "NoNewPrivs:\t1"
 
     @pytest.mark.parametrize("sandbox", [{}, {"sandbox": "system"}], ids=["plain", "sandboxed"])
-    def test_variables_reach_the_job_alone(self, host, sandbox):
-        odd = {"IFS": "x", "PPID": "y", "LD_PRELOAD": "/no/such.so", "A": "$(false) 'b'"}
-        log = host.run(command=["printenv", *odd], env=odd, **sandbox)["log"]
-        complaints = [line for line in log if "ld.so" in line]
-        assert len(complaints) == 1 and [x for x in log if x not in complaints] == [*odd.values()]
+    def test_variables_affect_the_job_but_not_its_launcher(self, host, sandbox):
+        special = {"IFS": "x", "PPID": "y", "LD_PRELOAD": "/no/such.so", "A": "$(false) 'b'"}
+        log = host.run(command=["printenv", *special], env=special, **sandbox)["log"]
+        loader_errors = [line for line in log if "ld.so" in line]
+        assert len(loader_errors) == 1
+        assert [line for line in log if line not in loader_errors] == [*special.values()]
 
     def test_a_bad_env_file_names_its_line_but_not_its_value(self, host):
         files = {"job.env": "A=1\n\nB hunter2\n"}
@@ -106,13 +113,13 @@ class Contract:
         assert (run["reason"], run["signal"]) == ("timeout", 15)
         assert not alive(host, run["log"])
 
-    def test_ignoring_term_and_leaving_the_session_saves_nobody(self, host):
+    def test_a_timeout_kills_processes_that_ignore_term_or_leave_the_session(self, host):
         script = "trap '' TERM; (setsid bash -c 'echo $$; sleep 600' &); echo $$; sleep 600"
         run = host.run(command=script, timeout="1s", kill_after="500ms")
         assert (run["reason"], run["signal"]) == ("timeout", 9)
         assert len(run["log"]) == 2 and not alive(host, run["log"])
 
-    def test_a_timeout_stands_even_if_the_job_then_exits_well(self, host):
+    def test_a_timeout_is_a_failure_even_if_the_job_then_exits_0(self, host):
         run = host.run(command="trap 'exit 0' TERM; sleep 600 & wait", timeout="1s")
         assert outcome(run) == ("failure", "timeout", 0)
 
@@ -160,10 +167,12 @@ class Contract:
         assert run["log"] == ["a *** b", "***"]
 
 
-class TestProcess(Contract):
+class TestProcess(ExecutorContract):
+    """The contract, and what is particular to the process executor."""
+
     @pytest.fixture
     def host(self, project):
-        return Processes(project)
+        return ProcessHost(project)
 
     def test_too_many_processes_are_stopped_by_sampling(self, host):
         run = host.run(command="for n in {1..8}; do sleep 600 & done; wait", limits={"tasks": 5})
@@ -186,7 +195,9 @@ class TestProcess(Contract):
         assert problem["field"].startswith("limits") and "cannot be enforced" in problem["message"]
 
 
-class TestScope(Contract):
+class TestScope(ExecutorContract):
+    """The contract, under the scope executor."""
+
     @pytest.fixture
     def host(self, box):
-        return Scopes(box)
+        return ScopeHost(box)

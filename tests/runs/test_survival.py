@@ -11,19 +11,19 @@ import pytest
 
 from tests.support import wait_for
 
-HELD = """
+WAITS_FOR_RELEASE = """
     every: 1s
     command: echo before; until test -e release; do sleep 0.05; done; echo after; exit 7
 """
 
 
-def running(project, key="job"):
+def wait_until_running(project, key="job"):
     run = wait_for(lambda: project.runs(key, "running"), "the run to start")[0]
     wait_for(lambda: project.logs(run["id"]), "its first line")
     return run
 
 
-def family(project, name):
+def descendants_named(project, name):
     children = psutil.Process(project.daemon.pid).children(recursive=True)
     return [child for child in children if child.name() == name]
 
@@ -34,8 +34,8 @@ def spools(project):
 
 @pytest.mark.parametrize("ends", ["while it is down", "once it is back"])
 def test_a_run_outlives_kill_9(project, ends):
-    project.write("tasks/job.yaml", HELD)
-    run = running(project.start())
+    project.write("tasks/job.yaml", WAITS_FOR_RELEASE)
+    run = wait_until_running(project.start())
     project.kill()
     if ends == "while it is down":
         project.write("release", "")
@@ -54,7 +54,7 @@ def test_a_run_outlives_kill_9(project, ends):
 
 def test_a_timeout_needs_no_daemon(project):
     project.write("tasks/job.yaml", "every: 1s\ntimeout: 3s\ncommand: echo $$; exec sleep 600")
-    run = running(project.start())
+    run = wait_until_running(project.start())
     pid = int(project.logs(run["id"])[0])
     project.kill()
     wait_for(lambda: not psutil.pid_exists(pid), "the job to be killed")
@@ -63,10 +63,10 @@ def test_a_timeout_needs_no_daemon(project):
     assert wait_for(lambda: project.runs("job", "failure"))[0]["reason"] == "timeout"
 
 
-def test_a_dead_supervisor_takes_its_job_along(project):
+def test_the_job_of_a_dead_supervisor_is_killed(project):
     project.write("tasks/job.yaml", "schedule: '@manual'\ncommand: echo $$ $PPID; sleep 600")
     project.start().ask("trigger", task="job")
-    job, supervisor = map(int, project.logs(running(project)["id"])[0].split())
+    job, supervisor = map(int, project.logs(wait_until_running(project)["id"])[0].split())
     shell = psutil.Process(job)
     os.kill(supervisor, signal.SIGKILL)
     assert wait_for(lambda: project.runs("job", "failure"))[0]["reason"] == "lost"
@@ -76,7 +76,7 @@ def test_a_dead_supervisor_takes_its_job_along(project):
 def test_a_dead_zygote_is_replaced(project):
     project.write("tasks/job.yaml", "schedule: '@manual'\ncommand: 'true'")
     project.start().trigger("job")
-    family(project, "ngn-zygote")[0].kill()
+    descendants_named(project, "ngn-zygote")[0].kill()
     assert project.trigger("job")["status"] == "success"
 
 
@@ -97,7 +97,7 @@ def test_a_held_lock_is_still_held_after_a_restart(project):
     )
     project.write("tasks/rival.yaml", "schedule: '@manual'\nexclusive: site\ncommand: 'true'")
     project.start().ask("trigger", task="holder")
-    running(project, "holder")
+    wait_until_running(project, "holder")
     project.kill()
     assert project.start().trigger("rival")["skip_reason"] == 'lock "site" is held'
     project.write("release", "")
@@ -105,7 +105,7 @@ def test_a_held_lock_is_still_held_after_a_restart(project):
     assert project.trigger("rival")["status"] == "success"
 
 
-def test_a_reload_ten_times_a_second_loses_and_doubles_no_fire(project):
+def test_frequent_reloads_neither_lose_nor_repeat_a_fire(project):
     definition = "every: 1s\noverlap: allow\ncommand: echo $NGN_SCHEDULED_FOR >> fires # {}"
     project.write("tasks/job.yaml", definition.format(0))
     project.start()
@@ -117,14 +117,14 @@ def test_a_reload_ten_times_a_second_loses_and_doubles_no_fire(project):
     assert len(fires) >= 3 and fires == list(range(fires[0], fires[-1] + 1, 1000))
 
 
-def test_kills_at_random_moments_double_no_fire(project):
-    chance = random.Random(1)
+def test_no_fire_runs_twice_when_the_daemon_is_killed_at_random(project):
+    rng = random.Random(1)
     for number in range(5):
         command = "echo $NGN_TASK $NGN_SCHEDULED_FOR >> fires"
         project.write(f"tasks/job-{number}.yaml", f"every: 1s\ncommand: {command}")
     for _ in range(6):
         project.start()
-        time.sleep(chance.uniform(0.3, 1.3))
+        time.sleep(rng.uniform(0.3, 1.3))
         project.kill()
     project.start().ask("pause", task="*")
     open_rows = "SELECT 1 FROM task_runs WHERE status IN ('pending', 'running')"
@@ -135,7 +135,7 @@ def test_kills_at_random_moments_double_no_fire(project):
     assert recorded == Counter({f"{row['task']} {row['scheduled_for']}": 1 for row in rows})
 
 
-def test_a_supervisor_that_is_used_again_carries_nothing_over(project):
+def test_a_reused_supervisor_carries_nothing_over(project):
     probe = "echo $PPID; umask; pwd; echo ${KEY:-unset} hunter2; grep NoNewPrivs /proc/$$/status"
     manual = f"schedule: '@manual'\ncommand: {probe}\n"
     project.write("key", "hunter2")
@@ -145,20 +145,23 @@ def test_a_supervisor_that_is_used_again_carries_nothing_over(project):
     project.write("tasks/setuid.yaml", manual + "allow_setuid: true")
     project.start()
 
-    def by_a_veteran(key):
+    def run_until_reused(key):
         seen = set()
 
         def again():
             supervisor, *rest = project.logs(project.trigger(key)["id"])
-            return (supervisor, rest) if supervisor in seen else seen.add(supervisor)
+            if supervisor in seen:
+                return supervisor, rest
+            seen.add(supervisor)
+            return None
 
         return wait_for(again, "a supervisor to be used again")
 
-    assert by_a_veteran("first")[1] == ["0077", "/usr", "*** ***", "NoNewPrivs:\t1"]
+    assert run_until_reused("first")[1] == ["0077", "/usr", "*** ***", "NoNewPrivs:\t1"]
     project.trigger("python")
-    supervisor, said = by_a_veteran("second")
-    assert said == ["0022", str(project.root), "unset hunter2", "NoNewPrivs:\t1"]
+    supervisor, output = run_until_reused("second")
+    assert output == ["0022", str(project.root), "unset hunter2", "NoNewPrivs:\t1"]
     assert project.logs(project.trigger("setuid")["id"])[-1] == "NoNewPrivs:\t0"
-    veteran = psutil.Process(int(supervisor))
-    wait_for(lambda: veteran.num_fds() <= 14, "its descriptors to be closed", seconds=10)
-    wait_for(lambda: not family(project, "ngn-supervisor"), "idle supervisors to go")
+    process = psutil.Process(int(supervisor))
+    wait_for(lambda: process.num_fds() <= 14, "its descriptors to be closed", seconds=10)
+    wait_for(lambda: not descendants_named(project, "ngn-supervisor"), "idle supervisors to go")
