@@ -27,7 +27,7 @@ from ngnd.core.events import EventListener
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
-from ngnd.daemon import setup
+from ngnd.daemon import live, setup
 from ngnd.daemon.control import ControlServer
 from ngnd.daemon.draft import draft_task
 from ngnd.daemon.journal_entries import JournalEntries
@@ -159,8 +159,6 @@ class Daemon:
         cleanup.callback(lambda: self._stop_metrics())
         if self.settings.port is None:
             return None
-        from ngnd.daemon import live  # only projects have it; it adds to memory at rest
-
         url, stop_live = live.start(self.settings)
         cleanup.callback(stop_live)
         return url
@@ -169,7 +167,8 @@ class Daemon:
         """The old server stops last, so that it stays if the new address cannot be bound."""
         stop_old_server = self._stop_metrics
         if settings.metrics_listen:
-            from ngnd.daemon import metrics_server  # off by default; it adds to memory at rest
+            # Imported here: it is off by default, and http.server adds 5 MB at rest.
+            from ngnd.daemon import metrics_server
 
             self._stop_metrics = metrics_server.start(settings, self.scheduler.health_errors)
         else:
