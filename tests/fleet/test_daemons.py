@@ -88,7 +88,7 @@ def test_three_daemons_through_a_death_a_cut_and_a_restart_of_the_database(fleet
         proxy.cut()
         wait_for(lambda: b.ask("status")["troubles"], "b to say that it is cut off")
         until_started(0.5)
-        proxy.mend()
+        proxy.restore()
         wait_for(lambda: not b.ask("status")["troubles"], "b to come back")
         does_a_share("b")
         until_started(0.7)

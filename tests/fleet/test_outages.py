@@ -63,7 +63,7 @@ async def test_a_host_that_is_cut_off_skips_says_so_and_later_accounts_for_it(ur
         a.skip(JOB, at(second), reason=UNCLAIMED)
     [health_error] = a.coordinator.health_errors()
     assert postgres.PASSWORD not in health_error + result.detail + caplog.text
-    proxy.mend()
+    proxy.restore()
     await until(lambda: not a.coordinator.health_errors())
     await until(lambda: sum(n for (n,) in fires(url, "fires")) == 50)
     await until(lambda: set(fires(url, "status, skip_reason")) == {("skipped", UNCLAIMED)})
@@ -81,7 +81,7 @@ async def test_a_claim_with_no_answer_is_not_started_and_leaves_no_hold(url, pro
         assert await a.claim(JOB, at(0)) == "skip"
     await until(lambda: fires(url) == ([] if late else [("running", "a")]))
     assert await b.claim(task("other"), at(0)) == "won"  # nothing stays locked meanwhile
-    proxy.mend()
+    proxy.restore()
     await until(lambda: fires(url))
 
     async def freed():

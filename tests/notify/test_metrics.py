@@ -132,7 +132,7 @@ def test_the_server(db, tmp_path):
             with pytest.raises(RefusedError, match=r"metrics_listen: .* already in use"):
                 metrics_server.start(settings, list)
             (tmp_path / "history").unlink()
-            wait_for(lambda: samples(scrape(port)) == {"ngn_up": 1, "ngn_troubles": 2}, "a trouble")
+            wait_for(lambda: samples(scrape(port)) == {"ngn_up": 1, "ngn_troubles": 2}, "an error")
         finally:
             stop()
 

@@ -14,7 +14,7 @@ class Proxy:
         self._asking = False
         self._forward, self._back = threading.Event(), threading.Event()
         self._links = []
-        self.mend()
+        self.restore()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def reroute(self, url):
@@ -26,7 +26,7 @@ class Proxy:
         if requests:
             self._forward.clear()
 
-    def mend(self):
+    def restore(self):
         """What was held back arrives now, however stale."""
         self._forward.set()
         self._back.set()
@@ -35,7 +35,7 @@ class Proxy:
         """Let new connections through. Returns a function that mends the old ones."""
         old = self._forward, self._back
         self._forward, self._back = threading.Event(), threading.Event()
-        self.mend()
+        self.restore()
         return lambda: [gate.set() for gate in old]
 
     def _accept(self):
@@ -70,7 +70,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        self.mend()
+        self.restore()
         for each in (self._server, *self._links):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
