@@ -21,7 +21,7 @@ CLEAN = 'description: Büro\nschedule: "0 1 * * *"\ncommand: |\n  one\n  two\nti
     ],
 )
 def test_a_file_as_people_save_it_is_the_clean_one(task, data):
-    assert replace(task(data), shown="") == replace(task(CLEAN), shown="")
+    assert replace(task(data), redacted_fields="") == replace(task(CLEAN), redacted_fields="")
 
 
 @pytest.mark.parametrize(
