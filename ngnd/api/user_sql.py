@@ -29,7 +29,7 @@ _READ_ONLY_PRAGMAS = {
 _WRITE_ERRORS = ("SQLITE_AUTH", "SQLITE_READONLY")
 
 
-class QueryResult(NamedTuple):
+class LimitedResult(NamedTuple):
     """The rows of a query, and whether a limit cut them short."""
 
     columns: list[str]
@@ -91,7 +91,7 @@ def describe_error(db: sqlite3.Connection, error: sqlite3.Error) -> str:
 
 def limited_query(
     db: sqlite3.Connection, sql: str, *, max_rows: int, max_bytes: int, timeout_s: float
-) -> QueryResult:
+) -> LimitedResult:
     """Run one statement within limits. They stay on the connection, so close it afterwards.
 
     Past `max_rows`, or about `max_bytes` in all, the result is truncated. Raises sqlite3.Error for
@@ -110,7 +110,7 @@ def limited_query(
         for row in cursor:
             size += sum(len(value) if isinstance(value, str | bytes) else 8 for value in row)
             if len(rows) == max_rows or size > max_bytes:
-                return QueryResult(columns, rows, truncated=True)
+                return LimitedResult(columns, rows, truncated=True)
             rows.append(row)
     except sqlite3.Error as error:
         if time.monotonic() > deadline:
@@ -118,4 +118,4 @@ def limited_query(
         if tried_to_write(error):
             raise sqlite3.OperationalError("only reading is allowed here") from None
         raise
-    return QueryResult(columns, rows, truncated=False)
+    return LimitedResult(columns, rows, truncated=False)
