@@ -83,7 +83,7 @@ def box(shared_box):
 @pytest.fixture
 def vm(shared_vm):
     """A newly reset service in a slow machine with a kernel and a clock of its own."""
-    yield from _in_use(Service(shared_vm, patience=400, pause=1.5))
+    yield from _in_use(Service(shared_vm, timeout_s=400, poll_interval_s=1.5))
 
 
 def _in_use(service):

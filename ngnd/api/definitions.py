@@ -86,6 +86,6 @@ def _first_fire(schedule: str, timezone: str, now: int) -> int | None:
     return calendar.first_after(now) if calendar else None
 
 
-def is_problem_of(problem: Problem, task: Row) -> bool:
+def is_rejected_edit_of(problem: Problem, task: Row) -> bool:
     """Whether this is a rejected edit to the task. A file that cannot be parsed gives no key."""
     return problem.key == task["key"] or (problem.key is None and problem.file == task["file"])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ngnd.api.definitions import is_problem_of, offline_task_rows
+from ngnd.api.definitions import is_rejected_edit_of, offline_task_rows
 from ngnd.api.history import Row
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import remark
+from ngnd.cli.terminal import print_stderr
 from ngnd.core.locations import Locations
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError, refuse_if_rejected
 
@@ -62,7 +62,9 @@ class CurrentTasks:
     def warn_if_scheduler_down(self) -> None:
         if not self.from_scheduler:
             start = self._context.start_command
-            remark(f"the scheduler is not running, so nothing will fire; start it with: {start}")
+            print_stderr(
+                f"the scheduler is not running, so nothing will fire; start it with: {start}"
+            )
 
 
 def _is_on_demand(context: CommandContext) -> bool:
@@ -76,9 +78,9 @@ def _is_on_demand(context: CommandContext) -> bool:
 
 
 def warn_if_edit_rejected(task: Row, problems: Sequence[Problem]) -> None:
-    if lines := [f"  {problem}" for problem in problems if is_problem_of(problem, task)]:
-        remark(f"{task['key']} is at its last good version; the latest edit is rejected:")
-        remark("\n".join(lines))
+    if lines := [f"  {problem}" for problem in problems if is_rejected_edit_of(problem, task)]:
+        print_stderr(f"{task['key']} is at its last good version; the latest edit is rejected:")
+        print_stderr("\n".join(lines))
 
 
 def read_definitions(
@@ -94,6 +96,6 @@ def read_definitions(
         if not paths:
             return [], [problem._replace(key=SOURCE_KEY) for problem in error.problems]
         # The named file may be the one that fixes the settings.
-        remark(f"checking without the settings, as they cannot be used: {error}")
+        print_stderr(f"checking without the settings, as they cannot be used: {error}")
         settings = parse_settings(b"", locations, locations.settings)
     return check(settings, paths)

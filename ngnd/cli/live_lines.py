@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from ngnd.cli import output, times
-from ngnd.cli.terminal import STATUS_STYLES, columns, cut, one_line, paint
+from ngnd.cli.terminal import STATUS_STYLES, columns, cut, one_line, styled_for_stdout
 from ngnd.core import words
 from ngnd.core.events import EventListener
 from ngnd.core.run import Outcome, Run, TaskState
@@ -65,7 +65,7 @@ class LiveLines(EventListener):
             self._enqueue(_line("•", key, "removed"))
 
     def started(self, task: Task, run: Run) -> None:
-        line = _run_line(run, paint("▸", "cyan"), "started")
+        line = _run_line(run, styled_for_stdout("▸", "cyan"), "started")
         if self._all_output:
             self._enqueue(line)
         else:
@@ -88,12 +88,14 @@ class LiveLines(EventListener):
         else:
             result = f" → {run.result[:500]}" if run.result else ""
             text = f"done in {words.run_duration(row, times.now())}{result}"
-        line = _run_line(run, paint(_MARKS[run.status], STATUS_STYLES[run.status]), text)
+        line = _run_line(
+            run, styled_for_stdout(_MARKS[run.status], STATUS_STYLES[run.status]), text
+        )
         if run.status == "failure" and not self._all_output:
             for output_line in (
                 output.strip_colours(outcome.tail).rstrip().splitlines()[-_FAILURE_TAIL_LINES:]
             ):
-                line += f"{' ' * 11}{paint(output_line, 'dim')}\n"
+                line += f"{' ' * 11}{styled_for_stdout(output_line, 'dim')}\n"
         self._enqueue(line)
 
     def _enqueue(self, text: str) -> None:
@@ -137,9 +139,9 @@ def _run_line(run: Run, mark: str, text: str) -> str:
     text = one_line(text)
     if run.status == "success" and (room := columns()):  # a result may be cut; a cause may not
         text = cut(text, max(30, room - len(key) - len(number) - 13))
-    return _line(mark, key, f"{paint(number, 'dim')} {text}")
+    return _line(mark, key, f"{styled_for_stdout(number, 'dim')} {text}")
 
 
 def _line(mark: str, key: str, safe_text: str) -> str:
-    clock = paint(times.local(times.now(), "%T"), "dim")
-    return f"{clock} {mark} {paint(one_line(key), 'bold')} {safe_text}\n"
+    clock = styled_for_stdout(times.local(times.now(), "%T"), "dim")
+    return f"{clock} {mark} {styled_for_stdout(one_line(key), 'bold')} {safe_text}\n"

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Sequence
 
 from ngnd.cli.parsers import COMMANDS, load_command, top_parser
-from ngnd.cli.terminal import remark
+from ngnd.cli.terminal import print_stderr
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.suggest import did_you_mean
 
 # The exit codes that a shell gives for SIGINT and SIGPIPE.
-INTERRUPTED = 130
-PIPE_CLOSED = 141
+EXIT_INTERRUPTED = 130
+EXIT_PIPE_CLOSED = 141
 
 
 def dispatch(argv: Sequence[str]) -> int:
@@ -49,15 +49,15 @@ def _run_and_report(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         raise
     except UnicodeEncodeError:
-        remark("ngn: an argument is not valid UTF-8")
+        print_stderr("ngn: an argument is not valid UTF-8")
     except (RefusedError, InvalidError) as error:
-        remark(f"ngn: {error}")
+        print_stderr(f"ngn: {error}")
     except sqlite3.Error as error:
-        remark(f"ngn: cannot read the database: {error}")
+        print_stderr(f"ngn: cannot read the database: {error}")
     except OSError as error:
         _discard_unwritten_output()
         where = f"{error.filename}: " if error.filename else ""
-        remark(f"ngn: {where}{error.strerror or error}")
+        print_stderr(f"ngn: {where}{error.strerror or error}")
     return 1
 
 
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run_and_report(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return EXIT_INTERRUPTED
     except BrokenPipeError:
         _discard_unwritten_output()
-        return PIPE_CLOSED
+        return EXIT_PIPE_CLOSED

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from ngnd.api.history import OPEN_STATUSES, History, Row, field_values
 from ngnd.cli import times
-from ngnd.cli.terminal import paint, remark
+from ngnd.cli.terminal import print_stderr, styled_for_stdout
 from ngnd.core import words
 
 POLL_INTERVAL_S = 0.05
@@ -28,13 +28,17 @@ def render(row: Row, prefix: str = "") -> str:
     elif row["stream"] == "log" and row["status"] != "info":
         text = f"{row['status']}: {text}"
     style = {"error": "red", "warning": "yellow"}.get(row["status"])
-    return prefix + paint(text, style).replace("\n", f"\n{prefix}") + "\n"
+    return prefix + styled_for_stdout(text, style).replace("\n", f"\n{prefix}") + "\n"
 
 
 def print_rows(rows: Iterable[Row], *, stamped: bool = False, indent: str = "") -> None:
     for row in rows:
         at = row["created_at"]
-        stamp = paint(f"{times.local(at, '%F %T')}.{at % 1000:03} ", "dim") if stamped else ""
+        stamp = (
+            styled_for_stdout(f"{times.local(at, '%F %T')}.{at % 1000:03} ", "dim")
+            if stamped
+            else ""
+        )
         sys.stdout.write(render(row, indent + stamp))
 
 
@@ -88,9 +92,9 @@ def hint_about_defaults(history: History, run: Row) -> None:
     command = fields.get("command")
     piped = isinstance(command, str) and "|" in command and "shell" not in fields
     if piped and run["exit_code"] == _SIGPIPE_EXIT_CODE:
-        remark(
+        print_stderr(
             "hint: a reader such as head left a pipe early, and any failure in a pipe fails the"
             " run; set `shell: /bin/sh` to count only the last command"
         )
     elif '"no new privileges"' in tail and "allow_setuid" not in fields:
-        remark("hint: sudo takes `allow_setuid: true`; or leave it out, and set `user`")
+        print_stderr("hint: sudo takes `allow_setuid: true`; or leave it out, and set `user`")

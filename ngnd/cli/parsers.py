@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from ngnd import __version__
-from ngnd.cli.terminal import clean, columns
+from ngnd.cli.terminal import columns, escape_controls
 
 # Heading, then command: (module, summary). A module has configure(parser) and run(args).
 GROUPS = {
@@ -77,7 +77,7 @@ class CommandParser(argparse.ArgumentParser):
         return text
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {clean(message)}\nSee: {self.prog} --help\n")
+        self.exit(2, f"{self.prog}: {escape_controls(message)}\nSee: {self.prog} --help\n")
 
 
 def load_command(name: str) -> tuple[ModuleType, CommandParser]:

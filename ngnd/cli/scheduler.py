@@ -10,7 +10,7 @@ from ngnd.api.client import ControlClient, DaemonDownError
 from ngnd.api.messages import StatusReply, StatusRequest
 from ngnd.api.wire import ControlRequest, ReplyT
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import remark
+from ngnd.cli.terminal import print_stderr
 from ngnd.core.problem import RefusedError
 
 HINT_TIMEOUT_S = 1  # for an answer that a command can do without
@@ -49,4 +49,6 @@ def warn_if_settings_not_reloaded(context: CommandContext) -> None:
         status = status_or_none(context)
         if status and saved_at > status.settings_read_at:
             reload = context.command("reload")
-            remark(f"{settings} has changed since the scheduler read it; to apply it: {reload}")
+            print_stderr(
+                f"{settings} has changed since the scheduler read it; to apply it: {reload}"
+            )

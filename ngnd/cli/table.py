@@ -5,7 +5,16 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
-from ngnd.cli.terminal import clean, coloured, columns, cut, one_line, paint, styled, width
+from ngnd.cli.terminal import (
+    coloured,
+    columns,
+    cut,
+    escape_controls,
+    one_line,
+    styled,
+    styled_for_stdout,
+    width,
+)
 
 Cell = str | tuple[str, str | None]  # a text, or a text and its style
 
@@ -38,7 +47,7 @@ def print_table(
 
 
 def print_heading(text: str, style: str = "bold") -> None:
-    print(f"\n{paint(text, style)}")
+    print(f"\n{styled_for_stdout(text, style)}")
 
 
 def print_facts(facts: Iterable[tuple[str, str]], indent: str = "") -> None:
@@ -48,12 +57,14 @@ def print_facts(facts: Iterable[tuple[str, str]], indent: str = "") -> None:
     margin = " " * (len(indent) + widest + len(GAP))
     for label, text in facts:
         lines = wrap(text.rstrip("\n"), len(margin))
-        print(indent + paint(label.ljust(widest), "dim") + GAP + f"\n{margin}".join(lines))
+        print(
+            indent + styled_for_stdout(label.ljust(widest), "dim") + GAP + f"\n{margin}".join(lines)
+        )
 
 
 def wrap(text: str, margin: int) -> list[str]:
-    """The clean lines of `text`, broken at spaces to fit a terminal beside a margin."""
-    lines = clean(text).split("\n")
+    """The escaped lines of `text`, broken at spaces to fit a terminal beside a margin."""
+    lines = escape_controls(text).split("\n")
     room = (columns() or 0) - margin
     if room < 2 * _MIN_COLUMN_WIDTH or max(map(len, lines)) <= room:
         return lines

@@ -1,4 +1,4 @@
-"""Printing to terminals and pipes. All text from users or jobs passes through `clean`."""
+"""Printing to terminals and pipes. Text from users or jobs goes through `escape_controls`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ STATUS_STYLES = {
 }
 
 
-def clean(text: str) -> str:
+def escape_controls(text: str) -> str:
     """`text` with its control characters escaped. Newlines and tabs stay."""
     if text.isprintable():
         return text
@@ -30,11 +30,11 @@ def clean(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return clean(text).replace("\n", "\\n").replace("\t", " ")
+    return escape_controls(text).replace("\n", "\\n").replace("\t", " ")
 
 
 def width(text: str) -> int:
-    """How many cells clean text takes on a terminal."""
+    """How many cells escaped text takes on a terminal."""
     if text.isascii():
         return len(text)
     from unicodedata import category, east_asian_width  # not at start-up: seldom needed
@@ -71,15 +71,15 @@ def styled(text: str, style: str | None) -> str:
     return f"\x1b[{STYLES[style]}m{text}\x1b[0m" if style and text else text
 
 
-def paint(text: str, style: str | None) -> str:
+def styled_for_stdout(text: str, style: str | None) -> str:
     """`text` made safe for stdout, in colour if that is wanted there."""
-    return styled(clean(text), style if style and coloured(sys.stdout) else None)
+    return styled(escape_controls(text), style if style and coloured(sys.stdout) else None)
 
 
-def remark(text: str) -> None:
+def print_stderr(text: str) -> None:
     """Print a message on stderr, after whatever has been printed on stdout."""
     sys.stdout.flush()
-    print(clean(text), file=sys.stderr, flush=True)
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 def add_json_flag(parser: argparse._ActionsContainer) -> None:

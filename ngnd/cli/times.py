@@ -16,19 +16,19 @@ def local(at: int, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return time.strftime(pattern, time.localtime(at // SECOND_MS))
 
 
-def moment(at: int, now: int) -> str:
+def absolute_and_relative(at: int, now: int) -> str:
     """The local date and time, and how far that is from now."""
     return f"{local(at)} ({relative(at, now)})"
 
 
-def clock(at: int, now: int) -> str:
+def short_local(at: int, now: int) -> str:
     """The local time, with as much of the date as it takes to tell it from today."""
     if local(at, "%F") == local(now, "%F"):
         return local(at, "%H:%M:%S")
     return local(at, "%b %d %H:%M" if abs(at - now) < 300 * DAY_MS else "%F")
 
 
-def pause(row: Row, now: int) -> str:
+def describe_pause(row: Row, now: int) -> str:
     """How long a pause lasts, and its reason."""
-    until = f"until {moment(row['until'], now)}" if row["until"] else "until resumed"
+    until = f"until {absolute_and_relative(row['until'], now)}" if row["until"] else "until resumed"
     return f"{until}: {row['reason']}" if row["reason"] else until

@@ -9,7 +9,7 @@ from ngnd.api.history import Row
 from ngnd.api.messages import RunFinishedReply, TriggerRequest
 from ngnd.cli import output, scheduler
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import remark
+from ngnd.cli.terminal import print_stderr
 from ngnd.core.problem import RefusedError
 
 RESTART_GRACE_S = 1  # a scheduler that is down for less is not worth a message
@@ -65,7 +65,7 @@ class RunWatcher:
     def _follow(self, run: Row) -> Row:
         self.run_id = run["id"]
         if run["status"] == "pending" and run["detail"]:
-            remark(output.summary(run))
+            print_stderr(output.summary(run))
         emit = None if self._quiet else output.print_rows
         follower = output.LogFollower(self._context.history, emit)
         follower.watch(run["id"])
@@ -76,7 +76,7 @@ class RunWatcher:
             interval_s = min(output.POLL_INTERVAL_S, interval_s * 1.3)
             follower.poll()
         run = self._context.require_run(run["id"])
-        remark(output.summary(run))
+        print_stderr(output.summary(run))
         return run
 
     def _sleep(self, seconds: float) -> None:
@@ -94,7 +94,9 @@ class RunWatcher:
         if down_s > RESTART_GRACE_S and self._start_scheduler:
             self._start_scheduler()
         elif down_s > RESTART_GRACE_S and not self._reported_down:
-            remark(f"the scheduler has stopped; run {self.run_id} goes on; waiting to hear of it")
+            print_stderr(
+                f"the scheduler has stopped; run {self.run_id} goes on; waiting to hear of it"
+            )
             self._reported_down = True
 
     def _wait_on_socket(self, request: TriggerRequest) -> Row:
@@ -103,7 +105,7 @@ class RunWatcher:
         request.wait = True
         for reply in scheduler.client(self._context).stream(request):
             if isinstance(reply, RunFinishedReply):
-                remark(f"{task}: {reply.status}; with no history, there is no more to show")
+                print_stderr(f"{task}: {reply.status}; with no history, there is no more to show")
                 return {"id": reply.run_id, "task": task, "status": reply.status}
             self.run_id = reply.run_id
         raise RefusedError(f"the scheduler stopped before {task} was over")

@@ -16,8 +16,8 @@ class ClaimRequest(NamedTuple):
     scheduled_for: Instant
     run_id: int  # of the first attempt, on the host that asks
     trigger: RunCause = "schedule"
-    needs: tuple[str, ...] = ()  # the shared tasks that it comes `after`
-    renews: bool = False  # this scheduler has won the fire, and asks whether it still has it
+    shared_upstream: tuple[str, ...] = ()  # the shared tasks that it comes `after`
+    is_renewal: bool = False  # this scheduler has won the fire, and asks whether it still has it
 
 
 class ClaimResult(NamedTuple):

@@ -56,10 +56,10 @@ if TYPE_CHECKING:
 GATE_FD = 3
 CHANNEL_FD = 4
 
-MAX_MESSAGE = 4 << 20  # bytes in one line from a job
-MAX_RESULT = 1 << 20  # bytes of JSON
-MAX_VALUE = 512 << 10  # characters in a kv value
-MAX_NAME = 1000  # characters in a kv key, a lock's name or a timing's label
+MAX_MESSAGE_BYTES = 4 << 20  # in one line from a job
+MAX_RESULT_BYTES = 1 << 20  # as JSON
+MAX_VALUE_CHARS = 512 << 10  # in a kv value
+MAX_NAME_CHARS = 1000  # in a kv key, a lock's name or a timing's label
 MAX_TIMINGS = 10_000  # per run
 MAX_KEYS = 100_000  # kv keys that one run may set
 

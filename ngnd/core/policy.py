@@ -9,8 +9,8 @@ from ngnd.core.task import Breaker, Retry, Task
 from ngnd.core.timing import Calendar, Instant, Millis
 
 CLOCK_CORRECTION_MS = 3 * 3_600_000  # a step back by more than this is a correction
-MAX_CATCH_UP = 100  # fires
-MAX_WAITING = 200  # fires of one task
+MAX_CATCH_UP_FIRES = 100
+MAX_WAITING_FIRES = 200  # of one task
 MIN_GRACE_MS = 500  # no start is exactly on time
 NEVER = 1 << 62  # later than any time
 FIRST_RETRY_DELAY_MS = 2000
@@ -42,7 +42,7 @@ def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Ba
     """What to do about the fires in (cursor, now]. There is at least one."""
     due, latest = calendar.count(cursor, now), calendar.last_until(now)
     if task.catch_up == "all":
-        wanted = min(due, MAX_CATCH_UP)
+        wanted = min(due, MAX_CATCH_UP_FIRES)
     elif task.catch_up == "last" or within_grace(task, latest, now):
         wanted = 1
     else:

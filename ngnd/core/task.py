@@ -42,7 +42,7 @@ class PythonTarget:
 
     path: str
     code: str
-    shown_code: str  # for the history: the same lines, less the values that it must not hold
+    redacted_code: str  # for the history: the same lines, less the values that it must not hold
 
 
 Target = FileTarget | ApiTarget | HandlerTarget | PythonTarget
@@ -54,7 +54,7 @@ class Limits:
 
     memory: int | None = None  # bytes, swap included
     cpu: int | None = None  # percent of one core
-    tasks: int | None = None
+    tasks: int | None = None  # processes and threads, as systemd's TasksMax counts them
     io_weight: int | None = None
     open_files: int | None = None
     output: int = 1 << 20  # bytes kept per run

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from ngnd.api.handlers import RequestDispatcher
 from ngnd.api.messages import parse_request
-from ngnd.core.messages import MAX_MESSAGE, encode
+from ngnd.core.messages import MAX_MESSAGE_BYTES, encode
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.system.control import short_path
 from ngnd.system.credentials import peer_uid
@@ -41,7 +41,7 @@ class ControlServer:
 
     async def start(self) -> None:
         self._server = await asyncio.start_server(
-            self._serve_client, sock=self._listener, limit=MAX_MESSAGE
+            self._serve_client, sock=self._listener, limit=MAX_MESSAGE_BYTES
         )
 
     def close(self) -> None:

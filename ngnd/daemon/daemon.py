@@ -177,10 +177,12 @@ class Daemon:
 
     async def _load_tasks(self) -> None:
         if not self._mode.fixed_tasks:
-            await self.scheduler.load_sources(Catalog(self.settings, veto=self.host.veto))
+            await self.scheduler.load_sources(
+                Catalog(self.settings, why_cannot_run=self.host.why_cannot_run)
+            )
             return
         for task in self._mode.fixed_tasks:
-            if reason := self.host.veto(task):
+            if reason := self.host.why_cannot_run(task):
                 raise RefusedError(reason)
         self.scheduler.load_tasks(self._mode.fixed_tasks)
 
@@ -205,7 +207,7 @@ class Daemon:
 
     async def _handle_run_code(self, request: RunCodeRequest, uid: int) -> RunCreatedReply:
         task = await asyncio.to_thread(draft_task, request.code, self.settings)
-        if reason := self.host.veto(task):
+        if reason := self.host.why_cannot_run(task):
             raise RefusedError(reason)
         run_id = self.scheduler.run_draft(task).id
         await self.scheduler.flush()

@@ -16,10 +16,10 @@ from ngnd.dashboard.site import PAGE_ROWS, choice_arg, int_arg, page_context, ta
 
 pages = Blueprint("tasks", __name__)
 
-MEASURED_RUNS = 50
+STATISTICS_RUNS = 50
 RECENT_RUNS = 10
 VERSION_ROWS = 20
-MEASURED_TIMINGS = 2000
+STATISTICS_TIMINGS = 2000
 MAX_VALUE_CHARS = 500
 
 
@@ -43,7 +43,7 @@ def listing() -> str:
 def summary() -> str:
     history, task = page_context().history, task_or_404(request.args["key"])
     key = task["key"]
-    statistics = summaries.run_statistics(history, key, MEASURED_RUNS)
+    statistics = summaries.run_statistics(history, key, STATISTICS_RUNS)
     version = history.version(task["version_id"])
     run_ids = [run["id"] for run in statistics.runs]
     return render_template(
@@ -53,7 +53,7 @@ def summary() -> str:
         statistics=statistics,
         plots=_plots(statistics.runs, version),
         recent=search.recent_runs(history, key, RECENT_RUNS),
-        timings=summaries.timing_statistics(history, run_ids, MEASURED_TIMINGS),
+        timings=summaries.timing_statistics(history, run_ids, STATISTICS_TIMINGS),
         fields=definition_fields(version["definition"]) if version else [],
     )
 

@@ -38,7 +38,7 @@ class CustomCoordinator:
         self._background.start(claim_all())
 
     async def _claim_one(self, request: ClaimRequest) -> ClaimResult:
-        if request.renews:  # its claims do not expire, and it would refuse a second one
+        if request.is_renewal:  # its claims do not expire, and it would refuse a second one
             return ClaimResult("won")
         key = request.task.key
         try:
@@ -58,5 +58,5 @@ class CustomCoordinator:
             self._release.call_and_log_errors(task.key, event.scheduled_for, event)
         )
 
-    def passed(self, task: Task, run: Run) -> None:
+    def report_skipped(self, task: Task, run: Run) -> None:
         """A program's coordinator has no method for skipped fires."""

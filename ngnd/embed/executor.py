@@ -54,12 +54,12 @@ class EmbeddedExecutor:
         self._host = self._host or probe_host(self._options.executor)
         return self._host
 
-    def veto(self, task: Task) -> str | None:
+    def why_cannot_run(self, task: Task) -> str | None:
         """Why this host cannot run the task, if it cannot."""
         if isinstance(task.target, HandlerTarget):
             return None
         try:
-            return self.probe_host().veto(task)
+            return self.probe_host().why_cannot_run(task)
         except RefusedError as error:
             return str(error)
 
@@ -71,10 +71,12 @@ class EmbeddedExecutor:
             )
         return self._supervised
 
-    def lead(self, task: Task, burst_size: int) -> Millis:
+    def lead_time_ms(self, task: Task, burst_size: int) -> Millis:
         if not isinstance(task.target, HandlerTarget):
-            return self.supervised.lead(task, burst_size)
-        return self._inline.lead(task, burst_size) + (CLAIM_LEAD_MS if self._options.history else 0)
+            return self.supervised.lead_time_ms(task, burst_size)
+        return self._inline.lead_time_ms(task, burst_size) + (
+            CLAIM_LEAD_MS if self._options.history else 0
+        )
 
     def prepare(self, launch: Launch, events: RunEvents) -> RunHandle:
         if isinstance(launch.task.target, HandlerTarget):

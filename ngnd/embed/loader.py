@@ -17,7 +17,7 @@ from ngnd.embed.config import ScheduleOptions
 from ngnd.embed.types import TaskDefinition, timedelta_as_text
 from ngnd.executor.inline import PROCESS_ONLY_FIELDS
 from ngnd.runtime.results import describe
-from ngnd.sources.loader import Loader, Veto
+from ngnd.sources.loader import HostCheck, Loader
 
 _DAEMON_ONLY_FIELDS = ("notify", "ping")
 _MAX_SHOWN_KEY_CHARS = 100
@@ -26,9 +26,13 @@ _MAX_SHOWN_KEY_CHARS = 100
 class ProgramLoader(Loader):
     """Loads definitions as a project's loader does, but refuses what a program cannot honour."""
 
-    def __init__(self, settings: Settings, options: ScheduleOptions, veto: Veto) -> None:
+    def __init__(
+        self, settings: Settings, options: ScheduleOptions, why_cannot_run: HostCheck
+    ) -> None:
         [source] = settings.sources
-        super().__init__(settings, source, lambda task: _why_refused(task, options) or veto(task))
+        super().__init__(
+            settings, source, lambda task: _why_refused(task, options) or why_cannot_run(task)
+        )
 
     def load(self, parsed_rows: Iterable[CallResult]) -> list[Entry]:
         """The entries for what the parser returned or raised for each row."""

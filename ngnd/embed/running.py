@@ -45,7 +45,7 @@ class RunningSchedule:
         self._cleanup = contextlib.AsyncExitStack()
         self._background = BackgroundTasks()
         self._executor = EmbeddedExecutor(options)
-        self._source = ProgramSource(options, self._executor.veto)
+        self._source = ProgramSource(options, self._executor.why_cannot_run)
         for resource in (self._background, self._executor, self._source):
             self._cleanup.callback(resource.close)
         self._last_sync: tuple[Instant, bool] | None = None  # when, and whether it succeeded
@@ -87,7 +87,7 @@ class RunningSchedule:
             scheduler.use_coordinator(CustomCoordinator(own, self._background, self._reporter))
         self._catalog = Catalog(
             source.settings,
-            veto=self._executor.veto,
+            why_cannot_run=self._executor.why_cannot_run,
             make_poller=self._make_poller,
             make_reconciler=lambda: Reconciler(how_to_allow_empty="sync(allow_empty=True)"),
             store_last_good=False,

@@ -20,7 +20,7 @@ from ngnd.embed.components import instantiate, is_async, method_of
 from ngnd.embed.config import ScheduleOptions
 from ngnd.embed.loader import ProgramLoader
 from ngnd.runtime.registry import wants_context
-from ngnd.sources.loader import Veto
+from ngnd.sources.loader import HostCheck
 from ngnd.system.threads import ThreadPool
 
 T = TypeVar("T")
@@ -37,11 +37,11 @@ class ProgramSource:
     are used only while that one hangs.
     """
 
-    def __init__(self, options: ScheduleOptions, veto: Veto) -> None:
+    def __init__(self, options: ScheduleOptions, why_cannot_run: HostCheck) -> None:
         self.context = SimpleNamespace()
         self.settings = _settings_for(options)
         self._options = options
-        self._veto = veto
+        self._why_cannot_run = why_cannot_run
         self._is_async = is_async(method_of(options.source, "read"))
         self._own_thread = ThreadPool("ngnd-source", serial=True)
         self._spare_threads = ThreadPool("ngnd-source")
@@ -86,7 +86,7 @@ class ProgramSource:
                 except Exception as error:
                     parsed[index] = CallResult(error=error)
         return await self._in_thread(
-            lambda: ProgramLoader(self.settings, self._options, self._veto).load(parsed)
+            lambda: ProgramLoader(self.settings, self._options, self._why_cannot_run).load(parsed)
         )
 
     def _parse_row(self, row: object) -> CallResult:

@@ -88,7 +88,7 @@ def _check_overlap(attempt: Attempt) -> Skip | Enqueue | None:
         choice = "wait"
     if choice == "skip":
         return Skip(STILL_RUNNING, f"run {earlier[0].run.id}")
-    if sum(other.state is not RunState.RUNNING for other in earlier) >= policy.MAX_WAITING:
+    if sum(other.state is not RunState.RUNNING for other in earlier) >= policy.MAX_WAITING_FIRES:
         return Skip(BACKLOG)
     if choice == "run":
         return None

@@ -40,6 +40,6 @@ def _claim_request(attempt: Attempt) -> ClaimRequest:
         scheduled_for=attempt.run.scheduled_for,
         run_id=attempt.fire_id,
         trigger=attempt.run.trigger,
-        needs=attempt.shared_upstream,
-        renews=attempt.won,
+        shared_upstream=attempt.shared_upstream,
+        is_renewal=attempt.won,
     )

@@ -30,22 +30,22 @@ class Engine:
     """Schedules and runs tasks, on one thread and without blocking.
 
     Call `update` with the tasks, `recover` with the ledger's runs, and then `start`. A task for
-    which `schedules` returns false runs only when it is triggered by hand.
+    which `should_schedule` returns false runs only when it is triggered by hand.
     """
 
     def __init__(
-        self, context: EngineContext, schedules: Callable[[Task], bool] = lambda task: True
+        self, context: EngineContext, should_schedule: Callable[[Task], bool] = lambda task: True
     ) -> None:
         self.context = context
         self.tasks: dict[str, ScheduledTask] = {}
         self.on_idle: Callable[[], None] = lambda: None  # called when the last open fire closes
-        self._schedules = schedules
+        self._should_schedule = should_schedule
         self._lifecycle = lifecycle = Lifecycle(context)
         self._runner = Runner(context, lifecycle, self._on_fire_closed)
         self._recovery = Recovery(context, lifecycle, self._runner)
         self._ticker = Ticker(context, lifecycle, self._runner)
         self._followers = Followers(
-            context, lifecycle, self._ticker, self.tasks, schedules, self._may_fire
+            context, lifecycle, self._ticker, self.tasks, should_schedule, self._may_fire
         )
         self._running = False
         self._prune_above = policy.NEVER
@@ -130,7 +130,7 @@ class Engine:
 
     def _plan(self, scheduled: ScheduledTask, *, new_boot: bool = False) -> None:
         task, task_state = scheduled.task, scheduled.task_state
-        if not self._schedules(task):
+        if not self._should_schedule(task):
             return
         timing = sys.intern(f"{task.timing.label} {task.timezone}") if task.enabled else ""
         if timing != task_state.timing:  # a new schedule has no fires to catch up on
@@ -147,7 +147,7 @@ class Engine:
             self._ticker.fire_now(scheduled, RunRequest(cause))
 
     def _may_fire(self, scheduled: ScheduledTask) -> bool:
-        return self._running and scheduled.defined and self._schedules(scheduled.task)
+        return self._running and scheduled.defined and self._should_schedule(scheduled.task)
 
     def _on_fire_closed(self, scheduled: ScheduledTask, run: Run) -> None:
         task_state = scheduled.task_state

@@ -22,14 +22,14 @@ class Followers:
         lifecycle: Lifecycle,
         ticker: Ticker,
         tasks: Mapping[str, ScheduledTask],
-        schedules: Callable[[Task], bool],
+        should_schedule: Callable[[Task], bool],
         may_fire: Callable[[ScheduledTask], bool],
     ) -> None:
         self._context = context
         self._lifecycle = lifecycle
         self._ticker = ticker
         self._tasks = tasks
-        self._schedules = schedules
+        self._should_schedule = should_schedule
         self._may_fire = may_fire
         self._by_upstream: dict[str, set[ScheduledTask]] = {}
 
@@ -47,7 +47,7 @@ class Followers:
     def on_upstream_end(self, run: Run) -> None:
         followers = self._by_upstream.get(run.task, ())
         for scheduled in sorted(followers, key=lambda scheduled: scheduled.task.key):
-            if not (scheduled.task.enabled and self._schedules(scheduled.task)):
+            if not (scheduled.task.enabled and self._should_schedule(scheduled.task)):
                 continue
             reaction = scheduled.task.timing.on_upstream_end(scheduled.task_state, run)
             if reaction is None:

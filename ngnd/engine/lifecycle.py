@@ -248,7 +248,7 @@ class Lifecycle:
             if attempt.won:
                 coordinator.release(attempt.task, run, outcome)
             else:
-                coordinator.passed(attempt.task, run)
+                coordinator.report_skipped(attempt.task, run)
 
     def close(self, attempt: Attempt) -> None:
         self.move(attempt, RunState.CLOSED)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Executor(Protocol):
     """Runs jobs."""
 
-    def lead(self, task: Task, burst_size: int, /) -> Millis:
+    def lead_time_ms(self, task: Task, burst_size: int, /) -> Millis:
         """How long before its tick to prepare a run, if `burst_size` runs share that tick."""
 
     def prepare(self, launch: Launch, events: RunEvents) -> RunHandle:
@@ -93,5 +93,5 @@ class ClaimCoordinator(Protocol):
     def release(self, task: Task, run: Run, outcome: Outcome) -> None:
         """A fire that this scheduler won, or may have won before a restart, is over."""
 
-    def passed(self, task: Task, run: Run) -> None:
+    def report_skipped(self, task: Task, run: Run) -> None:
         """This scheduler wrote a skipped row for fires that it did not win."""

@@ -89,7 +89,7 @@ class Ticker:
         tick.tasks[scheduled] = None
         prepare_at = due
         if due > now:
-            lead = self._context.executor.lead(scheduled.task, len(tick.tasks))
+            lead = self._context.executor.lead_time_ms(scheduled.task, len(tick.tasks))
             prepare_at -= min(lead, (due - now) * MAX_LEAD_PERCENT // 100)
         if tick.timer is None or prepare_at < tick.timer.at:
             self._set_timer(tick, prepare_at)

@@ -30,7 +30,7 @@ class HostCapabilities:
     def bubblewrap(self) -> str | None:
         return shutil.which("bwrap", path=_BUBBLEWRAP_PATH)
 
-    def veto(self, task: Task) -> str | None:
+    def why_cannot_run(self, task: Task) -> str | None:
         """Why this host cannot give a task what it asks for."""
         for field, controller in (("cpu", "cpu"), ("io_weight", "io")):
             if getattr(task.limits, field) and controller not in self.controllers:

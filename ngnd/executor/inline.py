@@ -58,7 +58,7 @@ class InlineExecutor:
         # One timer serves all timeouts, since hardly any is ever reached.
         self._timer: asyncio.TimerHandle | None = None
 
-    def lead(self, task: Task, burst_size: int) -> Millis:
+    def lead_time_ms(self, task: Task, burst_size: int) -> Millis:
         """How long before its tick to prepare one of `burst_size` runs."""
         if burst_size < _MIN_BURST_SIZE:
             return 0

@@ -66,7 +66,7 @@ class SupervisedExecutor:
 
     # Preparing runs
 
-    def lead(self, task: Task, burst_size: int) -> int:
+    def lead_time_ms(self, task: Task, burst_size: int) -> int:
         """How many milliseconds before its tick to prepare one of `burst_size` runs."""
         is_program = isinstance(task.target, FileTarget)
         per_run_ms = _LEAD_PER_PROGRAM_MS if is_program else _LEAD_PER_INTERPRETER_MS

@@ -18,7 +18,7 @@ _ATTEMPT_START_MS = 2000  # allowed for starting an attempt
 _MAX_HOLD_MS = 1 << 60  # so that adding the time of day still fits a bigint
 
 # By `overlap`: how many earlier fires a claim may wait behind. None if it need not wait.
-_MAX_FIRES_AHEAD = {"allow": None, "skip": 0, "queue": 1, "replace": policy.MAX_WAITING}
+_MAX_FIRES_AHEAD = {"allow": None, "skip": 0, "queue": 1, "replace": policy.MAX_WAITING_FIRES}
 
 
 def rank(member: str, members: Sequence[str], key: str, scheduled_for: Instant) -> int:
@@ -50,7 +50,7 @@ def claim_row(request: ClaimRequest, *, inherited: bool) -> Row:
     task, timing = request.task, request.task.timing
     max_ahead = _MAX_FIRES_AHEAD[task.overlap]
     if max_ahead is not None and request.trigger == "catch_up" and task.catch_up == "all":
-        max_ahead = policy.MAX_WAITING
+        max_ahead = policy.MAX_WAITING_FIRES
     row = {
         "key": task.key,
         "at": request.scheduled_for,
@@ -69,8 +69,8 @@ def claim_row(request: ClaimRequest, *, inherited: bool) -> Row:
         row["gap_ms"] = timing.gap_after_run_ms
     if timing.upstream:
         row["follows"] = 1
-    if request.needs:
-        row["needs"] = json.dumps(request.needs)
+    if request.shared_upstream:
+        row["needs"] = json.dumps(request.shared_upstream)
     return row
 
 

@@ -149,7 +149,7 @@ class DatabaseCoordinator:
         self._updates.add_end(run)
         self._wake.set()
 
-    def passed(self, task: Task, run: Run) -> None:
+    def report_skipped(self, task: Task, run: Run) -> None:
         if run.id in self._held_ids:  # it has stopped waiting
             self._held_ids.discard(run.id)
             self._check_holds_at = 0
@@ -259,7 +259,7 @@ class DatabaseCoordinator:
         state = f"cannot be reached: {self._outage.error}" if self._outage else "is closed"
         refusal = ClaimResult("skip", UNCLAIMED, f"the coordinator {state}")
         for request in call.requests:
-            if request.run_id not in call.results and not request.renews:
+            if request.run_id not in call.results and not request.is_renewal:
                 self._held_ids.discard(request.run_id)
         call.done([call.results.get(request.run_id, refusal) for request in call.requests])
 
@@ -278,7 +278,7 @@ class DatabaseCoordinator:
         # Claims wait for all outcomes, or one could be blocked by a run of ours that has ended.
         batch = [] if updates.ends_left else self._next_claims()
         self._add_claims(exchange, [request for _, request in batch])
-        if all(request.renews for _, request in batch):  # pruning would delay a new claim
+        if all(request.is_renewal for _, request in batch):  # pruning would delay a new claim
             self.pruner.add_to(exchange)
 
         rows = await self._connection.exchange(exchange.writes, exchange.reads, exchange.values)
@@ -325,14 +325,14 @@ class DatabaseCoordinator:
             exchange.writes.append(sql.END_ABANDONED)
 
     def _add_claims(self, exchange: Exchange, requests: Sequence[ClaimRequest]) -> None:
-        if renewals := [claims.renewal_row(request) for request in requests if request.renews]:
+        if renewals := [claims.renewal_row(request) for request in requests if request.is_renewal]:
             exchange.values["renewals"] = renewals
             exchange.writes.append(sql.RENEW)
             exchange.reads["renewed"] = sql.RENEWED
         rows = [
             claims.claim_row(request, inherited=request.run_id in self._inherited_ids)
             for request in requests
-            if not request.renews
+            if not request.is_renewal
         ]
         if rows:
             exchange.values["claims"] = rows
@@ -352,7 +352,7 @@ class DatabaseCoordinator:
         row_by_key = {row["key"]: row for row in rows}
         for call, request in batch:
             row = row_by_key.get(request.task.key)
-            if request.renews:  # it stays held until it is released
+            if request.is_renewal:  # it stays held until it is released
                 result = claims.renewal_result(request, row)
             else:
                 result = claims.claim_result(request, row, database_now)

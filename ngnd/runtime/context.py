@@ -6,7 +6,7 @@ import os
 import time
 from _thread import allocate_lock
 
-from ngnd.core.messages import MAX_NAME, MAX_VALUE
+from ngnd.core.messages import MAX_NAME_CHARS, MAX_VALUE_CHARS
 from ngnd.runtime.run_info import LEASE, LOCK_TTL, RunInfo, duration_ms, now
 
 TYPE_CHECKING = False
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ngnd.runtime.supervisor_client import SupervisorClient
 
 
-def _checked_text(value: object, what: str, limit: int = MAX_NAME) -> str:
+def _checked_text(value: object, what: str, limit: int = MAX_NAME_CHARS) -> str:
     if not isinstance(value, str):
         raise TypeError(
             f"{what} must be a string, not {type(value).__name__}; use str or json.dumps"
@@ -96,7 +96,7 @@ class KeyValueStore:
         return default if value is None else value
 
     def set(self, key: str, value: str) -> None:
-        self._store(key, _checked_text(value, "a value", MAX_VALUE))
+        self._store(key, _checked_text(value, "a value", MAX_VALUE_CHARS))
 
     def delete(self, key: str) -> None:
         self._store(key, None)
@@ -184,7 +184,7 @@ class TaskContext:
     def _roll_back_open_transactions(self) -> None:
         if self._sqlite is None:
             return
-        for path in self._sqlite._abandon_all():
+        for path in self._sqlite._roll_back_all():
             self.log.error(f"a transaction on {path} was never committed, so it was rolled back")
 
     def _flush(self) -> None:

@@ -85,7 +85,7 @@ class Database:
         self._borrowed.add(spare)
         return spare
 
-    def _hand_back(self, spare: sqlite3.Connection) -> None:
+    def _return_borrowed(self, spare: sqlite3.Connection) -> None:
         """Keep a borrowed connection for reuse, unless one is kept or its file was deleted."""
         same_file = spare in self._borrowed
         self._borrowed.discard(spare)
@@ -111,7 +111,7 @@ class Database:
                         _apply_migration(client, table, name, script)
         return done - set(steps)
 
-    def _abandon_transaction(self) -> bool:
+    def _roll_back_open_transaction(self) -> bool:
         """Roll back what this thread has begun. Returns whether there was anything."""
         client = self._clients.get((os.getpid(), get_ident()))
         if client is None or not client.in_transaction:
@@ -172,9 +172,11 @@ class TaskDatabase(Database):
             )
         return path
 
-    def _abandon_all(self) -> list[str]:
+    def _roll_back_all(self) -> list[str]:
         """Roll back this thread's open transactions, and return their files."""
-        return [path for path, each in list(self._opened.items()) if each._abandon_transaction()]
+        return [
+            path for path, each in list(self._opened.items()) if each._roll_back_open_transaction()
+        ]
 
     def _flush_all(self) -> None:
         for database in list(self._opened.values()):

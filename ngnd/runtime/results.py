@@ -6,7 +6,7 @@ import json
 import os
 import sys
 
-from ngnd.core.messages import MAX_RESULT
+from ngnd.core.messages import MAX_RESULT_BYTES
 from ngnd.core.text import printable
 
 TYPE_CHECKING = False
@@ -21,8 +21,8 @@ INFINITY = float("inf")
 def storable(value: object) -> Any:
     """`value` in a form that strict JSON can hold. Raises if it is too large or too deep."""
     result = _to_json_value(value, MAX_DEPTH)
-    if (size := len(json.dumps(result))) > MAX_RESULT:
-        raise ValueError(f"it is {size} bytes as JSON, and the limit is {MAX_RESULT}")
+    if (size := len(json.dumps(result))) > MAX_RESULT_BYTES:
+        raise ValueError(f"it is {size} bytes as JSON, and the limit is {MAX_RESULT_BYTES}")
     return result
 
 

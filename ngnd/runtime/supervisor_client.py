@@ -6,7 +6,7 @@ import os
 from _thread import RLock
 from itertools import count
 
-from ngnd.core.messages import MAX_MESSAGE, Decoder, encode
+from ngnd.core.messages import MAX_MESSAGE_BYTES, Decoder, encode
 from ngnd.core.text import printable
 
 TYPE_CHECKING = False
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from ngnd.core.messages import JobContext, Message
 
-_LOG_CHUNK_CHARS = MAX_MESSAGE // 16  # a character may take 12 bytes of JSON
+_LOG_CHUNK_CHARS = MAX_MESSAGE_BYTES // 16  # a character may take 12 bytes of JSON
 _POLL_INTERVAL_S = 0.1  # how often a waiting thread checks whether to give up
 
 
@@ -58,8 +58,8 @@ class SupervisorClient:
 
     def send(self, message: Message) -> None:
         data = encode(message)
-        if len(data) > MAX_MESSAGE:
-            raise ValueError(f"this takes over {MAX_MESSAGE} bytes as JSON; store less")
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise ValueError(f"this takes over {MAX_MESSAGE_BYTES} bytes as JSON; store less")
         with self._send_lock:
             if not self._has_forked:
                 self._write(data)

@@ -18,7 +18,7 @@ from ngnd.sources.change_queue import ChangeQueue
 from ngnd.sources.folder_poller import FolderPoller
 from ngnd.sources.last_good import LastGoodStore, LastGoodVersion
 from ngnd.sources.list_pollers import LineFilePoller, ListPoller, SqlitePoller
-from ngnd.sources.loader import Loader, Veto
+from ngnd.sources.loader import HostCheck, Loader
 from ngnd.sources.poller import Publish, SourcePoller, SourceReload, SourceUpdate
 from ngnd.system import threads
 
@@ -52,22 +52,22 @@ class Catalog:
     Its methods are called on the running loop, and it reports changes there. Reading and
     reconciling are done in threads.
 
-    The arguments after `veto` are for an embedding program, which has a poller of its own, writes
-    no file and confirms an empty source in another way.
+    The arguments after `why_cannot_run` are for an embedding program, which has a poller of its
+    own, writes no file and confirms an empty source in another way.
     """
 
     def __init__(
         self,
         settings: Settings,
         *,
-        veto: Veto,
+        why_cannot_run: HostCheck,
         make_poller: PollerFactory = poller_for_type,
         make_reconciler: Callable[[], Reconciler] = Reconciler,
         store_last_good: bool = True,
         startup_wait_s: float | None = None,
     ) -> None:
         self._settings = settings
-        self._veto = veto
+        self._why_cannot_run = why_cannot_run
         self._make_poller = make_poller
         self._make_reconciler = make_reconciler
         self._startup_wait_s = startup_wait_s
@@ -153,7 +153,7 @@ class Catalog:
             return self._reconciler.tasks.get(key)
 
         return {
-            source.name: Loader(self._settings, source, self._veto, loaded_task)
+            source.name: Loader(self._settings, source, self._why_cannot_run, loaded_task)
             for source in self._settings.sources
         }
 

@@ -19,7 +19,7 @@ from ngnd.core.task import Task
 from ngnd.sources.files import MAX_FILE_BYTES, why_unreadable
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
 from ngnd.sources.lines import LineParser, split_task_lines
-from ngnd.sources.loader import Loader, Veto
+from ngnd.sources.loader import HostCheck, Loader
 from ngnd.sources.reading import ListReader, file_entries, folder_of
 from ngnd.sources.settings_file import options, parse_settings
 
@@ -34,16 +34,16 @@ _TOP_LEVEL_NAME = re.compile(rb"^(?:\xef\xbb\xbf)?(\w+):", re.MULTILINE)
 
 
 def check(
-    settings: Settings, paths: Sequence[str] = (), veto: Veto | None = None
+    settings: Settings, paths: Sequence[str] = (), why_cannot_run: HostCheck | None = None
 ) -> tuple[list[Task], list[Problem]]:
     """Load every source or, given `paths`, only those files and folders, in isolation."""
     reconciler = Reconciler(anything_exists=bool(paths))
-    loaders = [Loader(settings, source, veto) for source in settings.sources]
+    loaders = [Loader(settings, source, why_cannot_run) for source in settings.sources]
     if not paths:
         for loader in loaders:
             _check_source(loader, reconciler)
     for path in dict.fromkeys(paths):
-        loader = _loader_for(os.path.abspath(path), settings, loaders, veto)
+        loader = _loader_for(os.path.abspath(path), settings, loaders, why_cannot_run)
         if loader.source.location == os.path.abspath(path) and loader.source.type != "file":
             _check_source(loader, reconciler)
         else:
@@ -90,12 +90,14 @@ def _check_source(loader: Loader, reconciler: Reconciler) -> None:
         reconciler.fail(source.name, why_unreadable(error))
 
 
-def _loader_for(path: str, settings: Settings, loaders: list[Loader], veto: Veto | None) -> Loader:
+def _loader_for(
+    path: str, settings: Settings, loaders: list[Loader], why_cannot_run: HostCheck | None
+) -> Loader:
     """The loader of the source that contains the path, or else a loader with full trust."""
     for loader in loaders:
         if f"{path}/".startswith(f"{loader.source.location}/"):
             return loader
-    return Loader(settings, SourceSettings(name="", type="folder", location=""), veto)
+    return Loader(settings, SourceSettings(name="", type="folder", location=""), why_cannot_run)
 
 
 def _default_key(path: str, loader: Loader) -> str:

@@ -56,10 +56,10 @@ class FolderPoller(SourcePoller):
         watcher.read_events()
         changes: _FileChanges = {}
         grace_is_over = any(deadline <= now for deadline in self._missing_until.values())
-        if reload or watcher.rescan or grace_is_over:
+        if reload or watcher.needs_rescan or grace_is_over:
             changes = self._scan(reload or watcher.overflowed, now)
         if self._listing_error:
-            watcher.saved = set()
+            watcher.changed_paths = set()
         else:
             changes |= self._read_saved_files(now)
             self._publish_changes(changes)
@@ -71,17 +71,17 @@ class FolderPoller(SourcePoller):
         return not self._missing_until and not (reload and self._paths_to_read())
 
     def wait(self) -> None:
-        if not self._watcher.rescan and not self._paths_to_read():
+        if not self._watcher.needs_rescan and not self._paths_to_read():
             self._watcher.wait(min(self._missing_until.values(), default=None))
 
     def close(self) -> None:
         self._watcher.close()
 
     def _paths_to_read(self) -> set[str]:
-        return self._watcher.saved - self._watcher.writing.keys()
+        return self._watcher.changed_paths - self._watcher.writing.keys()
 
     def _scan(self, read_all: bool, now: float) -> _FileChanges:
-        """List the folder, and mark the files to read as saved.
+        """List the folder, and add the files to read to the watcher's `changed_paths`.
 
         Returns the removed files, and an error entry for each subfolder that cannot be read.
         """
@@ -101,8 +101,8 @@ class FolderPoller(SourcePoller):
         finally:
             watcher.finish_update()
         self._listing_error = None
-        watcher.saved.update(files if read_all else filter(self._has_changed, files))
-        watcher.saved.intersection_update(files)
+        watcher.changed_paths.update(files if read_all else filter(self._has_changed, files))
+        watcher.changed_paths.intersection_update(files)
         # A file in an unreadable subfolder may well be there still.
         unreadable_prefixes = tuple(f"{folder}/" for folder in unreadable)
         unlisted = self._fingerprints.keys() - files - unreadable.keys()
@@ -129,7 +129,8 @@ class FolderPoller(SourcePoller):
     def _read_saved_files(self, now: float) -> dict[str, _LoadedFile]:
         watcher = self._watcher
         paths = self._paths_to_read()
-        watcher.saved = watcher.saved - paths  # a new set, as one never frees memory in place
+        # A new set, as one never frees memory in place.
+        watcher.changed_paths = watcher.changed_paths - paths
         loaded = {}
         self.loader.clear_permission_cache()
         for path in sorted(paths):
@@ -144,7 +145,7 @@ class FolderPoller(SourcePoller):
         watcher.newly_watched.clear()
         # A file that was written to again meanwhile may have been read half-written.
         watcher.read_events()
-        for path in loaded.keys() & (watcher.saved | watcher.writing.keys()):
+        for path in loaded.keys() & (watcher.changed_paths | watcher.writing.keys()):
             del loaded[path]
         return loaded
 
@@ -165,12 +166,12 @@ class FolderPoller(SourcePoller):
         else:
             changes = {**self._held_back, **changes}
             self._held_back = {}
-        units = {}
+        entries_by_file = {}
         for path, file in changes.items():
             # Dropped first even if it stays, or the dict would keep a second copy of the path.
             self._fingerprints.pop(path, None)
             if file:
                 self._fingerprints[path] = file.fingerprint
-            units[self.source.name, path] = file.entries if file else []
-        if units:
-            self.publish(lambda reconciler: reconciler.update(units))
+            entries_by_file[self.source.name, path] = file.entries if file else []
+        if entries_by_file:
+            self.publish(lambda reconciler: reconciler.update(entries_by_file))

@@ -106,13 +106,13 @@ class LineFilePoller(_WatchedListPoller):
         watcher.start_update()
         watcher.watch_path_to(path, is_file=True)
         watcher.finish_update()
-        watcher.saved.clear()
+        watcher.changed_paths.clear()
         result = self._read(reload)
         if is_first or not result:
             watcher.check_for_writer(path)
         watcher.read_events()
-        if watcher.writing or watcher.saved:  # it may have been read half-written
-            return not watcher.saved
+        if watcher.writing or watcher.changed_paths:  # it may have been read half-written
+            return not watcher.changed_paths
         if isinstance(result, str) and not is_first and not self._failures_in_a_row:
             self._missing_until = self._missing_until or time.monotonic() + MISSING_FILE_GRACE_S
             if time.monotonic() < self._missing_until:
@@ -125,7 +125,7 @@ class LineFilePoller(_WatchedListPoller):
         watcher = self._watcher
         if watcher.writing:
             self._missing_until = None
-        if watcher.writing or not (watcher.saved or watcher.rescan):
+        if watcher.writing or not (watcher.changed_paths or watcher.needs_rescan):
             watcher.wait(self._missing_until)
 
 
@@ -158,7 +158,7 @@ class SqlitePoller(_WatchedListPoller):
         real_path = os.path.realpath(path)
         wal_path = f"{real_path}-wal"
         watcher.read_events()
-        if (reload or watcher.rescan) and os.path.exists(wal_path):
+        if (reload or watcher.needs_rescan) and os.path.exists(wal_path):
             self._follow_up_delays_s = list(self._FOLLOW_UP_DELAYS_S)
         watcher.start_update()
         watcher.watch_path_to(path)
@@ -175,7 +175,7 @@ class SqlitePoller(_WatchedListPoller):
         timeout_s = delays_s.pop(0) if delays_s else self._backoff_s()
         started = time.monotonic()
         self._watcher.wait(None if timeout_s is None else started + timeout_s)
-        if self._watcher.rescan:
+        if self._watcher.needs_rescan:
             self._throttle(started)
 
     def _throttle(self, wait_started: float) -> None:
@@ -186,8 +186,8 @@ class SqlitePoller(_WatchedListPoller):
         self._paused_until = min(idle_since + pause_s, wait_started + self._MAX_PAUSE_S)
         deadline = max(self._paused_until, time.monotonic() + self._MAX_DEBOUNCE_S)
         self.sleep(max(0, self._paused_until - time.monotonic()))
-        while watcher.rescan and time.monotonic() < deadline:
-            watcher.rescan = False
+        while watcher.needs_rescan and time.monotonic() < deadline:
+            watcher.needs_rescan = False
             self.sleep(self._DEBOUNCE_S)
             watcher.read_events()
-        watcher.rescan = True
+        watcher.needs_rescan = True

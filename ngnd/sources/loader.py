@@ -24,7 +24,7 @@ from ngnd.system.accounts import User, find_group, find_user
 from ngnd.system.trust import is_barred
 
 # Returns why this host cannot run a task, as "field: message" or just a message, or else None.
-Veto = Callable[[Task], str | None]
+HostCheck = Callable[[Task], str | None]
 TaskArguments = dict[str, Any]  # the keyword arguments of a `Task` that is being built
 
 _DEFAULT_IO_WEIGHT = 100
@@ -42,10 +42,15 @@ class Loader:
         self,
         settings: Settings,
         source: SourceSettings,
-        veto: Veto | None = None,
+        why_cannot_run: HostCheck | None = None,
         loaded: Callable[[str], Task | None] = lambda key: None,
     ) -> None:
-        self.settings, self.source, self._veto, self._loaded = settings, source, veto, loaded
+        self.settings, self.source, self._why_cannot_run, self._loaded = (
+            settings,
+            source,
+            why_cannot_run,
+            loaded,
+        )
         self._defaults = _defaults_for(source, settings.defaults)
         self._find_user = functools.cache(find_user)
         self._is_barred = functools.lru_cache(256)(is_barred)
@@ -95,7 +100,7 @@ class Loader:
             script=script,
             finish=finish,
         )
-        if self._veto and (reason := self._veto(task)):
+        if self._why_cannot_run and (reason := self._why_cannot_run(task)):
             field, colon, message = reason.partition(": ")
             error = FieldError(field.split("."), message) if colon else FieldError((), reason)
             raise DefinitionError([error.problem(fields, file, line, task.key)])

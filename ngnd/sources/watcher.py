@@ -38,9 +38,9 @@ class FileWatcher:
     def __init__(
         self, wakeup_fd: int, is_task_file: Callable[[str], bool] = lambda path: False
     ) -> None:
-        self.saved: set[str] = set()  # paths that were saved or removed
+        self.changed_paths: set[str] = set()  # paths that were saved or removed
         self.writing: dict[str, float] = {}  # path -> the monotonic time to give up on its writer
-        self.rescan = False  # folders or links have changed
+        self.needs_rescan = False  # folders or links have changed
         self.overflowed = False  # events were lost, so anything may have changed
         self.newly_watched: set[str] = set()  # folders, since `start_update`
         self.health_error: str | None = None
@@ -59,7 +59,7 @@ class FileWatcher:
         self._previous_watches |= set(self._watches.values())
         self._previous_folder_watches, self.newly_watched = set(self._folders), set()
         self._watches, self._folders, self._paths_by_entry = {}, {}, {}
-        self.rescan, self.overflowed, self.health_error = False, False, None
+        self.needs_rescan, self.overflowed, self.health_error = False, False, None
 
     def finish_update(self) -> None:
         for watch in self._previous_watches - set(self._watches.values()):
@@ -201,15 +201,15 @@ class FileWatcher:
     def _record_change(self, path: str | None, mask: int) -> None:
         self._change_count += 1
         if path is None or mask & inotify.ISDIR:
-            self.rescan = True
+            self.needs_rescan = True
         elif mask & inotify.MODIFY or (mask & inotify.CREATE and _is_unfinished(path)):
             self.writing[path] = time.monotonic() + _WRITER_TIMEOUT_S
         else:
-            self.saved.add(path)
+            self.changed_paths.add(path)
             if not mask & (inotify.ATTRIB | inotify.CREATE):
                 self.writing.pop(path, None)
             if mask & (inotify.CREATE | inotify.MOVED_TO) and os.path.islink(path):
-                self.rescan = True  # it may lead somewhere new
+                self.needs_rescan = True  # it may lead somewhere new
 
 
 def _is_unfinished(path: str) -> bool:

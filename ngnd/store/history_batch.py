@@ -85,7 +85,7 @@ def task_digest(task: Task) -> str:
 
 
 def _shown_code(task: Task) -> str | None:
-    return task.target.shown_code if isinstance(task.target, PythonTarget) else None
+    return task.target.redacted_code if isinstance(task.target, PythonTarget) else None
 
 
 class TaskStateRow(NamedTuple):

@@ -46,7 +46,7 @@ class JobChannel:
         self.root_only_folder: str | None = None  # whose modules only root may be able to change
         self._link = link
         self._log = log
-        self._decoder = messages.Decoder(messages.MAX_MESSAGE)
+        self._decoder = messages.Decoder(messages.MAX_MESSAGE_BYTES)
         self._kv_reads: deque[Message] = deque()
         self._timing_count = 0
         self._key_hashes: set[int] = set()
@@ -131,7 +131,7 @@ class JobChannel:
 
     def _on_log(self, message: Message) -> None:
         status = _text(message, "status")
-        line = _text(message, "value", messages.MAX_MESSAGE).encode()
+        line = _text(message, "value", messages.MAX_MESSAGE_BYTES).encode()
         status = status if status in PRIORITIES else "info"
         self._log.add("log", status, self._log.masker.mask_bytes(line) + b"\n")
 
@@ -147,7 +147,7 @@ class JobChannel:
     def _on_kv_set(self, message: Message) -> None:
         key, value = _text(message, "key"), message.get("value")
         if value is not None:
-            value = _text(message, "value", messages.MAX_VALUE)
+            value = _text(message, "value", messages.MAX_VALUE_CHARS)
         if any(text and self._log.masker.mask_text(text) != text for text in (key, value)):
             raise ValueError("ctx.kv was given a secret, which the history must not hold")
         self._key_hashes.add(hash(key))
@@ -212,7 +212,7 @@ class JobChannel:
             outcome["reason"] = reason if reason in _REASONS_A_JOB_MAY_GIVE else "unknown"
         for name in ("detail", "skip_reason"):
             if message.get(name) is not None:
-                text = _text(message, name, messages.MAX_MESSAGE)
+                text = _text(message, name, messages.MAX_MESSAGE_BYTES)
                 outcome[name] = self._log.masker.mask_text(text)[:_MAX_DETAIL_CHARS]
         if message.get("result") is not None:
             try:
@@ -224,12 +224,12 @@ class JobChannel:
     def _encode_result(self, result: object) -> str:
         masked = self._log.masker.mask_json(result)
         data = json.dumps(masked, ensure_ascii=False, allow_nan=False).encode(errors="replace")
-        if len(data) > messages.MAX_RESULT:
-            raise ValueError(f"it is over {messages.MAX_RESULT} bytes")
+        if len(data) > messages.MAX_RESULT_BYTES:
+            raise ValueError(f"it is over {messages.MAX_RESULT_BYTES} bytes")
         return data.decode()
 
 
-def _text(message: Message, name: str, max_chars: int = messages.MAX_NAME) -> str:
+def _text(message: Message, name: str, max_chars: int = messages.MAX_NAME_CHARS) -> str:
     value = message.get(name)
     if not isinstance(value, str) or len(value) > max_chars:
         raise ValueError(f"its {name} is not text of at most {max_chars} characters")

@@ -57,7 +57,10 @@ def _set_up_process() -> int:
 
 
 def _receive_spec(daemon: socket.socket) -> tuple[RunSpec, int] | None:
-    """The next run's spec and gate, or None if this process is no longer wanted."""
+    """The next run's spec, and the descriptor on which its job waits to be started.
+
+    Returns None if this process is no longer wanted.
+    """
     decoder = Decoder()
     gate = -1
     with contextlib.suppress(ConnectionError):

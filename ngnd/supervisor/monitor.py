@@ -69,8 +69,8 @@ class JobMonitor:
 
         # What the daemon has said
         self.started_at: int | None = None
-        self.discarded = False
-        self.all_stored = False
+        self.discarded = False  # the prepared run is not to start
+        self.all_stored = False  # the outcome is stored, so the spool is no longer needed
 
     def attach(self, process: JobProcess) -> None:
         """Make a newly spawned command the current one."""
@@ -299,7 +299,7 @@ class JobMonitor:
         self._call_later(_KILL_INTERVAL_S, self.kill)
 
     def kill_unstarted(self) -> None:
-        """End a job that is still waiting at its gate."""
+        """End a job that has been spawned, but is still waiting for the signal to start."""
         if self._pid and self.returncode is None:
             send_signal([-self._pid], signal.SIGKILL)
             os.waitpid(self._pid, 0)
@@ -312,7 +312,7 @@ class JobMonitor:
         self.kill()
 
     def _sampled_limits(self) -> tuple[int | None, int | None]:
-        """The limits on memory and on tasks, but for those that a cgroup controller enforces."""
+        """The limits on memory and on threads. None if unset, or if a cgroup enforces it."""
         limits, controllers = self._spec["limits"], self.tree.controllers
         return (
             None if "memory" in controllers else limits["memory"],

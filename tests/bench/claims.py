@@ -22,11 +22,12 @@ SELECT 'job' || n %% 1000, t, t, 'schedule', 'success', 'old', n, 1
 FROM generate_series(1, %s) n, LATERAL (SELECT %s - 1000 * (1 + n / 1000)::bigint AS t) times"""
 
 
-def ours(url, name, crowd, first, seconds, gate):
+def ours(url, name, burst_size, first, seconds, gate):
     async def claim():
         host = FleetHost(url, name, **FleetIntervals()._asdict())
         tasks = [
-            task(f"job{n}", overlap="allow" if gate.parties > 1 else "skip") for n in range(crowd)
+            task(f"job{n}", overlap="allow" if gate.parties > 1 else "skip")
+            for n in range(burst_size)
         ]
         await host.flush()
         gate.wait()
@@ -47,7 +48,7 @@ def ours(url, name, crowd, first, seconds, gate):
     return asyncio.run(claim())
 
 
-def bare(url, name, crowd, first, seconds, gate):
+def bare(url, name, burst_size, first, seconds, gate):
     import psycopg
 
     with psycopg.connect(url, autocommit=True) as connection:
@@ -65,11 +66,11 @@ def bare(url, name, crowd, first, seconds, gate):
         return won / (time.monotonic() - began)
 
 
-def rate(how, url, hosts, crowd, seconds):
+def rate(how, url, hosts, burst_size, seconds):
     first = time.time_ns() // 10**6 - 1_800_000 if how is ours else time.time_ns()
     with multiprocessing.Manager() as manager, multiprocessing.Pool(hosts) as pool:
         gate = manager.Barrier(hosts)
-        cases = [(url, f"host{n}", crowd, first, seconds, gate) for n in range(hosts)]
+        cases = [(url, f"host{n}", burst_size, first, seconds, gate) for n in range(hosts)]
         return sum(pool.starmap(how, cases, chunksize=1))
 
 
@@ -79,9 +80,9 @@ def main():
     parser.add_argument("--history", type=int, default=1_000_000, help="rows already there")
     args = parser.parse_args()
 
-    def show(label, how, url, hosts, crowd):
-        fires = rate(how, url, hosts, crowd, args.seconds)
-        print(f"{label:22}{hosts:6}{crowd:12}{fires:10,.0f}{fires * hosts:10,.0f}", flush=True)
+    def show(label, how, url, hosts, burst_size):
+        fires = rate(how, url, hosts, burst_size, args.seconds)
+        print(f"{label:22}{hosts:6}{burst_size:12}{fires:10,.0f}{fires * hosts:10,.0f}", flush=True)
 
     print(f"{'':22}{'hosts':>6}{'fires/tick':>12}{'fires/s':>10}{'claims/s':>10}")
     with postgres.Postgres(durable=True) as server, tempfile.TemporaryDirectory() as folder:
@@ -94,9 +95,9 @@ def main():
         postgres.query(url, "CHECKPOINT")
         for hosts in (1, 3):
             show("INSERT and UPDATE", bare, url, hosts, 1)
-            for crowd in (1, 1000):
-                show("ngnd on PostgreSQL", ours, url, hosts, crowd)
-                show("ngnd on SQLite", ours, f"sqlite:{folder}/fleet.sqlite", hosts, crowd)
+            for burst_size in (1, 1000):
+                show("ngnd on PostgreSQL", ours, url, hosts, burst_size)
+                show("ngnd on SQLite", ours, f"sqlite:{folder}/fleet.sqlite", hosts, burst_size)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def definition(number, edit=0):
 async def measure(root, label, count):
     changed = asyncio.Event()
     memory, cpu = psutil.Process().memory_info().rss, time.process_time()
-    catalog = Catalog(load_settings(project(str(root))), veto=lambda _: None)
+    catalog = Catalog(load_settings(project(str(root))), why_cannot_run=lambda _: None)
     await catalog.start(lambda _: changed.set())
     cpu, memory = time.process_time() - cpu, psutil.Process().memory_info().rss - memory
     await asyncio.sleep(1)

@@ -67,7 +67,7 @@ def test_a_closed_pipe_is_quiet(project, add_run):
         os.close(reading)
         done = project.ngn(*args, capture_output=False, stdout=writing, stderr=subprocess.PIPE)
         os.close(writing)
-        assert (done.returncode, done.stderr) == (main.PIPE_CLOSED, "")
+        assert (done.returncode, done.stderr) == (main.EXIT_PIPE_CLOSED, "")
 
 
 def test_a_full_disk_or_bytes_that_are_not_text_get_one_line(project, add_run):
@@ -83,7 +83,7 @@ def test_ctrl_c_is_quiet(launch, add_run):
     following = launch("logs", "job", "-f")
     following.expect("succeeded")
     following.process.send_signal(signal.SIGINT)
-    assert following.finish() == main.INTERRUPTED
+    assert following.finish() == main.EXIT_INTERRUPTED
     assert "Traceback" not in following.text
 
 

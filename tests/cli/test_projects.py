@@ -251,9 +251,9 @@ def test_run_once_sees_its_run_through_a_scheduler_that_takes_over_and_stops(pro
 
 def test_run_once_works_with_no_history(project):
     project.configure("db_path: ':memory:'")
-    project.write("tasks/job.yaml", MANUAL + "command: test -e mended")
+    project.write("tasks/job.yaml", MANUAL + "command: test -e fixed")
     assert project.ngn("run:once", "job").returncode == 1
-    project.write("mended", "")
+    project.write("fixed", "")
     assert project.ngn("run:once", "job").returncode == 0
 
 

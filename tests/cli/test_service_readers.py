@@ -8,7 +8,7 @@ def test_adm_may_read_and_others_are_told_how(box):
         return box.run(f"cd / && setpriv --reuid nobody --regid nogroup {user} ngn {arguments}")
 
     adm, other = "--groups adm", "--clear-groups"
-    box.define("backup", command="echo no space left >&2; test -e /srv/test/mended")
+    box.define("backup", command="echo no space left >&2; test -e /srv/test/fixed")
     box.sh(
         "sqlite3 -cmd '.timeout 30000' /var/lib/ngn/definitions.sqlite",
         stdin="INSERT INTO task_definitions (key, expression, target)"
@@ -21,7 +21,7 @@ def test_adm_may_read_and_others_are_told_how(box):
     assert "no space left" in status.stdout
     assert "sudo" in ngn(adm, "trigger backup").stderr
     assert "join the group adm" in ngn(other, "runs").stderr
-    box.sh("touch /srv/test/mended && ngn trigger backup --wait")
+    box.sh("touch /srv/test/fixed && ngn trigger backup --wait")
     assert ngn(adm, "status").returncode == 0
 
     box.sh("systemctl stop ngnd")

@@ -38,7 +38,7 @@ def test_an_edit_reads_one_file_and_changes_one_task(watched):
     for number in range(50):
         watched.define(f"job-{number}.yaml")
     built = []
-    watched.veto = lambda task: built.append(task.key)
+    watched.why_cannot_run = lambda task: built.append(task.key)
     watched.start()
     built.clear()
     watched.define("job-7.yaml", "new")
@@ -215,7 +215,9 @@ def test_a_last_good_version_follows_new_settings(watched):
 
 
 def test_a_veto_rejects_an_edit(watched):
-    watched.veto = lambda task: task.limits.cpu and "limits.cpu: this host has no controller"
+    watched.why_cannot_run = lambda task: (
+        task.limits.cpu and "limits.cpu: this host has no controller"
+    )
     watched.define("job.yaml")
     watched.start().write("tasks/job.yaml", TASK.format("new") + "limits:\n  cpu: 5%\n")
     found = watched.wait_problem("no controller")

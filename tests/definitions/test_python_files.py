@@ -97,9 +97,9 @@ def test_the_code_in_the_history_keeps_its_lines_and_loses_its_secrets(task):
     '''
     target = task(code, "job.py").target
     assert "hunter2" in target.code
-    assert "hunter2" not in target.shown_code
-    assert target.shown_code.split("\n")[5:] == target.code.split("\n")[5:]
-    assert '"env": {"A": "(hidden)", "B": "(hidden)"' in target.shown_code
+    assert "hunter2" not in target.redacted_code
+    assert target.redacted_code.split("\n")[5:] == target.code.split("\n")[5:]
+    assert '"env": {"A": "(hidden)", "B": "(hidden)"' in target.redacted_code
 
 
 def test_a_readable_disable_applies_beside_a_non_literal(watched):

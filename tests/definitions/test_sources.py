@@ -274,7 +274,12 @@ def test_a_start_builds_no_last_good_version_of_a_source_that_has_answered(
         configure_source(watched, source)
         watched.start().wait_program("b", "/x")
         watched.stop()
-        built, waiting_on, real_wait, watched.veto = [], threading.Event(), asyncio.wait, slowly
+        built, waiting_on, real_wait, watched.why_cannot_run = (
+            [],
+            threading.Event(),
+            asyncio.wait,
+            slowly,
+        )
         monkeypatch.setattr(catalog, "_STARTUP_WAIT_PER_ROW_S", 1000)
         monkeypatch.setattr(asyncio, "wait", wait)
         assert sorted(watched.start().tasks) == built == ["a", "b"]
@@ -288,7 +293,7 @@ def test_only_the_rows_that_differ_are_loaded_again(watched):
         wait_for(lambda: watched.tasks["b"].nice == nice)
 
     built = []
-    watched.veto = lambda task: built.append(task.key)
+    watched.why_cannot_run = lambda task: built.append(task.key)
     with contextlib.closing(SqliteBackend(watched)) as source:
         source.put(row("a"), row("b", "/größe"), row("c"))
         query = "SELECT key, expression, target, retry AS nice FROM task_definitions"

@@ -25,7 +25,7 @@ os.rename(file.name, f"/srv/test/{sys.argv[1]}.{side}")
 """
 SENDMAIL = """\
 #!/bin/sh
-{ echo "$@"; cat; } > /srv/test/.letter$$ && mv /srv/test/.letter$$ /srv/test/letter$$
+{ echo "$@"; cat; } > /srv/test/.message$$ && mv /srv/test/.message$$ /srv/test/message$$
 """
 SYSTEM = """\
 MAILTO=""
@@ -78,7 +78,7 @@ def host(box):
     box.write("/srv/test/probe", PROBE, 0o755)
     box.write("/srv/test/sendmail", SENDMAIL, 0o755)
     box.sh(SET_UP)
-    box.patience = 180
+    box.timeout_s = 180
     yield box
     box.run(TEAR_DOWN)
 
@@ -102,14 +102,14 @@ def test_a_job_cannot_tell_the_difference(host):
         assert ngn == cron, case
     assert not host.sh("ls /srv/test | grep -E 'retired|boot' || true")
 
-    letters = {"cron": set(), "ngn": set()}
-    host.wait_until("[ $(ls /srv/test/letter* | wc -l) -ge 5 ]")
-    for name in host.sh("ls /srv/test/letter*").split():
+    mails = {"cron": set(), "ngn": set()}
+    host.wait_until("[ $(ls /srv/test/message* | wc -l) -ge 5 ]")
+    for name in host.sh("ls /srv/test/message*").split():
         text = host.sh(f"cat {name}")
         recipients = text.partition("\n")[0].split()[-1].split(",")
         word = text.rpartition("word from ")[2].split()[0]
-        letters["ngn" if "X-Ngn-Event" in text else "cron"] |= {(to, word) for to in recipients}
-    assert letters["ngn"] == letters["cron"] == {("app", "plain"), ("a", "mailed"), ("b", "mailed")}
+        mails["ngn" if "X-Ngn-Event" in text else "cron"] |= {(to, word) for to in recipients}
+    assert mails["ngn"] == mails["cron"] == {("app", "plain"), ("a", "mailed"), ("b", "mailed")}
 
 
 def test_debians_own_files_are_imported_whole(box):

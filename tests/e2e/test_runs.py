@@ -170,7 +170,7 @@ def test_three_hundred_jobs_on_one_tick_all_start(box):
     tick = int(box.sh("date +%s")) + 15
     when = box.sh(f"date -u -d @{tick} '+%-S %-M %-H * * *'")
     task = 'key: job{}\nschedule: "{}"\ncommand: echo $NGN_TASK >> /srv/test/started\n'
-    box.write("crowd.yaml", "---\n".join(task.format(n, when) for n in range(300)))
+    box.write("burst.yaml", "---\n".join(task.format(n, when) for n in range(300)))
     box.sh("ngn reload")
 
     over = "SELECT * FROM task_runs WHERE status NOT IN ('pending', 'running')"

@@ -72,7 +72,7 @@ def test_definitions_that_others_can_change_are_refused(box):
     assert len(box.ngn("check")["errors"]) == 4
 
     box.sh("chmod 644 /etc/ngn.d/open.yaml")
-    box.wait(lambda: "open" in [task["key"] for task in box.ngn("list")], "the mended file")
+    box.wait(lambda: "open" in [task["key"] for task in box.ngn("list")], "the fixed file")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ UNIT = f'"ngnd@$(systemd-escape --path {ROOT}).service"'
 
 
 class Dev:
+    """Runs commands on a test host as the unprivileged user `dev`."""
+
     def __init__(self, box):
         self.box = box
         self.uid = box.sh("id -u dev")

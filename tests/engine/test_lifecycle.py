@@ -51,7 +51,7 @@ class RandomCoordinator:
     def release(self, task, run, outcome):
         self.released.add(run.retry_of or run.id)
 
-    def passed(self, task, run):
+    def report_skipped(self, task, run):
         pass
 
 

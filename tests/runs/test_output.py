@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from ngnd.core.messages import MAX_MESSAGE, encode
+from ngnd.core.messages import MAX_MESSAGE_BYTES, encode
 from ngnd.supervisor.channel import JobChannel
 from ngnd.supervisor.lines import MAX_ROW_BYTES
 from ngnd.supervisor.link import DaemonLink
@@ -78,7 +78,7 @@ def test_what_is_kept_and_left_out_adds_up(seed):
         encode({"op": "kv_set", "key": "k" * 2000, "value": ""}),
         encode({"op": "lock", "id": [], "name": "x", "wait": None}),
         encode({"op": "timing", "label": "x", "started_at": 1e99, "duration_ms": 1}),
-        b"x" * (MAX_MESSAGE + 1),
+        b"x" * (MAX_MESSAGE_BYTES + 1),
     ],
     ids=lambda sent: sent[:24].decode(),
 )

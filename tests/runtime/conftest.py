@@ -46,6 +46,8 @@ def clock(monkeypatch):
 
 
 class PageHandler(BaseHTTPRequestHandler):
+    """Answers a test's HTTP requests, and records each in `server.seen`."""
+
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         self.server.seen.append(

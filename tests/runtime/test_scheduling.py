@@ -27,9 +27,9 @@ def test_overlap_skips_without_running_any_code_unless_allowed(project):
             time.sleep(600)
     """
     write_task(project, code, "alone", EACH_SECOND)
-    write_task(project, f"{code}\n        overlap = 'allow'", "crowd", EACH_SECOND)
+    write_task(project, f"{code}\n        overlap = 'allow'", "overlapping", EACH_SECOND)
     project.start()
-    wait_for(lambda: len(project.runs("crowd", "running")) >= 2)
+    wait_for(lambda: len(project.runs("overlapping", "running")) >= 2)
     wait_for(lambda: STILL_RUNNING in [row["skip_reason"] for row in project.runs("alone")])
     asked = project.root / "alone.asked"
     assert wait_for(lambda: asked.exists() and asked.read_text()) == "x"
@@ -40,7 +40,7 @@ def test_no_retry_reaches_into_the_next_tick_and_the_breaker_outlasts_a_restart(
         import os
         retry = {"attempts": 3, "delay": "5s", "breaker": {"after": 2, "max_skip": 2}}
         def task(ctx):
-            os.stat("mended")
+            os.stat("fixed")
         def should_retry(error, ctx):
             open("asked", "w").close()
     """
@@ -59,7 +59,7 @@ def test_no_retry_reaches_into_the_next_tick_and_the_breaker_outlasts_a_restart(
         return "".join(letters.get(row["status"], "") * row["fires"] for row in held)
 
     wait_for(lambda: len(story()) >= 6, "the breaker to open twice", 90)
-    (project.root / "mended").touch()
+    (project.root / "fixed").touch()
     wait_for(lambda: story().endswith("SS"), "the breaker to close", 90)
     assert story().startswith("FF-F--")
     assert {row["attempt"] for row in project.runs("job")} == {1}

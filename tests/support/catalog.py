@@ -25,7 +25,7 @@ class Watched:
         if service:
             self.locations = self.locations._replace(root=None)
         self.catalog = None
-        self.veto = lambda task: None
+        self.why_cannot_run = lambda task: None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -49,7 +49,7 @@ class Watched:
     def start(self):
         self.stop()
         self.tasks, self.problems, self.changes = {}, [], []
-        self.catalog = Catalog(self.settings(), veto=self.veto)
+        self.catalog = Catalog(self.settings(), why_cannot_run=self.why_cannot_run)
         self._call(self.catalog.start(self._changed))
         return self
 

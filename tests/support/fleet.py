@@ -120,7 +120,9 @@ class FleetHost:
         answer = asyncio.get_running_loop().create_future()
         requests = [ClaimRequest(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
         if trigger == "after":
-            requests = [request._replace(needs=request.task.timing.keys) for request in requests]
+            requests = [
+                request._replace(shared_upstream=request.task.timing.keys) for request in requests
+            ]
         self.coordinator.claim(requests, answer.set_result)
         assert not answer.done()
         return await answer
@@ -134,7 +136,7 @@ class FleetHost:
     async def renew(self, task, fire):
         answer = asyncio.get_running_loop().create_future()
         self.coordinator.claim(
-            [ClaimRequest(task, fire, self._id(task, fire), renews=True)], answer.set_result
+            [ClaimRequest(task, fire, self._id(task, fire), is_renewal=True)], answer.set_result
         )
         return (await answer)[0].kind
 
@@ -154,7 +156,7 @@ class FleetHost:
     def skip(self, task, fire, count=1, reason=MISSED):
         run = Run(self._id(task, fire), task.key, fire, status="skipped", skip_reason=reason)
         run.fires, run.ended_at = count, max(clock.now(), fire + count * 1000)
-        self.coordinator.passed(task, run)
+        self.coordinator.report_skipped(task, run)
 
     async def flush(self):
         await self.coordinator.flush(leaving=False)

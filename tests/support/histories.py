@@ -16,6 +16,8 @@ UNIQUE_RUNS = 20_000  # older runs are copies of these, which SQLite makes far f
 
 
 class Kind(NamedTuple):
+    """A task for which a sample history is made."""
+
     key: str
     schedule: str
     period: int

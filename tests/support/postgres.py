@@ -27,6 +27,8 @@ PASSWORD = "pw-7c1e-never-shown"
 
 
 class Postgres:
+    """A temporary PostgreSQL server."""
+
     def __init__(self, *, durable=False):
         """Unless `durable`, it does not sync: quicker, and still safe from its own crash."""
         found = glob.glob("/usr/lib/postgresql/*/bin/initdb")

@@ -21,6 +21,8 @@ BIN = Path(sys.executable).parent
 
 
 class Project:
+    """A project folder, and the scheduler that a test runs in it."""
+
     def __init__(self, root, settings=""):
         self.root = Path(root)
         self.locations = locations.project(str(root))

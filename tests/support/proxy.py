@@ -6,6 +6,8 @@ import threading
 
 
 class Proxy:
+    """A TCP proxy to a local port, with which a test simulates outages."""
+
     def __init__(self, port):
         self._target = port
         self._server = socket.create_server(("127.0.0.1", 0))
@@ -32,7 +34,7 @@ class Proxy:
         self._back.set()
 
     def bypass(self):
-        """Let new connections through. Returns a function that mends the old ones."""
+        """Let new connections through. Returns a function that restores the old ones."""
         old = self._forward, self._back
         self._forward, self._back = threading.Event(), threading.Event()
         self.restore()

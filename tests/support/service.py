@@ -24,9 +24,9 @@ systemctl start ngnd
 class Service:
     """Jobs of any user may write in /srv/test."""
 
-    def __init__(self, host, patience=60, pause=0.05):
+    def __init__(self, host, timeout_s=60, poll_interval_s=0.05):
         self.host = host
-        self.patience, self.pause = patience, pause
+        self.timeout_s, self.poll_interval_s = timeout_s, poll_interval_s
         self.run = host.run
         self.sh = host.sh
 
@@ -62,9 +62,10 @@ class Service:
 
     def wait(self, condition, what):
         def look():
-            return condition() or time.sleep(self.pause)  # or the looking would starve the host
+            # Without the sleep, polling would starve the host.
+            return condition() or time.sleep(self.poll_interval_s)
 
-        return wait_for(look, what, self.patience)
+        return wait_for(look, what, self.timeout_s)
 
     def wait_runs(self, key, where="status IN ('success', 'failure')", count=1):
         """The task's rows that match, once there are `count` of them."""

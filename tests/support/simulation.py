@@ -147,7 +147,7 @@ class Simulation:
                 self.engine.context.timers.run(self.now())
         self.elapsed = end
 
-    def lead(self, task, burst_size):
+    def lead_time_ms(self, task, burst_size):
         return 300
 
     def prepare(self, launch, events):

@@ -150,6 +150,8 @@ class Host:
 
 
 class Box(Host):
+    """A test host that is a container."""
+
     def argv(self, script, online=False):
         """The command that runs `script` in the guest; `online` lends it this machine's network."""
         spaces = ["-m", "-p", "-u", "-i", "-C"] if online else ["-a"]
@@ -188,6 +190,8 @@ class Box(Host):
 
 
 class Vm(Host):
+    """A test host that is a virtual machine, reached over SSH."""
+
     def argv(self, script):
         port = json.loads((self.folder / "vm.json").read_text())["port"]
         # One shared connection: under emulation, each key exchange takes a second or more.

@@ -7,7 +7,7 @@ import os
 
 from ngnd.cli.commands.init import write_new
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import clean, remark
+from ngnd.cli.terminal import escape_controls, print_stderr
 from ngnd.core.definitions.keys import check_key
 from ngnd.core.definitions.values import line
 from ngnd.core.problem import RefusedError
@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
             raise RefusedError(f"{os.path.relpath(taken)} is already there; choose another name")
     os.makedirs(os.path.dirname(stem), 0o755, exist_ok=True)
     write_new(stem + extension, TEMPLATES[extension])
-    print(clean(f"created {os.path.relpath(stem + extension)}"))
-    remark(f"Try it: {context.command('run:once', key)}")
+    print(escape_controls(f"created {os.path.relpath(stem + extension)}"))
+    print_stderr(f"Try it: {context.command('run:once', key)}")
     return 0
 
 

@@ -14,7 +14,7 @@ from ngnd.cli import scheduler
 from ngnd.cli.context import CommandContext
 from ngnd.cli.current_tasks import read_definitions
 from ngnd.cli.table import print_table
-from ngnd.cli.terminal import add_json_flag, print_json, remark
+from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core import words
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.task import FileTarget, Task
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.paths:
         warnings += _unread_files(context.locations.definitions)
     for warning in warnings:
-        remark(f"warning: {warning}")
+        print_stderr(f"warning: {warning}")
     tasks = [task_row(task, context.now) for task in found]
     if args.json:
         print_json({"tasks": tasks, "errors": [problem._asdict() for problem in problems]})
@@ -65,9 +65,9 @@ def run(args: argparse.Namespace) -> int:
         ]
         print_table(["TASK", "SCHEDULE", "NEXT"], rows, squeeze=(1, 0))
     for problem in problems:
-        remark(str(problem))
+        print_stderr(str(problem))
     errors = words.count(len(problems), "error") if problems else "no errors"
-    remark(f"{words.count(len(tasks), 'valid task')}, {errors}")
+    print_stderr(f"{words.count(len(tasks), 'valid task')}, {errors}")
     if not args.paths:
         scheduler.warn_if_settings_not_reloaded(context)
     return 1 if problems else 0
@@ -76,14 +76,14 @@ def run(args: argparse.Namespace) -> int:
 def _refused_here(context: CommandContext, tasks: Sequence[Task]) -> dict[str, Problem]:
     """The tasks that ask for more than this host can enforce."""
     minimal_host = HostCapabilities(None, None, frozenset())
-    demanding = [task for task in tasks if minimal_host.veto(task)]
+    demanding = [task for task in tasks if minimal_host.why_cannot_run(task)]
     if not demanding or (context.locations.root is None and os.getuid() != 0):
         return {}  # only root can probe the service's scopes
     refused = {}
     with contextlib.suppress(RefusedError):
         host = probe_host(load_settings(context.locations, only="executor").executor)
         for task in demanding:
-            if reason := host.veto(task):
+            if reason := host.why_cannot_run(task):
                 field, _, message = reason.partition(": ")
                 origin = task.origin
                 refused[task.key] = Problem(origin.file, origin.line, field, message, task.key)

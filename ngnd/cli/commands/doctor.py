@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from ngnd.cli import crontabs
 from ngnd.cli.table import wrap
-from ngnd.cli.terminal import add_json_flag, paint, print_json
+from ngnd.cli.terminal import add_json_flag, print_json, styled_for_stdout
 from ngnd.core.channels import MAILTO
 from ngnd.core.definitions.redaction import without_passwords
 from ngnd.core.importers.crontab import CrontabJob
@@ -138,7 +138,7 @@ def _check_sandbox(host: HostCapabilities, *, needed: bool) -> Finding:
 
 def _check_tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Finding]:
     for task in tasks:
-        if why := host.veto(task):
+        if why := host.why_cannot_run(task):
             why = why.removesuffix("; see `ngn doctor`")
             yield Finding("refused", "fault", f"{task.key}: {why}")
 
@@ -220,6 +220,6 @@ def _print_findings(findings: Sequence[Finding]) -> None:
         for finding in group[:_MAX_FINDINGS_SHOWN]:
             text = finding.detail + (f"\nTo fix it: {finding.fix}" if finding.fix else "")
             lines = ("\n" + " " * margin).join(wrap(text, margin))
-            print(paint(*_MARKS[finding.state]), f"{name:<{_NAME_WIDTH}}{lines}")
+            print(styled_for_stdout(*_MARKS[finding.state]), f"{name:<{_NAME_WIDTH}}{lines}")
         if len(group) > _MAX_FINDINGS_SHOWN:
             print(f"{'':<{margin}}and {len(group) - _MAX_FINDINGS_SHOWN:,} more; --json has all")

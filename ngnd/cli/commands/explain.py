@@ -6,13 +6,13 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from ngnd.api.definitions import is_problem_of
+from ngnd.api.definitions import is_rejected_edit_of
 from ngnd.api.history import Row, definition_fields
 from ngnd.cli import times
 from ngnd.cli.context import CommandContext
 from ngnd.cli.current_tasks import CurrentTasks, warn_if_edit_rejected
 from ngnd.cli.table import Cell, print_facts, print_heading, print_table, wrap
-from ngnd.cli.terminal import add_json_flag, one_line, paint, print_json
+from ngnd.cli.terminal import add_json_flag, one_line, print_json, styled_for_stdout
 from ngnd.core import words
 from ngnd.core.definitions.fields import FIELDS
 from ngnd.core.locations import SERVICE_DEFINITIONS_DB, SERVICE_USER
@@ -35,13 +35,13 @@ def run(args: argparse.Namespace) -> int:
     for name, value in _defaults(context, task, fields).items():
         fields.setdefault(name, {"value": value, "origin": DEFAULT_ORIGIN})
     pause = tasks.pause_of(task["key"])
-    problems = [problem for problem in tasks.problems if is_problem_of(problem, task)]
+    problems = [problem for problem in tasks.problems if is_rejected_edit_of(problem, task)]
     if args.json:
         errors = [problem._asdict() for problem in problems]
         facts = {"enabled": bool(task["enabled"]), "pause": pause, "errors": errors}
         print_json(task | facts | {"fields": fields})
     else:
-        print(paint(one_line(task["key"]), "bold"))
+        print(styled_for_stdout(one_line(task["key"]), "bold"))
         print_facts(_task_facts(task, pause, context.now), indent="  ")
         _print_fields(fields, os.path.dirname(task["file"] or ""))
         tasks.warn_if_scheduler_down()
@@ -78,9 +78,9 @@ def _task_facts(task: Row, pause: Row | None, now: int) -> Iterator[tuple[str, s
     if not task["enabled"]:
         yield "Next", "never, as it is disabled"
     elif pause:
-        yield "Paused", times.pause(pause, now)
+        yield "Paused", times.describe_pause(pause, now)
     elif task["next_at"]:
-        yield "Next", times.moment(task["next_at"], now)
+        yield "Next", times.absolute_and_relative(task["next_at"], now)
     if task["last_status"]:
         ago = words.relative(task["last_ended_at"], now)
         yield "Last", f"{task['last_status']}, run {task['last_run_id']}, {ago}"

@@ -13,7 +13,7 @@ import yaml
 
 from ngnd.cli import crontabs
 from ngnd.cli.crontabs import Crontab
-from ngnd.cli.terminal import one_line, remark
+from ngnd.cli.terminal import one_line, print_stderr
 from ngnd.core import words
 from ngnd.core.cron.expression import check_zone
 from ngnd.core.importers import crontab_tasks
@@ -64,11 +64,11 @@ def run(args: argparse.Namespace) -> int:
         _make_output_private()
     sys.stdout.buffer.write(("\n".join(texts) or "[]\n").encode())
     for item in sorted(remarks):
-        remark(str(item))
+        print_stderr(str(item))
     if not host.mailer and any(job.variables.get("MAILTO") for job in jobs):
-        remark("There is no /usr/sbin/sendmail for MAILTO; install one, or use a channel.")
+        print_stderr("There is no /usr/sbin/sendmail for MAILTO; install one, or use a channel.")
     failed = sum(item.fatal for item in remarks)
-    remark(_summary(jobs, len(texts), failed, host.timezone))
+    print_stderr(_summary(jobs, len(texts), failed, host.timezone))
     return 1 if failed else 0
 
 
@@ -92,7 +92,7 @@ def _chosen_crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
         if path == "-":
             yield crontabs.from_stream(sys.stdin.buffer, "stdin", user(path))
         elif crontabs.is_ignored_by_cron(path):
-            remark(f"{path}: passed over, as cron does not read a file with such a name")
+            print_stderr(f"{path}: passed over, as cron does not read a file with such a name")
         else:
             yield crontabs.from_file(path, user(path))
 
@@ -122,7 +122,9 @@ def _make_output_private() -> None:
     status = os.fstat(sys.stdout.fileno())
     if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077 and status.st_uid == os.geteuid():
         os.fchmod(sys.stdout.fileno(), status.st_mode & 0o700)
-        remark("The output file is now readable by you alone, since a crontab may hold secrets.")
+        print_stderr(
+            "The output file is now readable by you alone, since a crontab may hold secrets."
+        )
 
 
 def _summary(jobs: list[CrontabJob], imported: int, failed: int, timezone: str) -> str:

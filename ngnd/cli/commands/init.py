@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ngnd.cli import arguments
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import clean, remark
+from ngnd.cli.terminal import escape_controls, print_stderr
 from ngnd.core.locations import Locations, project
 from ngnd.core.problem import RefusedError
 from ngnd.sources.settings_file import load_settings
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             f"{locations.settings} is already there; edit it to change {', '.join(given)}"
         )
     else:
-        remark(f"{locations.settings} is already there, and stays as it is")
+        print_stderr(f"{locations.settings} is already there, and stays as it is")
     settings = load_settings(locations)
     folders = [source.location for source in settings.sources if source.type == "folder"]
     for folder in (locations.definitions, *folders):
@@ -61,13 +61,13 @@ def run(args: argparse.Namespace) -> int:
         _announce("created", file)
     _update_gitignore(root, settings.db_path, settings.env_file or "")
     context = CommandContext(args.root)
-    remark(f"\nAdd a task:   {context.command('add', 'hello')}")
-    remark(f"Schedule it:  {context.command('run')}")
+    print_stderr(f"\nAdd a task:   {context.command('add', 'hello')}")
+    print_stderr(f"Schedule it:  {context.command('run')}")
     return 0
 
 
 def _announce(verb: str, path: str, suffix: str = "") -> None:
-    print(clean(f"{verb} {os.path.relpath(path)}{suffix}"))
+    print(escape_controls(f"{verb} {os.path.relpath(path)}{suffix}"))
 
 
 def _write_settings(locations: Locations, given: dict[str, object]) -> None:

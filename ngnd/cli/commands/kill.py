@@ -10,7 +10,7 @@ from ngnd.api.client import DaemonDownError
 from ngnd.api.messages import KillRequest
 from ngnd.cli import scheduler
 from ngnd.cli.context import CommandContext, parse_run_id
-from ngnd.cli.terminal import add_json_flag, clean, print_json
+from ngnd.cli.terminal import add_json_flag, escape_controls, print_json
 from ngnd.core.problem import RefusedError
 
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         print_json({"killed": killed, "elsewhere": elsewhere})
     else:
         for line in [*(_describe_ended(context, each) for each in killed), *elsewhere]:
-            print(clean(line))
+            print(escape_controls(line))
     if killed or elsewhere:
         return 0
     if run_id is not None:

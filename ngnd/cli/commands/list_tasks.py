@@ -11,7 +11,7 @@ from ngnd.api.history import Row
 from ngnd.cli.context import CommandContext
 from ngnd.cli.current_tasks import CurrentTasks
 from ngnd.cli.table import Cell, print_table
-from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, remark
+from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, print_stderr
 from ngnd.core import words
 
 COLUMNS = ("key", "schedule", "timezone", "enabled", "next_at", "last_status", "last_ended_at")
@@ -33,10 +33,10 @@ def run(args: argparse.Namespace) -> int:
         print_table(["TASK", "SCHEDULE", "NEXT", "LAST", "ENDED"], rows, squeeze=(1, 0))
         tasks.warn_if_scheduler_down()
     else:
-        remark(f"no tasks in {context.locations.definitions}")
+        print_stderr(f"no tasks in {context.locations.definitions}")
     if tasks.problems:
         errors = words.count(len(tasks.problems), "error")
-        remark(f"{errors} in definitions or sources; see: {context.command('check')}")
+        print_stderr(f"{errors} in definitions or sources; see: {context.command('check')}")
     return 0
 
 

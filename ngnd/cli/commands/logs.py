@@ -11,7 +11,7 @@ from functools import partial
 from ngnd.api.history import Row
 from ngnd.cli import arguments, output, times
 from ngnd.cli.context import CommandContext, parse_run_id
-from ngnd.cli.terminal import add_json_flag, print_json, remark
+from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 
 _RECENT_RUNS = 100  # more runs than one task starts between two polls
 
@@ -35,9 +35,11 @@ def run(args: argparse.Namespace) -> int:
     found = context.find_run(args.task_or_run)
     task = args.task_or_run if parse_run_id(args.task_or_run) is None else None
     if found is None:
-        remark(f"{args.task_or_run} has not run yet")
+        print_stderr(f"{args.task_or_run} has not run yet")
     elif task:
-        remark(f"run {found['id']}, {times.moment(_start_time(found), context.now)}")
+        print_stderr(
+            f"run {found['id']}, {times.absolute_and_relative(_start_time(found), context.now)}"
+        )
     if args.follow:
         _follow(context, args, found, task)
         return 0
@@ -47,9 +49,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     output.print_rows(rows, stamped=args.times)
     if found and not context.history.logs(found["id"], limit=1):
-        remark(f"no output; {output.summary(found)}")
+        print_stderr(f"no output; {output.summary(found)}")
     elif found and found["status"] != "success":
-        remark(output.summary(found))
+        print_stderr(output.summary(found))
     return 0
 
 
@@ -84,10 +86,10 @@ def _follow(
         emit(tail if args.lines else [])
         follower.watch(first["id"], tail[-1]["seq"] if tail else -1)
     if not context.scheduler_is_alive():
-        remark("the scheduler is not running, so nothing new will show until it is")
+        print_stderr("the scheduler is not running, so nothing new will show until it is")
     while True:
         for ended in follower.poll():
-            remark(output.summary(ended))
+            print_stderr(output.summary(ended))
         if not (task or follower.watched):
             return
         time.sleep(output.POLL_INTERVAL_S)

@@ -13,7 +13,7 @@ from ngnd.cli import arguments, times
 from ngnd.cli.context import CommandContext
 from ngnd.cli.current_tasks import CurrentTasks
 from ngnd.cli.table import print_table
-from ngnd.cli.terminal import add_json_flag, print_json, remark
+from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core import words
 from ngnd.core.cron.expression import parse_cron
 from ngnd.core.triggers.registry import calendar_from_label
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         task = {"key": "", "schedule": cron.expression, "timezone": cron.timezone, "next_at": None}
         fires = list(islice(_fires(task, _start_ms(args.after, cron.timezone, now)), args.count))
         if not args.json:
-            remark(words.schedule(cron.expression, cron.timezone))
+            print_stderr(words.schedule(cron.expression, cron.timezone))
     if args.json:
         print_json([_iso(_as_datetime(at, zone)) for at, _, zone in fires])
     elif fires:
@@ -88,20 +88,22 @@ def _fires_of_tasks(
             streams.append(_fires(task, max(start, pause["until"] - 1) if pause else start))
     fires = list(islice(heapq.merge(*streams), args.count))
     if not fires and args.task is None and args.count:
-        remark("no fires are coming")
+        print_stderr("no fires are coming")
     return fires
 
 
 def _describe_task(task: Row, pause: Row | None, now: int) -> None:
-    remark(f"{task['key']}: {words.schedule(task['schedule'], task['timezone'])}")
+    print_stderr(f"{task['key']}: {words.schedule(task['schedule'], task['timezone'])}")
     if not task["enabled"]:
-        remark("it is disabled, so it does not fire")
+        print_stderr("it is disabled, so it does not fire")
     elif pause:
-        remark(f"it is paused {times.pause(pause, now)}")
+        print_stderr(f"it is paused {times.describe_pause(pause, now)}")
     elif not (calendar := calendar_from_label(task["schedule"], task["timezone"])):
-        remark("its fires have no fixed times")
+        print_stderr("its fires have no fixed times")
     elif (due := task["next_at"]) and due > now and calendar.last_until(due) != due:
-        remark(f"with its jitter, the next run starts at {times.moment(due, now)}")
+        print_stderr(
+            f"with its jitter, the next run starts at {times.absolute_and_relative(due, now)}"
+        )
 
 
 def _fires(task: Row, at: int) -> Iterator[Fire]:

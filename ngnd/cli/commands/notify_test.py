@@ -7,7 +7,7 @@ import os
 
 from ngnd.cli import scheduler
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import clean
+from ngnd.cli.terminal import escape_controls
 from ngnd.core.problem import RefusedError
 from ngnd.notify.alert import AlertFactory
 from ngnd.notify.channels import find_channel
@@ -32,6 +32,6 @@ def run(args: argparse.Namespace) -> int:
         channel.deliver(alert, DeliveryContext(is_service=locations.root is None, show_output=True))
     except DeliveryError as error:
         raise RefusedError(f"cannot deliver to {args.channel}: {error}") from None
-    print(clean(f"{args.channel} accepted the alert"))
+    print(escape_controls(f"{args.channel} accepted the alert"))
     scheduler.warn_if_settings_not_reloaded(context)
     return 0

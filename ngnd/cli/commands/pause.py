@@ -7,7 +7,7 @@ import argparse
 from ngnd.api.messages import PauseRequest
 from ngnd.cli import arguments, scheduler, times
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import add_json_flag, clean, print_json, remark
+from ngnd.cli.terminal import add_json_flag, escape_controls, print_json, print_stderr
 
 
 def add_task_or_all(parser: argparse.ArgumentParser, all_help: str) -> None:
@@ -41,6 +41,10 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(pause)
     else:
-        print(clean(f"paused {args.task or 'all tasks'} {times.pause(pause, context.now)}"))
-        remark(f"To resume: {context.command('resume', args.task or '--all')}")
+        print(
+            escape_controls(
+                f"paused {args.task or 'all tasks'} {times.describe_pause(pause, context.now)}"
+            )
+        )
+        print_stderr(f"To resume: {context.command('resume', args.task or '--all')}")
     return 0

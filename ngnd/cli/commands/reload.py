@@ -7,7 +7,7 @@ import argparse
 from ngnd.api.messages import ReloadRequest
 from ngnd.cli import scheduler
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import add_json_flag, print_json, remark
+from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core import words
 
 
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         print_json({"tasks": reply.task_count, "errors": [each._asdict() for each in problems]})
     else:
         for problem in problems:
-            remark(str(problem))
+            print_stderr(str(problem))
         errors = f", {words.count(len(problems), 'error')}" if problems else ""
         print(f"reloaded: {words.count(reply.task_count, 'task')}{errors}")
     return 1 if problems else 0

@@ -8,7 +8,7 @@ from ngnd.api.messages import ResumeRequest
 from ngnd.cli import scheduler
 from ngnd.cli.commands.pause import add_task_or_all
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import add_json_flag, clean, print_json, remark
+from ngnd.cli.terminal import add_json_flag, escape_controls, print_json, print_stderr
 from ngnd.core.problem import RefusedError
 
 
@@ -24,9 +24,9 @@ def run(args: argparse.Namespace) -> int:
         print_json({"resumed": resumed})
     else:
         for key in resumed:
-            print(clean(f"resumed {'all tasks' if key == '*' else key}"))
+            print(escape_controls(f"resumed {'all tasks' if key == '*' else key}"))
     if not resumed:
-        remark("nothing was paused" if args.all else f"{args.task} was not paused")
+        print_stderr("nothing was paused" if args.all else f"{args.task} was not paused")
     elif _all_tasks_are_paused(context):
         resume_all = context.command("resume", "--all")
         raise RefusedError(f"{args.task} stays paused, as all tasks are; see: {resume_all}")

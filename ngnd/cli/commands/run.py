@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ngnd.api.messages import StatusReply
 from ngnd.cli.context import CommandContext
 from ngnd.cli.live_lines import LiveLines
-from ngnd.cli.terminal import remark
+from ngnd.cli.terminal import print_stderr
 from ngnd.core import words
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
@@ -61,11 +61,11 @@ def foreground(
     lines = LiveLines(all_output=bool(fixed_tasks))
 
     def print_banner(status: StatusReply, live_url: str | None) -> None:
-        remark(headline(list(lines.tasks.values())))
-        remark(f"Executor: {status.executor} ({_EXECUTOR_NOTES[status.executor]})")
+        print_stderr(headline(list(lines.tasks.values())))
+        print_stderr(f"Executor: {status.executor} ({_EXECUTOR_NOTES[status.executor]})")
         if ui and live_url:
-            remark(f"Dashboard: {ui} {live_url}")
-        remark(f"{_HOW_TO_STOP}\n")
+            print_stderr(f"Dashboard: {ui} {live_url}")
+        print_stderr(f"{_HOW_TO_STOP}\n")
         lines.begin()
 
     try:

@@ -12,7 +12,7 @@ import time
 from functools import partial
 
 from ngnd.api.client import DaemonDownError
-from ngnd.api.definitions import is_problem_of
+from ngnd.api.definitions import is_rejected_edit_of
 from ngnd.api.history import Row
 from ngnd.api.messages import (
     KillRequest,
@@ -24,7 +24,7 @@ from ngnd.api.messages import (
 from ngnd.api.wire import ControlRequest, ReplyT
 from ngnd.cli import scheduler
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import add_json_flag, print_json, remark
+from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.cli.watch import RunWatcher, fire_failed
 from ngnd.core.problem import Problem, RefusedError
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     keys = _send(context, MatchRequest(pattern=args.pattern)).keys
     if not keys:
         for problem in problems:
-            remark(str(problem))
+            print_stderr(str(problem))
         if problems:
             raise RefusedError(f"no valid task matches {args.pattern}")
         raise context.unknown_task_error(
@@ -72,8 +72,8 @@ def _refuse_rejected_edits(
     history = context.history_or_none()
     for key in keys:
         task = (history.task(key) if history else None) or {"key": key, "file": None}
-        if own := [str(problem) for problem in problems if is_problem_of(problem, task)]:
-            remark("\n".join(own))
+        if own := [str(problem) for problem in problems if is_rejected_edit_of(problem, task)]:
+            print_stderr("\n".join(own))
             raise RefusedError(f"the latest edit to {key} is rejected, so nothing was run")
 
 

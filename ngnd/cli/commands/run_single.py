@@ -6,7 +6,7 @@ import argparse
 import os
 
 from ngnd.cli.commands.run import foreground
-from ngnd.cli.terminal import remark
+from ngnd.cli.terminal import print_stderr
 from ngnd.core import words
 from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.locations import project
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         task = read_task_file(os.path.join(root, args.file), settings, timing=args.timing)
     except DefinitionError as error:
         for problem in error.problems:
-            remark(str(problem))
+            print_stderr(str(problem))
         return 1
     if not task.enabled:
         raise RefusedError(f"{args.file} says enabled: false, so it would never run")

@@ -9,7 +9,7 @@ from ngnd.api.history import STATUSES, Row
 from ngnd.cli import arguments, times
 from ngnd.cli.context import CommandContext, NoHistoryError
 from ngnd.cli.table import Cell, print_table
-from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, remark
+from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, print_stderr
 from ngnd.core import words
 
 
@@ -47,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
     elif shown:
         print_runs(shown, context.now, hosts=args.fleet)
     if not rows:
-        remark(empty_message)
+        print_stderr(empty_message)
     elif len(rows) > args.limit and not args.json and (args.since or args.status):
-        remark(f"these are the newest {args.limit}; --limit shows more")
+        print_stderr(f"these are the newest {args.limit}; --limit shows more")
     return 0
 
 
@@ -77,7 +77,7 @@ def print_runs(runs: Sequence[Row], now: int, *, hosts: bool = False, indent: st
                 str(run["id"]),
                 run["task"],
                 (run["status"], STATUS_STYLES.get(run["status"])),
-                times.clock(at, now),
+                times.short_local(at, now),
                 (words.rough_duration(now - at), "dim"),
                 words.run_duration(run, now),
                 *host_cell,

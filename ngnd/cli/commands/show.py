@@ -10,7 +10,15 @@ from ngnd.cli import output, times
 from ngnd.cli.commands.runs import print_runs
 from ngnd.cli.context import CommandContext
 from ngnd.cli.table import print_facts, print_heading, print_table
-from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, cut, one_line, paint, print_json, remark
+from ngnd.cli.terminal import (
+    STATUS_STYLES,
+    add_json_flag,
+    cut,
+    one_line,
+    print_json,
+    print_stderr,
+    styled_for_stdout,
+)
 from ngnd.core import words
 from ngnd.core.problem import RefusedError
 from ngnd.core.units import format_size
@@ -38,8 +46,10 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(found | {"attempts": attempts, "timings": timings, "logs": tail})
         return 0
-    verdict = paint(words.run_status(found), STATUS_STYLES.get(found["status"]))
-    print(paint(one_line(f"Run {found['id']} of {found['task']}:"), "bold"), verdict)
+    status_text = styled_for_stdout(words.run_status(found), STATUS_STYLES.get(found["status"]))
+    print(
+        styled_for_stdout(one_line(f"Run {found['id']} of {found['task']}:"), "bold"), status_text
+    )
     print_facts([*_run_facts(found, context.now), *_task_facts(context, found)], indent="  ")
     if len(attempts) > 1:
         print_heading("Attempts")
@@ -56,7 +66,7 @@ def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
     """What happened, from the run's own row."""
     yield "Why", words.run_explanation(run)
     cause = "" if run["trigger"] == "schedule" else f", trigger: {run['trigger']}"
-    yield "Scheduled", times.moment(run["scheduled_for"], now) + cause
+    yield "Scheduled", times.absolute_and_relative(run["scheduled_for"], now) + cause
     if run["started_at"] is not None:
         delay = words.short_duration(run["started_at"] - (run["due_at"] or run["scheduled_for"]))
         yield "Started", f"{times.local(run['started_at'])}, {delay} after it was due"
@@ -130,4 +140,4 @@ def _print_tail(context: CommandContext, run: Row, tail: list[Row]) -> None:
     print_heading("Output" if is_complete else "End of the output")
     output.print_rows((row | {"value": shortened(row["value"])} for row in tail), indent="  ")
     if not is_complete:
-        remark(f"\nAll of it: {context.command('logs', run['id'])}")
+        print_stderr(f"\nAll of it: {context.command('logs', run['id'])}")

@@ -17,7 +17,7 @@ from ngnd.api.database import empty_history
 from ngnd.cli import arguments
 from ngnd.cli.context import CommandContext
 from ngnd.cli.table import print_table
-from ngnd.cli.terminal import add_json_flag, clean, cut, one_line, remark
+from ngnd.cli.terminal import add_json_flag, cut, escape_controls, one_line, print_stderr
 from ngnd.core import words
 from ngnd.core.problem import RefusedError
 
@@ -58,12 +58,12 @@ def _describe_tables() -> str:
 
 def run(args: argparse.Namespace) -> int:
     if args.max_width is not None and (args.json or args.csv):
-        remark("--max-width is for the table; JSON and CSV hold whole values")
+        print_stderr("--max-width is for the table; JSON and CSV hold whole values")
     # Python would not hear a Ctrl-C until SQLite returned, which may be never.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.closing(user_sql.connect(_database_path(args), write=args.write)) as db:
         try:
-            remark(_execute(db, args))
+            print_stderr(_execute(db, args))
         except sqlite3.Error as error:
             if user_sql.tried_to_write(error) and not args.write:
                 message = "the query would change something, and sql is read-only without --write"
@@ -128,7 +128,7 @@ def _csv_cell(value: object) -> object:
     if not isinstance(value, str):
         return _printable_value(value)
     formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith("\t")
-    text = "\r\n".join(map(clean, value.split("\r\n")))
+    text = "\r\n".join(map(escape_controls, value.split("\r\n")))
     return f"'{text}" if formula else text  # so that a spreadsheet does not evaluate it
 
 

@@ -13,7 +13,15 @@ from ngnd.api.status import StatusReport, failed_on_this_host, scheduler_state
 from ngnd.cli import output, scheduler, times
 from ngnd.cli.context import CommandContext
 from ngnd.cli.table import Cell, print_heading, print_table, wrap
-from ngnd.cli.terminal import add_json_flag, columns, cut, one_line, paint, print_json, remark
+from ngnd.cli.terminal import (
+    add_json_flag,
+    columns,
+    cut,
+    one_line,
+    print_json,
+    print_stderr,
+    styled_for_stdout,
+)
 from ngnd.core import words
 from ngnd.core.problem import SOURCE_KEY, RefusedError
 
@@ -69,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
             print_status(fleet_report)
         hints = _next_steps(context, report, failing)
         if lines := [f"{purpose + ':':<18}{command}" for purpose, command in hints]:
-            remark("\n" + "\n".join(lines))
+            print_stderr("\n" + "\n".join(lines))
         if not state.fault:
             scheduler.warn_if_settings_not_reloaded(context)
     return 0 if report.health.ok else 1
@@ -114,12 +122,14 @@ def _as_json(report: StatusReport, failing: list[Row], upcoming: list[Row]) -> R
 def _print_summary(context: CommandContext, report: StatusReport) -> None:
     health = report.health
     if fault := health.scheduler_fault:
-        print(paint(f"✗ {fault[0].upper()}{fault[1:]}", "red"))
+        print(styled_for_stdout(f"✗ {fault[0].upper()}{fault[1:]}", "red"))
     else:
         daemon = report.scheduler.details
         up = words.rough_duration(context.now - daemon["started_at"])
         facts = f"pid {daemon['pid']} on {daemon['host']}, up {up}, {daemon['executor']} executor"
-        print(paint("●", "green"), paint(f"Scheduler running: {facts}", None))
+        print(
+            styled_for_stdout("●", "green"), styled_for_stdout(f"Scheduler running: {facts}", None)
+        )
     sources = "failing source" if health.failing_sources == 1 else "failing sources"
     faults = {
         "failing": len(health.failing_tasks),
@@ -134,7 +144,9 @@ def _print_summary(context: CommandContext, report: StatusReport) -> None:
         "paused": report.task_count if "*" in paused else len(paused),
         "disabled": report.disabled_count,
     }
-    counts = [paint(f"{number:,} {what}", "red") for what, number in faults.items() if number]
+    counts = [
+        styled_for_stdout(f"{number:,} {what}", "red") for what, number in faults.items() if number
+    ]
     if report.task_count and not health.failing_tasks:
         counts.append("none failing")
     counts += [f"{number:,} {what}" for what, number in others.items() if number]
@@ -172,11 +184,15 @@ def _print_activity(report: StatusReport, upcoming: list[Row], now: int) -> None
 
     for pause in _start_section("Paused", report.pauses, "yellow"):
         subject = "all tasks" if pause["task"] == "*" else pause["task"]
-        _print_wrapped(f"{subject}, {times.pause(pause, now)}")
+        _print_wrapped(f"{subject}, {times.describe_pause(pause, now)}")
 
     _print_rows(
         [
-            [task["key"], words.relative(task["next_at"], now), times.clock(task["next_at"], now)]
+            [
+                task["key"],
+                words.relative(task["next_at"], now),
+                times.short_local(task["next_at"], now),
+            ]
             for task in _start_section("Next", upcoming)
         ]
     )
@@ -207,7 +223,7 @@ def _running_row(run: Row, now: int) -> list[Cell]:
 
 def _print_failing_task(context: CommandContext, task: Row) -> None:
     now = context.now
-    key = paint(one_line(task["key"]), "bold")
+    key = styled_for_stdout(one_line(task["key"]), "bold")
     if not failed_on_this_host(task):
         print(f"  {key}  on another host")
         return
@@ -227,7 +243,7 @@ def _print_failing_task(context: CommandContext, task: Row) -> None:
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     if lines and lines[-1] not in why and not lines[-1].endswith(why):
         for line in lines[-OUTPUT_LINES:]:
-            print("    " + paint(cut(one_line(f"> {line}"), max_width), "dim"))
+            print("    " + styled_for_stdout(cut(one_line(f"> {line}"), max_width), "dim"))
 
 
 def _next_steps(

@@ -10,7 +10,7 @@ from ngnd.api.messages import TriggerRequest
 from ngnd.cli import output, scheduler
 from ngnd.cli.context import CommandContext
 from ngnd.cli.current_tasks import warn_if_edit_rejected
-from ngnd.cli.terminal import add_json_flag, clean, print_json, remark
+from ngnd.cli.terminal import add_json_flag, escape_controls, print_json, print_stderr
 from ngnd.cli.watch import RunWatcher, fire_failed
 from ngnd.core.problem import RefusedError
 
@@ -41,9 +41,9 @@ def _start(context: CommandContext, args: argparse.Namespace) -> int:
     if args.json:
         print_json(started or {"id": run_id, "task": args.task})
         return 0
-    print(clean(output.summary(started) if started else f"triggered {args.task}"))
+    print(escape_controls(output.summary(started) if started else f"triggered {args.task}"))
     if started and started["status"] in OPEN_STATUSES:
-        remark(f"To watch it: {context.command('logs', '-f', run_id)}")
+        print_stderr(f"To watch it: {context.command('logs', '-f', run_id)}")
     return 0
 
 
@@ -54,7 +54,7 @@ def _wait(context: CommandContext, args: argparse.Namespace) -> int:
             last = watcher.trigger(TriggerRequest(task=args.task))
     except KeyboardInterrupt:
         if watcher.run_id:
-            remark(f"\nit goes on; to end it: {context.command('kill', watcher.run_id)}")
+            print_stderr(f"\nit goes on; to end it: {context.command('kill', watcher.run_id)}")
         raise
     if args.json:
         print_json(last)

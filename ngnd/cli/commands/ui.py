@@ -12,7 +12,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ngnd.cli.context import CommandContext
-from ngnd.cli.terminal import remark
+from ngnd.cli.terminal import print_stderr
 from ngnd.core.loopback import ADDRESS, cross_site_reason
 from ngnd.core.problem import RefusedError
 
@@ -64,7 +64,9 @@ def run(args: argparse.Namespace) -> int:
         app, sockets=[listener], threads=8, max_request_body_size=MAX_REQUEST_BYTES
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    remark(f"Showing {site.history_path}. Open this link, and keep it to yourself. Ctrl-C stops.")
+    print_stderr(
+        f"Showing {site.history_path}. Open this link, and keep it to yourself. Ctrl-C stops."
+    )
     print(f"http://{ADDRESS}:{listener.getsockname()[1]}/?token={app.token}", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         server.run()

@@ -44,7 +44,7 @@ class Definition(NamedTuple):
                 self.line,
                 self.key,
                 self.handwritten,
-                [script.path, script.code, script.shown_code] if script else None,
+                [script.path, script.code, script.redacted_code] if script else None,
                 lines if any(lines.values()) else None,
             ]
         )
@@ -57,8 +57,8 @@ class Definition(NamedTuple):
         fields.lines = lines or {}
         script = None
         if packed_script:
-            path, code, shown_code = packed_script
-            script = PythonTarget(path=path, code=code, shown_code=shown_code)
+            path, code, redacted_code = packed_script
+            script = PythonTarget(path=path, code=code, redacted_code=redacted_code)
         return cls(fields, file=file, line=line, key=key, handwritten=handwritten, script=script)
 
 

@@ -55,7 +55,7 @@ def refused_edits(
             cycles += 1
     if cycles >= MAX_CYCLES:
         unchecked = (key for key, task in edits.items() if _upstream(task) and key not in checked)
-        refused = dict.fromkeys(unchecked, "cannot be checked; mend the cycles first") | refused
+        refused = dict.fromkeys(unchecked, "cannot be checked; fix the cycles first") | refused
     return refused
 
 

@@ -400,7 +400,7 @@ def _printable_problem(problem: Problem) -> Problem:
 def _truncated(problems: Iterable[Problem]) -> list[Problem]:
     first = list(islice(problems, MAX_PROBLEMS + 1))
     if len(first) > MAX_PROBLEMS:
-        first[-1] = Problem(first[-1].file, None, None, "has more faults; mend those shown first")
+        first[-1] = Problem(first[-1].file, None, None, "has more faults; fix those shown first")
     return first
 
 

@@ -136,7 +136,7 @@ class WorkSession:
         """Take note that the handler has returned, or has raised `error`."""
         put_back, batch.handle._put_back = batch.handle._put_back, None
         # Left open, the handler's transaction would lock its own worker out.
-        if not self.shares_thread and self.leaser.db._abandon_transaction():
+        if not self.shares_thread and self.leaser.db._roll_back_open_transaction():
             error = error or RuntimeError("the handler left a transaction open; it was rolled back")
         with self._lock:
             if error is None and put_back is None:
@@ -184,7 +184,7 @@ class WorkSession:
                     self._deferred,
                 )
         finally:
-            self.leaser.db._hand_back(self._db)
+            self.leaser.db._return_borrowed(self._db)
         self.leaser.log_setbacks(self._tally)
         del self._tally["lost"]
         stats = counts.stats(self.leaser.db.client, self.leaser.queue_name, now())

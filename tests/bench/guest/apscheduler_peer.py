@@ -9,7 +9,7 @@ import sys
 
 from apscheduler.schedulers.background import BackgroundScheduler
 
-# By default it drops a fire that is a second late, which a crowd's last ones may be.
+# By default it drops a fire that is a second late, which a burst's last ones may be.
 scheduler = BackgroundScheduler(timezone="UTC", job_defaults={"misfire_grace_time": None})
 with open(sys.argv[1]) as jobs:
     for argv, (second, minute, hour) in json.load(jobs):

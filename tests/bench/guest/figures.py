@@ -10,12 +10,16 @@ class BrokenError(Exception):
 
 @dataclass(frozen=True)
 class Goal:
+    """What a figure should reach."""
+
     times: float | None = None  # at least this many times better than the peer
     most: float | None = None  # or at most this, in the figure's unit
 
 
 @dataclass(frozen=True)
 class Figure:
+    """One measurement of ngnd, beside the peer's."""
+
     name: str
     unit: str
     ours: float

@@ -1,4 +1,4 @@
-"""Many tasks at rest: starting, listing, editing and steering them, and what they cost."""
+"""Many tasks at rest: starting, listing, editing and controlling them, and what they cost."""
 
 import math
 import time
@@ -133,7 +133,7 @@ def idle():
     yield Figure(f"idle: context switches in {seconds} s", "", woken, must=Goal(most=allowed))
 
 
-def _steer(scheduler, number, reloads):
+def _time_commands(scheduler, number, reloads):
     quick, slow = scheduler.commands("daily0"), scheduler.commands("slow")
     took = {"trigger --wait": [], "pause": [], "resume": [], "kill": []}
     with scheduler.running([*sleepers(number - 1), Job("slow", ["/usr/bin/sleep", "600"])]):
@@ -151,7 +151,7 @@ def _steer(scheduler, number, reloads):
 def control():
     """trigger --wait, pause, resume, kill and reload, beside systemctl"""
     for number, reloads in ((10, 5), (MANY, 1)):
-        took = {each.name: _steer(each, number, reloads) for each in BOTH}
+        took = {each.name: _time_commands(each, number, reloads) for each in BOTH}
         for command in took["ngnd"]:
             samples = {who: theirs[command] for who, theirs in took.items()}
             yield compare(f"{command}, {number:,} tasks", "ms", samples, median)

@@ -37,6 +37,8 @@ sync -f /var/lib
 
 @dataclass(frozen=True)
 class Job:
+    """A job that any of the compared schedulers can be given."""
+
     name: str
     argv: list[str]
     period: int | None = None  # seconds that divide a minute; None: daily, and hours from now
@@ -81,6 +83,8 @@ def clear():
 
 
 class Scheduler:
+    """A scheduler under measurement: how to install, start and stop it."""
+
     @contextlib.contextmanager
     def running(self, jobs, settings=None):
         """From a clean guest. `start_ms` is how long it took to come up."""
@@ -108,6 +112,8 @@ class Scheduler:
 
 
 class Ngnd(Scheduler):
+    """The ngnd service, as a scheduler under measurement."""
+
     name = "ngnd"
     listing = ("ngn", "list")
     reload = ("ngn", "reload")

@@ -66,6 +66,8 @@ def settle(scheduler, jobs, ticks, seconds=5):
 
 @dataclass(frozen=True)
 class Watched:
+    """The start delays and CPU time of the runs that were watched."""
+
     delays: list[float]
     cpu: dict[str, float]  # ms a run, by process; `all` is the whole guest, less idle
 

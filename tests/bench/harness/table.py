@@ -12,7 +12,7 @@ def line(figure):
     def amount(value):
         return "" if value is None else f"{number(value)} {figure.unit:<2}"
 
-    def verdict(goal):
+    def goal_result(goal):
         if goal is None:
             return ""
         wanted = f"{goal.times:.3g}x" if goal.most is None else f"<= {goal.most:g}"
@@ -25,8 +25,8 @@ def line(figure):
         "" if figure.peer is None else figure.against,
         "" if figure.ratio is None else f"{number(figure.ratio)}x",
         amount(figure.apscheduler),
-        verdict(figure.must),
-        verdict(figure.aim),
+        goal_result(figure.must),
+        goal_result(figure.aim),
     ).rstrip()
 
 

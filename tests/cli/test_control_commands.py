@@ -44,14 +44,14 @@ def test_status_follows_the_scheduler(project, report):
 
 
 def test_status_leads_to_the_cause_of_a_failure(project):
-    define(project, "backup", "echo 'disk is full' >&2; test -e mended")
+    define(project, "backup", "echo 'disk is full' >&2; test -e fixed")
     project.start().trigger("backup")
     done = project.ngn("status")
     assert done.returncode == 1
     assert "disk is full" in done.stdout
     advice = shlex.split(re.search(r"To see why: +(.*)", done.stderr)[1])
     assert "failure (exit)" in project.ngn(*advice[3:]).stdout
-    project.write("mended", "")
+    project.write("fixed", "")
     project.trigger("backup")
     assert project.ngn("status").returncode == 0
 
@@ -91,7 +91,7 @@ def test_status_names_a_history_that_cannot_be_written(project, report):
     project.start()
     intruder = sqlite3.connect(project.locations.history, isolation_level=None, timeout=30)
     intruder.execute("BEGIN IMMEDIATE")
-    health_errors = wait_for(lambda: report("status")["troubles"], "a trouble")
+    health_errors = wait_for(lambda: report("status")["troubles"], "a health error")
     done = project.ngn("status")
     intruder.close()
     assert done.returncode == 1
@@ -262,12 +262,12 @@ def test_status_gives_the_cause_once_and_the_last_words(project):
 
 def test_a_failure_that_comes_of_a_default_is_explained(project):
     define(project, "pipe", "yes | head -n 1")
-    define(project, "mended", "yes | head -n 1", shell="/bin/sh")
+    define(project, "fixed", "yes | head -n 1", shell="/bin/sh")
     define(project, "own", "exit 141")
     project.start()
     assert "shell: /bin/sh" in project.ngn("trigger", "pipe", "--wait").stderr
     assert "shell: /bin/sh" in project.ngn("show", "pipe").stderr
-    assert project.ngn("trigger", "mended", "--wait").returncode == 0
+    assert project.ngn("trigger", "fixed", "--wait").returncode == 0
     assert "hint" not in project.ngn("trigger", "own", "--wait").stderr
 
 
