@@ -24,9 +24,22 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_asyncio_without_tls() -> None:
+    """Import asyncio without OpenSSL, which it loads if it can.
+
+    That saves 4 MB, a tenth of the benchmark's `memory` row. The daemon's loop must then never be
+    asked for TLS. Threads that make HTTPS requests import `ssl` as usual.
+    """
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]  # makes `import ssl` fail
+        __import__("asyncio")
+        del sys.modules["ssl"]
+
+
 def main() -> int:
     args = make_parser().parse_args()
     gc.disable()  # until `serve` has tuned it: imports make no garbage
+    _import_asyncio_without_tls()
     from ngnd.daemon.serve import serve
     from ngnd.sources.settings_file import load_settings
 
