@@ -12,6 +12,7 @@ From the daemon:
     started    at                  the job was started then
     drop                           the run will not be started
     kill       detail
+    probe                          nothing to do: the daemon checks that it gets read
     answer     id, value           to a `lock` or a `kv_get`
     stored     seq                 the history has the records up to it; null: and the outcome
 
@@ -20,7 +21,7 @@ From the supervisor:
     born       pid                 sent by the zygote, once it has forked
     ready                          the job is waiting at the gate
     unstarted                      the job was lost before its start
-    hello      started_at          the first message to a daemon that adopts the run
+    hello      started_at, timeout the first message to a daemon that adopts the run
     records    items               `log`, `timing` and `kv_set` messages, each with a `seq`
     lock, unlock, kv_get           as from the job; a lock replayed after `hello` may be `held`
     end        status, and the other keys that executor/wire.py reads
@@ -89,4 +90,5 @@ class RunSpec(TypedDict):
     limits: LimitsSpec
     sandbox: SandboxSpec | None
     allow_setuid: bool
+    shared_user: str | None  # the account whose jobs are kept apart from each other
     tail: int  # how many characters of output the outcome carries

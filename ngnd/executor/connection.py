@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import socket
+import termios
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -33,6 +35,7 @@ class SupervisorConnection:
         self._decoder = Decoder()
         self._writer = SocketWriter(stream)
         self._waiting_to_write = False
+        self.received_bytes = 0
         self._loop.add_reader(stream.fileno(), self._read)
 
     def send(self, message: Message) -> None:
@@ -44,6 +47,10 @@ class SupervisorConnection:
         with contextlib.suppress(ConnectionError):  # the next read reports the disconnection
             sent = socket.send_fds(self._socket, [data], [descriptor])
             self._write(data[sent:])
+
+    def has_unread_messages(self) -> bool:
+        """Whether the supervisor has yet to read something that was sent to it."""
+        return any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
 
     def stop_reading(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
@@ -80,5 +87,6 @@ class SupervisorConnection:
         if not data:
             self._on_disconnect()
             return
+        self.received_bytes += len(data)
         for message in self._decoder.feed(data):
             self._on_message(message)

@@ -16,7 +16,9 @@ from ngnd.core.run import Outcome
 from ngnd.core.spec import GO, RunSpec
 from ngnd.executor import wire
 from ngnd.executor.connection import SupervisorConnection
-from ngnd.system import spool
+from ngnd.executor.watchdog import SupervisorWatchdog
+from ngnd.system import clock, spool
+from ngnd.system.processes import descendants, send_signal
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -64,6 +66,8 @@ class SupervisorHandle:
         self._events = events
         self._loop = asyncio.get_running_loop()
         self._connection: SupervisorConnection | None = None
+        self._watchdog: SupervisorWatchdog | None = None
+        self._timeout_ms: int | None = None
         self._gate: int | None = None  # the writing end of the pipe at which the job waits
         self._ready_timer: asyncio.TimerHandle | None = None
         self._setup_error: str | None = None
@@ -84,6 +88,7 @@ class SupervisorHandle:
     def send_spec(self, spec: RunSpec) -> None:
         if self._connection is None:
             return
+        self._timeout_ms = spec["timeout"]
         gate_reader, self._gate = os.pipe()
         try:
             self._connection.send_with_descriptor(dict(spec), gate_reader)
@@ -124,6 +129,8 @@ class SupervisorHandle:
 
     def kill(self, detail: str) -> None:
         self._send({"op": "kill", "detail": detail})
+        if watchdog := self._get_watchdog():
+            watchdog.expect_kill(detail)
 
     def answer(self, request: int, value: object) -> None:
         self._send({"op": "answer", "id": request, "value": value})
@@ -142,6 +149,7 @@ class SupervisorHandle:
             self._unsent_start = None
             self._send({"op": "started", "at": started_at})
             self._close_gate()
+            self._watch_timeout(started_at, self._timeout_ms)
 
     def send_drop(self) -> None:
         self._send({"op": "drop"})
@@ -174,6 +182,7 @@ class SupervisorHandle:
                 events.ready(run_id)
             case "hello" if self.on_resumed:
                 self.on_resumed(run_id, message["started_at"])
+                self._watch_timeout(message["started_at"], message.get("timeout"))
             case "records":
                 if records := wire.decode_records(message):
                     events.recorded(run_id, records)
@@ -184,6 +193,7 @@ class SupervisorHandle:
                 events.prepare_failed(run_id)
             case "end":
                 self._ended = True
+                self._stop_watchdog()
                 events.ended(run_id, wire.decode_outcome(message))
             case _:
                 return  # from a later release
@@ -196,6 +206,7 @@ class SupervisorHandle:
             on_forked()
 
     def _on_idle(self) -> None:
+        self._stop_watchdog()
         if self._connection and self.pid:
             self._owner.on_idle(self._connection.detach(), self.pid)
             self._connection = self.address = None
@@ -222,10 +233,37 @@ class SupervisorHandle:
                     self._on_message(message)
 
     def _end_as_lost(self, detail: str) -> None:
+        self._end_with(Outcome(status="failure", reason="lost", detail=detail))
+
+    def _end_with(self, outcome: Outcome) -> None:
         self._ended = True
-        self._events.ended(self.run_id, Outcome(status="failure", reason="lost", detail=detail))
+        self._events.ended(self.run_id, outcome)
         if self.first_report:
             self.first_report.set()
+
+    # A supervisor that does not respond
+
+    def _get_watchdog(self) -> SupervisorWatchdog | None:
+        if self._watchdog is None and self._connection and self.pid and not self._ended:
+            self._watchdog = SupervisorWatchdog(self._connection, self.pid, self._on_unresponsive)
+        return self._watchdog
+
+    def _watch_timeout(self, started_at: int, timeout_ms: int | None) -> None:
+        if timeout_ms is not None and (watchdog := self._get_watchdog()):
+            elapsed_ms = max(0, clock.now() - started_at)
+            watchdog.expect_timeout((timeout_ms - elapsed_ms) / 1000)
+
+    def _on_unresponsive(self, outcome: Outcome) -> None:
+        assert self.pid
+        self.close()
+        # The job first: once the supervisor is gone, its descendants cannot be found.
+        send_signal([*descendants(self.pid), self.pid], signal.SIGKILL)
+        self._owner.kill_orphans(self, lambda _detail: self._end_with(outcome))
+
+    def _stop_watchdog(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+            self._watchdog = None
 
     # Cleaning up
 
@@ -239,10 +277,12 @@ class SupervisorHandle:
             self._gate = None
 
     def stop_reading(self) -> None:
+        self._stop_watchdog()
         if self._connection:
             self._connection.stop_reading()
 
     def close(self) -> None:
+        self._stop_watchdog()
         if self._ready_timer:
             self._ready_timer.cancel()
         if self._connection:

@@ -6,9 +6,10 @@ import os
 import shutil
 from dataclasses import dataclass
 
+from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import RefusedError
 from ngnd.core.task import Task
-from ngnd.system import cgroup
+from ngnd.system import cgroup, landlock
 from ngnd.system.scope import SystemdManager
 
 _BUBBLEWRAP_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -40,6 +41,11 @@ class HostCapabilities:
                 return f"limits.{field}: cannot be enforced without {missing}; see `ngn doctor`"
         if task.sandbox and not self.bubblewrap:
             return "sandbox: bubblewrap is not installed; install it, or drop the sandbox"
+        if task.secrets and task.user == SERVICE_USER and not landlock.is_available():
+            return (
+                f"secrets: without Landlock, every task that runs as {SERVICE_USER} could read"
+                " them; give this task a `user` of its own"
+            )
         if task.nice and task.nice < 0 and os.getuid() != 0:
             return "nice: only root can give a job a negative one"
         return None

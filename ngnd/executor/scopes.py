@@ -36,11 +36,15 @@ class ScopeRequest:
 
     launch: Launch
     unit: str  # this is changed if the name turns out to be taken
+    slice_name: str
     pid: int
     is_alive: Callable[[], bool]
     done: Callable[[str, str | None], None]  # with the unit, and the error if it got no scope
     waiting_since: float = field(default_factory=time.monotonic)
     accepted_retries: int = 0
+
+    def properties(self) -> dict[str, scope.Property]:
+        return scope_properties(self.launch, self.pid, self.slice_name)
 
 
 class ScopeManager:
@@ -58,7 +62,7 @@ class ScopeManager:
         self._name_suffixes = itertools.count()
 
     def place(self, request: ScopeRequest) -> None:
-        self._systemd.request_scope(request.unit, scope_properties(request.launch, request.pid))
+        self._systemd.request_scope(request.unit, request.properties())
         self._pending[request] = None
         self._last_progress_at = time.monotonic()
         self._schedule_poll()
@@ -82,7 +86,7 @@ class ScopeManager:
         now = time.monotonic()
         overdue = []
         for request in list(self._pending):
-            if self._systemd.scope_contains(request.unit, request.pid):
+            if self._has_arrived(request):
                 self._last_progress_at = now
                 self._finish(request, None)
             elif now - request.waiting_since > _OVERDUE_AFTER_S:
@@ -95,6 +99,9 @@ class ScopeManager:
             )
         self._schedule_poll()
 
+    def _has_arrived(self, request: ScopeRequest) -> bool:
+        return self._systemd.scope_contains(request.unit, request.pid, request.slice_name)
+
     def _retry_with_reply(self, requests: list[ScopeRequest]) -> dict[ScopeRequest, scope.BusError]:
         """On the bus thread: repeat each request that systemd is not working on. Returns errors."""
         queued_units = self._systemd.units_with_jobs()
@@ -102,13 +109,11 @@ class ScopeManager:
         for request in requests:
             if request.unit in queued_units or not request.is_alive():
                 continue
-            arrived = self._systemd.scope_contains(request.unit, request.pid)
             # `_pending` is checked last, since the loop may finish the request at any moment.
-            if arrived or request not in self._pending:
+            if self._has_arrived(request) or request not in self._pending:
                 continue
-            properties = scope_properties(request.launch, request.pid)
             try:
-                self._systemd.start_scope(request.unit, properties)
+                self._systemd.start_scope(request.unit, request.properties())
                 request.accepted_retries += 1
             except scope.BusError as error:
                 errors[request] = error

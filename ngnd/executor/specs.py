@@ -11,8 +11,10 @@ from typing import Any
 import ngnd
 from ngnd.core import policy
 from ngnd.core.launch import Launch
+from ngnd.core.locations import SERVICE_USER
 from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec
 from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, PythonTarget, Task
+from ngnd.executor.shares import cpu_weight
 from ngnd.system.scope import SLICE, Property
 
 _RUNTIME_SCRIPT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
@@ -20,7 +22,7 @@ _DEFAULT_TAIL_CHARS = 2000
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
 # A scope's limits are its job's, with this much room for the supervisor.
 _SUPERVISOR_MEMORY_BYTES = 96 << 20
-_SUPERVISOR_TASKS = 2
+_SUPERVISOR_TASKS = 3
 _SUPERVISOR_CPU_PERCENT = 10
 _MEMORY_PER_OUTPUT_BYTE = 24  # what a byte of output can take as JSON, while it is being sent
 # How long after the supervisor's own deadlines systemd steps in.
@@ -107,6 +109,7 @@ def build_spec(
             hidden=list(config.hidden),
         ),
         allow_setuid=task.allow_setuid,
+        shared_user=SERVICE_USER if config.data_root else None,
         tail=2 * limits.output if task.notify and task.notify.output else config.tail,
     )
 
@@ -182,22 +185,24 @@ def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
     }
 
 
-def scope_properties(launch: Launch, pid: int) -> dict[str, Property]:
+def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Property]:
     task, limits = launch.task, launch.task.limits
-    controllers = ["memory", "pids"]
-    if limits.cpu:
-        controllers.append("cpu")
+    controllers = ["memory", "pids", "cpu"]
     if limits.io_weight:
         controllers.append("io")
     properties: dict[str, Property] = {
         "Description": f"{task.key}, run {launch.run.id}",
         "PIDs": [pid],
-        "Slice": SLICE,
+        "Slice": slice_name,
+        "CPUWeight": cpu_weight(task),  # so a job's share does not grow with its processes
         "DelegateControllers": controllers,
         "CollectMode": "inactive-or-failed",  # or failed scopes pile up
         "After": ["network.target"],  # at shutdown, the network outlasts the job
         "TimeoutStopUSec": (task.kill_after + _STOP_MARGIN_MS) * 1000,
     }
+    if slice_name != SLICE:  # it still stops with the others
+        properties["Requires"] = [SLICE]
+        properties["After"] = ["network.target", SLICE]
     if task.timeout is not None:
         properties["RuntimeMaxUSec"] = (task.timeout + task.kill_after + _TIMEOUT_MARGIN_MS) * 1000
     if limits.memory:

@@ -19,9 +19,10 @@ from ngnd.executor.handle import SupervisorHandle
 from ngnd.executor.host import HostCapabilities
 from ngnd.executor.pool import SupervisorPool
 from ngnd.executor.scopes import ScopeManager, ScopeRequest
+from ngnd.executor.shares import choose_slice
 from ngnd.executor.specs import ExecutorConfig, build_spec
 from ngnd.system import scope, spool
-from ngnd.system.credentials import peer_uid
+from ngnd.system.credentials import peer_pid, peer_uid
 from ngnd.system.identity import boot_id
 
 _MAX_PLACING = 32  # supervisors being forked and put into scopes at one time
@@ -93,8 +94,7 @@ class SupervisedExecutor:
             self._loop.call_soon(self._process_queue)
 
     def _assign_supervisor(self, handle: SupervisorHandle, launch: Launch) -> None:
-        # A used supervisor may have set no-new-privileges, which cannot be undone.
-        idle = None if launch.task.allow_setuid else self._pool.take_idle()
+        idle = self._pool.take_idle()
         try:
             stream = idle.stream if idle else self._pool.spawn()
         except OSError as error:
@@ -114,8 +114,15 @@ class SupervisedExecutor:
         if not (self._scopes and unit and handle.pid and handle.connected) or handle.discarded:
             self._on_placed(handle, launch, unit, None)
             return
-        done = functools.partial(self._on_placed, handle, launch)
-        self._scopes.place(ScopeRequest(launch, unit, handle.pid, lambda: handle.connected, done))
+        request = ScopeRequest(
+            launch,
+            unit,
+            choose_slice(launch.task, self._host.controllers),
+            handle.pid,
+            is_alive=lambda: handle.connected,
+            done=functools.partial(self._on_placed, handle, launch),
+        )
+        self._scopes.place(request)
 
     def _on_placed(
         self, handle: SupervisorHandle, launch: Launch, unit: str | None, scope_error: str | None
@@ -190,11 +197,17 @@ class SupervisedExecutor:
         detail = "its supervisor died, so the job was killed and its outcome is unknown"
         if boot != self._boot:
             done("the host went down, so its outcome is unknown")
-        elif self._scopes and (unit := handle.placement.unit):
-            self._scopes.kill_all(unit, lambda: done(detail))
-        else:
-            killing = self._loop.run_in_executor(None, _kill_session, int(pid), handle.run_id)
-            killing.add_done_callback(lambda _: done(detail))
+            return
+
+        def kill_scope(_killing: object) -> None:
+            if self._scopes and (unit := handle.placement.unit):
+                self._scopes.kill_all(unit, lambda: done(detail))
+            else:
+                done(detail)
+
+        # The session comes first, as it leads to processes that have left the scope.
+        killing = self._loop.run_in_executor(None, _kill_session, int(pid), handle.run_id)
+        killing.add_done_callback(kill_scope)
 
     # Adopting the runs of an earlier scheduler
 
@@ -211,6 +224,7 @@ class SupervisedExecutor:
         error = stream.connect_ex(f"\0{handle.address}")
         # Once a supervisor is gone, anyone may listen at its address.
         if not error and peer_uid(stream) == os.getuid():
+            handle.pid = peer_pid(stream)
             handle.connect(stream)
             return
         stream.close()
@@ -259,7 +273,7 @@ def _next_power_of_two(number: int) -> int:
 
 
 def _kill_session(session: int, run_id: int) -> None:
-    """Kill a run's processes without a cgroup, by the session that its supervisor led."""
+    """Kill a run's processes wherever they are, by the session that its supervisor led."""
     import psutil  # seldom needed, and over a megabyte of the daemon's memory
 
     processes = []

@@ -27,6 +27,7 @@ class DaemonLink:
         self.daemon: socket.socket | None = daemon  # None while no daemon is connected
         self.listener: socket.socket | None = None  # where a new daemon connects
         self.started_at: int | None = None
+        self.timeout_ms: int | None = None  # a new daemon checks that it is enforced
         self.queued_records: list[Message] = []  # not yet sent
         self.unstored_bytes = 0  # of records that were sent, but are not yet in the history
         self.requests: dict[int, Message] = {}  # by id: unanswered ones, and locks that are held
@@ -67,7 +68,7 @@ class DaemonLink:
 
     def replay(self, *, with_requests: bool = False) -> bytes:
         """The messages that bring a new daemon up to date with this run."""
-        parts = [encode({"op": "hello", "started_at": self.started_at})]
+        parts = [encode({"op": "hello", "started_at": self.started_at, "timeout": self.timeout_ms})]
         parts += [batch for _, batch in self._unstored]
         if with_requests:
             parts += map(encode, self.requests.values())

@@ -16,7 +16,7 @@ from ngnd.core.messages import Decoder, encode
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor.link import DaemonLink
 from ngnd.supervisor.run import Supervisor
-from ngnd.system import cgroup, credentials
+from ngnd.system import cgroup, libc
 
 # Pages that a supervisor touches in a scope keep that scope's memory cgroup alive in the kernel.
 _MAX_RUNS = 500
@@ -47,8 +47,8 @@ def serve_runs(daemon: socket.socket) -> None:
 def _set_up_process() -> int:
     """Returns a pipe from which the numbers of arriving signals can be read."""
     os.setsid()
-    credentials.prctl(credentials.PR_SET_NAME, b"ngn-supervisor")
-    credentials.prctl(credentials.PR_SET_CHILD_SUBREAPER, 1)
+    libc.prctl(libc.PR_SET_NAME, b"ngn-supervisor")
+    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM):

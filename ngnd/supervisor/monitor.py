@@ -16,18 +16,17 @@ from ngnd.core.spec import RunSpec
 from ngnd.core.units import format_duration
 from ngnd.supervisor.channel import JobChannel
 from ngnd.supervisor.link import DaemonLink
-from ngnd.supervisor.outcome import out_of_memory_detail
 from ngnd.supervisor.output import OutputStream, RunLog
 from ngnd.supervisor.spawn import JobProcess
-from ngnd.supervisor.tree import ProcessTree, describe_processes, send_signal, sum_proc_fields
+from ngnd.supervisor.tree import ProcessTree, describe_processes
+from ngnd.supervisor.usage import UsageSampler
+from ngnd.system.processes import send_signal
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 _RECORD_BATCH_DELAY_S = 0.05
 _JOURNAL_RETRY_S = 0.01
-_FIRST_SAMPLE_DELAY_S = 0.01
-_SAMPLE_INTERVAL_S = 0.1
 _KILL_INTERVAL_S = 0.1
 _MAX_POLL_S = 1e6  # poll() takes milliseconds in 32 bits
 _LARGE_PIPE_BYTES = 1 << 20
@@ -60,6 +59,7 @@ class JobMonitor:
 
         # The whole run
         self.tree = ProcessTree()
+        self.sampler = UsageSampler(spec["limits"])
         self.has_children = False
         self.stop_cause: StopCause | None = None
         self.succeeded_before_stop = False
@@ -108,8 +108,7 @@ class JobMonitor:
         spec = self._spec
         if spec["timeout"] is not None:
             self._timers[self._on_timeout] = timeout_from + spec["timeout"] / 1000
-        if any(self._sampled_limits()):
-            self._call_later(_FIRST_SAMPLE_DELAY_S, self._sample_usage)
+        self._call_later(self.sampler.first_delay_s(self.tree), self._sample_usage)
         self._reap()
         while self.returncode is None:
             self.poll()
@@ -251,9 +250,8 @@ class JobMonitor:
     def handle_signals(self) -> None:
         with contextlib.suppress(BlockingIOError):
             if signal.SIGTERM in os.read(self._signal_fd, 4096):
-                # In a scope, systemd has sent it to the job too.
                 detail = "stopped from outside: by systemctl, a shutdown or a signal"
-                self._stop("killed", detail, send_term=self._spec["unit"] is None)
+                self._stop("killed", detail, cgroup_has_term=self._spec["unit"] is not None)
         self._reap()
 
     def _reap(self) -> None:
@@ -272,8 +270,8 @@ class JobMonitor:
 
     # Stopping the job
 
-    def _stop(self, reason: str, detail: str, *, send_term: bool = True) -> None:
-        """Send TERM to every process now, and KILL after `kill_after`."""
+    def _stop(self, reason: str, detail: str, *, cgroup_has_term: bool = False) -> None:
+        """Send TERM to every process that systemd has not, and KILL after `kill_after`."""
         if self.stop_cause is not None:
             return
         self.stop_cause = StopCause(reason, detail)
@@ -282,14 +280,11 @@ class JobMonitor:
         if not self._pid:
             return
         self._call_later(self._spec["kill_after"] / 1000, self.kill)
-        if send_term:
-            pids = set(self.tree.pids())
-            if self.returncode is None:
-                pids.add(self._pid)  # it may have been moved to a login session, as `su` does
-            if self._spec["sandbox"]:
-                pids.discard(self._pid)  # bubblewrap would die and lose the job's exit code
-            send_signal(pids, signal.SIGTERM)
-            send_signal(pids, signal.SIGCONT)
+        pids = set(self.tree.strays() if cgroup_has_term else self.tree.pids())
+        if self._spec["sandbox"]:
+            pids.discard(self._pid)  # bubblewrap would die and lose the job's exit code
+        send_signal(pids, signal.SIGTERM)
+        send_signal(pids, signal.SIGCONT)
 
     def kill(self) -> None:
         """Send KILL to every process, and repeat that until none is left."""
@@ -311,32 +306,12 @@ class JobMonitor:
         self._log.warn(f"killed what was left running: {describe_processes(self.tree.pids())}")
         self.kill()
 
-    def _sampled_limits(self) -> tuple[int | None, int | None]:
-        """The limits on memory and on threads. None if unset, or if a cgroup enforces it."""
-        limits, controllers = self._spec["limits"], self.tree.controllers
-        return (
-            None if "memory" in controllers else limits["memory"],
-            None if "pids" in controllers else limits["tasks"],
-        )
-
     def _sample_usage(self) -> None:
-        max_memory_bytes, max_tasks = self._sampled_limits()
-        pids = self.tree.pids()
-        rss_kib, swap_kib, tasks = sum_proc_fields(pids, "status", "VmRSS", "VmSwap", "Threads")
-        memory_bytes = (rss_kib + swap_kib) * 1024
-        if len(pids) > 1 and memory_bytes > self.peak_memory_bytes:
-            # This is slower to read, but counts shared pages once.
-            memory_bytes = sum(sum_proc_fields(pids, "smaps_rollup", "Pss", "SwapPss")) * 1024
-        self.peak_memory_bytes = max(self.peak_memory_bytes, memory_bytes)
-        if max_memory_bytes and memory_bytes > max_memory_bytes:
-            cause = StopCause("oom", out_of_memory_detail(max_memory_bytes))
-        elif max_tasks and tasks > max_tasks:
-            cause = StopCause("killed", f"went over {max_tasks} tasks")
+        if broken := self.sampler.sample(self.tree):
+            self.stop_cause = self.stop_cause or StopCause(*broken)
+            self.kill()
         else:
-            self._call_later(_SAMPLE_INTERVAL_S, self._sample_usage)
-            return
-        self.stop_cause = self.stop_cause or cause
-        self.kill()
+            self._call_later(self.sampler.next_delay_s, self._sample_usage)
 
 
 def _poll_mask(*, read: bool, write: bool) -> int:

@@ -6,8 +6,6 @@ import signal
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ngnd.core.units import format_size
-
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
@@ -33,12 +31,6 @@ def condition_outcome(returncode: int) -> Message:
     if returncode == 1:
         return {"status": "skipped", "skip_reason": "condition not met"}
     return failure("exit", f"condition: {_describe_exit(returncode)}") | exit_fields(returncode)
-
-
-def out_of_memory_detail(limit_bytes: int | None) -> str:
-    if limit_bytes is None:
-        return "the host ran out of memory"
-    return f"went over its memory limit of {format_size(limit_bytes)}"
 
 
 def _describe_exit(returncode: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -123,6 +124,10 @@ class RunLog:
             self._tail.append(("ngn", "warning", clock.now(), data))
             self._tail_bytes += _cost(data)
             self._tail_limit_bytes += len(data)
+
+    def latest_text(self, max_rows: int) -> str:
+        """The last rows that have been emitted, the newest first."""
+        return "\n".join(itertools.islice(reversed(self._recent_rows), max_rows))
 
     def close(self, last_chars: int) -> str:
         """Emit the tail, and return the last characters of all that was kept."""

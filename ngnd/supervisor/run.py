@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from ngnd.core.messages import encode, helper_folder
 from ngnd.core.spec import GO, RunSpec
 from ngnd.supervisor.environment import JobEnvironment, SetupError
+from ngnd.supervisor.hints import setuid_hint
 from ngnd.supervisor.journal_output import JournalOutput
 from ngnd.supervisor.link import DaemonLink
 from ngnd.supervisor.mask import Masker
@@ -23,12 +24,11 @@ from ngnd.supervisor.outcome import (
     condition_outcome,
     exit_fields,
     failure,
-    out_of_memory_detail,
 )
 from ngnd.supervisor.output import RunLog
 from ngnd.supervisor.spawn import JobCommand, launch_error, spawn
 from ngnd.supervisor.tree import CgroupTree
-from ngnd.system import clock, credentials, journal, spool
+from ngnd.system import clock, journal, spool
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -37,6 +37,7 @@ _RUNTIME_READY_TIMEOUT_S = 60
 _STORE_TIMEOUT_S = 2  # for the daemon to store the outcome, before it is spooled
 _SIGTERM_WAIT_S = 0.05  # systemd may signal the job a moment before the supervisor
 _GATE_CHECK_INTERVAL_MS = 1000
+_ROWS_SEARCHED_FOR_HINTS = 20
 _MAX_START_NOTICE_DELAY_S = 60  # a longer delay means that the clock was set
 
 
@@ -61,6 +62,7 @@ class Supervisor:
 
     def run(self) -> None:
         spec, link = self._spec, self._link
+        link.timeout_ms = spec["timeout"]
         if spec["address"]:
             link.listen(spec["address"])
         setup_failure = spec["refusal"] or self._prepare()
@@ -77,6 +79,7 @@ class Supervisor:
         self._spawn_failed = outcome.get("reason") == "spawn"
         if setup_failure is None:
             outcome |= self._resource_usage()
+        self._add_hints()
         outcome["started_at"] = started_at
         outcome["ended_at"] = started_at + max(0, round(duration_s * 1000))
         outcome["tail"] = self._log.close(spec["tail"])
@@ -111,8 +114,6 @@ class Supervisor:
             self._environment = JobEnvironment(spec)
             if self._environment.secrets:
                 self._log.masker = Masker(self._environment.secrets.values())
-            if not spec["allow_setuid"]:
-                credentials.prctl(credentials.PR_SET_NO_NEW_PRIVS, 1)
         except (SetupError, OSError) as error:
             return failure("spawn", str(error))
         return self._spawn(self._commands[0], self._gate)
@@ -246,13 +247,13 @@ class Supervisor:
 
     def _outcome_if_stopped(self, returncode: int) -> Message | None:
         """The failure, if a timeout, a limit or a signal from outside ended the command."""
-        monitor, limits = self._monitor, self._spec["limits"]
+        monitor = self._monitor
         if monitor.stop_cause is None and returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
             monitor.poll(_SIGTERM_WAIT_S)
-        if monitor.tree.hit_task_limit():
-            self._log.warn(f"it was held to {limits['tasks']} tasks")
-        if monitor.tree.ran_out_of_memory():
-            monitor.stop_cause = StopCause("oom", out_of_memory_detail(limits["memory"]))
+        if held_back := monitor.tree.why_forks_failed():
+            self._log.warn(held_back)
+        if out_of_memory := monitor.tree.why_out_of_memory():
+            monitor.stop_cause = StopCause("oom", out_of_memory)
         if monitor.stop_cause is None:
             return None
         reason, detail = monitor.stop_cause
@@ -262,13 +263,18 @@ class Supervisor:
         retry = not monitor.reported_success
         return failure(reason, detail) | exit_fields(returncode) | {"retry": retry}
 
+    def _add_hints(self) -> None:
+        if not self._spec["allow_setuid"]:
+            output = self._log.latest_text(_ROWS_SEARCHED_FOR_HINTS)
+            if hint := setuid_hint(output, sandboxed=self._spec["sandbox"] is not None):
+                self._log.warn(hint)
+
     def _resource_usage(self) -> Message:
-        """From the cgroup where it counts them, and otherwise from the reaped processes."""
+        """From the cgroup, or from the reaped processes where it did not count them all."""
         monitor = self._monitor
-        cpu_ms = monitor.tree.cpu_ms()
         return {
-            "cpu_ms": round(monitor.cpu_s * 1000) if cpu_ms is None else cpu_ms,
-            "memory_peak": monitor.tree.peak_memory_bytes() or monitor.peak_memory_bytes,
+            "cpu_ms": max(monitor.tree.cpu_ms() or 0, round(monitor.cpu_s * 1000)),
+            "memory_peak": monitor.sampler.peak_bytes(monitor.tree, monitor.peak_memory_bytes),
         }
 
     # After the job

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ngnd.core.spec import SandboxSpec
 from ngnd.supervisor.environment import JobEnvironment
@@ -11,12 +12,35 @@ from ngnd.supervisor.environment import JobEnvironment
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 _PRIVATE_FOLDERS = ("/home", "/root", "/run")
 _RESOLV_CONF = "/etc/resolv.conf"
+_SSH_INCLUDES = "/etc/ssh/ssh_config.d"
+
+
+def files_to_copy(environment: JobEnvironment) -> dict[str, bytes]:
+    """The path and contents of each file that the job must see as its own.
+
+    In a user's sandbox, root's files appear to be `nobody`'s, and ssh refuses to include such a
+    file. Mapping root into the sandbox instead would let the user become root.
+    """
+    files = {}
+    if environment.credentials.uid != 0 and os.path.isdir(_SSH_INCLUDES):
+        with environment.credentials.assume(), contextlib.suppress(PermissionError):
+            for name in os.listdir(_SSH_INCLUDES):
+                if os.path.isfile(path := f"{_SSH_INCLUDES}/{name}"):
+                    with contextlib.suppress(OSError), open(path, "rb") as file:
+                        files[os.path.realpath(path)] = file.read()
+    return files
 
 
 def options(
-    sandbox: SandboxSpec, environment: JobEnvironment, code_paths: Iterable[str]
+    sandbox: SandboxSpec,
+    environment: JobEnvironment,
+    code_paths: Iterable[str],
+    copies: Mapping[str, int],
 ) -> list[str]:
-    """`code_paths` are those that the job cannot run without, which stay visible."""
+    """`code_paths` are those that the job cannot run without, which stay visible.
+
+    `copies` has a descriptor with the contents of each of `files_to_copy`.
+    """
     temporary = [path for path in _TEMPORARY_FOLDERS if os.path.isdir(path)]
     scheduler_folders = [path for path in sandbox["hidden"] if os.path.isdir(path)]
     if sandbox["strict"]:
@@ -46,6 +70,7 @@ def options(
     ]
     mounts += [(path, ["--ro-bind", path, path]) for path in sandbox["readable"]]
     mounts += [(path, ["--bind", path, path]) for path in writable]
+    mounts += [(path, ["--ro-bind-data", str(copy), path]) for path, copy in copies.items()]
     # Outer paths first, so that the more particular rule is the one on top.
     for _, mount in sorted(mounts, key=lambda mount: _depth(mount[0])):
         args += mount

@@ -7,6 +7,7 @@ when it execs at the tick.
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import socket
@@ -16,6 +17,7 @@ import ngnd
 from ngnd.core.messages import CHANNEL_FD, GATE_FD, helper_folder
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor import sandbox
+from ngnd.supervisor.become import start_as_job
 from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
 from ngnd.supervisor.tree import ProcessTree
 
@@ -55,7 +57,10 @@ def spawn(
     child_fds: dict[int, int] = {}  # the child's number for each descriptor, and ours
     if spec["sandbox"]:
         # The job's variables must not reach bubblewrap's loader, nor be seen in its arguments.
-        options = sandbox.options(spec["sandbox"], environment, _code_paths(spec, argv[0]))
+        files = sandbox.files_to_copy(environment)
+        copies = {path: _memory_file(data) for path, data in files.items()}
+        child_fds |= {descriptor: descriptor for descriptor in copies.values()}
+        options = sandbox.options(spec["sandbox"], environment, _code_paths(spec, argv[0]), copies)
         packed = b"".join(os.fsencode(option) + b"\0" for option in options)
         child_fds[_SANDBOX_ARGS_FD] = _memory_file(packed)
         argv = [_find_bubblewrap(), "--args", str(_SANDBOX_ARGS_FD), "--", *argv]
@@ -76,10 +81,11 @@ def spawn(
         child_fds[_LAUNCHER_FD], release_launcher = os.pipe()
         gate_fd = GATE_FD
 
-    pid = _spawn_launcher(argv, spec, environment, {**child_fds, gate_fd: gate})
+    launcher_fds = {**child_fds, gate_fd: gate}
+    create_launcher = functools.partial(_spawn_launcher, argv, spec, environment, launcher_fds)
+    pid = start_as_job(spec, environment, tree, create_launcher)
     for descriptor in child_fds.values():
         os.close(descriptor)
-    _apply_limits(pid, tree, spec["nice"])
     if release_launcher is not None:
         os.write(release_launcher, b"\n")
         os.close(release_launcher)
@@ -94,16 +100,6 @@ def launch_error(stderr: bytes, returncode: int, *, sandboxed: bool) -> str | No
     if returncode == 1 and sandboxed and line.startswith("bwrap: "):
         return f"sandbox: {line.removeprefix('bwrap: ')}"
     return None
-
-
-def _apply_limits(pid: int, tree: ProcessTree, nice: int | None) -> None:
-    try:
-        tree.add(pid)
-        if nice is not None:
-            os.setpriority(os.PRIO_PROCESS, pid, nice)
-    except OSError as error:
-        os.kill(pid, signal.SIGKILL)
-        raise SetupError(f"its limits or `nice` could not be set: {error.strerror}") from None
 
 
 def _launcher_script(env: dict[str, str], open_files: int | None) -> tuple[str, dict[str, str]]:
@@ -128,19 +124,14 @@ def _spawn_launcher(
     variables = {} if spec["sandbox"] else environment.variables  # bubblewrap sets them itself
     script, env = _launcher_script(variables, spec["limits"]["open_files"])
     file_actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in child_fds.items()]
-    previous_umask = os.umask(spec["umask"])
-    try:
-        with environment.credentials.assume(real_ids=True):
-            return os.posix_spawn(
-                "/bin/sh",
-                [_LAUNCHER_NAME, "-c", script, _LAUNCHER_NAME, *argv],
-                env,
-                file_actions=file_actions,
-                setpgroup=0,
-                setsigdef=_RESET_SIGNALS,
-            )
-    finally:
-        os.umask(previous_umask)
+    return os.posix_spawn(
+        "/bin/sh",
+        [_LAUNCHER_NAME, "-c", script, _LAUNCHER_NAME, *argv],
+        env,
+        file_actions=file_actions,
+        setpgroup=0,
+        setsigdef=_RESET_SIGNALS,
+    )
 
 
 def _memory_file(data: bytes) -> int:

@@ -11,7 +11,7 @@ import socket
 import sys
 
 from ngnd.supervisor.main import serve_runs
-from ngnd.system import credentials
+from ngnd.system import libc
 
 # Lower descriptors are filled with /dev/null. No pipe then gets one of the fixed numbers that a
 # job's descriptors are copied to, where it could be overwritten before its own turn.
@@ -27,7 +27,7 @@ def main(open_files: int) -> None:
         pass
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, hard))
-    credentials.prctl(credentials.PR_SET_NAME, b"ngn-zygote")
+    libc.prctl(libc.PR_SET_NAME, b"ngn-zygote")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the supervisors
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.chdir("/")

@@ -12,7 +12,20 @@ _READ_BYTES = 16 << 10
 
 def own_path() -> str:
     """The folder of this process's cgroup."""
-    return ROOT + read("/proc/self", "cgroup").rpartition("0::")[2].strip()
+    return path_of("self")
+
+
+def path_of(pid: int | str) -> str:
+    return ROOT + read(f"/proc/{pid}", "cgroup").rpartition("0::")[2].strip()
+
+
+def ancestors(folder: str) -> list[str]:
+    """The folders of the cgroups above one, the nearest first."""
+    found = []
+    while folder.startswith(f"{ROOT}/"):
+        folder = os.path.dirname(folder)
+        found.append(folder)
+    return found
 
 
 def read(folder: str, name: str) -> str:
@@ -36,8 +49,12 @@ def write(folder: str, name: str, value: object) -> None:
 
 def read_counter(folder: str, name: str, key: str) -> int:
     """One value from a file of `key value` lines."""
+    return read_counters(folder, name, key)[0]
+
+
+def read_counters(folder: str, name: str, *keys: str) -> list[int]:
     words = read(folder, name).split()
-    return int(words[words.index(key) + 1])
+    return [int(words[words.index(key) + 1]) for key in keys]
 
 
 def pids_below(folder: str) -> list[int]:

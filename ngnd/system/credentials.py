@@ -1,9 +1,8 @@
-"""Process credentials: acting as another user, prctl(2), and the user at a socket's far end."""
+"""Process credentials: acting as another user, and the user at a socket's far end."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 import socket
@@ -14,24 +13,22 @@ from collections.abc import Iterator
 from ngnd.core.problem import InvalidError
 from ngnd.system.accounts import find_group, find_user, own_user
 
-PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
 _ACCOUNT_FILES = [path for path in ("/etc/passwd", "/etc/group") if os.path.exists(path)]
 _CACHE_S = 60
 _UCRED = struct.Struct("iII")
 
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
-_prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong)
-
-
-def prctl(option: int, value: int | bytes) -> None:
-    if _prctl(option, value, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
 
 def peer_uid(link: socket.socket) -> int:
-    peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
-    _pid, uid, _gid = _UCRED.unpack(peer)
-    return int(uid)
+    return _peer_credentials(link)[1]
+
+
+def peer_pid(link: socket.socket) -> int:
+    """0 if the process is in a namespace that this one cannot see into."""
+    return _peer_credentials(link)[0]
+
+
+def _peer_credentials(link: socket.socket) -> tuple[int, ...]:
+    return _UCRED.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
 
 
 def find_credentials(user: str | None, group: str | None) -> Credentials:
@@ -64,6 +61,10 @@ class Credentials:
             self._groups = found.groups
         elif self.uid != os.getuid() or (group and self.gid != os.getgid()):
             raise LookupError("user: only root can run a job as another user or group")
+
+    @property
+    def switches_user(self) -> bool:
+        return self._groups is not None
 
     @contextlib.contextmanager
     def assume(self, *, real_ids: bool = False) -> Iterator[None]:

@@ -13,6 +13,7 @@ from typing import Any
 from ngnd.system import cgroup
 
 SLICE = "ngn.slice"
+ROOT_SLICE = "-.slice"
 _SYSTEMD_OBJECT = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
 _MANAGER_INTERFACE = "org.freedesktop.systemd1.Manager"
 _PROPERTIES_INTERFACE = "org.freedesktop.DBus.Properties"
@@ -87,15 +88,17 @@ class SystemdManager:
         except BusError as error:
             raise OSError(f"systemd does not answer on D-Bus: {error}") from None
         self.cgroup: str = reply.unpack()[0]
-        self._slice = f"{cgroup.ROOT}{self.cgroup}/{SLICE}"
+        root = cgroup.ROOT + self.cgroup
+        self._slice_folders = {SLICE: f"{root}/{SLICE}", ROOT_SLICE: root}
 
     def request_scope(self, unit: str, properties: Mapping[str, Property]) -> None:
         """Errors are not reported: use `scope_contains` to see whether it worked."""
         self._send("StartTransientUnit", _start_unit_arguments(unit, properties))
 
-    def scope_contains(self, unit: str, pid: int) -> bool:
+    def scope_contains(self, unit: str, pid: int, slice_name: str = SLICE) -> bool:
+        folder = f"{self._slice_folders[slice_name]}/{unit}"
         try:
-            return str(pid) in cgroup.read(f"{self._slice}/{unit}", "cgroup.procs").split()
+            return str(pid) in cgroup.read(folder, "cgroup.procs").split()
         except OSError:
             return False
 
@@ -117,10 +120,11 @@ class SystemdManager:
     def empty_scopes(self) -> set[str]:
         """Our scopes with no process. systemd keeps one whose process died before the move."""
         found = set()
-        for name in glob.glob("ngn-*.scope", root_dir=self._slice):
-            with contextlib.suppress(OSError):
-                if not cgroup.read_counter(f"{self._slice}/{name}", "cgroup.events", "populated"):
-                    found.add(name)
+        for folder in self._slice_folders.values():
+            for name in glob.glob("ngn-*.scope", root_dir=folder):
+                with contextlib.suppress(OSError):
+                    if not cgroup.read_counter(f"{folder}/{name}", "cgroup.events", "populated"):
+                        found.add(name)
         return found
 
     def close(self) -> None:

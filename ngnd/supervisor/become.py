@@ -1,0 +1,118 @@
+"""Making a new process the job: its user, cgroup, limits, keyring, separation and OOM score."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import resource
+import signal
+from collections.abc import Callable, Iterator
+
+from ngnd.core.spec import RunSpec
+from ngnd.supervisor import oom
+from ngnd.supervisor.environment import JobEnvironment, SetupError
+from ngnd.supervisor.tree import ProcessTree
+from ngnd.system import keyring, landlock, libc
+
+# With this limit the kernel does not even start a crash handler. With 0 it does, and
+# systemd-coredump then copies the process's variables to the journal.
+_NO_CRASH_HANDLER_BYTES = 1
+
+
+def start_as_job(
+    spec: RunSpec, environment: JobEnvironment, tree: ProcessTree, create_process: Callable[[], int]
+) -> int:
+    """Call `create_process`, which returns a pid, so that the new process is the job.
+
+    The process must wait until this has returned before it runs any of the user's code. The
+    supervisor stays as it was, and can go on to start other jobs. Raises SetupError or OSError.
+    """
+    credentials = environment.credentials
+    separate = _needs_landlock(spec)
+
+    def create() -> int:
+        if credentials.switches_user:
+            # Made as root, so that it does not count against the user's small quota of keys.
+            keyring.join_new_session_keyring()
+        if not spec["allow_setuid"]:
+            libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+        if separate:
+            landlock.enter_new_domain()
+        with credentials.assume(real_ids=True):
+            return create_process()
+
+    # Those three changes cannot be undone, but they apply only to the thread that makes them.
+    needs_thread = credentials.switches_user or separate or not spec["allow_setuid"]
+    with _umask(spec["umask"]), _core_limit(spec):
+        pid = _call_in_new_thread(create) if needs_thread else create()
+    try:
+        tree.add(pid)
+        oom.set_score(pid, oom.JOB_SCORE)
+        if spec["nice"] is not None:
+            os.setpriority(os.PRIO_PROCESS, pid, spec["nice"])
+    except OSError as error:
+        os.kill(pid, signal.SIGKILL)
+        raise SetupError(f"its limits or `nice` could not be set: {error.strerror}") from None
+    return pid
+
+
+def _needs_landlock(spec: RunSpec) -> bool:
+    if spec["user"] is None or spec["user"] != spec["shared_user"] or not landlock.is_available():
+        return False
+    # bubblewrap has to mount, and its user namespace hides other processes' memory just as well.
+    return not (spec["sandbox"] and landlock.forbids_mounts())
+
+
+def _call_in_new_thread(function: Callable[[], int]) -> int:
+    """Uses `_thread`, since importing `threading` would make every supervisor larger."""
+    results: list[int | BaseException] = []
+    finished = _thread.allocate_lock()
+    finished.acquire()
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            results.append(error)
+        finished.release()
+
+    try:
+        _thread.start_new_thread(call, ())
+    except RuntimeError:
+        raise SetupError("no process could be started: a limit on tasks is reached") from None
+    finished.acquire()
+    if isinstance(results[0], BaseException):
+        raise results[0]
+    return results[0]
+
+
+@contextlib.contextmanager
+def _umask(mask: int) -> Iterator[None]:
+    previous = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(previous)
+
+
+@contextlib.contextmanager
+def _core_limit(spec: RunSpec) -> Iterator[None]:
+    """Keep a crash from recording the variables that the history leaves out."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
+    if hard == 0 or not _has_private_variables(spec):
+        yield
+        return
+    resource.setrlimit(resource.RLIMIT_CORE, (_NO_CRASH_HANDLER_BYTES, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_CORE, (soft, hard))
+
+
+def _has_private_variables(spec: RunSpec) -> bool:
+    return (
+        bool(spec["secrets"])
+        or any(not name.startswith("NGN_") for name in spec["env"])
+        or any(required or os.path.isfile(path) for path, required in spec["env_files"])
+    )

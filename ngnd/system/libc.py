@@ -1,0 +1,28 @@
+"""System calls that Python's standard library lacks. Each raises OSError if it fails."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _syscall = _libc.prctl, _libc.syscall
+_prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong)
+
+
+def prctl(option: int, value: int | bytes) -> None:
+    _checked(_prctl(option, value, 0, 0, 0))
+
+
+def syscall(number: int, *arguments: int | bytes | None) -> int:
+    """Bytes are passed as a pointer to them, and None as a null pointer."""
+    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    return _checked(_syscall(ctypes.c_long(number), *words))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
