@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from ngnd.core.timers import Timer, TimerQueue
 from ngnd.notify.errors import (
-    ContentRefusedError,
     DeclinedError,
     DeliveryError,
     PartialDeliveryError,
@@ -37,6 +36,7 @@ MAX_QUEUED_PINGS = 4  # for one task, since a newer ping supersedes an older one
 _MAX_IN_FLIGHT_PER_SERVER = 8
 _FIRST_RETRY_DELAY_MS = 1000
 _MAX_RETRY_DELAY_MS = 300_000
+_MAX_RETRY_AFTER_MS = 3_600_000  # the longest wait that a server can ask for
 _MAX_DOUBLINGS = 9  # enough to reach the longest delay
 
 
@@ -61,6 +61,7 @@ class DeliveryQueue:
     timer: Timer | None = None  # for the next attempt
     busy: bool = False  # its first message is in flight, or waits for its server
     failures: int = 0  # in a row
+    not_before: int = 0  # the end of the wait that its server has asked for
     error: str | None = None
     dropped: int = 0  # because the queue was full
 
@@ -83,7 +84,6 @@ class Dispatcher:
         self._call_soon = call_soon
         self._queues: dict[str, DeliveryQueue] = {}
         self._failing: dict[str, DeliveryQueue] = {}
-        self._refused_content: dict[str, tuple[int, str]] = {}  # by queue: a count, the last error
         self._timers = TimerQueue()
         self._in_flight: Counter[str] = Counter()  # by server
         self._waiting_for_server: dict[str, deque[DeliveryQueue]] = {}
@@ -103,10 +103,10 @@ class Dispatcher:
 
     def retry_all_now(self) -> None:
         """For when the settings have changed."""
-        self._refused_content.clear()
         for queue in list(self._queues.values()):
             if not queue.is_ping:
                 self.forget_if_empty(queue.name)
+            queue.not_before = 0
             self._schedule(queue, 0)
 
     def forget_if_empty(self, name: str) -> None:
@@ -144,10 +144,6 @@ class Dispatcher:
             errors.append(
                 f"alerts to {queue.name} are not getting through: {queue.error} ({counts})"
             )
-        for name, (count, error) in self._refused_content.items():
-            errors.append(
-                f"alerts to {name} were refused for their content: {error} ({count} dropped)"
-            )
         if ping_queues:
             first, *others = ping_queues
             tasks = first.name.removeprefix(PING_PREFIX)
@@ -180,7 +176,7 @@ class Dispatcher:
             return
         if queue.timer:
             queue.timer.cancel()
-        due = self._outbox.now() + delay_ms
+        due = max(self._outbox.now() + delay_ms, queue.not_before)
         queue.timer = self._timers.add(due, partial(self._start_delivery, queue))
 
     def _start_delivery(self, queue: DeliveryQueue) -> None:
@@ -230,13 +226,7 @@ class Dispatcher:
         queue.busy = False
         if self._queues.get(queue.name) is not queue:  # discarded while its message was in flight
             return
-        if isinstance(error, ContentRefusedError):
-            # Counted apart, so that the next message's success does not clear the health error.
-            log.error("dropping an alert that %s refuses: %s", queue.name, error)
-            count, _ = self._refused_content.get(queue.name, (0, ""))
-            self._refused_content[queue.name] = count + 1, str(error)
-            error = None
-        elif isinstance(error, PartialDeliveryError):
+        if isinstance(error, PartialDeliveryError):
             self._enqueue_per_recipient(queue.messages[0], error.retry_for)
             if not error.any_permanent:
                 error = None
@@ -254,6 +244,7 @@ class Dispatcher:
             queue.messages = deque(sorted(queue.messages, key=lambda message: message.task == task))
         delay_ms = _FIRST_RETRY_DELAY_MS << min(queue.failures, _MAX_DOUBLINGS)
         queue.failures += 1
+        queue.not_before = self._outbox.now() + min(error.retry_after_ms, _MAX_RETRY_AFTER_MS)
         self._schedule(queue, min(delay_ms, _MAX_RETRY_DELAY_MS))
 
     def _enqueue_per_recipient(self, message: QueuedMessage, recipients: Collection[str]) -> None:
@@ -270,7 +261,7 @@ class Dispatcher:
             queue.error = str(error)
             self._failing[queue.name] = queue
         else:
-            if queue.error and queue.name not in self._refused_content:
+            if queue.error:
                 log.warning("delivered to %s again", queue.name)
             queue.error = None
             self._failing.pop(queue.name, None)

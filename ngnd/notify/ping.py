@@ -29,9 +29,9 @@ class Ping(NamedTuple):
         path = f"{parts.path.rstrip('/')}/{self.signal}" if self.signal else parts.path
         query = f"{parts.query}&rid={self.fire_uuid}" if parts.query else f"rid={self.fire_uuid}"
         url = parts._replace(path=path, query=query).geturl()
-        status = http.post(url, self.body, http.TEXT_HEADERS, _TIMEOUT_MS)
+        status, _, retry_after_ms = http.post(url, self.body, http.TEXT_HEADERS, _TIMEOUT_MS)
         if status >= 500 or status in (408, 429):
-            raise DeliveryError(f"the server answered {status}")
+            raise DeliveryError(f"the server answered {status}", retry_after_ms=retry_after_ms)
         if status >= 300 and self.signal != "start":  # some monitors have no /start
             raise PermanentDeliveryError(f"the server answered {status}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from http.client import HTTPResponse, IncompleteRead
 from itertools import islice
@@ -12,6 +13,9 @@ from ngnd.core.timing import Millis
 from ngnd.sources.rows import json_items, read_json
 from ngnd.sources.sqlite_query import MAX_BYTES, MAX_ROWS, TOO_LARGE
 from ngnd.system import web
+
+# In a Link header: rel=next, or a quoted list of relations that has it.
+_NEXT_PAGE_LINK = r"""(?i);\s*rel\s*=\s*(?:["'](?:[^"']*\s)?)?next(?![\w.-])"""
 
 
 class HttpSource:
@@ -48,6 +52,11 @@ def _read_body(response: HTTPResponse) -> bytes:
         raise InvalidError(f"the server answered with status {response.status}{moved}")
     if response.headers.get("Content-Encoding", "identity").lower() != "identity":
         raise InvalidError("the answer is compressed, though it was asked for plain")
+    if any(re.search(_NEXT_PAGE_LINK, link) for link in response.headers.get_all("Link", ())):
+        raise InvalidError(
+            'the answer is one page of several (it has a Link with rel="next"); '
+            "give a URL that lists every task"
+        )
     body = bytearray()
     while piece := response.read1(1 << 16):  # read() keeps no limit if a chunk's size is negative
         body += piece

@@ -53,7 +53,7 @@ class HttpRequest:
             raise RequestRefusedError("the URL must start with http:// or https://")
         self._method = method
         self._body = body
-        self._address = host.encode("idna").decode()  # where to connect: the server, or a proxy
+        self._address = _ascii_address(host)  # where to connect: the server, or a proxy
         self._uses_tls = parts.scheme == "https"
         self._target = quote(parts.path or "/", string.punctuation)
         if parts.query:
@@ -119,7 +119,7 @@ class HttpRequest:
         else:
             self._target = f"http://{self._address}{self._target}"
             self._uses_tls = scheme == "https"
-        self._address = unquote(location.partition("/")[0])
+        self._address = _ascii_address(unquote(location.partition("/")[0]))
 
     def _open(
         self, connection: client.HTTPConnection, on_socket: Callable[[int], None] | None
@@ -148,6 +148,14 @@ class _FinalResponse(client.HTTPResponse):
         return version, status, phrase
 
 
+def _ascii_address(address: str) -> str:
+    """`host` or `host:port`, with an international name in the form that DNS has."""
+    if address.isascii():
+        return address
+    host, colon, port = address.partition(":")
+    return host.encode("idna").decode() + colon + port
+
+
 def _basic_authorization(login: str) -> str:
     """The header's value, for `user:password` as it is written in a URL."""
     user, _, password = login.partition(":")
@@ -164,9 +172,6 @@ def _find_proxy(scheme: str, host: str) -> str | None:
 
 @functools.cache
 def _tls_context(*, with_bundle: bool) -> SSLContext:
-    """From the folder of roots OpenSSL reads only the one that it needs; from the bundle, all."""
-    import ssl
+    from ngnd.system.tls import client_context
 
-    if with_bundle:
-        return ssl.create_default_context()
-    return ssl.create_default_context(capath=ssl.get_default_verify_paths().capath)
+    return client_context(with_bundle=with_bundle)

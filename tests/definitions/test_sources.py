@@ -348,6 +348,26 @@ def test_a_badly_framed_http_answer_is_refused(server, monkeypatch, header, body
         http.HttpSource(server.url).read()
 
 
+@pytest.mark.parametrize(
+    ("link", "is_paged"),
+    [
+        ('</a?page=2>; rel="next"', True),
+        ("</a?page=9>; rel=last, </a?page=2>;REL=Next", True),
+        ('</s>; rel=help\r\nLink: </a?page=2>; rel="last next"', True),
+        ('</next>; rel="self"', False),
+        ('</a>; rel="next-of-kin"', False),
+    ],
+)
+def test_one_page_of_an_http_answer_is_not_taken_for_all(server, link, is_paged):
+    server.status = f"200 OK\r\nLink: {link}\r\nX:"
+    server.put(row("a"))
+    if is_paged:
+        with pytest.raises(InvalidError, match="one page of several"):
+            http.HttpSource(server.url).read()
+    else:
+        assert http.HttpSource(server.url).read() == [row("a")]
+
+
 def test_an_interim_http_answer_is_ignored(server):
     server.status = "103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.0 200"
     server.put(row("a"))

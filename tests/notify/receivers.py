@@ -37,6 +37,7 @@ class Web:
         self.calls = []  # those that were accepted
         self.tries = 0
         self.answer = lambda call: 200
+        self.error_headers, self.error_body = {}, ""  # for any other status than 200
 
     @property
     def alerts(self):
@@ -58,7 +59,11 @@ class Web:
                     web.calls.append(call)
                 self.send_response(status)
                 self.send_header("Location", "/elsewhere")
+                for name, value in web.error_headers.items() if status != 200 else ():
+                    self.send_header(name, value)
                 self.end_headers()
+                if status != 200:
+                    self.wfile.write(web.error_body.encode())
 
             def log_message(self, *args):
                 pass
@@ -86,6 +91,7 @@ class Mailbox:
         self.url = f"smtp://127.0.0.1:{self.port}"
         self.messages, self.recipients = [], []
         self.greylist = set()
+        self.refusal = None  # the reply to every message, if it takes none
 
     @property
     def events(self):
@@ -100,6 +106,8 @@ class Mailbox:
         return "250 OK"
 
     async def handle_DATA(self, server, session, envelope):
+        if self.refusal:
+            return self.refusal
         self.recipients.append(envelope.rcpt_tos)
         self.messages.append(email.message_from_bytes(envelope.content, policy=email.policy.SMTP))
         return "250 OK"

@@ -102,6 +102,8 @@ def test_notify_test(project, web, mailbox):
         1,
         "ngn: cannot deliver to chat: cannot connect: Connection refused\n",
     )
+    mailbox.refusal = "550 over quota"
+    assert "(550): over quota" in project.ngn("notify-test", "mail").stderr
     assert "use chat, mail" in project.ngn("notify-test", "chta").stderr
 
 

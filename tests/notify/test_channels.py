@@ -5,15 +5,18 @@ import contextlib
 import email
 import json
 import os
+import shutil
 import socket
 import ssl
 import subprocess
 import threading
 import time
 from dataclasses import replace
+from email.utils import formatdate
 
 import psutil
 import pytest
+import yaml
 from aiosmtpd.smtp import AuthResult
 
 from ngnd.core.problem import InvalidError
@@ -23,6 +26,7 @@ from ngnd.notify.channels.base import DeliveryContext
 from ngnd.notify.channels.mail import MailChannel
 from ngnd.notify.errors import DeliveryError, PermanentDeliveryError
 from tests.support import need, wait_for
+from tests.support.images import CHECKOUT
 
 ALERTS = AlertFactory("web-1", "/srv/my project")
 
@@ -172,6 +176,84 @@ def test_webhook_formats(web):
     assert "@everyone\n\nSee more" in web.calls[3].body
 
 
+@pytest.mark.parametrize(
+    "output", ["[a](http://b) <at>all</at>", "é\n" * 9000, '"\U0001f600' * 9000]
+)
+def test_teams_gets_a_card_in_which_text_stays_text(web, output):
+    send(alert(output=output), webhook=web.up().url, format="teams")
+    assert len(web.calls[0].body.encode()) < 28_000
+    [message] = web.alerts
+    [attachment] = message["attachments"]
+    assert message["type"] == "message"
+    assert attachment["contentType"] == "application/vnd.microsoft.card.adaptive"
+    assert attachment["content"]["type"] == "AdaptiveCard"
+    runs = [run for block in attachment["content"]["body"] for run in block["inlines"]]
+    assert {run["type"] for run in runs} == {"TextRun"}
+    lines = [run["text"] for run in runs]
+    assert lines[:2] == ["[ngn] web-1: backup failed", "Task: backup"]
+    assert lines[-2].endswith(output.split("\n")[0][-100:])
+    assert lines[-1].startswith("See more: ")
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [
+        ("discordapp.com", "discord"),
+        ("Canary.Discord.com.:443", "discord"),
+        ("notdiscord.com", "json"),
+        ("discord.com.example", "json"),
+    ],
+)
+def test_the_host_chooses_the_default_format(host, expected):
+    assert parse_channel("c", {"webhook": f"https://{host}/api/webhooks/1/x"}).format == expected
+
+
+def test_an_international_host_keeps_its_port(web, monkeypatch):
+    """No name is looked up: each connection goes to the test's own server."""
+    asked, connect = [], socket.create_connection
+
+    def connect_to_web(address, *options):
+        asked.append(address)
+        return connect(("127.0.0.1", web.port), *options)
+
+    web.up()
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(socket, "create_connection", connect_to_web)
+    send(webhook="http://пример.испытание:8443/hook")
+    assert asked == [("xn--e1afmkfd.xn--80akhbyknj4f", 8443)]
+    assert web.calls[0].headers["Host"] == "xn--e1afmkfd.xn--80akhbyknj4f:8443"
+
+
+def test_a_servers_words_are_shown_without_secrets_or_the_jobs_output(web):
+    web.up().answer = lambda call: 404
+    web.error_body = '\x1b[2JCannot POST "\\/hooks\\/hunter2"\nwith tk_swordfish: disk full'
+    channel = parse_channel(
+        "c", {"webhook": f"{web.url}/hooks/hunter2", "headers": {"Key": "tk_swordfish"}}
+    )
+    with pytest.raises(DeliveryError) as for_anyone:
+        channel.deliver(alert(), DeliveryContext(is_service=True))
+    assert str(for_anyone.value) == "the server answered 404"
+    with pytest.raises(DeliveryError) as in_a_trial:
+        channel.deliver(alert(), DeliveryContext(is_service=True, show_output=True))
+    assert str(in_a_trial.value).endswith(
+        '404: [2JCannot POST "\\/hooks\\/***" with ***: disk full'
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "least_s", "most_s"),
+    [("60", 60, 60), ("1.5", 1.5, 1.5), (None, 500, 600)]
+    + [(odd, 0, 0) for odd in ("soon", "-5", "nan", "inf", "")],
+)
+def test_retry_after_is_seconds_or_a_date(web, header, least_s, most_s):
+    web.up().answer = lambda call: 503
+    date = formatdate(time.time() + 600, usegmt=True)
+    web.error_headers = {"Retry-After": date if header is None else header}
+    with pytest.raises(DeliveryError) as caught:
+        send(webhook=web.url)
+    assert least_s <= caught.value.retry_after_ms / 1000 <= most_s
+
+
 def test_webhook_login_and_headers(web):
     send(webhook=web.up().url.replace("//", "//me:p%40ss@") + "/é?a=%20", headers={"Tags": "x"})
     (call,) = web.calls
@@ -241,9 +323,11 @@ def test_the_service_does_not_run_a_command_as_root(monkeypatch):
         send(command="true", user="no-such-user")
 
 
-def test_a_command_that_hangs_is_killed_with_its_children(tmp_path):
+@pytest.mark.parametrize("start", ["sh -c %s &", "setsid sh -c %s &", "setsid -f env -i sh -c %s;"])
+def test_a_command_that_hangs_is_killed_with_its_children(tmp_path, start):
+    child = start % f"'echo $$ > {tmp_path}/pid; exec sleep 60'"
     with pytest.raises(DeliveryError, match="timed out"):
-        send(command=f"sleep 600 & echo $! > {tmp_path}/pid; wait", timeout="2s")
+        send(command=f"{child} sleep 60", timeout="2s")
     pid = int((tmp_path / "pid").read_text())
 
     def gone():
@@ -252,4 +336,22 @@ def test_a_command_that_hangs_is_killed_with_its_children(tmp_path):
         except psutil.NoSuchProcess:
             return True
 
-    wait_for(gone, "the child to end")
+    wait_for(gone, "the child to end", seconds=20)
+
+
+def test_the_manuals_apprise_recipe(web, tmp_path):
+    need(shutil.which("apprise"), "apprise is not installed")
+    manual = (CHECKOUT / "man/ngn-alerts.7.md").read_text()
+    [recipe] = [block for block in manual.split("```") if "command: apprise" in block]
+    urls = tmp_path / "apprise.conf"
+    urls.write_text(web.up().url.replace("http", "json") + "\n")
+    recipe = recipe.removeprefix("yaml").replace("/etc/ngn-apprise.conf", str(urls))
+    [options] = yaml.safe_load(recipe)["channels"].values()
+    del options["user"]
+    send(alert(output="grüße"), **options)
+    [got] = web.alerts
+    assert got["title"] == "[ngn] web-1: backup failed"
+    assert "Output:\ngrüße" in got["message"]
+    web.answer = lambda call: 500
+    with pytest.raises(DeliveryError, match="ended with status 1"):
+        send(**options)

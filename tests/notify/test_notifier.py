@@ -408,18 +408,56 @@ def test_a_coordinator_that_is_down_alerts_once(scheduler, web):
     assert scheduler.delivered_events() == ["coordinator", "recovery"]
 
 
-def test_refused_content_is_cut_down_and_at_last_dropped(scheduler, web):
+def test_refused_content_is_cut_down_and_a_refused_summary_is_kept(scheduler, web):
     web.up().answer = lambda call: (
         400 if "poison" in call.body or "bad failed" in call.body else 200
     )
+    web.error_body = "no such channel id"
     for key in ("job", "bad"):
         scheduler.define(key)
         scheduler.end("failure", key, output="poison", detail="poison")
         scheduler.end("success", key)
-    assert scheduler.delivered_events() == ["failure", "recovery", "recovery"]
-    assert scheduler.notifier.health_errors() == [
-        "alerts to ops were refused for their content: the server answered 400 (1 dropped)"
-    ]
+    assert scheduler.delivered_events() == ["failure", "recovery"]
+    health_error = (
+        "alerts to ops are not getting through: "
+        "the server answered 400: no such channel id (2 waiting)"
+    )
+    wait_for(lambda: scheduler.notifier.health_errors() == [health_error], "the health error")
+    web.answer = lambda call: 200
+    scheduler.restart()
+    assert scheduler.delivered_events() == ["failure", "recovery"] * 2
+    assert web.alerts[3]["output"] == "poison"
+
+
+def test_mail_that_is_refused_for_a_quota_is_kept(scheduler, mailbox):
+    mailbox.refusal = "550 5.4.5 Daily sending quota exceeded"
+    channel = parse_channel("ops", {"mail": "a@x", "smtp": mailbox.up().url})
+    scheduler.settings = replace(scheduler.settings, channels={"ops": channel})
+    scheduler.restart()
+    scheduler.define()
+    scheduler.end("failure", output="the cause")
+    health_error = "(550): 5.4.5 Daily sending quota exceeded (1 waiting)"
+    wait_for(lambda: health_error in str(scheduler.notifier.health_errors()), "the health error")
+    scheduler.restart(lambda: setattr(mailbox, "refusal", None))
+    wait_for(lambda: mailbox.events == ["failure"], "the mail")
+    assert "the cause" in mailbox.messages[0].get_content()
+
+
+@pytest.mark.parametrize("what", ["alert", "ping"])
+def test_a_server_that_asks_for_a_wait_gets_it(scheduler, web, monkeypatch, what):
+    clocks = FakeOutboxClocks(monkeypatch)
+    web.up().answer = lambda call: 429 if web.tries == 1 else 200
+    web.error_headers = {"Retry-After": "60"}
+    scheduler.define(**{"to": (), "ping": web.url} if what == "ping" else {})
+    scheduler.end("failure")
+    wait_for(scheduler.notifier.health_errors, "the refusal")
+    clocks.move(up=30_000)
+    scheduler.end("success")  # a new message must not cut the wait short
+    time.sleep(0.3)
+    assert web.tries == 1
+    clocks.move(up=30_000)
+    scheduler.notifier.problems_changed([])  # wakes the thread
+    wait_for(lambda: len(web.calls) == 2, "both messages")
 
 
 def test_a_greylisted_recipient_is_tried_again_alone(scheduler, mailbox):

@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, urlsplit
 from ngnd.core.problem import InvalidError
 from ngnd.core.units import parse_duration
 from ngnd.notify.alert import Alert
-from ngnd.notify.errors import ContentRefusedError
+from ngnd.notify.errors import ContentRefusedError, DeliveryError
 
 DEFAULT_TIMEOUT_MS = 30_000
 _MAX_TIMEOUT_MS = 3_600_000
@@ -69,7 +69,7 @@ class DeliveryContext(NamedTuple):
     """The circumstances of one delivery."""
 
     is_service: bool  # sent for the system service, not for a project
-    show_output: bool = False  # a program's output goes to our standard error
+    show_output: bool = False  # the caller sees a program's output, and a server's every reply
     only_recipient: str = ""  # set when the channel's other recipients have the alert already
 
 
@@ -103,12 +103,16 @@ class Channel(ABC):
         """Send the alert. If its content is refused, leave out the output, then the details."""
         without_output = alert._replace(output="[the channel refused this]" if alert.output else "")
         summary_only = alert._replace(details="", output="")
-        for version in dict.fromkeys([alert, without_output]):
-            if version != summary_only:
-                with contextlib.suppress(ContentRefusedError):
-                    self.send(version, context)
-                    return
-        self.send(summary_only, context)
+        for version in dict.fromkeys([alert, without_output, summary_only]):
+            try:
+                self.send(version, context)
+                return
+            except DeliveryError as error:
+                # Anyone may read a health error, and a reply can quote what the job wrote.
+                if version == summary_only or context.show_output:
+                    error.show_reply()
+                if version == summary_only or not isinstance(error, ContentRefusedError):
+                    raise
 
     def has_recipient(self, recipient: str) -> bool:
         """For a kind that raises PartialDeliveryError: whether it still sends to `recipient`."""

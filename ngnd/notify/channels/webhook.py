@@ -2,58 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
+from urllib.parse import unquote, urlsplit
 
 from ngnd.core.problem import InvalidError
 from ngnd.notify.alert import Alert
 from ngnd.notify.channels.base import DEFAULT_TIMEOUT_MS, Channel, ChannelOptions, DeliveryContext
+from ngnd.notify.channels.webhook_formats import FORMATS, default_format
 from ngnd.notify.errors import ContentRefusedError, DeclinedError
 from ngnd.notify.transports import http
 
-_MAX_JSON_TEXT_BYTES = 16_000
-_MAX_SLACK_BYTES = 3500
-_MAX_DISCORD_BYTES = 1900
-_MAX_TEXT_BYTES = 4000  # ntfy turns a longer message into a file
-_SLACK_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _CONTENT_REFUSED_STATUSES = (400, 413, 422)
-
-
-def _code_block(text: str) -> str:
-    """In a code block that it cannot close, a job's output is neither markup nor a mention."""
-    return "```\n" + text.replace("```", "'''") + "```"
-
-
-def _json_body(alert: Alert) -> str:
-    text = alert.text(_MAX_JSON_TEXT_BYTES)
-    return json.dumps({"text": text, "subject": alert.subject, **alert.to_json()})
-
-
-def _slack_body(alert: Alert) -> str:
-    text = alert.text(_MAX_SLACK_BYTES).translate(_SLACK_ESCAPES)
-    return json.dumps({"text": _code_block(text)})
-
-
-def _discord_body(alert: Alert) -> str:
-    content = _code_block(alert.text(_MAX_DISCORD_BYTES))
-    return json.dumps({"content": content, "allowed_mentions": {"parse": []}})
-
-
-def _text_body(alert: Alert) -> str:
-    return alert.text(_MAX_TEXT_BYTES)
-
-
-# For each value of `format`: the request's headers, and the function that makes its body.
-FORMATS: dict[str, tuple[Mapping[str, str], Callable[[Alert], str]]] = {
-    "json": (http.JSON_HEADERS, _json_body),
-    "slack": (http.JSON_HEADERS, _slack_body),
-    "discord": (http.JSON_HEADERS, _discord_body),
-    "text": (http.TEXT_HEADERS, _text_body),
-}
-_DEFAULT_FORMAT_BY_HOST = {"hooks.slack.com": "slack", "discord.com": "discord", "ntfy.sh": "text"}
+_MIN_SECRET_CHARS = 6  # a shorter part of a URL is taken for an ordinary word
 
 
 @dataclass(frozen=True)
@@ -72,7 +35,7 @@ class WebhookChannel(Channel):
     @classmethod
     def parse(cls, options: ChannelOptions) -> Self:
         host = options.url("webhook", ("https", "http")).hostname or ""
-        format_name = options.raw.get("format", _DEFAULT_FORMAT_BY_HOST.get(host, "json"))
+        format_name = options.raw.get("format", default_format(host))
         if not isinstance(format_name, str) or format_name not in FORMATS:
             raise InvalidError(f"format must be one of {', '.join(FORMATS)}")
         headers = _parse_headers(options.raw.get("headers", {}))
@@ -81,15 +44,28 @@ class WebhookChannel(Channel):
     def send(self, alert: Alert, context: DeliveryContext) -> None:
         format_headers, make_body = FORMATS[self.format]
         headers = {**format_headers, **dict(self.headers)}
-        status = http.post(self.url, make_body(alert), headers, self.timeout_ms)
-        if 200 <= status < 300:
+        answer = http.post(self.url, make_body(alert), headers, self.timeout_ms)
+        if 200 <= answer.status < 300:
             return
-        message = f"the server answered {status}"
-        if status in _CONTENT_REFUSED_STATUSES:
-            raise ContentRefusedError(message)
-        if 300 <= status < 400:
-            message += "; redirects are not followed, so give the final URL"
-        raise DeclinedError(message)
+        message = f"the server answered {answer.status}"
+        if 300 <= answer.status < 400:
+            raise DeclinedError(f"{message}; redirects are not followed, so give the final URL")
+        may_be_content = answer.status in _CONTENT_REFUSED_STATUSES
+        error_class = ContentRefusedError if may_be_content else DeclinedError
+        reply = self._without_secrets(answer.body)
+        raise error_class(message, reply=reply, retry_after_ms=answer.retry_after_ms)
+
+    def _without_secrets(self, reply: str) -> str:
+        """Servers quote the request, as in "Cannot POST /hooks/TOKEN", and may escape it."""
+        url = urlsplit(self.url)
+        login = url.netloc.rpartition("@")[0]
+        request = " ".join([login, url.path, url.query, *(value for _, value in self.headers)])
+        secrets = re.findall(rf"[\w-]{{{_MIN_SECRET_CHARS},}}", f"{request} {unquote(request)}")
+        if url.password:
+            secrets += [url.password, unquote(url.password)]
+        for secret in sorted(secrets, key=len, reverse=True):
+            reply = reply.replace(secret, "***")
+        return reply
 
     def has_secret(self) -> bool:
         return True  # whoever knows the URL can post to it

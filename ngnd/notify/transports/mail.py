@@ -6,13 +6,11 @@ import base64
 import contextlib
 import re
 import smtplib
-import ssl
 from collections.abc import Mapping, Sequence
 from email import policy
 from email.message import EmailMessage
 from email.utils import formatdate
 
-from ngnd.core.text import UNSAFE_CHARS
 from ngnd.notify.alert import Alert
 from ngnd.notify.errors import (
     ContentRefusedError,
@@ -20,13 +18,14 @@ from ngnd.notify.errors import (
     DeliveryError,
     PartialDeliveryError,
     PermanentDeliveryError,
+    reply_text,
 )
 from ngnd.notify.transports.smtp_server import SmtpServer
+from ngnd.system import tls
 from ngnd.system.reasons import reason
 
 _Refusals = Mapping[str, tuple[int, bytes]]  # by recipient: the server's code and text
 
-_MAX_REPLY_CHARS = 200
 _MAX_PASSWORD_CHARS = 4096
 _LOGIN_ACCEPTED = 235
 _MESSAGE_TOO_LARGE = 552
@@ -69,7 +68,7 @@ def send_by_smtp(
     try:
         with contextlib.closing(_connect(server, timeout_ms / 1000)) as client:
             if server.security == "starttls":
-                client.starttls(context=ssl.create_default_context())
+                client.starttls(context=tls.client_context())
             if server.user:
                 _log_in(client, server.user, _password(server))
             refused = client.send_message(message, sender, recipients)
@@ -101,7 +100,7 @@ def send_by_smtp(
 
 def _connect(server: SmtpServer, timeout_s: float) -> smtplib.SMTP:
     if server.security == "tls":
-        context = ssl.create_default_context()
+        context = tls.client_context()
         return smtplib.SMTP_SSL(server.host, server.port, timeout=timeout_s, context=context)
     return smtplib.SMTP(server.host, server.port, timeout=timeout_s)
 
@@ -137,14 +136,8 @@ def _delivery_error(error: smtplib.SMTPResponseException) -> DeliveryError:
     too_large = isinstance(error, smtplib.SMTPSenderRefused) and code == _MESSAGE_TOO_LARGE
     if too_large or isinstance(error, smtplib.SMTPDataError):
         error_class = ContentRefusedError if code >= 500 else DeclinedError
-        return error_class(f"the server refused the message ({code})")
-    return DeliveryError(f"the server answered {code} {_reply_text(error.smtp_error)}")
-
-
-def _reply_text(reply: bytes | str) -> str:
-    """A reply, fit to show. Not for a reply to the login or the message, which might quote them."""
-    text = reply if isinstance(reply, str) else reply.decode(errors="replace")
-    return re.sub(UNSAFE_CHARS, "", " ".join(text.split()))[:_MAX_REPLY_CHARS]
+        return error_class(f"the server refused the message ({code})", reply=error.smtp_error)
+    return DeliveryError(f"the server answered {code} {reply_text(error.smtp_error)}")
 
 
 def _temporarily_refused(refused: _Refusals) -> list[str]:
@@ -152,5 +145,5 @@ def _temporarily_refused(refused: _Refusals) -> list[str]:
 
 
 def _describe_refusals(refused: _Refusals) -> str:
-    parts = (f"{to} ({code} {_reply_text(reply)})" for to, (code, reply) in refused.items())
+    parts = (f"{to} ({code} {reply_text(reply)})" for to, (code, reply) in refused.items())
     return "the server refused " + ", ".join(parts)
