@@ -88,7 +88,6 @@ def hint_about_defaults(history: History, run: Row) -> None:
     if not version:
         return
     fields = field_values(version)
-    tail = "\n".join(row["value"] for row in history.log_tail(run["id"], 5))
     command = fields.get("command")
     piped = isinstance(command, str) and "|" in command and "shell" not in fields
     if piped and run["exit_code"] == _SIGPIPE_EXIT_CODE:
@@ -96,5 +95,3 @@ def hint_about_defaults(history: History, run: Row) -> None:
             "hint: a reader such as head left a pipe early, and any failure in a pipe fails the"
             " run; set `shell: /bin/sh` to count only the last command"
         )
-    elif '"no new privileges"' in tail and "allow_setuid" not in fields:
-        print_stderr("hint: sudo takes `allow_setuid: true`; or leave it out, and set `user`")

@@ -142,7 +142,7 @@ class Task:
     leftovers: Literal["kill", "wait"] = "kill"
     limits: Limits = Limits()
     sandbox: Sandbox | None = None
-    allow_setuid: bool = False
+    allow_setuid: bool = True
     overlap: Literal["skip", "allow", "queue", "replace"] = "skip"
     exclusive: tuple[str, ...] = ()
     lock_wait: Millis = 0

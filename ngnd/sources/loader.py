@@ -204,6 +204,7 @@ class Loader:
             )
         if task["user"] and (account := _look_up("user", self._find_user, task["user"])).uid != 0:
             self._confine_to_account(account, task, own_fields.get("limits", {}))
+        task.setdefault("allow_setuid", False)
 
     def _confine_to_account(
         self, account: User, task: TaskArguments, limits: Mapping[str, Any]

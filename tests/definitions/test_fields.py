@@ -92,6 +92,8 @@ GOOD = [
     ("sandbox: system", "sandbox", Sandbox(False)),
     ("sandbox: {writable: /a, network: yes}", "sandbox", Sandbox(True, ("/a",), (), True)),
     ("allow_setuid: true", "allow_setuid", True),
+    ("allow_setuid: false", "allow_setuid", False),
+    ("sandbox: system", "allow_setuid", False),
     ("overlap: queue", "overlap", "queue"),
     ("exclusive: db", "exclusive", ("db",)),
     ("exclusive: [a, b]\nlock_wait: 1m", "lock_wait", 60_000),

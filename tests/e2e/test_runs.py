@@ -101,10 +101,12 @@ def test_a_job_starts_with_no_capability_and_no_signal_ignored(box):
 def test_sudo_works_only_where_setuid_is_allowed(box):
     box.write("/etc/sudoers.d/ngn", "ngn ALL=(root) NOPASSWD: /usr/bin/whoami\n", mode=0o440)
     box.define("plain", command="sudo -n whoami")
-    box.define("allowed", command="sudo -n whoami", allow_setuid=True)
+    box.define("barred", command="sudo -n whoami", allow_setuid=False)
+    box.define("boxed", command="sudo -n whoami", sandbox="system")
 
-    assert box.trigger("plain")["status"] == "failure"
-    assert box.logs(box.trigger("allowed")) == ["root"]
+    assert box.trigger("barred")["status"] == "failure"
+    assert box.trigger("boxed")["status"] == "failure"
+    assert box.logs(box.trigger("plain")) == ["root"]
 
 
 def test_an_api_target_succeeds_fails_and_times_out(box):

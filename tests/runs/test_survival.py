@@ -139,10 +139,11 @@ def test_a_reused_supervisor_carries_nothing_over(project):
     probe = "echo $PPID; umask; pwd; echo ${KEY:-unset} hunter2; grep NoNewPrivs /proc/$$/status"
     manual = f"schedule: '@manual'\ncommand: {probe}\n"
     project.write("key", "hunter2")
-    project.write("tasks/first.yaml", manual + "umask: 077\ncwd: /usr\nsecrets: {KEY: key}")
+    barred = manual + "allow_setuid: false\n"
+    project.write("tasks/first.yaml", barred + "umask: 077\ncwd: /usr\nsecrets: {KEY: key}")
     project.write("tasks/python.py", "timing = '@manual'\ndef task(ctx): pass")
-    project.write("tasks/second.yaml", manual + "condition: 'true'")
-    project.write("tasks/setuid.yaml", manual + "allow_setuid: true")
+    project.write("tasks/second.yaml", barred + "condition: 'true'")
+    project.write("tasks/setuid.yaml", manual)
     project.start()
 
     def run_until_reused(key):
@@ -161,7 +162,7 @@ def test_a_reused_supervisor_carries_nothing_over(project):
     project.trigger("python")
     supervisor, output = run_until_reused("second")
     assert output == ["0022", str(project.root), "unset hunter2", "NoNewPrivs:\t1"]
-    assert project.logs(project.trigger("setuid")["id"])[-1] == "NoNewPrivs:\t0"
+    assert run_until_reused("setuid")[1][-1] == "NoNewPrivs:\t0"
     process = psutil.Process(int(supervisor))
     wait_for(lambda: process.num_fds() <= 14, "its descriptors to be closed", seconds=10)
     wait_for(lambda: not descendants_named(project, "ngn-supervisor"), "idle supervisors to go")

@@ -15,6 +15,7 @@ from ngnd.core.channels import MAILTO
 from ngnd.core.definitions.redaction import without_passwords
 from ngnd.core.importers.crontab import CrontabJob
 from ngnd.core.importers.crontab_tasks import also_run_by_cron
+from ngnd.core.locations import SERVICE_USER
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.executor.host import HostCapabilities, probe_host
@@ -22,6 +23,7 @@ from ngnd.notify.channels.mail import MailChannel
 from ngnd.sources.check import check
 from ngnd.sources.locate import locate
 from ngnd.sources.settings_file import load_settings
+from ngnd.system import landlock
 
 _MARKS = {"ok": ("✓", "green"), "limited": ("!", "yellow"), "fault": ("✗", "red")}
 _MAX_FINDINGS_SHOWN = 10  # of each name; JSON has them all
@@ -54,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
     findings = [
         *_check_enforcement(settings, host, tasks),
         _check_sandbox(host, needed=any(task.sandbox for task in tasks)),
+        *_check_separation(settings),
         *_check_settings_mode(settings),
         *_check_channels(settings, tasks),
         *_check_clock(),
@@ -134,6 +137,17 @@ def _check_sandbox(host: HostCapabilities, *, needed: bool) -> Finding:
         return Finding("sandbox", "ok", "bubblewrap works")
     fix = "allow unprivileged user namespaces (sysctl user.max_user_namespaces, or AppArmor)"
     return Finding("sandbox", state, f"bubblewrap fails: {trial.stdout.strip()}", fix)
+
+
+def _check_separation(settings: Settings) -> Iterator[Finding]:
+    if settings.locations.root is not None:
+        return
+    if landlock.is_available():
+        yield Finding("separation", "ok", f"jobs of {SERVICE_USER} cannot read each other's memory")
+        return
+    detail = f"no Landlock, so a task of {SERVICE_USER} with secrets is refused"
+    fix = "use Linux 5.19 or later with landlock in lsm=, and let a container make its system calls"
+    yield Finding("separation", "limited", detail, fix)
 
 
 def _check_tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Finding]:

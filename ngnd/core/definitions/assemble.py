@@ -65,6 +65,8 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
     for name in ("env", "secrets"):
         if name in task:
             task[name] = tuple(task[name].items())
+    if task.get("sandbox"):
+        task["allow_setuid"] = False
     if "limits" in task:
         task["limits"] = intern_value(Limits(**task["limits"]))
     if task.get("notify") is not None:

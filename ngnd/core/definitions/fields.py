@@ -73,7 +73,11 @@ FIELDS: Mapping[str, Field] = {
     ),
     "limits": Field(v.record(kinds.LIMIT_PARTS), "The most that a run may use", "output: 1M"),
     "sandbox": Field(kinds.SANDBOX, "What the job may see and change", "none"),
-    "allow_setuid": Field(v.FLAG, "Lets sudo, sendmail and the like gain privileges", "false"),
+    "allow_setuid": Field(
+        v.FLAG,
+        "Lets sudo, sendmail and the like gain privileges",
+        "true; false in a sandbox or from a confined source",
+    ),
     "overlap": Field(
         v.choice("skip", "allow", "queue", "replace"),
         "What a fire does while the last one is still running",
