@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import need, testbed
+from tests.support import SOAK, need, testbed
 from tests.support.images import CHECKOUT
 from tests.support.project import project  # noqa: F401
 from tests.support.service import Service
@@ -15,6 +15,10 @@ from tests.support.service import Service
 # Tests that share a host go to one worker, which boots it once.
 SUITES = [
     pytest.param(suite, marks=pytest.mark.xdist_group(suite)) for suite in ("bookworm", "trixie")
+]
+VM_SUITES = [
+    pytest.param(suite, marks=pytest.mark.xdist_group(f"vm-{suite}"))
+    for suite in (("bookworm", "trixie") if SOAK else ("bookworm",))
 ]
 
 
@@ -26,8 +30,6 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "vm" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("vm"))
         if "boot" in item.fixturenames:
             item.add_marker(pytest.mark.hosts)
 
@@ -69,9 +71,11 @@ def shared_box(boot, deb, suite):
     host.down()
 
 
-@pytest.fixture(scope="session")
-def shared_vm(boot, deb):
-    return boot(testbed.Vm, extra=[deb])
+@pytest.fixture(scope="session", params=VM_SUITES)
+def shared_vm(request, boot, deb):
+    host = boot(testbed.Vm, request.param, [deb, "systemd-coredump"])
+    yield host
+    host.down()
 
 
 @pytest.fixture
@@ -82,7 +86,10 @@ def box(shared_box):
 
 @pytest.fixture
 def vm(shared_vm):
-    """A newly reset service in a slow machine with a kernel and a clock of its own."""
+    """A newly reset service in a slow machine with a kernel and a clock of its own.
+
+    It runs Debian 12, and in a soak Debian 13 too.
+    """
     yield from _in_use(Service(shared_vm, timeout_s=400, poll_interval_s=1.5))
 
 

@@ -35,7 +35,7 @@ def held(box):
     ids=["restart", "kill", "kill-all", "reexec", "dbus", "dbus-socket", "journald", "zygote"],
 )
 def test_a_run_and_the_schedule_outlive(box, held, disruption):
-    box.sh(disruption.format(service="/system.slice/ngnd.service"))
+    box.sh(disruption.format(service="/ngnd.service"))
     later = assert_scheduling_goes_on(box)
     box.assert_ends_as_released(held)
 

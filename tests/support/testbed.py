@@ -32,12 +32,15 @@ from tests.support.images import CHECKOUT, HOME
 TOOLS = ("mmdebstrap", "systemd-nspawn", "nsenter", "qemu-system-x86_64", "mke2fs", "ssh")
 
 # nspawn wants a pure cgroup v2 tree and its own /run; both exist only in this mount namespace.
+# By default it filters out keyrings and Landlock, which a real host has.
 BOOT_BOX = """
 mount --make-rprivate /
 umount -l /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup
 mount -t tmpfs none /run
 mount -t overlay none -o lowerdir="$1",upperdir="$2/upper",workdir="$2/scratch" "$2/root"
 exec systemd-nspawn -q --register=no --keep-unit --private-network --console=read-only \
+    --system-call-filter='keyctl add_key landlock_create_ruleset landlock_add_rule' \
+    --system-call-filter=landlock_restrict_self \
     --link-journal=no --timezone=off -D "$2/root" --boot
 """
 

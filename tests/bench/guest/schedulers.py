@@ -136,7 +136,7 @@ class Ngnd(Scheduler):
         sh("systemctl stop ngnd")
 
     def processes(self):
-        return members("system.slice/ngnd.service", "ngn.slice")
+        return members("ngnd.service", "system.slice/ngnd.service", "ngn.slice")
 
     def commands(self, name):
         return {

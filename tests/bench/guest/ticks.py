@@ -78,7 +78,7 @@ def watch(scheduler, jobs, number, settings=None):
     period, idle = jobs[0].period, idle_cpu()
     with scheduler.running(jobs, settings):
         ticks = coming(period, number)
-        lasting = members("init.scope", "system.slice")
+        lasting = members("init.scope", "system.slice", "ngnd.service")
         sleep_until(ticks[0] - period + QUIET * period)
         before = cpu_ms(lasting)
         sleep_until(ticks[-1] + QUIET * period)
