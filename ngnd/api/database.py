@@ -25,10 +25,15 @@ def open_history(path: str) -> History | None:
     if not os.access(path, os.R_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
     db = open_readonly(path)
-    if schema.check_readable(db):
+    version = schema.check_readable(db)
+    if version == schema.VERSION:
         return History(db)
     db.close()
-    return None
+    if version == 0:
+        return None
+    from ngnd.api.older_history import open_older_history  # rarely needed, so not at start-up
+
+    return History(open_older_history(path))
 
 
 def empty_history() -> History:

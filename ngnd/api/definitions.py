@@ -6,13 +6,14 @@ This is how commands list tasks while no scheduler is keeping that table up to d
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
 from ngnd.api.history import History, Row
+from ngnd.core.faults import rejection_detail
 from ngnd.core.locations import SERVICE_DEFINITIONS_DB
-from ngnd.core.problem import SOURCE_KEY, Problem
+from ngnd.core.problem import SOURCE_KEY, Problem, ProblemIndex
 
 if TYPE_CHECKING:
     from ngnd.core.task import Task
@@ -30,11 +31,15 @@ _NEVER_RUN: Row = {
     "successes": 0,
     "failures": 0,
     "skips": 0,
+    "faults": None,
+    "fault_at": None,
 }
 
 
 def task_row(task: Task, now: int) -> Row:
     """The columns of `tasks` that come from the definition."""
+    from ngnd.core.policy import missed_after  # only needed once the definitions have been read
+
     calendar = task.timing.calendar if task.enabled else None
     return {
         "key": task.key,
@@ -47,6 +52,7 @@ def task_row(task: Task, now: int) -> Row:
         "file": task.origin.file,
         "line": task.origin.line,
         "next_at": calendar.first_after(now) if calendar else None,
+        "grace_ms": missed_after(task),
     }
 
 
@@ -86,6 +92,11 @@ def _first_fire(schedule: str, timezone: str, now: int) -> int | None:
     return calendar.first_after(now) if calendar else None
 
 
-def is_rejected_edit_of(problem: Problem, task: Row) -> bool:
-    """Whether this is a rejected edit to the task. A file that cannot be parsed gives no key."""
-    return problem.key == task["key"] or (problem.key is None and problem.file == task["file"])
+def offline_rejections(rows: Mapping[str, Row], problems: Sequence[Problem]) -> dict[str, str]:
+    """Those of `offline_task_rows` that are at their last good version, each with the reason."""
+    index = ProblemIndex(problems)
+    return {
+        key: rejection_detail(own)
+        for key, row in rows.items()
+        if "definition" not in row and (own := index.of_task(key, row["file"]))
+    }

@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar, cast
 
 from ngnd.api.messages import (
-    EmptyReply,
+    AckReply,
+    AckRequest,
     KillReply,
     KillRequest,
     MatchReply,
     MatchRequest,
+    PauseReply,
     PauseRequest,
     ResumeReply,
     ResumeRequest,
@@ -25,10 +27,10 @@ from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS, Pause, RunCause, RunRequest
 from ngnd.core.text import storable
 from ngnd.scheduler.scheduler import Scheduler
-from ngnd.scheduler.selection import task_matcher
+from ngnd.scheduler.selection import is_glob, select_keys, task_matcher
 from ngnd.system import clock
 
-MAX_PAUSE_REASON_CHARS = 500
+MAX_REASON_CHARS = 500
 
 RequestT = TypeVar("RequestT", bound=ControlRequest[Any])
 Handler = Callable[[RequestT, int], Awaitable[WireMessage]]  # takes the caller's uid too
@@ -48,6 +50,7 @@ class RequestDispatcher:
         self.register(KillRequest, self._kill)
         self.register(PauseRequest, self._pause)
         self.register(ResumeRequest, self._resume)
+        self.register(AckRequest, self._acknowledge)
         self.register(MatchRequest, self._match)
 
     def register(self, request_type: type[RequestT], handler: Handler[RequestT]) -> None:
@@ -78,7 +81,12 @@ class RequestDispatcher:
                 retry_ids = [each.id for each in scheduler.open_runs() if each.retry_of == first_id]
                 await scheduler.flush()
                 if not run.retried:
-                    yield RunFinishedReply(run_id=run.id, status=run.status)
+                    yield RunFinishedReply(
+                        run_id=run.id,
+                        status=run.status,
+                        started_at=run.started_at,
+                        retry_of=run.retry_of,
+                    )
                     return
                 for retry_id in retry_ids:
                     yield RunCreatedReply(run_id=retry_id)
@@ -99,30 +107,56 @@ class RequestDispatcher:
         )
         return KillReply(run_ids=run_ids)
 
-    async def _pause(self, request: PauseRequest, uid: int) -> EmptyReply:
-        now = clock.now()
-        if request.task != ALL_TASKS:
-            await self._scheduler.require_task(request.task)
-        until = None if request.duration_ms is None else min(now + request.duration_ms, NEVER)
-        reason = storable(request.reason[:MAX_PAUSE_REASON_CHARS])
-        await self._scheduler.pause(request.task, Pause(now, until, reason))
-        return EmptyReply()
+    async def _pause(self, request: PauseRequest, uid: int) -> PauseReply:
+        keys = [ALL_TASKS] if request.task == ALL_TASKS else await self._find_keys(request.task)
+        now, until = clock.now(), request.until
+        if until is None and request.duration_ms is not None:
+            until = now + request.duration_ms
+        pause = Pause(now, None if until is None else min(until, NEVER), _stored(request.reason))
+        await self._scheduler.pause(keys, pause)
+        return PauseReply(keys=keys)
 
     async def _resume(self, request: ResumeRequest, uid: int) -> ResumeReply:
         pauses = self._scheduler.pauses
-        if request.task != ALL_TASKS and request.task not in pauses:
-            await self._scheduler.require_task(request.task)
-            if ALL_TASKS in pauses:
-                raise RefusedError("all tasks are paused together; use `ngn resume --all`")
-        keys = [key for key in pauses if request.task in (key, ALL_TASKS)]
+        if request.task == ALL_TASKS:
+            keys = [ALL_TASKS] if ALL_TASKS in pauses else []
+        else:
+            # Among the pauses first, since a pause outlives its task's definition.
+            is_key = self._scheduler.task(request.task) is not None
+            keys = select_keys(request.task, pauses.keys() - {ALL_TASKS}, literally=is_key)
+            if not keys:
+                await self._find_keys(request.task)
+                if ALL_TASKS in pauses:
+                    raise RefusedError("all tasks are paused together; use `ngn resume --all`")
         await self._scheduler.resume(keys)
         return ResumeReply(keys=keys)
+
+    async def _acknowledge(self, request: AckRequest, uid: int) -> AckReply:
+        keys: set[str] = set()
+        for pattern in request.tasks:
+            keys.update(await self._find_keys(str(pattern)))
+        faults = await self._scheduler.acknowledge(sorted(keys), _stored(request.reason))
+        return AckReply(faults={key: [fault.kind for fault in faults[key]] for key in faults})
+
+    async def _find_keys(self, pattern: str) -> list[str]:
+        """The tasks that a key or a glob names. Raises RefusedError if there are none."""
+        scheduler = self._scheduler
+        if scheduler.task(pattern) or not is_glob(pattern):
+            return [(await scheduler.require_task(pattern)).key]
+        await scheduler.sync_sources()  # a task that was saved a moment ago may match
+        if keys := select_keys(pattern, scheduler.tasks()):
+            return keys
+        raise RefusedError(f"no task matches {pattern}; see: ngn list")
 
     async def _match(self, request: MatchRequest, uid: int) -> MatchReply:
         await self._scheduler.sync_sources()
         matches = task_matcher(request.pattern, self._project_root)
         tasks = self._scheduler.tasks()
         return MatchReply(keys=[key for key in sorted(tasks) if matches(tasks[key].task)])
+
+
+def _stored(reason: str) -> str:
+    return storable(reason[:MAX_REASON_CHARS])
 
 
 def _authorize(request: ControlRequest[Any], uid: int) -> None:

@@ -13,7 +13,6 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ngnd.core.health import TaskFacts
 from ngnd.core.problem import Problem
 from ngnd.system.identity import boot_id, process_identity
 
@@ -23,9 +22,6 @@ SqlParameters = Sequence[object] | Mapping[str, object]
 STATUSES = ("pending", "running", "success", "failure", "skipped")
 OPEN_STATUSES = ("pending", "running")
 MAX_ID = (1 << 63) - 1  # SQLite's largest integer
-
-# The tasks that may have a fault. core/health.py decides which of them do.
-POSSIBLY_FAILING = "defined AND failures_in_row > 0"
 
 _TIME_SAMPLE_ROWS = 2000  # more fires than are ever prepared ahead of an earlier one
 _LOG_PAGE_ROWS = 500
@@ -136,21 +132,10 @@ class History:
             candidates += self.runs(task=task, status=status, limit=1)
         return max(candidates, key=lambda row: row["id"], default=None)
 
-    def open_runs(self, now: int) -> list[Row]:
-        """Pending and running runs, oldest first. One that outlasted its next fire is `overdue`."""
-        # Each due fire has a row, whatever became of it, so no schedule needs to be worked out.
-        sql = """
-            SELECT *, status = 'running' AND EXISTS (
-                SELECT 1 FROM (
-                    SELECT scheduled_for, trigger FROM task_runs INDEXED BY runs_by_task
-                    WHERE task = run.task ORDER BY id DESC LIMIT 20
-                ) WHERE trigger = 'schedule'
-                    AND scheduled_for > run.started_at AND scheduled_for <= ?
-            ) AS overdue
-            FROM task_runs AS run INDEXED BY runs_by_status
-            WHERE status IN ('pending', 'running') ORDER BY id
-        """
-        return [run | {"overdue": bool(run["overdue"])} for run in self.stream(sql, [now])]
+    def open_runs(self) -> list[Row]:
+        """Pending and running runs, oldest first."""
+        return self.select("""SELECT * FROM task_runs INDEXED BY runs_by_status
+            WHERE status IN ('pending', 'running') ORDER BY id""")
 
     def running_counts(self) -> dict[str, int]:
         """The number of running runs, for each task that has any."""
@@ -220,12 +205,6 @@ class History:
         defined, disabled = self.db.execute(sql).fetchone()
         return defined, disabled
 
-    def possibly_failing(self) -> list[TaskFacts]:
-        """The tasks whose latest fire failed, the most recent failure first."""
-        sql = f"""SELECT key, enabled, failures_in_row FROM tasks WHERE {POSSIBLY_FAILING}
-            ORDER BY last_ended_at DESC"""
-        return [task_facts(task) for task in self.stream(sql)]
-
     def upcoming(self, now: int, limit: int) -> list[Row]:
         """The tasks that fire soonest, without those that will be paused then."""
         sql = """
@@ -267,11 +246,6 @@ class History:
         if row is not None:
             row["alive"] = _is_alive(row["pid"], row.pop("identity"))
         return row
-
-
-def task_facts(task: Row, *, paused: bool = False, running: bool = False) -> TaskFacts:
-    """A row of `tasks`, as core/health.py takes it."""
-    return TaskFacts(task["key"], bool(task["enabled"]), task["failures_in_row"], paused, running)
 
 
 def definition_fields(definition: str) -> list[Row]:

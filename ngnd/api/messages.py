@@ -65,6 +65,8 @@ class RunFinishedReply(WireMessage):
 
     run_id: int = wire_field("done", int)
     status: str = wire_field("status", str)
+    started_at: int | None = wire_field("started_at", int, default=None)
+    retry_of: int | None = wire_field("retry_of", int, default=None)
 
 
 class TriggerRequest(ControlRequest[RunCreatedReply]):
@@ -107,14 +109,21 @@ class KillRequest(ControlRequest[KillReply]):
     run_id: int | None = wire_field("run", int, default=None)
 
 
-class PauseRequest(ControlRequest[EmptyReply]):
-    """Skip the fires of a task, or of all tasks if `task` is `*`."""
+class PauseReply(WireMessage):
+    """The keys that were paused. A scheduler of release 0.1 does not say."""
+
+    keys: list[str] | None = wire_field("paused", list, default=None)
+
+
+class PauseRequest(ControlRequest[PauseReply]):
+    """Skip the fires of the tasks that a key or a glob names. A lone `*` is the pause of all."""
 
     OP = "pause"
-    REPLY = EmptyReply
+    REPLY = PauseReply
 
     task: str = wire_field("task", str)
     duration_ms: int | None = wire_field("duration", int, default=None)  # None: until resumed
+    until: int | None = wire_field("until", int, default=None)  # wins over `duration_ms`
     reason: str = wire_field("reason", str, default="")
 
 
@@ -125,12 +134,28 @@ class ResumeReply(WireMessage):
 
 
 class ResumeRequest(ControlRequest[ResumeReply]):
-    """End the pause of a task, or every pause if `task` is `*`."""
+    """End the pauses of the tasks that a key or a glob names. A lone `*` is the pause of all."""
 
     OP = "resume"
     REPLY = ResumeReply
 
     task: str = wire_field("task", str)
+
+
+class AckReply(WireMessage):
+    """The kinds of fault that were acknowledged, by task key."""
+
+    faults: dict[str, list[str]] = wire_field("acknowledged", dict)
+
+
+class AckRequest(ControlRequest[AckReply]):
+    """Clear the faults of the tasks that some keys or globs name, until new ones arise."""
+
+    OP = "ack"
+    REPLY = AckReply
+
+    tasks: list[str] = wire_field("tasks", list)
+    reason: str = wire_field("reason", str, default="")
 
 
 class MatchReply(WireMessage):

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ngnd.api.history import History
-from ngnd.core.health import assess_health
+from ngnd.api.task_states import TaskStates
+from ngnd.core.health import Health, assess_health
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -23,8 +24,15 @@ _TASK_GAUGES = {
 }
 _TOTAL_COLUMNS = {"success": "successes", "failure": "failures", "skipped": "skips"}
 
-# A name, its help, and its value: a number, numbers by task, or numbers by task and then status.
+# A name, its help, and its value: a number, or numbers by each of its labels in turn.
 MetricFamily = tuple[str, str, Any]
+
+# The label after `task`, for the metrics that have two.
+_SECOND_LABELS = {
+    "ngn_task_runs_total": "status",
+    "ngn_task_state": "state",
+    "ngn_task_fault": "fault",
+}
 
 
 def collect(
@@ -35,10 +43,15 @@ def collect(
         ("up", "1 if the scheduler is running.", int(up)),
         ("troubles", "Faults that ngn status lists under Trouble.", health_errors),
     ]
+    is_ok = up and not health_errors
     if history is not None:
         with history.snapshot():
-            families += _scheduler_metrics(history)
-            families += _task_metrics(history, now)
+            states = TaskStates(history, now)
+            health = assess_health(states.possibly_faulty, history.problems(), now)
+            is_ok = is_ok and health.ok
+            families += _scheduler_metrics(history, health)
+            families += _task_metrics(history, states, health)
+    families.append(("ok", "1 if ngn status finds no fault.", int(is_ok)))
     return [(f"ngn_{name}", help_text, value) for name, help_text, value in families]
 
 
@@ -50,19 +63,18 @@ def render(history: History | None, now: int, *, up: bool, health_errors: int) -
         lines.append(f"# HELP {name} {help_text}\n# TYPE {name} {kind}\n")
         if not isinstance(value, dict):
             lines.append(f"{name} {value}\n")
-        elif kind == "gauge":
+        elif name not in _SECOND_LABELS:
             lines += [f"{name}{{{label(key)}}} {number}\n" for key, number in value.items()]
         else:
             lines += [
-                f'{name}{{{label(key)},status="{status}"}} {count}\n'
-                for key, counts in value.items()
-                for status, count in counts.items()
+                f'{name}{{{label(key)},{_SECOND_LABELS[name]}="{word}"}} {number}\n'
+                for key, numbers in value.items()
+                for word, number in numbers.items()
             ]
     return "".join(lines)
 
 
-def _scheduler_metrics(history: History) -> Iterator[MetricFamily]:
-    health = assess_health(history.possibly_failing(), history.problems())
+def _scheduler_metrics(history: History, health: Health) -> Iterator[MetricFamily]:
     yield "definitions_rejected", "Definitions that cannot be loaded.", health.rejected_definitions
     yield "sources_failing", "Sources that cannot be read.", health.failing_sources
 
@@ -74,7 +86,7 @@ def _scheduler_metrics(history: History) -> Iterator[MetricFamily]:
     yield "start_delay_max_seconds", "The longest of those delays.", delays[-1]
 
 
-def _task_metrics(history: History, now: int) -> Iterator[MetricFamily]:
+def _task_metrics(history: History, states: TaskStates, health: Health) -> Iterator[MetricFamily]:
     expressions = [sql for sql, _ in _TASK_GAUGES.values()] + list(_TOTAL_COLUMNS.values())
     rows = history.task_values(["key", *(f"coalesce({sql}, 0)" for sql in expressions)])
     yield "tasks", "Tasks that are defined.", len(rows)
@@ -87,9 +99,16 @@ def _task_metrics(history: History, now: int) -> Iterator[MetricFamily]:
     running = history.running_counts()
     yield "task_running", "Runs under way.", {key: running.get(key, 0) for key in keys}
 
-    paused = {pause["task"] for pause in history.pauses(now)}
+    paused = {pause["task"] for pause in history.pauses(states.now)}
     all_paused = "*" in paused
     yield "task_paused", "1 while paused.", {key: int(all_paused or key in paused) for key in keys}
+
+    enabled = 1 + list(_TASK_GAUGES).index("enabled")
+    state_by_key = {row[0]: {states.state(row[0], row[enabled]): 1} for row in rows}
+    yield "task_state", "1 for the state that the task is in.", state_by_key
+    faults = {key: {fault.kind: 1 for fault in found} for key, found in health.faults.items()}
+    if faults:
+        yield "task_fault", "1 for each fault that nobody has acknowledged.", faults
 
     first_total = 1 + len(_TASK_GAUGES)
     totals = {row[0]: dict(zip(_TOTAL_COLUMNS, row[first_total:], strict=True)) for row in rows}

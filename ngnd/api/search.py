@@ -5,12 +5,15 @@ Each run or log row has its time as `at`, and as `cursor` the `before` that cont
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ngnd.api.history import MAX_ID, POSSIBLY_FAILING, History, Row, task_facts
-from ngnd.core.health import task_health
+from ngnd.api.history import MAX_ID, History, Row
+from ngnd.api.task_states import TaskStates
+from ngnd.core.faults import REJECTED
+from ngnd.core.health import FAULT_STATES, assess_health
 
 LOG_STATUSES = ("info", "warning", "error")
 LOG_STREAMS = ("stdout", "stderr", "log", "ngn")
@@ -22,7 +25,7 @@ RUN_SUMMARY_COLUMNS = """id, task, status, reason, substr(detail, 1, 300) AS det
 
 TASK_FILTERS = {
     "all": "defined",
-    "failing": POSSIBLY_FAILING,
+    **dict.fromkeys((*FAULT_STATES, "retrying"), "key IN (SELECT value FROM json_each(:keys))"),
     "running": "key IN (SELECT task FROM task_runs WHERE status = 'running')",
     "paused": """defined AND EXISTS (SELECT 1 FROM pauses
         WHERE task IN (key, '*') AND (until IS NULL OR until > :now))""",
@@ -79,15 +82,22 @@ def _is_spent(budget: SearchBudget, rows_read: int, start: float) -> bool:
     return rows_read >= budget.rows or time.monotonic() - start > budget.seconds
 
 
-def tasks(history: History, kind: str, after: str, now: int, text: str) -> Iterator[Row]:
+def tasks(history: History, states: TaskStates, kind: str, after: str, text: str) -> Iterator[Row]:
     """The tasks that pass one of TASK_FILTERS and contain `text`, by key."""
     contains = _contains("key || char(10) || description", text)
     sql = f"""SELECT * FROM tasks WHERE {TASK_FILTERS[kind]} AND key > :after AND {contains}
         ORDER BY key"""
-    rows = history.stream(sql, {"after": after, "now": now, "pattern": _any_case_glob(text)})
-    if kind == "failing":
-        return (task for task in rows if task_health(task_facts(task)) == "failing")
-    return rows
+    values = {"after": after, "now": states.now, "pattern": _any_case_glob(text)}
+    return history.stream(sql, values | {"keys": json.dumps(_keys_in(states, kind))})
+
+
+def _keys_in(states: TaskStates, kind: str) -> list[str]:
+    """The tasks that the overview counts under this word."""
+    if kind in (REJECTED, "retrying"):
+        return [key for key, state in states.unusual.items() if state == kind]
+    if kind not in FAULT_STATES:
+        return []
+    return list(assess_health(states.possibly_faulty, (), states.now).tasks_by_fault()[kind])
 
 
 def stored_keys(

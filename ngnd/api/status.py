@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from ngnd.api.client import ControlClient, DaemonDownError
 from ngnd.api.history import History, Row
 from ngnd.api.messages import StatusRequest
+from ngnd.api.task_states import TaskStates
+from ngnd.core.faults import FAILING, OVERDUE, describe_fault
 from ngnd.core.health import Health, assess_health
 from ngnd.core.locations import Locations
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
@@ -91,26 +94,33 @@ class StatusReport:
         self._history = history
         self.scheduler = scheduler
         self.task_count, self.disabled_count = history.task_counts() if history else (0, 0)
-        self.problems: list[Problem] = history.problems() if history else []
+        self.states = TaskStates(history, now)
         self.pauses = history.pauses(now) if history else []
-        open_runs = history.open_runs(now) if history else []
-        self.running = [run for run in open_runs if run["status"] == "running"]
-        self.pending = [run for run in open_runs if run["status"] == "pending"]
-        self.overdue = [run for run in self.running if run["overdue"]]
         self.health: Health = assess_health(
-            history.possibly_failing() if history else [],
-            self.problems,
-            overdue_runs=len(self.overdue),
+            self.states.possibly_faulty,
+            history.problems() if history else [],
+            now,
             errors=[*scheduler.health_errors, *more_errors],
             scheduler_fault=scheduler.fault,
         )
+        self.problems: list[Problem] = self.health.problems
+        self.faults = self.health.tasks_by_fault()
+        overdue_tasks = self.faults.get(OVERDUE, {})
+        open_runs = history.open_runs() if history else []
+        for run in open_runs:
+            fault = overdue_tasks.get(run["task"])
+            run["overdue"] = fault is not None and run["id"] <= (fault.run_id or 0)
+        self.running = [run for run in open_runs if run["status"] == "running"]
+        self.pending = [run for run in open_runs if run["status"] == "pending"]
+        self.overdue = [run for run in open_runs if run["overdue"]]
+        self.retrying_count = len({run["task"] for run in open_runs if run["attempt"] > 1})
 
-    def failing_tasks(self, limit: int | None = None) -> list[Row]:
-        """The rows of the failing tasks, the most recent failure first."""
+    def tasks_with(self, kind: str, limit: int | None = None) -> list[Row]:
+        """The rows of the tasks that are listed under a kind of fault, the latest to run first."""
         if self._history is None:
             return []
-        rows = map(self._history.task, self.health.failing_tasks[:limit])
-        return [row for row in rows if row]
+        rows = map(self._history.task, itertools.islice(self.faults.get(kind, ()), limit))
+        return [self.states.annotate(row) for row in rows if row]
 
     def causes(self, failing_tasks: Sequence[Row]) -> Iterator[str]:
         """A sentence for each fault."""
@@ -125,6 +135,10 @@ class StatusReport:
             yield f"the latest fire of {task['key']} failed ({where})"
         for run in self.overdue:
             yield f"run {run['id']} of {run['task']} has outlasted its next fire"
+        for kind, faults in self.faults.items():
+            if kind not in (FAILING, OVERDUE):
+                for key, fault in faults.items():
+                    yield f"{key} is {kind}: {describe_fault(fault, self.states.now)}"
 
 
 def failed_on_this_host(task: Row) -> bool:

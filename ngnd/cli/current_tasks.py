@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ngnd.api.definitions import is_rejected_edit_of, offline_task_rows
+from ngnd.api.definitions import offline_rejections, offline_task_rows
 from ngnd.api.history import Row
+from ngnd.api.task_states import OfflineEdits, TaskStates, is_rejected
 from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import print_stderr
 from ngnd.core.locations import Locations
-from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError, refuse_if_rejected
+from ngnd.core.problem import SOURCE_KEY, Problem, ProblemIndex, RefusedError, refuse_if_rejected
 
 if TYPE_CHECKING:
     from ngnd.core.task import Task
@@ -30,6 +32,17 @@ class CurrentTasks:
         else:
             tasks, self.problems = read_definitions(context.locations)
             self._offline_rows = offline_task_rows(history, tasks, self.problems, context.now)
+
+    @cached_property
+    def states(self) -> TaskStates:
+        context = self._context
+        if self.from_scheduler:
+            return TaskStates(context.history, context.now)
+        rejections = offline_rejections(self._offline_rows, self.problems)
+        edits = OfflineEdits(
+            {key: row["enabled"] for key, row in self._offline_rows.items()}, rejections
+        )
+        return TaskStates(context.history_or_none(), context.now, edits)
 
     def all(self) -> list[Row]:
         """Every task, by key."""
@@ -77,10 +90,19 @@ def _is_on_demand(context: CommandContext) -> bool:
     return status is not None and status.schedule is False
 
 
-def warn_if_edit_rejected(task: Row, problems: Sequence[Problem]) -> None:
-    if lines := [f"  {problem}" for problem in problems if is_rejected_edit_of(problem, task)]:
-        print_stderr(f"{task['key']} is at its last good version; the latest edit is rejected:")
-        print_stderr("\n".join(lines))
+def warn_of_rejections(task: Row, problems: Sequence[Problem]) -> None:
+    """Say if the task's latest edit is rejected, or a second definition of its key.
+
+    `task` has been through `TaskStates.annotate`.
+    """
+    key = task["key"]
+    own = ProblemIndex(problems).of_task(key, task["file"])
+    if is_rejected(task):
+        print_stderr(f"{key} is at its last good version; the latest edit is rejected:")
+    elif own := [problem for problem in own if problem.key == key]:
+        print_stderr(f"{key} is as {task['file']} has it; another definition of it is rejected:")
+    for problem in own:
+        print_stderr(f"  {problem}")
 
 
 def read_definitions(

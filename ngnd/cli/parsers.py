@@ -32,6 +32,7 @@ GROUPS = {
         "kill": ("kill", "end a run, or all runs of a task"),
         "pause": ("pause", "hold back the fires of a task, or of all"),
         "resume": ("resume", "end a pause"),
+        "ack": ("ack", "acknowledge a task's fault, so that it counts no more"),
         "reload": ("reload", "read the settings and all sources again"),
     },
     "Work in a project": {

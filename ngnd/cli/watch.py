@@ -17,9 +17,13 @@ RESTART_TIMEOUT_S = 120
 
 
 def fire_failed(last_run: Row) -> bool:
-    """Whether a fire failed, given its last row. A cancelled retry leaves it failed."""
-    is_cancelled_retry = last_run["status"] == "skipped" and last_run.get("retry_of")
-    return bool(last_run["status"] == "failure" or is_cancelled_retry)
+    """Whether a fire's work was not done, given its last row.
+
+    A skip counts, unless the job itself found at its first attempt that there was nothing to do.
+    """
+    if last_run["status"] == "skipped":
+        return last_run["started_at"] is None or bool(last_run["retry_of"])
+    return bool(last_run["status"] == "failure")
 
 
 class RunWatcher:
@@ -106,6 +110,7 @@ class RunWatcher:
         for reply in scheduler.client(self._context).stream(request):
             if isinstance(reply, RunFinishedReply):
                 print_stderr(f"{task}: {reply.status}; with no history, there is no more to show")
-                return {"id": reply.run_id, "task": task, "status": reply.status}
+                known = {"started_at": reply.started_at, "retry_of": reply.retry_of}
+                return {"id": reply.run_id, "task": task, "status": reply.status} | known
             self.run_id = reply.run_id
         raise RefusedError(f"the scheduler stopped before {task} was over")

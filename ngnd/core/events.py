@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ngnd.core.faults import Fault
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.task import Task
 
@@ -38,3 +39,16 @@ class EventListener:
 
     def overran(self, task: Task, run: Run) -> None:
         """A run was still going when its task's next fire came. Called once per run."""
+
+    def fault_raised(self, task: Task, fault: Fault) -> None:
+        """A fault has taken effect. A failure is not told here, but by `ended`.
+
+        It is called again when the fault grows, as `behind` does with each dropped fire, and at
+        each start until the fault is acknowledged. `fault.since` stays the same.
+        """
+
+    def fault_cleared(self, task: Task, fault: Fault) -> None:
+        """A fault that had taken effect is over, whether or not it was acknowledged."""
+
+    def acknowledged(self, task: Task, faults: Sequence[Fault]) -> None:
+        """Somebody has acknowledged these faults, which may include `failing`."""

@@ -36,6 +36,7 @@ class Backlog(NamedTuple):
     missed: int  # how many fires, from the first due, get one skipped row
     late: tuple[Instant, ...]  # the fires after those, which still run
     latest: Instant
+    latest_missed: Instant  # meaningless if none is missed
 
 
 def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Backlog:
@@ -50,11 +51,20 @@ def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Ba
     late = [latest] if wanted else []
     while len(late) < wanted:
         late.append(calendar.last_until(late[-1] - 1))
-    return Backlog(due - len(late), tuple(reversed(late)), latest)
+    missed = due - len(late)
+    latest_missed = calendar.last_until(late[-1] - 1) if missed and late else latest
+    return Backlog(missed, tuple(reversed(late)), latest, latest_missed)
 
 
 def within_grace(task: Task, due: Instant, now: Instant) -> bool:
     return now - due <= max(task.grace, MIN_GRACE_MS)
+
+
+def missed_after(task: Task) -> Millis | None:
+    """How late the task's latest fire may be before it is missed. None if it always runs."""
+    if task.timing.calendar is None or task.catch_up != "none":
+        return None
+    return max(task.grace, MIN_GRACE_MS)
 
 
 def on_overlap(mode: str, active: int, queued: int) -> Literal["run", "wait", "replace", "skip"]:

@@ -23,6 +23,23 @@ class Problem(NamedTuple):
         return ": ".join(part for part in (place, self.field, self.message) if part)
 
 
+class ProblemIndex:
+    """Finds the problems that concern a task."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self._by_key: dict[str, list[Problem]] = {}
+        self._keyless_by_file: dict[str | None, list[Problem]] = {}
+        for problem in problems:
+            if problem.key is None:
+                self._keyless_by_file.setdefault(problem.file, []).append(problem)
+            else:
+                self._by_key.setdefault(problem.key, []).append(problem)
+
+    def of_task(self, key: str, file: str | None) -> list[Problem]:
+        """A file that cannot be parsed gives no key, so its problems concern all of its tasks."""
+        return self._by_key.get(key) or self._keyless_by_file.get(file, [])
+
+
 class InvalidError(ValueError):
     """A value that cannot be used. The message has the fault, then the likely fix."""
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ngnd.core.faults import Fault
 from ngnd.core.timing import Instant
 
 Status = Literal["pending", "running", "success", "failure", "skipped"]
@@ -130,6 +131,7 @@ class TaskState:
     last_success_at: Instant | None = None
     succeeded_upstream: tuple[str, ...] = ()  # the `after` keys that have succeeded
     paused_row: tuple[int, ...] = ()  # id, first fire and count of the row that paused fires share
+    faults: tuple[Fault, ...] = ()  # only `FaultTracker` changes these
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,12 +79,16 @@ def run_explanation(run: Row) -> str:
     detail = run["detail"] or ""
     if run["status"] == "skipped":
         fires = f" ({run['fires']:,} fires)" if run.get("fires", 1) > 1 else ""
-        return ": ".join(filter(None, [f"{run['skip_reason'] or ''}{fires}", detail]))
+        return skip_explanation(f"{run['skip_reason'] or ''}{fires}", detail)
     if run["status"] != "failure":
         return detail
     if run["reason"] == "exit" and not detail:
         return f"signal {run['signal']}" if run["signal"] else f"exit code {run['exit_code']}"
     return detail or _REASONS.get(run["reason"]) or run["reason"] or ""
+
+
+def skip_explanation(reason: str | None, detail: str | None) -> str:
+    return ": ".join(filter(None, [reason, detail]))
 
 
 def failure_cause(reason: str | None, why: str) -> str:

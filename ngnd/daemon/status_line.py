@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 
 from ngnd.core import words
 from ngnd.core.events import EventListener
+from ngnd.core.faults import FAILING, Fault
 from ngnd.core.problem import SOURCE_KEY
 from ngnd.core.run import ALL_TASKS, Outcome, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.scheduler.health import scheduler_health
 from ngnd.scheduler.scheduler import Scheduler
-from ngnd.system import service
+from ngnd.system import clock, service
 
 SEND_DELAY_S = 0.2  # so that a burst of changes gives one line
 MIN_INTERVAL_S = 5.0  # between two lines that runs cause
@@ -45,6 +46,19 @@ class StatusLine(EventListener):
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
         self.send_soon()
 
+    def fault_raised(self, task: Task, fault: Fault) -> None:
+        self.send_soon()
+
+    def fault_cleared(self, task: Task, fault: Fault) -> None:
+        self.send_soon()
+
+    def acknowledged(self, task: Task, faults: Sequence[Fault]) -> None:
+        self._sent_at = 0.0  # whoever did it may look at once
+        if self._timer and self._timer.when() > self._loop.time() + SEND_DELAY_S:
+            self._timer.cancel()
+            self._timer = None
+        self.send_soon()
+
     def send_soon(self) -> None:
         if self._timer is None:
             when = max(self._loop.time() + SEND_DELAY_S, self._sent_at + MIN_INTERVAL_S)
@@ -59,23 +73,28 @@ class StatusLine(EventListener):
 
     def text(self) -> str:
         scheduler = self._scheduler
-        health = scheduler_health(scheduler)
+        health = scheduler_health(scheduler, clock.now())
         task_count = len(scheduler.tasks())
-        running = sum(run.status == "running" for run in scheduler.open_runs())
+        open_runs = scheduler.open_runs()
+        running = sum(run.status == "running" for run in open_runs)
         counts = [
             "1 task" if task_count == 1 else f"{task_count} tasks",
             f"{running} running",
-            f"{len(health.failing_tasks)} failing",
         ]
+        for kind, tasks in health.tasks_by_fault().items():
+            if tasks or kind == FAILING:
+                counts.append(f"{len(tasks)} {kind}")
+        if retrying := len({run.task for run in open_runs if run.attempt > 1}):
+            counts.append(f"{retrying} retrying")
         if pauses := scheduler.pauses:
             counts.append("all paused" if ALL_TASKS in pauses else f"{len(pauses)} paused")
         parts = [", ".join(counts), *self._health_errors()]
         if health.failing_sources:
-            first = next(problem for problem in scheduler.problems if problem.key == SOURCE_KEY)
+            first = next(problem for problem in health.problems if problem.key == SOURCE_KEY)
             sources = words.count(health.failing_sources, "failing source")
             parts.append(f"{sources}: {str(first)[:MAX_PROBLEM_CHARS]}")
         if health.rejected_definitions:
-            first = next(problem for problem in scheduler.problems if problem.key != SOURCE_KEY)
+            first = next(problem for problem in health.problems if problem.key != SOURCE_KEY)
             rejected = f"{health.rejected_definitions} rejected"
             parts.append(f"{rejected}: {str(first)[:MAX_PROBLEM_CHARS]}")
         if upcoming := scheduler.next_due:

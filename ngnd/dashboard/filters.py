@@ -9,9 +9,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from ngnd.api.history import Row, task_facts
+from ngnd.api.history import Row
 from ngnd.core import words
-from ngnd.core.health import task_health
+from ngnd.core.faults import describe_acknowledgement, describe_fault
 from ngnd.core.units import format_size
 
 NO_VALUE = "\N{EN DASH}"
@@ -82,16 +82,13 @@ def cell(value: object) -> str:
     return f"x'{value.hex()}'" if isinstance(value, bytes) else str(value)
 
 
-def health(task: Row, running: bool, pause: Row | None) -> str:
-    return task_health(task_facts(task, paused=pause is not None, running=running))
-
-
 FILTERS: dict[str, Callable[..., Any]] = {
     "cell": cell,
     "clock": clock,
     "duration": duration,
     "excerpt": excerpt,
-    "health": health,
+    "describe_acknowledgement": describe_acknowledgement,
+    "describe_fault": describe_fault,
     "last_line": last_line,
     "next_fire": next_fire,
     "notes": notes,

@@ -7,6 +7,7 @@ from flask import Blueprint, render_template
 from ngnd.api import summaries
 from ngnd.api.history import Row
 from ngnd.api.status import StatusReport
+from ngnd.core.faults import FAILING
 from ngnd.dashboard import timeline
 from ngnd.dashboard.site import choice_arg, page_context
 
@@ -24,7 +25,7 @@ def overview() -> str:
     report = StatusReport(history, context.scheduler, context.now)
     failing: list[Row] = [
         task | {"failure": summaries.last_failure(history, task["key"])}
-        for task in report.failing_tasks(LIST_ROWS)
+        for task in report.tasks_with(FAILING, LIST_ROWS)
     ]
     open_runs = report.running + report.pending
     keys = [task["key"] for task in failing]

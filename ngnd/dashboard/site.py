@@ -14,6 +14,7 @@ from ngnd.api.client import ControlClient
 from ngnd.api.database import open_history_or_empty
 from ngnd.api.history import MAX_ID, History, Row
 from ngnd.api.status import SchedulerState, recorded_state, scheduler_state
+from ngnd.api.task_states import TaskStates
 from ngnd.api.wire import ControlRequest, ReplyT
 from ngnd.core.locations import Locations
 from ngnd.core.problem import RefusedError
@@ -60,6 +61,10 @@ class PageContext:
     @cached_property
     def pauses(self) -> dict[str, Row]:
         return {pause["task"]: pause for pause in self.history.pauses(self.now)}
+
+    @cached_property
+    def states(self) -> TaskStates:
+        return TaskStates(self.history, self.now)
 
     def pause_of(self, key: str) -> Row | None:
         return self.pauses.get(key) or self.pauses.get(ALL_TASKS)

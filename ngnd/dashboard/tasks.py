@@ -28,11 +28,10 @@ def listing() -> str:
     history = page_context().history
     kind = choice_arg("kind", search.TASK_FILTERS) or "all"
     text = request.args.get("q", "").strip()
-    rows = search.tasks(history, kind, request.args.get("after", ""), page_context().now, text)
+    rows = search.tasks(history, page_context().states, kind, request.args.get("after", ""), text)
     return render_template(
         "tasks.html",
         page=search.take_page(rows, PAGE_ROWS),
-        running=history.running_counts(),
         kinds=search.TASK_FILTERS,
         kind=kind,
         q=text,
@@ -64,7 +63,8 @@ def heading_values(task: Row) -> Row:
     open_statuses = [
         status for status in OPEN_STATUSES if search.latest_run_id(history, key, status)
     ]
-    return {"task": task, "open_statuses": open_statuses}
+    faults = page_context().states.faults(key)
+    return {"task": task, "open_statuses": open_statuses, "faults": faults}
 
 
 def _plots(runs: list[Row], version: Row | None) -> dict[str, plots.Plot | None]:

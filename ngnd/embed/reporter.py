@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ngnd.core.events import EventListener
-from ngnd.core.health import TaskHealth
+from ngnd.core.health import TaskFacts, active_faults, task_health
 from ngnd.core.run import MISSED, UNCLAIMED, Outcome, Run, TaskState
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.core.timing import Instant
@@ -115,7 +115,7 @@ class ProgramReporter(EventListener):
             await self._on_error.call_and_log_errors(event, TaskDefinition(event.key))
 
     def task_status(
-        self, scheduled: ScheduledTask, state: TaskHealth, *, schedule_running: bool
+        self, scheduled: ScheduledTask, facts: TaskFacts, now: Instant, *, schedule_running: bool
     ) -> TaskStatus:
         task, due = scheduled.task, scheduled.next_due
         counts = self._counts.get(task.key) or _RunCounts()
@@ -131,5 +131,6 @@ class ProgramReporter(EventListener):
             runs=counts.runs,
             failures=counts.failures,
             skips=counts.skips,
-            state=state,
+            state=task_health(facts, now),
+            faults=tuple(fault.kind for fault in active_faults(facts, now)),
         )

@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterable
 
 from ngnd.core.definitions.reconcile import Reconciler
-from ngnd.core.health import task_health
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
 from ngnd.core.timing import Instant
 from ngnd.embed.callbacks import BackgroundTasks, CallResult
@@ -22,7 +21,7 @@ from ngnd.embed.reporter import ProgramReporter
 from ngnd.embed.source import ProgramSource
 from ngnd.embed.types import ScheduleStatus, to_datetime
 from ngnd.scheduler.config import SchedulerConfig, StorageConfig
-from ngnd.scheduler.health import scheduled_task_facts
+from ngnd.scheduler.health import scheduled_task_facts, scheduler_health
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.state_dir import StateDir
 from ngnd.sources.catalog import Catalog
@@ -159,16 +158,18 @@ class RunningSchedule:
 
     def status(self) -> ScheduleStatus:
         """Any thread may call this."""
-        scheduler = self._scheduler
+        scheduler, now = self._scheduler, clock.now()
         synced_at, sync_ok = self._last_sync or (None, None)
         return ScheduleStatus(
             running=self.running,
+            ok=self.running and scheduler_health(scheduler, now).ok,
             last_sync_at=to_datetime(synced_at) if synced_at else None,
             last_sync_ok=sync_ok,
             tasks=[
                 self._reporter.task_status(
                     scheduled,
-                    task_health(scheduled_task_facts(scheduled, scheduler.pauses)),
+                    scheduled_task_facts(scheduled, scheduler.pauses),
+                    now,
                     schedule_running=self.running,
                 )
                 for scheduled in scheduler.tasks().values()

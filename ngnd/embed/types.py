@@ -65,6 +65,7 @@ class TaskStatus:
     failures: int
     skips: int
     state: TaskHealth = "ok"
+    faults: tuple[str, ...] = ()  # the kind of each fault, of which `state` shows only one
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,7 @@ class ScheduleStatus:
     last_sync_ok: bool | None = None
     tasks: list[TaskStatus] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # with the source, entries or coordinator
+    ok: bool = False  # whether `ngn status` would exit 0
 
 
 class Source(Protocol):

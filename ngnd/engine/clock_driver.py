@@ -26,6 +26,7 @@ class ClockDriver:
         self._loop = asyncio.get_running_loop()
         self._alarm = clock.Alarm()
         self._offset = clock.offset()
+        self._time_suspended = clock.time_suspended()
         self._timers.changed = self._arm_soon
         self._pending_arm: asyncio.Handle | None = None
         self._in_alarm = False
@@ -58,13 +59,17 @@ class ClockDriver:
             # Read it again: a delay between reading the two clocks looks like a step too.
             offset = clock.offset()
             step, self._offset = offset - self._offset, offset
-            self._engine.clock_stepped(step)
+            earlier, self._time_suspended = self._time_suspended, clock.time_suspended()
+            self._engine.clock_stepped(step, suspended=self._time_suspended - earlier)
 
     def _on_alarm(self) -> None:
         self._alarm.clear()
         self._in_alarm = True
         try:
             self._run_timers()
+        except Exception as error:  # the loop logs it, but a fire may have been lost
+            self._engine.context.internal_error = f"{type(error).__name__} in a timer"
+            raise
         finally:
             self._in_alarm = False
             if not self._pending_arm:

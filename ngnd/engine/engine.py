@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
-from ngnd.core import policy
+from ngnd.core import drops, policy
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS, MANUAL_REQUEST, PAUSED, Pause, Run, RunRequest, TaskState
 from ngnd.core.task import FileTarget, Task
@@ -41,6 +41,7 @@ class Engine:
         self.on_idle: Callable[[], None] = lambda: None  # called when the last open fire closes
         self._should_schedule = should_schedule
         self._lifecycle = lifecycle = Lifecycle(context)
+        self.faults = lifecycle.faults
         self._runner = Runner(context, lifecycle, self._on_fire_closed)
         self._recovery = Recovery(context, lifecycle, self._runner)
         self._ticker = Ticker(context, lifecycle, self._runner)
@@ -89,6 +90,7 @@ class Engine:
         scheduled.version = self.context.store.define(task, self.context.now())
         self._followers.add(scheduled)
         self.context.publish(lambda listener: listener.defined(task))
+        self.faults.task_defined(scheduled, was_enabled=was_enabled)
         if self._running:
             self._plan(scheduled)
         if was_enabled and not task.enabled:
@@ -98,6 +100,7 @@ class Engine:
     def _remove(self, scheduled: ScheduledTask) -> None:
         self._unplan(scheduled)
         scheduled.defined = False
+        self.faults.task_removed(scheduled)
         self._undefine(scheduled.task.key, scheduled.task_state)
         kill_running = scheduled.task.cascade == "stop"
         self._cancel(scheduled.fires, "its definition is gone", kill_running=kill_running)
@@ -128,12 +131,18 @@ class Engine:
         self._ticker.unplan(scheduled)
         self._followers.remove(scheduled)
 
-    def _plan(self, scheduled: ScheduledTask, *, new_boot: bool = False) -> None:
+    def _plan(
+        self, scheduled: ScheduledTask, *, at_start: bool = False, new_boot: bool = False
+    ) -> None:
         task, task_state = scheduled.task, scheduled.task_state
         if not self._should_schedule(task):
+            if task_state.timing:  # so that no reader expects the fire that was planned before
+                self.context.save_task_state(scheduled)
             return
         timing = sys.intern(f"{task.timing.label} {task.timezone}") if task.enabled else ""
         if timing != task_state.timing:  # a new schedule has no fires to catch up on
+            if at_start and timing and task_state.timing:
+                self._ticker.record_missed_under_old_schedule(scheduled)
             task_state.timing = timing
             task_state.cursor = max(task_state.cursor, self.context.now())
             task_state.succeeded_upstream = ()
@@ -183,6 +192,7 @@ class Engine:
     def start(self, *, new_boot: bool = False) -> None:
         """Start to fire tasks. `new_boot` says that this is the first scheduler since a reboot."""
         self._running = True
+        self.faults.start(self.tasks.values())
         for attempt in self.open_attempts:
             if attempt.run.trigger == "after":
                 attempt.shared_upstream = self._followers.shared_upstream(attempt.scheduled)
@@ -195,7 +205,7 @@ class Engine:
             self._schedule_resume(key, pause)
         for scheduled in self.tasks.values():
             if scheduled.defined and scheduled.next_fire is None:
-                self._plan(scheduled, new_boot=new_boot)
+                self._plan(scheduled, at_start=True, new_boot=new_boot)
         for scheduled in self.tasks.values():
             self._followers.fire_if_ready(scheduled)
         self._prune_removed_tasks()
@@ -206,10 +216,13 @@ class Engine:
         for scheduled in self.tasks.values():
             self._ticker.unplan(scheduled)
         if cancel_waiting:
-            self._cancel(self._open_oldest_first(), "the scheduler is stopping")
+            self._cancel(self._open_oldest_first(), drops.SCHEDULER_STOPPING)
 
-    def clock_stepped(self, step: Millis) -> None:
+    def clock_stepped(self, step: Millis, *, suspended: Millis = 0) -> None:
+        """`suspended` is the part of the step that really passed, while the host was asleep."""
         self.context.timers.shift(step)
+        self.context.held_until = 0  # planning works it out again
+        self.faults.clock_stepped(self.tasks.values(), step - suspended)
         for scheduled in self.tasks.values():
             if scheduled.next_fire is not None:
                 self._ticker.replan(scheduled)
@@ -296,6 +309,7 @@ class Engine:
         if (scheduled := self.tasks.get(key)) is None:
             return None
         task_state = scheduled.task_state
+        self.faults.remote_fire_ended(scheduled, failures, last_success_at)
         task_state.failures, task_state.breaker_skips = failures, 0
         task_state.last_success_at = last_success_at
         self.context.save_task_state(scheduled)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ngnd.core.launch import Launch, RunEvents, RunHandle
 from ngnd.core.run import PAUSED, Outcome, Run
 from ngnd.core.timing import Instant
+from ngnd.engine.faults import FaultTracker
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 
 TRANSITIONS: dict[RunState, tuple[RunState, ...]] = {
@@ -66,6 +67,7 @@ class Lifecycle:
 
     def __init__(self, context: EngineContext) -> None:
         self._context = context
+        self.faults = FaultTracker(context)
         self.open_attempts: set[Attempt] = set()  # past their tick, and not closed
         self.at_executor: dict[int, Attempt] = {}  # by run id
 
@@ -188,13 +190,15 @@ class Lifecycle:
             return
         outcome = Outcome(status="skipped", skip_reason=reason, detail=detail)
         self.finish(attempt, outcome)
-        if run.attempt > 1:  # the row says skipped, but the fire has failed
-            outcome = Outcome(status="failure", reason="unknown", detail=f"not retried: {reason}")
-            run = replace(run, status="failure", reason=outcome.reason, detail=outcome.detail)
         self.end_fire(attempt, run, outcome)
 
     def record_missed(
-        self, scheduled: ScheduledTask, run: Run, reason: str, detail: str | None
+        self,
+        scheduled: ScheduledTask,
+        run: Run,
+        reason: str,
+        detail: str | None,
+        latest_fire: Instant | None = None,
     ) -> None:
         """Write one skipped row for `run.fires` fires. All the fires of a pause share a row."""
         task_state = scheduled.task_state
@@ -205,7 +209,7 @@ class Lifecycle:
                 run.fires += earlier_fires
             task_state.paused_row = (run.id, run.scheduled_for, run.fires)
         outcome = Outcome(status="skipped", skip_reason=reason, detail=detail)
-        attempt = Attempt(scheduled, scheduled.task, run)
+        attempt = Attempt(scheduled, scheduled.task, run, latest_fire=latest_fire)
         self.finish(attempt, outcome)
         self.end_fire(attempt, run, outcome)
 
@@ -227,6 +231,10 @@ class Lifecycle:
 
     def end_fire(self, attempt: Attempt, run: Run, outcome: Outcome) -> None:
         """No retry follows: count the outcome in the task's state, and announce it."""
+        if run.status == "skipped" and run.attempt > 1:  # so the last attempt's failure stands
+            detail = f"not retried: {run.skip_reason}"
+            outcome = Outcome(status="failure", reason="unknown", detail=detail)
+            run = replace(run, status="failure", reason=outcome.reason, detail=detail)
         task_state = attempt.scheduled.task_state
         if run.status == "success":
             task_state.failures = task_state.breaker_skips = 0
@@ -234,6 +242,7 @@ class Lifecycle:
         elif run.status == "failure":
             task_state.failures += 1
             task_state.breaker_skips = 0
+        self.faults.fire_ended(attempt.scheduled, run, attempt.latest_fire or run.scheduled_for)
         self._context.save_task_state(attempt.scheduled)
         if attempt.lingering_outcome is None:
             self.report_to_coordinator(attempt, run, outcome)
@@ -256,6 +265,7 @@ class Lifecycle:
         scheduled = attempt.scheduled
         scheduled.fires = tuple(fire for fire in scheduled.fires if fire is not attempt)
         self.open_attempts.discard(attempt)
+        self.faults.fire_closed(scheduled)
 
     # Runs of an earlier scheduler
 

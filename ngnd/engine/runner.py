@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, assert_never
 
-from ngnd.core import policy
+from ngnd.core import drops, policy
 from ngnd.core.fleet import ClaimResult
 from ngnd.core.launch import Launch
 from ngnd.core.run import CANCELLED, CIRCUIT_OPEN, STILL_RUNNING, UNCLAIMED, Outcome, Run, lock_held
@@ -156,7 +156,7 @@ class Runner:
             case Enqueue(behind, replaces):
                 hold(attempt, RunState.QUEUED, f"waiting for run {behind.run.id}")
                 for earlier in reversed(replaces):
-                    self.kill(earlier, f"replaced by run {attempt.run.id}")
+                    self.kill(earlier, f"{drops.REPLACED_BY_RUN} {attempt.run.id}")
             case WaitForLock(name, detail):
                 hold(attempt, RunState.WAITING, f"{lock_held(name)} {detail}")
                 self.locks.wait(name, attempt, lambda: self._acquire_resources(attempt))

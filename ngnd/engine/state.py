@@ -82,6 +82,7 @@ class Attempt:
     shared_upstream: tuple[str, ...] = ()  # tasks whose success the coordinator must confirm
     kill_detail: str | None = None  # why it was killed, in case it turns out not to have started
     lingering_outcome: Outcome | None = None  # its outcome, if its work could not be stopped
+    latest_fire: Instant | None = None  # if its row stands for several missed fires, the last
     prepare_failures: int = 0
     timer: Timer | None = None  # takes it to its next step
     deadline: Timer | None = None  # skips it, if it has waited too long
@@ -123,6 +124,8 @@ class EngineContext:
     max_running: int | None = None
     boot: str = ""
     timers: TimerQueue = field(default_factory=TimerQueue)
+    internal_error: str | None = None  # the latest exception that a listener or a timer raised
+    held_until: Instant = 0  # since the clock was set back, some tasks do not fire before this
     # These start as the last scheduler left them.
     last_id: int = 0
     task_states: dict[str, TaskState] = field(default_factory=dict)
@@ -158,5 +161,6 @@ class EngineContext:
         for listener in self.listeners:
             try:
                 deliver(listener)
-            except Exception:
+            except Exception as error:
                 log.exception("the listener %s failed", type(listener).__name__)
+                self.internal_error = f"{type(error).__name__} in {type(listener).__name__}"

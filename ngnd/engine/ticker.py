@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from ngnd.core import policy
+from ngnd.core.faults import BEHIND_AFTER_MS
 from ngnd.core.run import MISSED, SCHEDULED_REQUEST, Run, RunRequest
 from ngnd.core.timers import Timer
 from ngnd.core.timing import Instant
+from ngnd.core.triggers.registry import calendar_from_label
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.runner import Runner
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
@@ -65,6 +67,8 @@ class Ticker:
         elif state.cursor < state.cursor_before_correction <= now:  # and now that is undone
             state.cursor = state.cursor_before_correction
             state.cursor_before_correction = 0
+        if state.cursor - now > BEHIND_AFTER_MS:
+            self._context.held_until = max(self._context.held_until, state.cursor)
         scheduled.next_fire = scheduled.task.timing.next_fire(state, running=bool(scheduled.fires))
         self._context.save_task_state(scheduled)
         if (due := scheduled.next_due) is not None:
@@ -172,20 +176,32 @@ class Ticker:
         self._runner.withdraw(scheduled)
         scheduled.task_state.cursor = backlog.latest
         if backlog.missed:
-            self._record_missed(scheduled, first, backlog.missed)
+            self._record_missed(scheduled, first, backlog)
         if len(backlog.late) == 1:
             [fire] = backlog.late
             if policy.within_grace(scheduled.task, fire + scheduled.jitter, now):
                 return [self._on_time_attempt(scheduled, fire)]
         return [self._catch_up_attempt(scheduled, fire) for fire in backlog.late]
 
-    def _record_missed(self, scheduled: ScheduledTask, first: Instant, count: int) -> None:
+    def record_missed_under_old_schedule(self, scheduled: ScheduledTask) -> None:
+        """The schedule was edited while no scheduler ran. The old one's fires were still due."""
+        label, _, timezone = scheduled.task_state.timing.rpartition(" ")
+        calendar, cursor = calendar_from_label(label, timezone), scheduled.task_state.cursor
+        until = self._context.now() - scheduled.jitter
+        if calendar and cursor < until and (count := calendar.count(cursor, until)):
+            latest = calendar.last_until(until)
+            backlog = policy.Backlog(count, (), latest, latest)
+            self._record_missed(scheduled, calendar.first_after(cursor), backlog)
+
+    def _record_missed(
+        self, scheduled: ScheduledTask, first: Instant, backlog: policy.Backlog
+    ) -> None:
         run = self._context.new_run(scheduled, first, first + scheduled.jitter, SCHEDULED_REQUEST)
-        run.fires = count
+        run.fires = count = backlog.missed
         since = datetime.fromtimestamp(first // 1000, UTC).isoformat()
         fires = "1 fire at" if count == 1 else f"{count} fires from"
         detail = f"{fires} {since}: the scheduler was stopped or held up, or the clock jumped"
-        self._lifecycle.record_missed(scheduled, run, MISSED, detail)
+        self._lifecycle.record_missed(scheduled, run, MISSED, detail, backlog.latest_missed)
 
     def _on_time_attempt(self, scheduled: ScheduledTask, fire: Instant) -> Attempt:
         run = self._context.new_run(scheduled, fire, fire + scheduled.jitter, SCHEDULED_REQUEST)
@@ -200,6 +216,9 @@ class Ticker:
             started_at = attempt.run.started_at
             if attempt.state is RunState.RUNNING and started_at and started_at < due:
                 self._lifecycle.announce_overrun(attempt)
+                self._lifecycle.faults.run_overdue(scheduled, attempt.run)
+            elif attempt.state is RunState.WAITING and attempt.run.due_at < due:
+                self._lifecycle.faults.run_overdue(scheduled, attempt.run)
 
     # Fires that have no tick
 

@@ -12,20 +12,29 @@ from ngnd.scheduler.scheduler import Scheduler
 
 def scheduled_task_facts(scheduled: ScheduledTask, paused_keys: Container[str]) -> TaskFacts:
     task = scheduled.task
+    runs = [fire.run for fire in scheduled.fires if not fire.run.over]
     return TaskFacts(
         key=task.key,
         enabled=task.enabled,
         failures_in_row=scheduled.task_state.failures,
         paused=task.key in paused_keys or ALL_TASKS in paused_keys,
-        running=any(fire.run.status == "running" for fire in scheduled.fires),
+        running=any(run.status == "running" for run in runs),
+        retrying=any(run.attempt > 1 for run in runs),
+        faults=scheduled.task_state.faults,
     )
 
 
-def scheduler_health(scheduler: Scheduler) -> Health:
-    """Overdue runs are not counted: only the history tells which they are."""
-    possibly_failing = [
+def scheduler_health(scheduler: Scheduler, now: int) -> Health:
+    possibly_faulty = [
         scheduled_task_facts(scheduled, scheduler.pauses)
         for scheduled in scheduler.tasks().values()
-        if scheduled.task_state.failures
+        if _may_have_fault(scheduled, now)
     ]
-    return assess_health(possibly_failing, scheduler.problems)
+    return assess_health(possibly_faulty, scheduler.problems, now, errors=scheduler.health_errors())
+
+
+def _may_have_fault(scheduled: ScheduledTask, now: int) -> bool:
+    state = scheduled.task_state
+    if state.failures:
+        return True
+    return bool(state.faults) and any(fault.at <= now for fault in state.faults)

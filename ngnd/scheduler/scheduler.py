@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ngnd.core.definitions.reconcile import TaskChanges
 from ngnd.core.events import EventListener
+from ngnd.core.faults import Fault
 from ngnd.core.problem import Problem, RefusedError, refuse_if_rejected
 from ngnd.core.run import Outcome, Pause, Run, RunRequest, TaskState
 from ngnd.core.settings import Retention, Settings
@@ -194,6 +196,13 @@ class Scheduler:
     def health_errors(self) -> list[str]:
         """What is wrong with the scheduler itself, as opposed to its tasks."""
         errors = list(self._store.health_errors.values()) if self._store else []
+        if error := self._context.internal_error:
+            errors.append(
+                f"an internal error may have cost a run or an alert: {error}; see the log"
+            )
+        if self._context.held_until > clock.now():
+            until = time.strftime("%H:%M %Z", time.localtime(self._context.held_until // 1000))
+            errors.append(f"the clock was set back, so some tasks do not fire until {until}")
         for check in self._health_checks:
             errors += check()
         if self._fleet:
@@ -226,9 +235,9 @@ class Scheduler:
         """Kill every open run, without waiting for it."""
         self._engine.kill(detail=detail)
 
-    async def pause(self, key: str, pause: Pause) -> None:
-        """Pause a task, or `ALL_TASKS`, on every host of the fleet."""
-        await self._set_pause([key], pause)
+    async def pause(self, keys: Sequence[str], pause: Pause) -> None:
+        """Pause some tasks, or `ALL_TASKS`, on every host of the fleet."""
+        await self._set_pause(keys, pause)
 
     async def resume(self, keys: Sequence[str]) -> None:
         await self._set_pause(keys, None)
@@ -247,6 +256,13 @@ class Scheduler:
             for key in keys:
                 self._engine.pause(key, pause)
         self.observer.pauses_changed()
+
+    async def acknowledge(self, keys: Iterable[str], reason: str) -> dict[str, list[Fault]]:
+        """Clear these tasks' faults until new ones arise. Returns the faults, by task key."""
+        engine = self._engine
+        faults = {key: engine.faults.acknowledge(engine.tasks[key], reason) for key in keys}
+        await self.flush()
+        return {key: cleared for key, cleared in faults.items() if cleared}
 
     # Waiting
 
@@ -295,6 +311,7 @@ class Scheduler:
             await self._catalog.reload(settings, allow_empty)
 
     def reconfigure(self, *, retention: Retention, max_running: int | None) -> None:
+        self._context.internal_error = None  # a reload is how an operator clears it
         if self._store:
             self._store.set_retention(retention)
         if self._fleet:
@@ -306,6 +323,7 @@ class Scheduler:
         self._settings_problems = problems
 
     def _apply_change(self, change: TaskChanges) -> None:
+        self._engine.faults.set_rejections(change.rejections, self._engine.tasks)
         self._engine.update(change.updated, change.removed)
         previous = self.problems
         self.problems = [*self._settings_problems, *change.problems]

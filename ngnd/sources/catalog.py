@@ -225,7 +225,8 @@ class Catalog:
                     if (version := self._version_of(key)) != last_good.get(key):
                         unsaved[key] = version
                 self._last_good.save(unsaved)
-            return TaskChanges(list(tasks.values()), (), self._problems)
+            rejections = self._reconciler.rejections(self._problems)
+            return TaskChanges(list(tasks.values()), (), self._problems, rejections)
 
     def _replay(
         self,

@@ -35,11 +35,11 @@ class ChangeQueue:
         self.open(None)
 
     def put(self, change: TaskChanges) -> None:
-        updated, removed, problems = change
+        updated, removed = change.updated, change.removed
         # A change to the problems alone still needs one batch.
         for start in range(0, max(len(updated), len(removed), 1), TASKS_PER_BATCH):
             end = start + TASKS_PER_BATCH
-            batch = TaskChanges(updated[start:end], removed[start:end], problems)
+            batch = change._replace(updated=updated[start:end], removed=removed[start:end])
             self.call_when_delivered(functools.partial(self._deliver, batch))
 
     def call_when_delivered(self, callback: Callable[[], None]) -> None:

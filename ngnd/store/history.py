@@ -72,6 +72,7 @@ class HistoryWriter:
         self._current_state = HistoryBatch()
         self._needs_current_state = False
         self._failing_since: float | None = None
+        self._prune_error: str | None = None
         self._health_error: str | None = None
 
         self._recovered_ids: Collection[int] = ()  # the runs that were in the ledger at start-up
@@ -176,12 +177,29 @@ class HistoryWriter:
         try:
             if self._backlog:
                 self._write()
-            if self._db:
-                self._pruner.step(self._db, self._last_id_at_start)
         except Exception as error:  # whatever it is, the operator must hear of it
             self._pruner.cancel()
-            if self._backlog:
-                self._write_failed(error)
+            self._write_failed(error)
+        else:
+            self._prune()
+
+    def _prune(self) -> None:
+        """A pass that fails is tried again after the next write."""
+        if self._db is None:
+            return
+        try:
+            self._pruner.step(self._db, self._last_id_at_start)
+        except Exception as error:
+            self._pruner.cancel()
+            if not history_file.is_locked(error):  # a lock that lasts fails the writes too
+                self._prune_error = (
+                    f"old runs cannot be deleted from the history {self._file.path}, "
+                    f"so it keeps growing: {error}"
+                )
+        else:
+            if not self._pruner.in_progress:
+                self._prune_error = None
+        self._set_health_error(self._prune_error)
 
     def _write(self) -> None:
         """Write the oldest batches of the backlog in one transaction."""
@@ -204,7 +222,7 @@ class HistoryWriter:
         self._backlog_bytes -= written_bytes
         self._pruner.note_written(written_bytes)
         self._failing_since = None
-        self._set_health_error(None)
+        self._set_health_error(self._prune_error)
         self._on_written(batches)
         self._bytes_since_release += written_bytes
         if empties_backlog and self._bytes_since_release > _RELEASE_MEMORY_AFTER_BYTES:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import sqlite3
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from ngnd.core import policy
+from ngnd.core.faults import Fault, encode_fault
 from ngnd.core.problem import Problem
 from ngnd.core.task import PythonTarget, Task
 from ngnd.core.text import storable
@@ -42,19 +45,21 @@ _SAVE_VERSION = """
 """
 _SAVE_TASK = """
     INSERT INTO tasks (key, enabled, description, schedule, timezone, source, file, line,
-                       created_at, defined, version_id)
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, 1,
+                       created_at, grace_ms, defined, version_id)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?11, 1,
             (SELECT id FROM task_versions WHERE task = ?1 AND digest = ?10))
     ON CONFLICT (key) DO UPDATE SET
         defined = 1, enabled = ?2, description = ?3, schedule = ?4, timezone = ?5, source = ?6,
-        file = ?7, line = ?8, version_id = excluded.version_id
+        file = ?7, line = ?8, grace_ms = ?11, version_id = excluded.version_id
 """
 # A less trusted source that takes over a key must not read what its last owner stored.
 _DELETE_KEYS_OF_OTHER_SOURCE = """
     DELETE FROM kvs WHERE task = ?1 AND EXISTS (SELECT 1 FROM tasks WHERE key = ?1 AND source != ?2)
 """
 _SAVE_TASK_STATE = """
-    UPDATE tasks SET next_at = ?2, failures_in_row = ?3, last_success_at = ?4 WHERE key = ?1
+    UPDATE tasks SET next_at = ?2, failures_in_row = ?3, last_success_at = ?4, faults = ?5,
+        fault_at = ?6
+    WHERE key = ?1
 """
 _SAVE_RECORD = {
     "log": """INSERT OR IGNORE INTO logs (task_run_id, seq, status, stream, value, created_at)
@@ -94,6 +99,7 @@ class TaskStateRow(NamedTuple):
     next_at: Instant | None
     failures_in_row: int
     last_success_at: Instant | None
+    faults: Sequence[Fault]
 
 
 class LockRow(NamedTuple):
@@ -189,7 +195,7 @@ class HistoryBatch:
             db.executemany(_SAVE_TASK, (_task_row(*pair, self.now) for pair in versions))
         for key in self.removed_keys:
             db.execute("UPDATE tasks SET defined = 0, next_at = NULL WHERE key = ?", (key,))
-        db.executemany(_SAVE_TASK_STATE, ((key, *row) for key, row in self.task_states.items()))
+        db.executemany(_SAVE_TASK_STATE, (_state_row(*pair) for pair in self.task_states.items()))
 
     def _write_records(self, db: sqlite3.Connection) -> None:
         for run_id, task, records in self.records:
@@ -208,7 +214,16 @@ def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
 def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
     origin = task.origin
     shown = (task.enabled, task.description, task.timing.label, task.timezone)
-    return task.key, *shown, origin.source, _storable(origin.file), origin.line, now, version
+    place = (origin.source, _storable(origin.file), origin.line)
+    return task.key, *shown, *place, now, version, policy.missed_after(task)
+
+
+def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:
+    faults = fault_at = None
+    if state.faults:
+        faults = json.dumps([encode_fault(fault) for fault in state.faults])
+        fault_at = min(fault.at for fault in state.faults)
+    return key, state.next_at, state.failures_in_row, state.last_success_at, faults, fault_at
 
 
 def _problem_row(problem: Problem) -> list[object]:

@@ -10,8 +10,9 @@ The ledger leaves out keys whose value is None.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
+from ngnd.core.faults import decode_faults, encode_fault
 from ngnd.core.run import Pause, Reason, Run, RunCause, RunRequest, Status, TaskState
 from ngnd.core.timing import Instant
 
@@ -144,6 +145,7 @@ class StoredTaskState(TypedDict):
     last_success_at: Instant | None
     satisfied: Sequence[str]
     paused_row: Sequence[int]  # empty, or the run's id, its first fire and its count of fires
+    faults: NotRequired[Sequence[Mapping[str, Any]] | None]
 
 
 def encode_task_state(state: TaskState) -> StoredTaskState:
@@ -157,6 +159,7 @@ def encode_task_state(state: TaskState) -> StoredTaskState:
         "last_success_at": state.last_success_at,
         "satisfied": state.succeeded_upstream,
         "paused_row": state.paused_row,
+        "faults": [encode_fault(fault) for fault in state.faults] if state.faults else None,
     }
 
 
@@ -171,6 +174,7 @@ def decode_task_state(stored: StoredTaskState) -> TaskState:
         last_success_at=stored.get("last_success_at"),
         succeeded_upstream=tuple(stored["satisfied"]),
         paused_row=tuple(stored["paused_row"]),
+        faults=decode_faults(stored.get("faults") or ()),
     )
 
 

@@ -57,7 +57,9 @@ class Pruner:
         self._bytes_since_size_check += size_bytes
 
     def cancel(self) -> None:
-        self._pass = None
+        """Give up the pass, if there is one. The next step starts it again."""
+        if self._pass is not None:
+            self._pass, self._finished_at = None, float("-inf")
 
     def step(self, db: sqlite3.Connection, last_id_at_start: int) -> None:
         """Run one transaction of a pass, if one is in progress or due."""

@@ -11,7 +11,7 @@ from ngnd.system.sqlite import MEMORY, open_writable
 
 APPLICATION_ID = 0x6E676E64  # "ngnd"
 MIGRATIONS = os.path.join(os.path.dirname(__file__), "migrations")
-VERSION = 1
+VERSION = 2
 
 
 def check_readable(connection: sqlite3.Connection) -> int:

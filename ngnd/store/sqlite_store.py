@@ -253,7 +253,7 @@ class SqliteStore:
                 self._ledger_batch.task_states[key] = None
                 continue
             stored = self._ledger_batch.task_states[key] = encode_task_state(state)
-            row = TaskStateRow(next_at, stored["failures"], stored["last_success_at"])
+            row = TaskStateRow(next_at, stored["failures"], stored["last_success_at"], state.faults)
             self._history_batch.task_states[key] = row
         self._changed_states = {}
 

@@ -26,6 +26,11 @@ def offset() -> int:
     return (time.time_ns() - time.monotonic_ns()) // 1_000_000
 
 
+def time_suspended() -> int:
+    """How long the host has been suspended since it booted, in ms."""
+    return round((time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()) * 1000)
+
+
 class Alarm:
     """A timerfd that becomes readable at a given time, on a clock step, and after a suspend."""
 

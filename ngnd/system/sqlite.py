@@ -8,11 +8,14 @@ import sqlite3
 MEMORY = ":memory:"
 
 
-def open_readonly(path: str, timeout: float = 5.0) -> sqlite3.Connection:
+def open_readonly(
+    path: str, timeout: float = 5.0, factory: type[sqlite3.Connection] = sqlite3.Connection
+) -> sqlite3.Connection:
     escaped = os.path.abspath(path).replace("%", "%25").replace("?", "%3f").replace("#", "%23")
     return sqlite3.connect(
         f"file://{escaped}?mode=ro",
         uri=True,
+        factory=factory,
         timeout=timeout,
         isolation_level=None,
         check_same_thread=False,

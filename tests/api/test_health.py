@@ -10,6 +10,7 @@ import uuid
 
 import pytest
 
+from ngnd.core.faults import Fault
 from ngnd.core.health import TaskFacts, assess_health, task_health
 from ngnd.core.problem import SOURCE_KEY, Problem
 from ngnd.dashboard import site
@@ -19,20 +20,34 @@ from tests.support.dashboard import DashboardClient, text_of
 
 def test_a_pause_or_a_run_never_hides_a_failure():
     for paused, running in itertools.product((False, True), repeat=2):
-        assert task_health(TaskFacts("a", True, 1, paused, running)) == "failing"
-        assert task_health(TaskFacts("a", False, 1, paused, running)) == "disabled"
-    assert task_health(TaskFacts("a", True, 0, paused=True, running=True)) == "paused"
-    assert task_health(TaskFacts("a", True, 0, running=True)) == "running"
-    assert task_health(TaskFacts("a", True, 0)) == "ok"
+        assert task_health(TaskFacts("a", True, 1, paused, running), 0) == "failing"
+        assert task_health(TaskFacts("a", False, 1, paused, running), 0) == "disabled"
+    assert task_health(TaskFacts("a", True, 0, paused=True, running=True), 0) == "paused"
+    assert task_health(TaskFacts("a", True, 0, running=True), 0) == "running"
+    assert task_health(TaskFacts("a", True, 0), 0) == "ok"
+
+
+def test_the_state_is_the_first_that_applies():
+    order = ["disabled", "rejected", "failing", "behind", "stale", "paused", "retrying", "running"]
+    for flags in itertools.product((False, True), repeat=len(order)):
+        has = dict(zip(order, flags, strict=True))
+        faults = [Fault(kind, 0, 5) for kind in ("stale", "behind", "rejected") if has[kind]]
+        activity = (has["paused"], has["running"], has["retrying"])
+        facts = TaskFacts("a", not has["disabled"], int(has["failing"]), *activity, faults)
+        assert task_health(facts, 5) == next((state for state in order if has[state]), "ok")
 
 
 def test_any_one_fault_is_not_ok():
-    assert assess_health([TaskFacts("a", False, 3), TaskFacts("b", True, 0, True)], []).ok
-    assert not assess_health([TaskFacts("a", True, 1)], []).ok
+    assert assess_health([TaskFacts("a", False, 3), TaskFacts("b", True, 0, True)], [], 0).ok
+    assert not assess_health([TaskFacts("a", True, 1)], [], 0).ok
     for key in ("a", None, SOURCE_KEY):
-        assert not assess_health([], [Problem("a.yaml", 1, None, "bad", key)]).ok
-    for fault in ({"overdue_runs": 1}, {"errors": ["disk full"]}, {"scheduler_fault": "down"}):
-        assert not assess_health([], [], **fault).ok
+        assert not assess_health([], [Problem("a.yaml", 1, None, "bad", key)], 0).ok
+    for fault in ({"errors": ["disk full"]}, {"scheduler_fault": "down"}):
+        assert not assess_health([], [], 0, **fault).ok
+    for kind in ("behind", "stale", "overdue", "of a later release"):
+        task = TaskFacts("a", True, 0, faults=[Fault(kind, 0, 5)])
+        assert assess_health([task], [], 4).ok
+        assert not assess_health([task], [], 5).ok
 
 
 @pytest.fixture

@@ -20,10 +20,14 @@ REQUESTS = [
     (messages.RunCodeRequest(code="pass"), {"op": "live", "code": "pass"}),
     (messages.KillRequest(task="a", run_id=3), {"op": "kill", "task": "a", "run": 3}),
     (
-        messages.PauseRequest(task="*", duration_ms=5, reason="why"),
-        {"op": "pause", "task": "*", "duration": 5, "reason": "why"},
+        messages.PauseRequest(task="*", duration_ms=5, until=9, reason="why"),
+        {"op": "pause", "task": "*", "duration": 5, "until": 9, "reason": "why"},
     ),
     (messages.ResumeRequest(task="a"), {"op": "resume", "task": "a"}),
+    (
+        messages.AckRequest(tasks=["a"], reason="why"),
+        {"op": "ack", "tasks": ["a"], "reason": "why"},
+    ),
     (messages.MatchRequest(pattern="a*"), {"op": "match", "pattern": "a*"}),
     (messages.StopRequest(), {"op": "stop"}),
     (messages.HandOverRequest(), {"op": "hand_over"}),

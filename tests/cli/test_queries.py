@@ -81,17 +81,6 @@ def test_tail_counts_lines_within_rows(db, add_run):
         assert tail == list("123456")[max(0, 6 - lines) :]
 
 
-def test_only_a_fire_that_came_during_a_run_makes_it_overdue(db, add_run):
-    add_run("slow", "running", ago=90_000, ended_at=None)
-    add_run("slow", "skipped", ago=30_000)
-    add_run("poked", "running", ago=90_000, ended_at=None)
-    add_run("poked", "skipped", ago=30_000, trigger="manual")
-    add_run("retrying", "skipped", ago=60_000)
-    add_run("retrying", "running", ago=10_000, ended_at=None)
-    overdue = {run["task"]: run["overdue"] for run in History(db).open_runs(2**60)}
-    assert overdue == {"slow": 1, "poked": 0, "retrying": 0}
-
-
 def test_a_reused_pid_is_not_the_scheduler(db, seems_live):
     assert History(db).daemon()["alive"]
     db.execute("UPDATE daemon SET identity = identity || '1'")

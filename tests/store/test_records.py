@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from ngnd.core.faults import Fault
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Pause, Run, RunRequest, TaskState
 from ngnd.store import records
@@ -39,7 +40,11 @@ def with_distinct_values(record_class, **given):
             records.encode_ledger_run,
             records.decode_run,
         ),
-        (with_distinct_values(TaskState), records.encode_task_state, records.decode_task_state),
+        (
+            with_distinct_values(TaskState, faults=(Fault(*range(len(Fault._fields))),)),
+            records.encode_task_state,
+            records.decode_task_state,
+        ),
         (with_distinct_values(Pause), records.encode_pause, records.decode_pause),
     ],
 )

@@ -6,16 +6,16 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from ngnd.api.definitions import is_rejected_edit_of
 from ngnd.api.history import Row, definition_fields
 from ngnd.cli import times
 from ngnd.cli.context import CommandContext
-from ngnd.cli.current_tasks import CurrentTasks, warn_if_edit_rejected
+from ngnd.cli.current_tasks import CurrentTasks, warn_of_rejections
 from ngnd.cli.table import Cell, print_facts, print_heading, print_table, wrap
 from ngnd.cli.terminal import add_json_flag, one_line, print_json, styled_for_stdout
 from ngnd.core import words
 from ngnd.core.definitions.fields import FIELDS
 from ngnd.core.locations import SERVICE_DEFINITIONS_DB, SERVICE_USER
+from ngnd.core.problem import ProblemIndex
 
 DEFAULT_ORIGIN = "default"
 
@@ -28,14 +28,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
     tasks = CurrentTasks(context)
-    task = tasks.get(args.task)
+    task = tasks.states.annotate(tasks.get(args.task))
     version = None if "definition" in task else context.history.version(task["version_id"])
     given = definition_fields(version["definition"] if version else task.pop("definition", "{}"))
     fields = {row["field"]: {"value": row["value"], "origin": row["origin"]} for row in given}
     for name, value in _defaults(context, task, fields).items():
         fields.setdefault(name, {"value": value, "origin": DEFAULT_ORIGIN})
     pause = tasks.pause_of(task["key"])
-    problems = [problem for problem in tasks.problems if is_rejected_edit_of(problem, task)]
+    problems = ProblemIndex(tasks.problems).of_task(task["key"], task["file"])
     if args.json:
         errors = [problem._asdict() for problem in problems]
         facts = {"enabled": bool(task["enabled"]), "pause": pause, "errors": errors}
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         print_facts(_task_facts(task, pause, context.now), indent="  ")
         _print_fields(fields, os.path.dirname(task["file"] or ""))
         tasks.warn_if_scheduler_down()
-    warn_if_edit_rejected(task, problems)
+    warn_of_rejections(task, problems)
     return 0
 
 
@@ -73,6 +73,7 @@ def _defaults(context: CommandContext, task: Row, given: Row) -> dict[str, str]:
 
 def _task_facts(task: Row, pause: Row | None, now: int) -> Iterator[tuple[str, str]]:
     yield "About", task["description"]
+    yield "State", task["state"]
     yield "Defined in", words.definition_location(task)
     yield "Fires", words.schedule(task["schedule"], task["timezone"])
     if not task["enabled"]:

@@ -13,8 +13,19 @@ from ngnd.cli.current_tasks import CurrentTasks
 from ngnd.cli.table import Cell, print_table
 from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, print_stderr
 from ngnd.core import words
+from ngnd.core.health import FAULT_STATES
 
 COLUMNS = ("key", "schedule", "timezone", "enabled", "next_at", "last_status", "last_ended_at")
+
+_STATE_STYLES = {
+    **dict.fromkeys(FAULT_STATES, "red"),
+    "disabled": "dim",
+    "paused": "yellow",
+    "retrying": "yellow",
+    "running": "cyan",
+    "ok": "green",
+}
+_STATE_CELLS: dict[str, Cell] = {state: (state, style) for state, style in _STATE_STYLES.items()}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +39,9 @@ def run(args: argparse.Namespace) -> int:
     paused = {pause["task"] for pause in tasks.pauses}
     running = context.history.running_counts() if tasks.from_scheduler else {}
     if args.json:
-        print_json([_as_json(task, paused, running) for task in tasks.all()])
+        print_json([_as_json(tasks.states.annotate(task), paused, running) for task in tasks.all()])
     elif rows := _table_rows(tasks, paused, running, context.now):
-        print_table(["TASK", "SCHEDULE", "NEXT", "LAST", "ENDED"], rows, squeeze=(1, 0))
+        print_table(["TASK", "SCHEDULE", "NEXT", "STATE", "LAST", "ENDED"], rows, squeeze=(1, 0))
         tasks.warn_if_scheduler_down()
     else:
         print_stderr(f"no tasks in {context.locations.definitions}")
@@ -54,6 +65,7 @@ def _table_rows(
     # Many tasks share a schedule and a time, so each is put into words once.
     describe_schedule = cache(words.schedule)
     relative = cache(lambda at: words.relative(at, now))
+    state_of = tasks.states.state
     rows: list[tuple[Cell, ...]] = []
     for key, schedule, timezone, enabled, next_at, status, ended_at in tasks.values(COLUMNS):
         next_cell: Cell
@@ -66,7 +78,7 @@ def _table_rows(
         if key in running:
             status, ended_at = "running", None
         last_cell: Cell = (status, STATUS_STYLES.get(status)) if status else "-"
-        rows.append(
-            (key, describe_schedule(schedule, timezone), next_cell, last_cell, relative(ended_at))
-        )
+        state_cell = _STATE_CELLS[state_of(key, enabled)]
+        schedule = describe_schedule(schedule, timezone)
+        rows.append((key, schedule, next_cell, state_cell, last_cell, relative(ended_at)))
     return rows

@@ -12,7 +12,6 @@ import time
 from functools import partial
 
 from ngnd.api.client import DaemonDownError
-from ngnd.api.definitions import is_rejected_edit_of
 from ngnd.api.history import Row
 from ngnd.api.messages import (
     KillRequest,
@@ -21,12 +20,13 @@ from ngnd.api.messages import (
     StatusRequest,
     TriggerRequest,
 )
+from ngnd.api.task_states import TaskStates, is_rejected
 from ngnd.api.wire import ControlRequest, ReplyT
-from ngnd.cli import scheduler
+from ngnd.cli import scheduler, times
 from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.cli.watch import RunWatcher, fire_failed
-from ngnd.core.problem import Problem, RefusedError
+from ngnd.core.problem import Problem, ProblemIndex, RefusedError
 
 START_TIMEOUT_S = 120  # a project may have many tasks to read
 CONNECT_RETRY_S = 0.01
@@ -69,11 +69,14 @@ def _refuse_rejected_edits(
     """Someone who is trying out an edit must not be shown the last good version's success."""
     if not problems:
         return
-    history = context.history_or_none()
+    history, index = context.history_or_none(), ProblemIndex(problems)
+    states = TaskStates(history, times.now())
     for key in keys:
-        task = (history.task(key) if history else None) or {"key": key, "file": None}
-        if own := [str(problem) for problem in problems if is_rejected_edit_of(problem, task)]:
-            print_stderr("\n".join(own))
+        task = history.task(key) if history else None
+        own = index.of_task(key, task["file"] if task else None)
+        # Without a history, a rejected edit cannot be told from a second use of the key.
+        if is_rejected(states.annotate(task)) if task else own:
+            print_stderr("\n".join(map(str, own)))
             raise RefusedError(f"the latest edit to {key} is rejected, so nothing was run")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from ngnd.api.history import Row
@@ -23,6 +23,16 @@ from ngnd.cli.terminal import (
     styled_for_stdout,
 )
 from ngnd.core import words
+from ngnd.core.faults import (
+    BEHIND,
+    FAILING,
+    OVERDUE,
+    STALE,
+    Fault,
+    describe_acknowledgement,
+    describe_fault,
+    encode_fault,
+)
 from ngnd.core.problem import SOURCE_KEY, RefusedError
 
 MAX_SECTION_ROWS = 10  # JSON has them all
@@ -35,7 +45,8 @@ T = TypeVar("T")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exits 1 if the scheduler is down or in trouble, a source fails, a definition\n"
-        "is rejected, a task's latest fire failed, or a run has outlasted its next fire."
+        "is rejected, a task is failing, behind or stale, or a run has outlasted its\n"
+        "next fire. `ngn ack` clears a task's fault."
     )
     parser.add_argument("--fleet", action="store_true", help="add all hosts, from the coordinator")
     add_json_flag(parser)
@@ -59,13 +70,13 @@ def run(args: argparse.Namespace) -> int:
 
     with history.snapshot() if history else contextlib.nullcontext():
         report = StatusReport(history, state, context.now, errors)
-        failing = report.failing_tasks()
+        failing = report.tasks_with(FAILING, None if args.json else MAX_SECTION_ROWS)
         upcoming = []
         if history and not state.fault:
             upcoming = history.upcoming(context.now, UPCOMING_ROWS)
+        document = _as_json(report, failing, upcoming) if args.json else None
 
-    if args.json:
-        document = _as_json(report, failing, upcoming)
+    if document:
         print_json(document | {"fleet": fleet_report} if fleet_report else document)
     else:
         _print_summary(context, report)
@@ -111,12 +122,25 @@ def _as_json(report: StatusReport, failing: list[Row], upcoming: list[Row]) -> R
         "tasks": report.task_count,
         "disabled": report.disabled_count,
         "problems": [problem._asdict() for problem in report.problems],
+        "states": report.states.counts(report.task_count, report.disabled_count),
         "failing": failing,
+        "behind": report.tasks_with(BEHIND),
+        "stale": report.tasks_with(STALE),
+        "faults": _fault_objects(report.health.faults),
+        "acknowledged": _fault_objects(report.health.acknowledged),
         "running": report.running,
         "pending": report.pending,
         "pauses": report.pauses,
         "next": [{"key": task["key"], "next_at": task["next_at"]} for task in upcoming],
     }
+
+
+def _fault_objects(faults_by_task: Mapping[str, Sequence[Fault]]) -> list[Row]:
+    return [
+        {"task": key} | encode_fault(fault)
+        for key, faults in faults_by_task.items()
+        for fault in faults
+    ]
 
 
 def _print_summary(context: CommandContext, report: StatusReport) -> None:
@@ -132,8 +156,7 @@ def _print_summary(context: CommandContext, report: StatusReport) -> None:
         )
     sources = "failing source" if health.failing_sources == 1 else "failing sources"
     faults = {
-        "failing": len(health.failing_tasks),
-        "overdue": health.overdue_runs,
+        **{kind: len(tasks) for kind, tasks in report.faults.items()},
         "rejected": health.rejected_definitions,
         sources: health.failing_sources,
     }
@@ -141,13 +164,15 @@ def _print_summary(context: CommandContext, report: StatusReport) -> None:
     others = {
         "running": len(report.running),
         "waiting": len(report.pending),
+        "retrying": report.retrying_count,
+        "acknowledged": len(health.acknowledged),
         "paused": report.task_count if "*" in paused else len(paused),
         "disabled": report.disabled_count,
     }
     counts = [
         styled_for_stdout(f"{number:,} {what}", "red") for what, number in faults.items() if number
     ]
-    if report.task_count and not health.failing_tasks:
+    if report.task_count and not health.faults:
         counts.append("none failing")
     counts += [f"{number:,} {what}" for what, number in others.items() if number]
     line = words.count(report.task_count, "task")
@@ -170,8 +195,19 @@ def _print_faults(context: CommandContext, report: StatusReport, failing: list[R
     rejected = [problem for problem in report.problems if problem.key != SOURCE_KEY]
     for problem in _start_section("Rejected (any last good version stays)", rejected, "red"):
         _print_wrapped(str(problem))
-    for task in _start_section("Failing", failing, "red"):
-        _print_failing_task(context, task)
+    for kind, faults in report.faults.items():
+        if kind == OVERDUE:  # those runs are marked under Running and Waiting
+            continue
+        shown = _start_section(kind.capitalize(), list(faults.items()), "red")
+        if kind == FAILING:
+            for task in failing:
+                _print_failing_task(context, task)
+        else:
+            for key, fault in shown:
+                _print_wrapped(f"{key}  {describe_fault(fault, context.now)}")
+    acknowledged = list(report.health.acknowledged.items())
+    for key, its_faults in _start_section("Acknowledged", acknowledged, "yellow"):
+        _print_wrapped(f"{key}  {describe_acknowledgement(its_faults, context.now)}")
 
 
 def _print_activity(report: StatusReport, upcoming: list[Row], now: int) -> None:
@@ -179,8 +215,8 @@ def _print_activity(report: StatusReport, upcoming: list[Row], now: int) -> None
     heading = "Running, when last heard of" if report.scheduler.fault else "Running"
     _print_rows([_running_row(run, now) for run in _start_section(heading, overdue_first)])
 
-    pending = _start_section("Waiting", report.pending)
-    _print_rows([[run["task"], f"run {run['id']}", run["detail"] or ""] for run in pending])
+    overdue_first = sorted(report.pending, key=lambda run: not run["overdue"])
+    _print_rows([_waiting_row(run) for run in _start_section("Waiting", overdue_first)])
 
     for pause in _start_section("Paused", report.pauses, "yellow"):
         subject = "all tasks" if pause["task"] == "*" else pause["task"]
@@ -219,6 +255,12 @@ def _running_row(run: Row, now: int) -> list[Cell]:
     text = f"for {words.run_duration(run, now)}"
     progress: Cell = (f"{text}, past its next fire", "red") if run["overdue"] else text
     return [run["task"], f"run {run['id']}", progress]
+
+
+def _waiting_row(run: Row) -> list[Cell]:
+    text = run["detail"] or "waiting"
+    why: Cell = (f"{text}, past its next fire", "red") if run["overdue"] else text
+    return [run["task"], f"run {run['id']}", why]
 
 
 def _print_failing_task(context: CommandContext, task: Row) -> None:
@@ -263,6 +305,14 @@ def _next_steps(
         yield "To see why", context.command("show", failing[0]["last_run_id"])
     elif failing:
         yield "To see why", context.command("runs", "--fleet", failing[0]["key"])
+    unfinished = [*report.faults[BEHIND].items(), *report.faults[STALE].items()]
+    if unfinished and not failing:
+        yield "To see why", context.command("runs", unfinished[0][0])
+    if unfinished and state.is_up:
+        key, fault = unfinished[0]
+        yield "To run it now", context.command("trigger", fault.upstream or key)
+    if state.is_up and report.health.faults:
+        yield "To acknowledge", context.command("ack", next(iter(report.health.faults)))
     if state.is_up and report.overdue:
         yield "To watch it", context.command("logs", "-f", report.overdue[0]["id"])
         yield "To end it", context.command("kill", report.overdue[0]["id"])

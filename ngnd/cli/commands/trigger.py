@@ -7,9 +7,10 @@ import contextlib
 
 from ngnd.api.history import OPEN_STATUSES
 from ngnd.api.messages import TriggerRequest
-from ngnd.cli import output, scheduler
+from ngnd.api.task_states import TaskStates
+from ngnd.cli import output, scheduler, times
 from ngnd.cli.context import CommandContext
-from ngnd.cli.current_tasks import warn_if_edit_rejected
+from ngnd.cli.current_tasks import warn_of_rejections
 from ngnd.cli.terminal import add_json_flag, escape_controls, print_json, print_stderr
 from ngnd.cli.watch import RunWatcher, fire_failed
 from ngnd.core.problem import RefusedError
@@ -31,8 +32,11 @@ def run(args: argparse.Namespace) -> int:
     finally:
         # Printed last, to be seen: someone who has just saved a file expects this run to test it.
         with contextlib.suppress(RefusedError):
-            if task := context.history.task(args.task):
-                warn_if_edit_rejected(task, context.history.problems() if task["defined"] else [])
+            task, problems = context.history.task(args.task), context.history.problems()
+            if task and task["defined"] and problems:
+                warn_of_rejections(
+                    TaskStates(context.history, times.now()).annotate(task), problems
+                )
 
 
 def _start(context: CommandContext, args: argparse.Namespace) -> int:

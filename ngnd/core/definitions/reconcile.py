@@ -17,7 +17,8 @@ from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.dependencies import NO_SUCH_KEY, missing_upstream, refused_edits
 from ngnd.core.definitions.redaction import shown_as_disabled
 from ngnd.core.definitions.values import flag
-from ngnd.core.problem import SOURCE_KEY, InvalidError, Problem
+from ngnd.core.faults import rejection_detail
+from ngnd.core.problem import SOURCE_KEY, InvalidError, Problem, ProblemIndex
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
 from ngnd.core.text import printable
@@ -53,6 +54,7 @@ class TaskChanges(NamedTuple):
     updated: Sequence[Task]
     removed: Sequence[str]
     problems: Sequence[Problem]  # all that there are now
+    rejections: Mapping[str, str] = {}  # all the tasks at their last good version, with the reason
 
 
 def build_entry(definition: Definition, build: Callable[[Definition], Task]) -> Entry:
@@ -203,6 +205,23 @@ class Reconciler:
         )
         found += _truncated(self._dependency_problems())
         return [_printable_problem(problem) for problem in found]
+
+    def rejections(self, problems: Sequence[Problem]) -> dict[str, str]:
+        """Why each loaded task's latest edit is rejected. A second use of a key is no edit."""
+        keys = set(self._refused)
+        for unit, rejections in self._rejected.items():
+            retained = self._retained.get(unit, ())
+            keys.update(key for key in retained if self._owners.get(key) == unit)
+            for entry in rejections:
+                candidates = self._candidates.get(entry.key or "")
+                if entry.key and candidates and isinstance(candidates[0].entry, Rejected):
+                    keys.add(entry.key)
+        index = ProblemIndex(problems)
+        return {
+            key: rejection_detail(index.of_task(key, self.tasks[key].origin.file))
+            for key in keys
+            if key in self.tasks
+        }
 
     def _sole_retained_key(self, unit: SourceUnit) -> str | None:
         """The task that a unit's unreadable text must be about, if it held only one."""
@@ -365,7 +384,8 @@ class Reconciler:
                     removed.append(key)
             elif new is not old and new != old:
                 updated.append(new)
-        return TaskChanges(updated, removed, self.problems())
+        problems = self.problems()
+        return TaskChanges(updated, removed, problems, self.rejections(problems))
 
     def _duplicate_problems(self, key: str) -> list[Problem]:
         entries = [entry for _, entry in self._candidates[key]]

@@ -1,0 +1,24 @@
+"""Which skipped fires are dropped, which means that nobody asked for them to be skipped."""
+
+from __future__ import annotations
+
+from ngnd.core.run import CANCELLED, MISSED, PAUSED, STILL_RUNNING, UNCLAIMED, Run
+
+# Any other reason counts as dropped, so that a new one cannot hide lost work.
+ASKED_FOR = frozenset({PAUSED, CANCELLED, "condition not met", "should_skip returned true"})
+OUTAGE_REASONS = frozenset({MISSED, UNCLAIMED})
+
+# The details of the fires that are called off without anybody asking for it.
+SCHEDULER_STOPPING = "the scheduler is stopping"
+REPLACED_BY_RUN = "replaced by run"
+
+
+def is_dropped(run: Run) -> bool:
+    """Whether a run was skipped unasked."""
+    if run.status != "skipped" or run.started_at is not None:  # a job may skip its own fire
+        return False
+    if run.skip_reason == CANCELLED:
+        return (run.detail or "").startswith((SCHEDULER_STOPPING, REPLACED_BY_RUN))
+    if run.skip_reason == STILL_RUNNING and run.trigger in ("manual", "once"):
+        return False  # the task is running, as was wanted, and no due time has gone by
+    return run.skip_reason not in ASKED_FOR
