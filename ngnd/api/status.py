@@ -11,8 +11,8 @@ from ngnd.api.client import ControlClient, DaemonDownError
 from ngnd.api.history import History, Row
 from ngnd.api.messages import StatusRequest
 from ngnd.api.task_states import TaskStates
-from ngnd.core.faults import FAILING, OVERDUE, describe_fault
-from ngnd.core.health import Health, assess_health
+from ngnd.core.faults import FAILING, OVERDUE
+from ngnd.core.health import Health, assess_health, describe_fault
 from ngnd.core.locations import Locations
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
 

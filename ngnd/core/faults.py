@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ngnd.core import words
 from ngnd.core.problem import Problem
-from ngnd.core.units import MINUTE_MS, format_duration
+from ngnd.core.units import MINUTE_MS
 
 # Kinds of fault. The first four are task states too: see core/health.py.
 REJECTED = "rejected"
@@ -65,32 +64,6 @@ def rejection_line(problem: Problem) -> str:
 
 def rejection_detail(problems: Sequence[Problem]) -> str:
     return "\n".join(rejection_line(problem) for problem in problems[:_MAX_REJECTION_LINES])
-
-
-def describe_fault(fault: Fault, now: int) -> str:
-    """What is wrong, in words that follow the task's key and the fault's kind."""
-    if fault.kind == BEHIND:
-        dropped = (
-            f"{fault.fires:,} fires were dropped, the first"
-            if fault.fires > 1
-            else "a fire was dropped"
-        )
-        return f"{dropped} {words.relative(fault.since, now)} ({fault.detail})"
-    if fault.kind == STALE:
-        waited, limit = now - fault.since, fault.at - fault.since
-        return (
-            f"no success for {words.short_duration(waited)}; the limit is {format_duration(limit)}"
-        )
-    if fault.kind == OVERDUE:
-        return f"run {fault.run_id} has outlasted its next fire"
-    return fault.detail
-
-
-def describe_acknowledgement(faults: Sequence[Fault], now: int) -> str:
-    """Which of a task's faults were acknowledged, and when and why the latest was."""
-    latest = max(faults, key=lambda fault: fault.acked_at or 0)
-    text = f"{', '.join(fault.kind for fault in faults)}, {words.relative(latest.acked_at, now)}"
-    return f"{text}: {latest.ack_reason}" if latest.ack_reason else text
 
 
 def encode_fault(fault: Fault) -> dict[str, Any]:

@@ -10,8 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-from ngnd.core.faults import BEHIND, FAILING, REJECTED, STALE, Fault, rejection_line
+from ngnd.core import words
+from ngnd.core.faults import BEHIND, FAILING, OVERDUE, REJECTED, STALE, Fault, rejection_line
 from ngnd.core.problem import SOURCE_KEY, Problem
+from ngnd.core.units import format_duration
 
 TaskHealth = Literal[
     "disabled", "rejected", "failing", "behind", "stale", "paused", "retrying", "running", "ok"
@@ -130,3 +132,29 @@ def _rejection_lines(faults_by_task: dict[str, list[Fault]]) -> set[str]:
         if fault.kind == REJECTED
         for line in fault.detail.split("\n")
     }
+
+
+def describe_fault(fault: Fault, now: int) -> str:
+    """What is wrong, in words that follow the task's key and the fault's kind."""
+    if fault.kind == BEHIND:
+        dropped = (
+            f"{fault.fires:,} fires were dropped, the first"
+            if fault.fires > 1
+            else "a fire was dropped"
+        )
+        return f"{dropped} {words.relative(fault.since, now)} ({fault.detail})"
+    if fault.kind == STALE:
+        waited, limit = now - fault.since, fault.at - fault.since
+        return (
+            f"no success for {words.short_duration(waited)}; the limit is {format_duration(limit)}"
+        )
+    if fault.kind == OVERDUE:
+        return f"run {fault.run_id} has outlasted its next fire"
+    return fault.detail
+
+
+def describe_acknowledgement(faults: Sequence[Fault], now: int) -> str:
+    """Which of a task's faults were acknowledged, and when and why the latest was."""
+    latest = max(faults, key=lambda fault: fault.acked_at or 0)
+    text = f"{', '.join(fault.kind for fault in faults)}, {words.relative(latest.acked_at, now)}"
+    return f"{text}: {latest.ack_reason}" if latest.ack_reason else text

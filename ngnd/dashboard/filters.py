@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from ngnd.api.history import Row
 from ngnd.core import words
-from ngnd.core.faults import describe_acknowledgement, describe_fault
+from ngnd.core.health import describe_acknowledgement, describe_fault
 from ngnd.core.units import format_size
 
 NO_VALUE = "\N{EN DASH}"

@@ -26,20 +26,32 @@ groups:
           summary: "Definitions do not load on {{ $labels.instance }}; see ngn status"
 
       - alert: NgnTaskFailing
-        expr: ngn_task_consecutive_failures > 0 and ngn_task_enabled == 1
+        # This and the next three end when the fault is acknowledged with `ngn ack`.
+        expr: ngn_task_fault{fault="failing"} == 1
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.task }} has failed {{ $value }} times in a row on {{ $labels.instance }}"
+          summary: "{{ $labels.task }} is failing on {{ $labels.instance }}"
+
+      - alert: NgnTaskBehind
+        expr: ngn_task_fault{fault="behind"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.task }} is behind on {{ $labels.instance }}: a fire was dropped"
 
       - alert: NgnTaskStale
-        # For daily tasks: name yours. A new one is given a day too.
-        expr: |
-          time() - ngn_task_last_success_timestamp_seconds{task=~"backup.*"} > 26 * 3600
-          and time() - ngn_task_created_timestamp_seconds > 26 * 3600
-          and ngn_task_enabled == 1
+        # For the tasks that set notify.stale.
+        expr: ngn_task_fault{fault="stale"} == 1
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.task }} has not succeeded for 26 hours on {{ $labels.instance }}"
+          summary: "{{ $labels.task }} is stale on {{ $labels.instance }}: it has not succeeded in time"
+
+      - alert: NgnTaskFault
+        # Any other fault, such as a run that has outlasted its next fire.
+        expr: ngn_task_fault{fault!~"rejected|failing|behind|stale"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.task }} is {{ $labels.fault }} on {{ $labels.instance }}"
 
       - alert: NgnTaskStillPaused
         expr: ngn_task_paused == 1

@@ -31,7 +31,7 @@ ONE_OF_EACH = {
 }
 
 
-def define(project, key, **fields):
+def define(project, key, /, **fields):
     project.write(f"tasks/{key}.yaml", json.dumps(MANUAL | fields))
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from ngnd.api.history import History
 from ngnd.api.metrics import render
+from ngnd.core.faults import Fault, encode_fault
 from ngnd.core.locations import project as project_place
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
@@ -100,11 +101,14 @@ def test_the_work_does_not_grow_with_the_history(tmp_path):
 
 
 def test_promtool_accepts_the_metrics_and_the_rules_fire_on_them(db, tmp_path):
+    faults = [encode_fault(Fault(kind, 0, 0)) for kind in ("behind", "stale", "overdue")]
+    db.execute("UPDATE tasks SET faults = ?, fault_at = 0 WHERE key = ?", [json.dumps(faults), ODD])
     text = render(History(db), 50, up=True, health_errors=1)
     promtool("check", "metrics", input=text)
     promtool("check", "rules", RULES)
     series = [{"series": name, "values": f"{value}x1700"} for name, value in samples(text).items()]
     firing = ["InTrouble", "DefinitionRejected", "TaskFailing", "TaskStale", "TaskStillPaused"]
+    firing += ["TaskBehind", "TaskFault"]
     check = {
         "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
         "eval_time": "27h",
@@ -132,13 +136,16 @@ def test_the_server(db, tmp_path):
             with pytest.raises(RefusedError, match=r"metrics_listen: .* already in use"):
                 metrics_server.start(settings, list)
             (tmp_path / "history").unlink()
-            wait_for(lambda: samples(scrape(port)) == {"ngn_up": 1, "ngn_troubles": 2}, "an error")
+            wait_for(
+                lambda: samples(scrape(port)) == {"ngn_up": 1, "ngn_troubles": 2, "ngn_ok": 0},
+                "an error",
+            )
         finally:
             stop()
 
 
 def test_through_a_scheduler_and_without_one(project):
-    assert samples(project.ngn("metrics").stdout) == {"ngn_up": 0, "ngn_troubles": 0}
+    assert samples(project.ngn("metrics").stdout) == {"ngn_up": 0, "ngn_troubles": 0, "ngn_ok": 0}
     count = 'ngn_task_runs_total{task="job",status="success"}'
     with reserve() as holder:
         port = holder.getsockname()[1]

@@ -23,16 +23,8 @@ from ngnd.cli.terminal import (
     styled_for_stdout,
 )
 from ngnd.core import words
-from ngnd.core.faults import (
-    BEHIND,
-    FAILING,
-    OVERDUE,
-    STALE,
-    Fault,
-    describe_acknowledgement,
-    describe_fault,
-    encode_fault,
-)
+from ngnd.core.faults import BEHIND, FAILING, OVERDUE, STALE, Fault, encode_fault
+from ngnd.core.health import describe_acknowledgement, describe_fault
 from ngnd.core.problem import SOURCE_KEY, RefusedError
 
 MAX_SECTION_ROWS = 10  # JSON has them all
