@@ -105,19 +105,12 @@ def warn_of_rejections(task: Row, problems: Sequence[Problem]) -> None:
         print_stderr(f"  {problem}")
 
 
-def read_definitions(
-    locations: Locations, paths: Sequence[str] = ()
-) -> tuple[list[Task], list[Problem]]:
-    """Every source, or only the named files."""
+def read_definitions(locations: Locations) -> tuple[list[Task], list[Problem]]:
+    """The tasks of every source, and the problems with them or with the settings."""
     from ngnd.sources.check import check
-    from ngnd.sources.settings_file import SettingsError, load_settings, parse_settings
+    from ngnd.sources.settings_file import SettingsError, load_settings
 
     try:
-        settings = load_settings(locations)
+        return check(load_settings(locations))
     except SettingsError as error:
-        if not paths:
-            return [], [problem._replace(key=SOURCE_KEY) for problem in error.problems]
-        # The named file may be the one that fixes the settings.
-        print_stderr(f"checking without the settings, as they cannot be used: {error}")
-        settings = parse_settings(b"", locations, locations.settings)
-    return check(settings, paths)
+        return [], [problem._replace(key=SOURCE_KEY) for problem in error.problems]

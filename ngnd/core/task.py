@@ -131,7 +131,7 @@ class Task:
     group: str | None = None
     cwd: str | None = None
     env: Pairs = ()
-    env_file: str | None = None
+    env_file: tuple[str, ...] = ()  # a later file's values win
     stdin: str | None = None
     umask: int = 0o022
     nice: int | None = None

@@ -119,9 +119,7 @@ def _env_files(task: Task, config: ExecutorConfig) -> list[tuple[str, bool]]:
     files = []
     if config.env_file:
         files.append((config.env_file, os.path.basename(config.env_file) != ".env"))
-    if task.env_file:
-        files.append((task.env_file, True))
-    return files
+    return files + [(path, True) for path in task.env_file]
 
 
 def _argv(task: Task) -> list[str]:

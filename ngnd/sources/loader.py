@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import resource
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,15 +19,15 @@ from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.task import FileTarget, HandlerTarget, Origin, Task
 from ngnd.sources.files import why_unreadable
-from ngnd.system.accounts import User, find_group, find_user
-from ngnd.system.trust import is_barred
+from ngnd.sources.host_lookups import HostLookups
+from ngnd.system.accounts import User
 
 # Returns why this host cannot run a task, as "field: message" or just a message, or else None.
 HostCheck = Callable[[Task], str | None]
 TaskArguments = dict[str, Any]  # the keyword arguments of a `Task` that is being built
 
 _DEFAULT_IO_WEIGHT = 100
-_DEFAULT_OPEN_FILES = 524_288  # the hard limit that systemd gives every user
+_MAX_PROBLEMS_IN_FILE = 10_000  # each is kept in memory for as long as the file is unchanged
 
 
 class Loader:
@@ -44,6 +43,7 @@ class Loader:
         source: SourceSettings,
         why_cannot_run: HostCheck | None = None,
         loaded: Callable[[str], Task | None] = lambda key: None,
+        lookups: HostLookups | None = None,
     ) -> None:
         self.settings, self.source, self._why_cannot_run, self._loaded = (
             settings,
@@ -52,8 +52,10 @@ class Loader:
             loaded,
         )
         self._defaults = _defaults_for(source, settings.defaults)
-        self._find_user = functools.cache(find_user)
-        self._is_barred = functools.lru_cache(256)(is_barred)
+        self._lookups = lookups = lookups or HostLookups()
+        self._find_user = functools.cache(lookups.find_user)
+        self._find_group = lookups.find_group
+        self._is_barred = functools.lru_cache(256)(lookups.is_barred)
         self._uid = os.geteuid()
         self._root = settings.locations.root
         service_user = SERVICE_USER if self._root is None else None
@@ -69,9 +71,14 @@ class Loader:
             # Popped to free them one by one: freeing thousands at once would hold the GIL too long.
             definitions = list(parse())
             definitions.reverse()
-            entries = []
+            entries: list[Entry] = []
+            problem_count = 0
             while definitions:
-                entries.append(build_entry(definitions.pop(), self.build))
+                entries.append(entry := build_entry(definitions.pop(), self.build))
+                if isinstance(entry, Rejected):
+                    problem_count += len(entry.problems)
+                    if problem_count > _MAX_PROBLEMS_IN_FILE:
+                        return [_too_many_problems(file), *entries]
             return entries
         except DefinitionError as error:
             return [rejected_entry(error)]
@@ -122,13 +129,13 @@ class Loader:
         else:
             task["user"] = self._default_user
         if "group" in task:
-            task["group"] = _look_up("group", find_group, task["group"]).gr_name
+            task["group"] = _look_up("group", self._find_group, task["group"]).gr_name
         if self._root is None or self._uid == 0:
             return
         advice = "a project's jobs run as whoever starts it; leave this out, or use the service"
         if task["user"] and _look_up("user", self._find_user, task["user"]).uid != self._uid:
             raise FieldError(("user",), advice)
-        if "group" in task and find_group(task["group"]).gr_gid != os.getegid():
+        if "group" in task and self._find_group(task["group"]).gr_gid != os.getegid():
             raise FieldError(("group",), advice)
         if task.get("nice", 0) < 0:
             raise FieldError(("nice",), "only root may go below 0; leave this out, or raise it")
@@ -137,7 +144,9 @@ class Loader:
     def _resolve_paths(self, task: TaskArguments) -> None:
         task["cwd"] = self._resolve_path(task, "cwd", task["cwd"]) if "cwd" in task else self._root
         if "env_file" in task:
-            task["env_file"] = self._resolve_path(task, "env_file", task["env_file"])
+            task["env_file"] = tuple(
+                self._resolve_path(task, "env_file", path) for path in task["env_file"]
+            )
         if "secrets" in task:
             task["secrets"] = tuple(
                 (name, self._resolve_path(task, "secrets", path)) for name, path in task["secrets"]
@@ -159,7 +168,7 @@ class Loader:
                 account = _look_up("user", self._find_user, task["user"])
                 barred = account.uid and self._is_barred(account, script, os.R_OK)
                 _refuse_if(barred, "target", _cannot_read_message(account, script))
-            if os.path.isfile(script) and not os.access(script, os.X_OK):
+            if self._lookups.is_plain_file(script):
                 task["target"] = FileTarget(("python3", *target.argv))
 
     def _resolve_path(self, task: TaskArguments, field: str, path: str) -> str:
@@ -212,23 +221,31 @@ class Loader:
         """Refuse anything that the account could not do or read by itself."""
         not_allowed = f"is more than {account.name} may have, and this source cannot grant it"
         if task.get("group"):
-            _refuse_if(find_group(task["group"]).gr_gid not in account.groups, "group", not_allowed)
+            _refuse_if(
+                self._find_group(task["group"]).gr_gid not in account.groups, "group", not_allowed
+            )
         _refuse_if(task.get("nice", 0) < 0, "nice", not_allowed)
         _refuse_if(task.get("allow_setuid"), "allow_setuid", not_allowed)
         _refuse_if(
             (limits.get("io_weight") or 0) > _DEFAULT_IO_WEIGHT, "limits.io_weight", not_allowed
         )
         if open_files := limits.get("open_files"):
-            allowed = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _DEFAULT_OPEN_FILES)
+            allowed = self._lookups.max_open_files()
             _refuse_if(open_files > allowed, "limits.open_files", not_allowed)
         files = [(f"secrets.{name}", path, os.R_OK) for name, path in task.get("secrets", ())]
-        files.append(("env_file", task.get("env_file", ""), os.R_OK))
+        files += [("env_file", path, os.R_OK) for path in task.get("env_file", ())]
         files.append(("cwd", task["cwd"] or "", os.X_OK))
         if isinstance(task["target"], FileTarget):
             files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
         for field, path, wanted in files:
             if path.startswith("/") and self._is_barred(account, path, wanted):
                 raise FieldError(field.split("."), _cannot_read_message(account, path))
+
+
+def _too_many_problems(file: str) -> Rejected:
+    """It has no key, so the tasks in the rest of the file keep their last good versions."""
+    message = f"has over {_MAX_PROBLEMS_IN_FILE:,} faults, so the rest is not read; fix these first"
+    return Rejected([Problem(file, None, None, message)])
 
 
 def _cannot_read_message(account: User, path: str) -> str:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import stat
 
+from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, parse_env_file
 from ngnd.core.spec import RunSpec
 from ngnd.system.credentials import find_credentials
 from ngnd.system.trust import only_root_can_change
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_MAX_ENV_FILE_BYTES = 1 << 20
 _MAX_SECRET_BYTES = 64 << 10  # a variable cannot be much longer
 
 
@@ -87,31 +86,21 @@ class JobEnvironment:
         else:  # the inherited HOME and USER are another user's
             env |= inherited | login
         for path, required in spec["env_files"]:
-            # A folder called .env is a virtualenv.
-            if required or (os.path.lexists(path) and not os.path.isdir(path)):
+            if required:
                 env |= self._read_env_file(path)
+            elif os.path.lexists(path) and not os.path.isdir(path):  # a folder is a virtualenv
+                # As with dotenv's own tools, a `.env` only fills in what the caller has not set.
+                variables = self._read_env_file(path)
+                env |= {name: variables[name] for name in variables if name not in inherited}
         return env | spec["env"] | self.secrets
 
     def _read_env_file(self, path: str) -> dict[str, str]:
-        from dotenv.parser import parse_stream  # loaded only when needed: it takes a megabyte
-
+        data = self._read_as_user("env_file", path, MAX_ENV_FILE_BYTES)
+        dotenv = is_dotenv(path, in_project=self._spec["inherit_env"])
         try:
-            text = self._read_as_user("env_file", path, _MAX_ENV_FILE_BYTES).decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise SetupError(f"env_file: {path} is not UTF-8; save it as UTF-8") from None
-        variables = {}
-        for entry in parse_stream(io.StringIO(text, newline=None)):
-            name, value, written = entry.key, entry.value, entry.original.string
-            if name is None and not entry.error:
-                continue
-            valid_name = name and name.isascii() and name.isidentifier()
-            if name is None or not valid_name or value is None or "\0" in value:
-                # An entry includes the blank lines before it.
-                leading_space = written.removesuffix(written.lstrip())
-                line = entry.original.line + leading_space.count("\n")
-                raise SetupError(f"env_file: {path}:{line}: write NAME=value, and close each quote")
-            variables[name] = value
-        return variables
+            return parse_env_file(data, path, dotenv=dotenv)
+        except EnvFileError as error:
+            raise SetupError(f"env_file: {error}") from None
 
     def _read_secret(self, name: str, path: str) -> str:
         data = self._read_as_user(f"secrets: {name}", path, _MAX_SECRET_BYTES)

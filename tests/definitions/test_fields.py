@@ -75,7 +75,8 @@ GOOD = [
         "env",
         (("AT", "18:30"), ("MODE", "0755"), ("FLAG", "on"), ("V", "1.10"), ("E", "")),
     ),
-    ("env_file: /e", "env_file", "/e"),
+    ("env_file: /e", "env_file", ("/e",)),
+    ("env_file: [/e, /f]", "env_file", ("/e", "/f")),
     ("stdin: |\n  a\n  b", "stdin", "a\nb\n"),
     ("umask: 027", "umask", 0o27),
     ("nice: 010", "nice", 10),
@@ -206,7 +207,7 @@ def test_a_task_has_one_timing_and_one_target(problem, text, message):
 
 def test_relative_paths_count_from_the_project(task, tmp_path):
     loaded = task(with_base("cwd: data\nenv_file: e\nsecrets: {T: s/t}"))
-    assert (loaded.cwd, loaded.env_file) == (f"{tmp_path}/data", f"{tmp_path}/e")
+    assert (loaded.cwd, loaded.env_file) == (f"{tmp_path}/data", (f"{tmp_path}/e",))
     assert loaded.secrets == (("T", f"{tmp_path}/s/t"),)
     boxed = task(with_base("sandbox: {writable: out, readable: [~/in, /srv]}")).sandbox
     assert boxed == Sandbox(True, (f"{tmp_path}/out",), (os.path.expanduser("~/in"), "/srv"))

@@ -13,7 +13,7 @@ from ngnd.core.definitions import field_kinds
 from ngnd.core.definitions.fields import ALIASES, FIELDS, build_task
 from ngnd.core.definitions.yaml_text import yaml_definitions, yaml_documents
 from ngnd.core.task import Origin
-from ngnd.sources.check import check
+from ngnd.sources.check_paths import check_paths
 from ngnd.sources.rows import RowParser
 from ngnd.sources.settings_file import RETENTION_PARTS, options, parse_settings
 from ngnd.sources.source_settings import source_options
@@ -78,5 +78,5 @@ def test_the_row_and_the_line_file_load(tmp_path):
     (row,) = SqliteSource(path).read()
     assert build_task(RowParser().parse(row).fields, Origin("", "")).timeout == 60_000
     (tmp_path / "schedule.txt").write_text(*blocks(SETTINGS, "text"))
-    tasks, problems = check(parse_settings(b"", PROJECT, ""), [f"{tmp_path}/schedule.txt"])
+    tasks, problems, _ = check_paths(parse_settings(b"", PROJECT, ""), [f"{tmp_path}/schedule.txt"])
     assert ([task.key for task in tasks], problems) == (["report", "sweep"], [])

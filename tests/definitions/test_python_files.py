@@ -76,7 +76,7 @@ def test_other_ways_to_write_a_task(task, code):
         (f"{TASK}ngn = [1]\n", 2, "must be a dict"),
         (f"{TASK}def broken(:\n", 2, "not valid Python"),
         (f"{TASK}x = {'(' * 5000}\n", 2, "not valid Python"),
-        (f"{TASK}x = {'-' * 100_000}1\n", None, "not valid Python"),
+        (f"{TASK}x = {'-' * 50_000}1\n", None, "not valid Python"),
         (f"{TASK}\n\n# é\n".encode("latin-1"), None, "UTF-8"),
     ],
     ids=lambda value: repr(value)[-30:],

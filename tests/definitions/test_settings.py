@@ -9,7 +9,8 @@ from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.globs import matcher
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Retention
-from ngnd.sources.check import check, read_task_file
+from ngnd.sources.check import read_task_file
+from ngnd.sources.check_paths import check_paths
 from ngnd.sources.locate import history_path, locate
 from ngnd.sources.settings_file import load_settings, parse_settings
 
@@ -137,10 +138,10 @@ def test_the_history_is_found_cheaply_and_despite_other_bad_options(tmp_path):
 def test_a_named_file_is_checked_whatever_its_name(tmp_path, good, mistake, tasks):
     copy, settings = tmp_path / "1234", parsed("")
     copy.write_text(good)
-    found, problems = check(settings, [str(copy)])
+    found, problems, _ = check_paths(settings, [str(copy)])
     assert (len(found), problems) == (tasks, [])
     copy.write_text(good.replace(mistake, "5"))
-    assert ["has no unit" in p.message for p in check(settings, [str(copy)])[1]] == [True]
+    assert ["has no unit" in p.message for p in check_paths(settings, [str(copy)]).errors] == [True]
 
 
 def test_named_folders_and_missing_files(tmp_path):
@@ -148,7 +149,9 @@ def test_named_folders_and_missing_files(tmp_path):
     for name in ("a.yaml", "sub/b.yaml"):
         (tmp_path / "tasks" / name).write_text("every: 1m\ncommand: x")
     settings = load_settings(locations.project(str(tmp_path)))
-    tasks, problems = check(settings, [f"{tmp_path}/tasks/sub", f"{tmp_path}/missing.yaml"])
+    tasks, problems, _ = check_paths(
+        settings, [f"{tmp_path}/tasks/sub", f"{tmp_path}/missing.yaml"]
+    )
     assert [task.key for task in tasks] == ["sub/b"]
     assert [problem.message for problem in problems] == [
         "cannot be read: No such file or directory"

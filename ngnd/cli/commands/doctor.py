@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
-import subprocess
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from ngnd.cli import crontabs
+from ngnd.cli import crontabs, preflight
+from ngnd.cli.preflight import run_briefly
 from ngnd.cli.table import wrap
 from ngnd.cli.terminal import add_json_flag, print_json, styled_for_stdout
 from ngnd.core.channels import MAILTO
 from ngnd.core.definitions.redaction import without_passwords
+from ngnd.core.env_file import is_dotenv, names_that_dotenv_reads_differently
 from ngnd.core.importers.crontab import CrontabJob
 from ngnd.core.importers.crontab_tasks import also_run_by_cron
 from ngnd.core.locations import SERVICE_USER
+from ngnd.core.problem import InvalidError
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.executor.host import HostCapabilities, probe_host
 from ngnd.notify.channels.mail import MailChannel
 from ngnd.sources.check import check
+from ngnd.sources.files import read_file
 from ngnd.sources.locate import locate
 from ngnd.sources.settings_file import load_settings
 from ngnd.system import landlock
@@ -59,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
         *_check_separation(settings),
         *_check_settings_mode(settings),
         *_check_channels(settings, tasks),
+        *_check_env_files(settings, tasks),
         *_check_clock(),
         *_check_cron(duplicates),
     ]
@@ -128,15 +133,10 @@ def _check_sandbox(host: HostCapabilities, *, needed: bool) -> Finding:
     state: Literal["limited", "fault"] = "fault" if needed else "limited"
     if not host.bubblewrap:
         return Finding("sandbox", state, "bubblewrap is missing", "apt install bubblewrap")
-    flags = "--ro-bind / / --dev /dev --proc /proc --unshare-pid --unshare-net true"
-    # Test as nobody: most jobs are not root, and many hosts allow namespaces only to root.
-    trial = _run_command(
-        [host.bubblewrap, *flags.split()], user=65534 if os.geteuid() == 0 else None
-    )
-    if trial.returncode == 0:
-        return Finding("sandbox", "ok", "bubblewrap works")
-    fix = "allow unprivileged user namespaces (sysctl user.max_user_namespaces, or AppArmor)"
-    return Finding("sandbox", state, f"bubblewrap fails: {trial.stdout.strip()}", fix)
+    # Not as root: most jobs are not, and many hosts allow namespaces only to root.
+    if reason := preflight.why_sandbox_fails(as_root=False):
+        return Finding("sandbox", state, reason, preflight.SANDBOX_FIX)
+    return Finding("sandbox", "ok", "bubblewrap works")
 
 
 def _check_separation(settings: Settings) -> Iterator[Finding]:
@@ -148,6 +148,25 @@ def _check_separation(settings: Settings) -> Iterator[Finding]:
     detail = f"no Landlock, so a task of {SERVICE_USER} with secrets is refused"
     fix = "use Linux 5.19 or later with landlock in lsm=, and let a container make its system calls"
     yield Finding("separation", "limited", detail, fix)
+
+
+def _check_env_files(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
+    """Values that have changed since release 0.1, which read these files in dotenv's dialect."""
+    readers: dict[str, list[str]] = {settings.env_file: ["every task"]} if settings.env_file else {}
+    for task in tasks:
+        for path in task.env_file:
+            readers.setdefault(path, []).append(task.key)
+    for path, keys in readers.items():
+        if is_dotenv(path, in_project=settings.locations.root is not None):
+            continue
+        with contextlib.suppress(OSError, InvalidError):
+            if names := names_that_dotenv_reads_differently(read_file(path)[0], path):
+                detail = (
+                    f"release 0.1 read {', '.join(names)} in {path} differently;"
+                    f" it is used by {', '.join(keys)}"
+                )
+                fix = "check each value; text in single quotes is taken exactly as written"
+                yield Finding("env_file", "limited", detail, fix)
 
 
 def _check_tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Finding]:
@@ -182,9 +201,7 @@ def _check_channels(settings: Settings, tasks: Sequence[Task]) -> Iterator[Findi
 
 
 def _check_clock() -> Iterator[Finding]:
-    answer = _run_command(
-        ["timedatectl", "show", "--value", "-p", "NTPSynchronized"]
-    ).stdout.strip()
+    answer = run_briefly(["timedatectl", "show", "--value", "-p", "NTPSynchronized"]).stdout.strip()
     if answer == "yes":
         yield Finding("clock", "ok", "in step with a time server")
     elif answer == "no":
@@ -208,23 +225,6 @@ def _check_cron(duplicates: Sequence[tuple[Task, CrontabJob]]) -> Iterator[Findi
     if not duplicates:
         seen = "" if os.geteuid() == 0 else " that you may read"
         yield Finding("cron", "ok", f"no task's command is also in a crontab{seen}")
-
-
-def _run_command(argv: Sequence[str], user: int | None = None) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            timeout=10,
-            cwd="/",
-            user=user,
-            check=False,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(argv, 1, str(error))
 
 
 def _print_findings(findings: Sequence[Finding]) -> None:

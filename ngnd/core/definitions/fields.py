@@ -58,7 +58,7 @@ FIELDS: Mapping[str, Field] = {
     "group": Field(v.LINE, "The main group to run with", "the user's own"),
     "cwd": Field(v.LINE, "The working directory", "the project, or the user's home"),
     "env": Field(kinds.ENV, "Variables for the job", redact=hide_values),
-    "env_file": Field(v.LINE, "A file of NAME=value lines, read at each run"),
+    "env_file": Field(v.one_or_many(v.LINE), "Files of NAME=value lines, read at each run"),
     "stdin": Field(v.LONG_TEXT, "Text for the job's standard input", redact=hide),
     "umask": Field(kinds.UMASK, "The mask for new files, in octal", "022"),
     "nice": Field(v.integer(-20, 19), "CPU priority, from -20 (first) to 19 (last)"),
@@ -232,10 +232,16 @@ def _hint_for_unknown(name: str) -> str:
     for field, names in _NESTED_NAMES.items():
         if name in names:
             return f" here; it goes under {field}"
-    for field, names in _NAMES_ELSEWHERE.items():
-        if name in names:
-            return f"; did you mean {field}?"
+    if field_meant := field_meant_by(name):
+        return f"; did you mean {field_meant}?"
     return did_you_mean(str(name), FIELDS) or "; see man ngn.d"
+
+
+def field_meant_by(name: str) -> str | None:
+    """The field that has this name, here or in another scheduler."""
+    if name in FIELDS or name in ALIASES:
+        return ALIASES.get(name, name)
+    return next((field for field, names in _NAMES_ELSEWHERE.items() if name in names), None)
 
 
 def _fallback_key(key: str | None) -> str:

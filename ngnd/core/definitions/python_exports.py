@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import io
+import re
+import tokenize
 from collections.abc import Iterable, Iterator
 from importlib.util import decode_source
 from typing import Any
@@ -15,15 +19,22 @@ from ngnd.core.task import PythonTarget
 from ngnd.core.triggers.registry import trigger_field_names
 
 MAX_CODE_BYTES = 512 << 10
+MAX_TOKENS = 60_000  # parsing takes up to a kilobyte of memory for each
 
-_FIELD_NAMES = ("timing", "overlap", "budget", "retry", "exclusive")
-_EXPORTS = (*_FIELD_NAMES, "ngn")
+EXPORTED_FIELDS = ("timing", "overlap", "budget", "retry", "exclusive")
+_EXPORTS = (*EXPORTED_FIELDS, "ngn")
 _SECRET_FIELDS = ("env", "stdin", "ping")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)
 _IF_A_HELPER = "if the file is a helper, start its name with _"
+_F_STRING = re.compile(r"r?f", re.IGNORECASE)
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 # Each is a module-level name, the node that binds it, and the top-level statement around that.
 Bindings = list[tuple[str, ast.AST, ast.stmt]]
+
+
+class _TooManyTokensError(Exception):
+    """The code is over `MAX_TOKENS`."""
 
 
 def python_definitions(
@@ -82,8 +93,13 @@ def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:
         raise file_error(file, None, f"is over {MAX_CODE_BYTES >> 10}K; move code to a _helper.py")
     try:
         code = decode_source(data)
+        if _has_too_many_tokens(code):
+            raise _TooManyTokensError
         # Not under its own name, or a warning would quote a line, which may hold a secret.
         return code, ast.parse(code, f"<{file}>")
+    except _TooManyTokensError:
+        message = f"has over {MAX_TOKENS:,} tokens of Python; move code to a _helper.py"
+        raise file_error(file, None, message) from None
     except SyntaxError as error:
         advice = "" if error.lineno else "; save the file as UTF-8"
         raise file_error(file, error.lineno, f"not valid Python: {error.msg}{advice}") from None
@@ -91,6 +107,22 @@ def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:
         raise file_error(file, None, "this is not UTF-8 text; save the file as UTF-8") from None
     except (RecursionError, MemoryError):
         raise file_error(file, None, "not valid Python: it is nested too deeply") from None
+
+
+def _has_too_many_tokens(code: str) -> bool:
+    if len(code) <= MAX_TOKENS:
+        return False
+    count = 0
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # the parser stops there too
+        for token in tokenize.generate_tokens(io.StringIO(code).readline):
+            if token.type not in (tokenize.COMMENT, tokenize.NL):
+                count += 1
+            if token.type == tokenize.STRING and _F_STRING.match(token.string):
+                # Before Python 3.12 it is one token, however many expressions it holds.
+                count += sum(1 for _ in _PUNCTUATION.finditer(token.string))
+            if count > MAX_TOKENS:
+                return True
+    return False
 
 
 def _names_bound_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:

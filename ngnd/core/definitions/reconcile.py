@@ -133,10 +133,14 @@ class Reconciler:
     ) -> TaskChanges:
         """Take the entries of a whole source in place of those that it had."""
         if not entries and not allow_empty and self.has_tasks(source):
-            advice = f"if that is meant, confirm it with {self._how_to_allow_empty}"
-            return self.fail(source, f"the source is empty, so its tasks are kept; {advice}")
+            return self.refuse_empty(source)
         self._source_failures.pop(source, None)
         return self.update({**dict.fromkeys(self.units(source), ()), (source, ""): entries})
+
+    def refuse_empty(self, source: str) -> TaskChanges:
+        """Report that a source which had tasks now has none."""
+        advice = f"if that is meant, confirm it with {self._how_to_allow_empty}"
+        return self.fail(source, f"the source is empty, so its tasks are kept; {advice}")
 
     def fail(self, source: str, message: str | None, file: str | None = None) -> TaskChanges:
         """Report that a source cannot be read, which changes no task. None clears the report."""
@@ -203,7 +207,7 @@ class Reconciler:
         found += _truncated(
             problem for key in sorted(self._duplicated) for problem in self._duplicate_problems(key)
         )
-        found += _truncated(self._dependency_problems())
+        found += _truncated(self.dependency_problems())
         return [_printable_problem(problem) for problem in found]
 
     def rejections(self, problems: Sequence[Problem]) -> dict[str, str]:
@@ -228,7 +232,8 @@ class Reconciler:
         retained = self._retained.get(unit, ())
         return next(iter(retained)) if len(retained) == 1 and len(self._units[unit]) == 1 else None
 
-    def _dependency_problems(self) -> Iterator[Problem]:
+    def dependency_problems(self) -> Iterator[Problem]:
+        """Each `after` that names no task, or makes a cycle."""
         reasons = [(self._pending_followers[key], reason) for key, reason in self._refused.items()]
         for key in sorted(self._followers - self._refused.keys()):
             if unmet := missing_upstream(self.tasks[key], self._exists):

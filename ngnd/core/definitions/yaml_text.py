@@ -20,6 +20,7 @@ from ngnd.core.problem import Problem
 MAX_DEPTH = 16
 MAX_VALUES = 500_000  # in a file, counting an alias as all that it stands for
 MAX_TEXT_CHARS = 16 << 20  # counted likewise
+MAX_MAPPINGS = 150_000  # as written; each takes far more memory than its text
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _BLANKS = frozenset(("", "~", "null", "Null", "NULL"))
@@ -30,6 +31,7 @@ _TOO_LARGE = (
     f"with its aliases written out, the file has over {MAX_VALUES:,} values"
     f" or {MAX_TEXT_CHARS >> 20}M of text; split it"
 )
+_TOO_MANY_MAPPINGS = f"the file has over {MAX_MAPPINGS:,} mappings; split it"
 _QUOTE_ADVICE = "put the value in quotes"
 
 
@@ -50,6 +52,8 @@ def yaml_definitions(data: bytes, file: str, key: str) -> list[Definition]:
                     file, line, "this is not a task; write lines such as `schedule: ...`"
                 )
             found.append(item)
+            if len(found) > MAX_MAPPINGS:  # through aliases
+                raise file_error(file, line, _TOO_MANY_MAPPINGS)
     fallback = key if len(found) == 1 else None
     return [Definition(block, file, block.line, fallback, True) for block in found]
 
@@ -72,14 +76,14 @@ def yaml_documents(data: bytes, file: str) -> list[tuple[int, Any]]:
 class _YamlReader:
     """Builds values from the parser's events, within the limits on depth and size."""
 
-    __slots__ = ("anchors", "char_count", "file", "next_event", "value_count")
+    __slots__ = ("anchors", "char_count", "file", "mapping_count", "next_event", "value_count")
 
     def __init__(self, next_event: Callable[[], Any], file: str) -> None:
         self.next_event = next_event
         self.file = file
         # Each anchor's value, and how many values and characters are in it.
         self.anchors: dict[str, tuple[Any, int, int]] = {}
-        self.value_count = self.char_count = 0
+        self.value_count = self.char_count = self.mapping_count = 0
 
     def read_value(self, event: Any, depth: int) -> Any:
         kind = type(event)
@@ -113,6 +117,9 @@ class _YamlReader:
         return value
 
     def _read_mapping(self, start: Any, depth: int) -> LocatedDict:
+        self.mapping_count += 1
+        if self.mapping_count > MAX_MAPPINGS:
+            raise self._error_at(start, _TOO_MANY_MAPPINGS)
         block, merged, next_event = LocatedDict(start.start_mark.line + 1), [], self.next_event
         while type(event := next_event()) is not MappingEndEvent:
             name = self.read_value(event, depth)
