@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 
-from ngnd.core.units import DAY_MS, SECOND_MS
+from ngnd.core.units import DAY_MS
 from ngnd.core.words import Row, relative
+from ngnd.system.local_time import format_local_time
 
 
 def now() -> int:
@@ -13,7 +14,7 @@ def now() -> int:
 
 
 def local(at: int, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
-    return time.strftime(pattern, time.localtime(at // SECOND_MS))
+    return format_local_time(at, pattern)
 
 
 def absolute_and_relative(at: int, now: int) -> str:

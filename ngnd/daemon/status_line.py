@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 
 from ngnd.core import words
@@ -15,6 +14,7 @@ from ngnd.core.task import Task
 from ngnd.scheduler.health import scheduler_health
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.system import clock, service
+from ngnd.system.local_time import format_local_time
 
 SEND_DELAY_S = 0.2  # so that a burst of changes gives one line
 MIN_INTERVAL_S = 5.0  # between two lines that runs cause
@@ -98,6 +98,6 @@ class StatusLine(EventListener):
             rejected = f"{health.rejected_definitions} rejected"
             parts.append(f"{rejected}: {str(first)[:MAX_PROBLEM_CHARS]}")
         if upcoming := scheduler.next_due:
-            when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(upcoming[0] // 1000))
+            when = format_local_time(upcoming[0], "%Y-%m-%d %H:%M:%S %Z")
             parts.append(f"next: {upcoming[1]} at {when}")
         return "; ".join(parts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from ngnd.api.history import Row
 from ngnd.core import words
 from ngnd.core.health import describe_acknowledgement, describe_fault
 from ngnd.core.units import format_size
+from ngnd.system.local_time import format_local_time
 
 NO_VALUE = "\N{EN DASH}"
 EXCERPT_CHARS = 600  # of a log row in a list
@@ -22,7 +22,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def clock(at: int | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
-    return NO_VALUE if at is None else time.strftime(form, time.localtime(at // 1000))
+    return NO_VALUE if at is None else format_local_time(at, form)
 
 
 def duration(ms: float | None) -> str:

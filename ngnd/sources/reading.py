@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import marshal
 import os
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -61,14 +62,17 @@ class ListReader:
 def _fingerprint(row: Any) -> int:
     """A hash that is the same for an unchanged row in the next read."""
     if isinstance(row, str):
-        return hash((row, getattr(row, "number", 0)))
-    try:
-        return hash(marshal.dumps(row, 2))  # the last version that writes equal values alike
-    except ValueError:  # it holds more than plain values
+        data = f"{getattr(row, 'number', 0)}:{row}".encode(errors="surrogatepass")
+    else:
         try:
-            return hash((repr(row), hasattr(row, "repeats")))
-        except RecursionError:
-            return 0
+            data = marshal.dumps(row, 2)  # the last version that writes equal values alike
+        except ValueError:  # it holds more than plain values
+            try:
+                data = f"{hasattr(row, 'repeats')}:{row!r}".encode(errors="surrogatepass")
+            except RecursionError:
+                return 0
+    # On a 32-bit Python, two of 100,000 rows would probably have the same `hash`.
+    return hash(data) ^ (zlib.crc32(data) << 32)
 
 
 def _fetcher_and_parser(

@@ -13,7 +13,13 @@ _TFD_TIMER_CANCEL_ON_SET = 2
 _FAR_FUTURE_NS = 1 << 62  # only an armed timerfd reports that the clock was set
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_ITIMERSPEC = struct.Struct("4l")
+# Where `long` has 32 bits, the C library has a second function for times after January 2038.
+if hasattr(_libc, "__timerfd_settime64"):
+    _timerfd_settime, _ITIMERSPEC = _libc["__timerfd_settime64"], struct.Struct("4q")
+else:
+    _timerfd_settime, _ITIMERSPEC = _libc.timerfd_settime, struct.Struct("4l")
+_BITS_IN_SECONDS = _ITIMERSPEC.size // 4 * 8
+_MAX_SECONDS = (1 << (_BITS_IN_SECONDS - 1)) - 1
 
 
 def now() -> int:
@@ -42,9 +48,9 @@ class Alarm:
     def set(self, at_ns: int | None) -> None:
         at_ns = _FAR_FUTURE_NS if at_ns is None else min(at_ns, _FAR_FUTURE_NS)
         seconds, nanoseconds = divmod(max(1, at_ns), 10**9)  # zero would disarm it
-        when = _ITIMERSPEC.pack(0, 0, seconds, nanoseconds)
+        when = _ITIMERSPEC.pack(0, 0, min(seconds, _MAX_SECONDS), nanoseconds)
         # This fails with ECANCELED after a clock step that has not been read, but still arms.
-        _libc.timerfd_settime(self.fd, _TFD_TIMER_ABSTIME | _TFD_TIMER_CANCEL_ON_SET, when, None)
+        _timerfd_settime(self.fd, _TFD_TIMER_ABSTIME | _TFD_TIMER_CANCEL_ON_SET, when, None)
 
     def clear(self) -> None:
         with contextlib.suppress(OSError):  # ECANCELED: the clock was set

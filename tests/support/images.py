@@ -37,10 +37,15 @@ systemctl -q mask systemd-networkd-wait-online.service apt-daily.timer apt-daily
 
 
 def fresh(suite):
+    """`suite` may name another architecture that this machine can run, as in bookworm-i386."""
+    release, _, architecture = suite.partition("-")
+
     def build(root):
         options = ["--quiet", "--variant=minbase", "--dpkgopt=force-unsafe-io"]
+        if architecture:
+            options += [f"--architectures={architecture}", "--skip=check/qemu"]
         include = f"--include={','.join(FRESH)}"
-        subprocess.run(["mmdebstrap", *options, include, suite, root], check=True)
+        subprocess.run(["mmdebstrap", *options, include, release, root], check=True)
         (root / "etc/hosts").write_text("127.0.0.1 localhost testbed\n")
         (root / "etc/hostname").write_text("testbed\n")
 

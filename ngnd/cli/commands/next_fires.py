@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import heapq
 from collections.abc import Iterator
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime
 from itertools import islice
 
 from ngnd.api.history import Row
@@ -16,6 +16,8 @@ from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core import words
 from ngnd.core.cron.expression import parse_cron
+from ngnd.core.cron.zones import load_zone
+from ngnd.core.dates import as_datetime
 from ngnd.core.triggers.registry import calendar_from_label
 
 _MAX_COUNT = 100_000
@@ -115,22 +117,14 @@ def _fires(task: Row, at: int) -> Iterator[Fire]:
         yield task["next_at"], task["key"], task["timezone"]
 
 
-def _zone(name: str) -> tzinfo:
-    if name == "UTC":
-        return UTC
-    from zoneinfo import ZoneInfo  # not at start-up: UTC needs no zone files
-
-    return ZoneInfo(name)
-
-
 def _start_ms(after: datetime | None, zone: str, now: int) -> int:
     if after is None:
         return now
-    return round(after.replace(tzinfo=after.tzinfo or _zone(zone)).timestamp() * 1000)
+    return round(after.replace(tzinfo=after.tzinfo or load_zone(zone)).timestamp() * 1000)
 
 
 def _as_datetime(at: int, zone: str) -> datetime:
-    return datetime.fromtimestamp(at // 1000, _zone(zone)).replace(microsecond=at % 1000 * 1000)
+    return as_datetime(at, load_zone(zone))
 
 
 def _iso(when: datetime) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from bisect import bisect_left
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
+from ngnd.core.dates import as_datetime
 from ngnd.core.problem import InvalidError
 
 _BLOCK_S = 1 << 24  # about half a year, the unit in which spans are worked out and cached
@@ -27,19 +30,42 @@ class OffsetSpan(NamedTuple):
 @lru_cache(maxsize=1024)
 def check_zone(name: str) -> str:
     """Return `name` if it is an IANA zone."""
-    if name == "UTC":
-        return name
-    import zoneinfo  # not at start-up: most schedules are in UTC
-
     # These are files in the zone folder too, but stand for the host's zone or count leap seconds.
     if not name.startswith(("localtime", "posixrules", "right/")):
         try:
-            zoneinfo.ZoneInfo(name)
+            load_zone(name)
         except (KeyError, ValueError, OSError, ImportError, TypeError, RecursionError):
             pass
         else:
             return name
     raise InvalidError(f"{name[:60]!r} is not a time zone; {_suggest_zone(name[:60])}")
+
+
+def load_zone(name: str) -> tzinfo:
+    """The zone with this name. Use this, not `ZoneInfo`, which may not know older names."""
+    if name == "UTC":
+        return UTC
+    import zoneinfo  # not at start-up: most schedules are in UTC
+
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except zoneinfo.ZoneInfoNotFoundError:
+        if name not in (links := _zone_links(zoneinfo.TZPATH)):
+            raise
+        return zoneinfo.ZoneInfo(links[name])
+
+
+@lru_cache(maxsize=1)
+def _zone_links(folders: tuple[str, ...]) -> dict[str, str]:
+    """The zone that each other name stands for.
+
+    Debian 13 has files for names such as US/Eastern only in tzdata-legacy, but still lists them.
+    """
+    for folder in folders:
+        with contextlib.suppress(OSError), open(os.path.join(folder, "tzdata.zi")) as file:
+            links = (line.split() for line in file if line.startswith("L "))
+            return {name: target for _, target, name in links}
+    return {}
 
 
 def _suggest_zone(name: str) -> str:
@@ -75,12 +101,10 @@ def offset_spans(
 @lru_cache(maxsize=4096)
 def _spans_in_block(name: str, block: int) -> tuple[OffsetSpan, ...]:
     """Find a block's clock changes by probing each day, since zoneinfo does not list them."""
-    from zoneinfo import ZoneInfo
-
-    zone = ZoneInfo(name)
+    zone = load_zone(name)
 
     def offset_at(second: int) -> int:
-        offset = datetime.fromtimestamp(second, zone).utcoffset()
+        offset = as_datetime(second * 1000, zone).utcoffset()
         return int(offset.total_seconds()) if offset else 0
 
     start, end = block * _BLOCK_S, (block + 1) * _BLOCK_S
