@@ -25,17 +25,17 @@ def test_only_what_differs_is_in_a_change():
     reconciler = Reconciler()
     files(reconciler, a=[good("one"), good("two"), good("three")])
     change = files(reconciler, a=[good("one"), good("two", run="y")])
-    assert change == ([good("two", run="y")], ["three"], [])
+    assert change == ([good("two", run="y")], ["three"], [], {})
 
 
 def test_a_bad_entry_keeps_its_last_good_version_and_touches_no_other():
     reconciler = Reconciler()
     files(reconciler, a=[good("one"), good("two")])
     change = files(reconciler, a=[bad("one"), good("two", run="y")])
-    assert (change.updated, change.removed) == ([good("two", run="y")], [])
+    assert (change.updated, change.removed) == ([good("two", run="y")], [], {})
     assert reconciler.tasks["one"] == good("one")
     assert not files(reconciler, a=[bad("one", disabled=True)]).updated[0].enabled
-    assert files(reconciler, a=[good("one")]) == ([good("one")], [], [])
+    assert files(reconciler, a=[good("one")]) == ([good("one")], [], [], {})
 
 
 def test_an_unreadable_entry_retains_only_the_keys_that_vanished_with_it():
@@ -58,7 +58,7 @@ def test_a_failing_or_empty_source_changes_nothing():
     reconciler.replace("s", [good("one")])
     for change in (reconciler.fail("s", "down"), reconciler.replace("s", [])):
         assert (change.removed, [p.key for p in change.problems]) == ([], ["@schedule"])
-    assert reconciler.replace("s", [], allow_empty=True) == ([], ["one"], [])
+    assert reconciler.replace("s", [], allow_empty=True) == ([], ["one"], [], {})
 
 
 def test_of_two_definitions_the_loaded_one_stays():
@@ -68,7 +68,7 @@ def test_of_two_definitions_the_loaded_one_stays():
     assert change.updated == []
     assert str(change.problems[0]).startswith("a:1: key: k is already defined at b:1")
     assert files(reconciler, b=[bad()]).updated == []
-    assert files(reconciler, b=[]) == ([good("k", "a")], [], [])
+    assert files(reconciler, b=[]) == ([good("k", "a")], [], [], {})
 
 
 def test_a_copy_pasted_above_the_original_does_not_replace_it():
@@ -145,4 +145,4 @@ def test_random_edits_keep_the_invariants():
                 said = [one for entries in units.values() for one in entries]
                 assert (mirror, len(mirror)) == ({one.key: one for one in said}, len(said))
         clean = reconciler.update({("s", "p"): [good("a")], ("s", "q"): [], ("app", "r"): []})
-        assert (reconciler.tasks, clean.problems) == ({"a": good("a")}, [])
+        assert (reconciler.tasks, clean.problems) == ({"a": good("a")}, [], {})

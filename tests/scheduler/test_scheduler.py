@@ -42,7 +42,7 @@ async def test_a_triggered_run_can_be_watched_and_killed(history):
 async def test_a_paused_task_is_skipped_until_it_is_resumed(history):
     app = App(job=lambda: None)
     async with scheduler_of(app, history) as scheduler:
-        await scheduler.pause("job", Pause(clock.now(), None, "maintenance"))
+        await scheduler.pause(["job"], Pause(clock.now(), None, "maintenance"))
         with scheduler.watch_ended_runs() as ended:
             async with asyncio.timeout(30):
                 while (await ended.get()).skip_reason != PAUSED:
