@@ -25,6 +25,7 @@ MAX_ID = (1 << 63) - 1  # SQLite's largest integer
 
 _TIME_SAMPLE_ROWS = 2000  # more fires than are ever prepared ahead of an earlier one
 _LOG_PAGE_ROWS = 500
+_LOG_OF_RUN = "task_run_id = :run AND (:step IS NULL OR step = :step)"
 
 
 class History:
@@ -145,30 +146,51 @@ class History:
 
     # What runs recorded
 
-    def logs(self, run_id: int, *, after: int = -1, limit: int = -1) -> list[Row]:
+    def logs(
+        self, run_id: int, *, after: int = -1, limit: int = -1, step: str | None = None
+    ) -> list[Row]:
         """A run's log in order, from beyond `seq` = `after`. A row may hold several lines."""
-        sql = "SELECT * FROM logs WHERE task_run_id = ? AND seq > ? ORDER BY seq LIMIT ?"
-        return self.select(sql, [run_id, after, limit])
+        sql = f"SELECT * FROM logs WHERE {_LOG_OF_RUN} AND seq > :after ORDER BY seq LIMIT :limit"
+        return self.select(sql, {"run": run_id, "step": step, "after": after, "limit": limit})
 
     def iter_logs(
-        self, run_id: int, *, after: int = -1, page_rows: int = _LOG_PAGE_ROWS
+        self,
+        run_id: int,
+        *,
+        after: int = -1,
+        page_rows: int = _LOG_PAGE_ROWS,
+        step: str | None = None,
     ) -> Iterator[Row]:
         """As `logs`, in pages: a huge log needs little memory, and holds up no checkpoint."""
-        while page := self.logs(run_id, after=after, limit=page_rows):
+        while page := self.logs(run_id, after=after, limit=page_rows, step=step):
             yield from page
             after = page[-1]["seq"]
 
-    def log_tail(self, run_id: int, lines: int) -> list[Row]:
+    def log_tail(self, run_id: int, lines: int, *, step: str | None = None) -> list[Row]:
         """The rows that hold a run's last `lines` lines, in order, the first cut to fit."""
-        sql = "SELECT * FROM logs WHERE task_run_id = ? ORDER BY seq DESC LIMIT ?"
+        sql = f"SELECT * FROM logs WHERE {_LOG_OF_RUN} ORDER BY seq DESC LIMIT :limit"
         tail = []
-        for row in self.select(sql, [run_id, lines]):
+        for row in self.select(sql, {"run": run_id, "step": step, "limit": lines}):
             if lines <= 0:
                 break
             kept = row["value"].split("\n")[-lines:]
             tail.append(row | {"value": "\n".join(kept)})
             lines -= len(kept)
         return tail[::-1]
+
+    def steps(self, run_id: int) -> list[Row]:
+        """A run's steps in order. It has none unless it started, with `steps` or `finally`."""
+        steps = self.select("SELECT * FROM steps WHERE task_run_id = ? ORDER BY position", [run_id])
+        for step in steps:
+            if isinstance(step["output"], bytes):
+                step["output"] = step["output"].decode(errors="surrogateescape")
+        return steps
+
+    def step_outputs(self, run_id: int) -> dict[str, str]:
+        """The outputs that a run's steps gave, or that it took over from an earlier run."""
+        return {
+            row["output_name"]: row["output"] for row in self.steps(run_id) if row["output_name"]
+        }
 
     def timings(self, run_id: int, limit: int = -1) -> list[Row]:
         sql = "SELECT * FROM timings WHERE task_run_id = ? ORDER BY seq LIMIT ?"

@@ -45,7 +45,13 @@ def print_rows(rows: Iterable[Row], *, stamped: bool = False, indent: str = "") 
 class LogFollower:
     """Passes each log row of the runs that it watches to `emit`, once."""
 
-    def __init__(self, history: History, emit: Callable[[Iterable[Row]], None] | None) -> None:
+    def __init__(
+        self,
+        history: History,
+        emit: Callable[[Iterable[Row]], None] | None,
+        step: str | None = None,
+    ) -> None:
+        self._step = step
         self._history = history
         self._emit = emit
         self.watched: dict[int, int] = {}  # run id: the last seq emitted
@@ -60,7 +66,7 @@ class LogFollower:
             # Read first: a run's last lines are written no later than its outcome.
             run = self._history.run(run_id)
             if self._emit:
-                for row in self._history.iter_logs(run_id, after=after):
+                for row in self._history.iter_logs(run_id, after=after, step=self._step):
                     self._emit([row])
                     self.watched[run_id] = row["seq"]
             if run is None or run["status"] not in OPEN_STATUSES:

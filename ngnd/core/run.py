@@ -31,6 +31,15 @@ def lock_held(name: str) -> str:
     return f'lock "{name}" is held'
 
 
+@dataclass(frozen=True, slots=True)
+class ResumePoint:
+    """The step at which a run starts, with the outputs of the steps before it."""
+
+    step: str
+    outputs: tuple[tuple[str, str], ...] = ()
+    digest: str | None = None  # of the steps with which an attempt failed here
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
     """How a run ended, as its executor saw it."""
@@ -49,6 +58,7 @@ class Outcome:
     retry: bool = True  # false if the job failed to load, or its should_retry said no
     raw: object = None  # for an embedding program: what a handler returned or raised
     tail: str = ""  # the last lines of output, masked, for alerts
+    resume: ResumePoint | None = None  # where a retry could take over
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +75,7 @@ class RunRequest:
     # The caller's variables, in place of the scheduler's. They may be secret, so they are stored
     # in the ledger alone.
     env: Mapping[str, str] | None = field(default=None, repr=False)
+    resume: ResumePoint | None = None  # None starts at the first step
 
 
 SCHEDULED_REQUEST = RunRequest("schedule")
@@ -101,6 +112,7 @@ class Run:
     # For the ledger only, so that a later scheduler can adopt the run.
     address: str | None = None  # where its supervisor listens
     held_locks: tuple[str, ...] = ()  # its `exclusive` locks
+    resume: ResumePoint | None = None  # for a retry, where the attempt before it failed
 
     @property
     def trigger(self) -> RunCause:

@@ -22,7 +22,7 @@ From the supervisor:
     ready                          the job is waiting at the gate
     unstarted                      the job was lost before its start
     hello      started_at, timeout the first message to a daemon that adopts the run
-    records    items               `log`, `timing` and `kv_set` messages, each with a `seq`
+    records    items               `log`, `timing`, `step` and `kv_set` messages, each with a `seq`
     lock, unlock, kv_get           as from the job; a lock replayed after `hello` may be `held`
     end        status, and the other keys that executor/wire.py reads
     idle                           it can take another run
@@ -30,9 +30,15 @@ From the supervisor:
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, Required, TypedDict
 
 GO = b"\n."
+DEFAULT_SHELL = ("bash", "-e", "-o", "pipefail", "-c")
+
+# The names of the steps that a task has besides those of `steps`.
+CONDITION = "condition"
+TARGET = "command"
+FINALLY = "finally"
 
 
 class LimitsSpec(TypedDict):
@@ -56,6 +62,23 @@ class SandboxSpec(TypedDict):
     hidden: list[str]  # the scheduler's own folders
 
 
+class StepSpec(TypedDict, total=False):
+    """One of a run's commands. Where it has no `user` or `cwd`, it has the run's."""
+
+    name: Required[str]
+    argv: Required[list[str]]
+    user: str | None
+    cwd: str | None
+    env: dict[str, str]  # on top of the run's, as are `secrets`
+    secrets: dict[str, str]
+    stdin: str | None
+    timeout: int | None
+    success_codes: list[int]
+    allow_failure: bool
+    output: str | None  # the variable in which later steps get its last line of stdout
+    done: bool  # by an earlier run, so this one leaves it out
+
+
 class RunSpec(TypedDict):
     """All that a supervisor needs for one run. Durations are in milliseconds."""
 
@@ -69,6 +92,10 @@ class RunSpec(TypedDict):
     argv: list[str]
     brief: dict[str, Any] | None  # the JobContext, if `argv` is ngnd's job runtime
     condition: list[str] | None
+    steps: NotRequired[list[StepSpec]]  # in place of `argv`
+    steps_digest: NotRequired[str]  # returned with the step at which a retry could start
+    outputs: NotRequired[dict[str, str]]  # of the steps that are `done`
+    final_step: NotRequired[StepSpec]
     success_codes: list[int]
     user: str | None
     group: str | None
@@ -92,3 +119,14 @@ class RunSpec(TypedDict):
     allow_setuid: bool
     shared_user: str | None  # the account whose jobs are kept apart from each other
     tail: int  # how many characters of output the outcome carries
+
+
+def spec_for_step(spec: RunSpec, step: StepSpec) -> RunSpec:
+    """The run's spec, with the step's own user, folder, variables and secrets."""
+    own = spec.copy()
+    if (user := step.get("user")) and user != spec["user"]:
+        own["user"], own["group"] = user, None  # the task's group was granted to the task's user
+    own["cwd"] = step.get("cwd") or spec["cwd"]
+    own["env"] = spec["env"] | step.get("env", {})
+    own["secrets"] = spec["secrets"] | step.get("secrets", {})
+    return own

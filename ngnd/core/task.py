@@ -45,7 +45,31 @@ class PythonTarget:
     redacted_code: str  # for the history: the same lines, less the values that it must not hold
 
 
-Target = FileTarget | ApiTarget | HandlerTarget | PythonTarget
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One of `steps`, or `finally`. Where `user` or `cwd` is None, it has its task's."""
+
+    name: str
+    argv: tuple[str, ...]
+    user: str | None = None
+    cwd: str | None = None
+    env: Pairs = ()  # on top of the task's, as are `secrets`
+    secrets: Pairs = ()
+    timeout: Millis | None = None
+    success_codes: tuple[int, ...] = (0,)
+    allow_failure: bool = False
+    output: str | None = None  # the variable in which later steps get its last line of stdout
+
+
+@dataclass(frozen=True, slots=True)
+class StepsTarget:
+    """Commands that run in order, as one run."""
+
+    steps: tuple[Step, ...]
+
+
+Target = FileTarget | StepsTarget | ApiTarget | HandlerTarget | PythonTarget
+PROGRAM_TARGETS = (FileTarget, StepsTarget)  # these run without ngnd's job runtime
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +109,7 @@ class Retry:
     attempts: int = 1  # the first try included
     delay: Millis | None = None  # None backs off: 2, 4, 8 ... 30 seconds
     breaker: Breaker | None = None
+    resume: bool | None = None  # start at the step that failed; core/steps.py has the default
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +152,7 @@ class Task:
     catch_up: Literal["none", "last", "all"] = "none"
     success_codes: tuple[int, ...] = (0,)
     condition: tuple[str, ...] | None = None  # an argv
+    final_step: Step | None = None  # the field `finally`, which is a keyword in Python
     user: str | None = None  # None: whoever runs the scheduler
     group: str | None = None
     cwd: str | None = None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Outcome, Run
-from ngnd.core.task import FileTarget, HandlerTarget, Task
+from ngnd.core.task import PROGRAM_TARGETS, HandlerTarget, Task
 from ngnd.core.timing import Millis
 from ngnd.embed.components import is_async
 from ngnd.embed.config import ScheduleOptions
@@ -130,7 +130,7 @@ class _RawResultCollector:
         self._events.recorded(run_id, records)
 
     def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
-        if isinstance(self._target, FileTarget):
+        if isinstance(self._target, PROGRAM_TARGETS):
             raw = "\n".join(self._stdout)
         else:
             raw = json.loads(outcome.result or "null")

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from ngnd.core.health import TaskHealth
 from ngnd.core.problem import SOURCE_KEY
 from ngnd.core.run import Outcome, Reason, Run
-from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, Target, Task
+from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, StepsTarget, Target, Task
 from ngnd.core.timing import Instant
 
 Duration = str | int | timedelta  # "30s", or a number of milliseconds
@@ -172,5 +172,7 @@ def _target_fields(target: Target) -> dict[str, Any]:
             return {"type": "api", **request}
         case FileTarget(argv):
             return {"type": "file", "path": argv[0], "args": list(argv[1:])}
+        case StepsTarget(steps):
+            return {"type": "steps", "names": [step.name for step in steps]}
         case _:
             return {"type": "file", "path": target.path, "args": []}

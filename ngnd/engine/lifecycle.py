@@ -222,6 +222,7 @@ class Lifecycle:
         run = self._context.new_run(scheduled, previous.scheduled_for, due, previous.request)
         run.attempt, run.retry_of = previous.attempt + 1, failed.fire_id
         run.held_locks = previous.held_locks
+        run.resume = outcome.resume or previous.resume  # it has none if it could not start
         retry = Attempt(scheduled, failed.task, run, won=failed.won)
         scheduled.fires = tuple(retry if fire is failed else fire for fire in scheduled.fires)
         self.open_attempts.discard(failed)

@@ -12,8 +12,20 @@ import ngnd
 from ngnd.core import policy
 from ngnd.core.launch import Launch
 from ngnd.core.locations import SERVICE_USER
-from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec
-from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, PythonTarget, Task
+from ngnd.core.problem import RefusedError
+from ngnd.core.run import Run
+from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec, StepSpec
+from ngnd.core.steps import starting_point, steps_digest, steps_of
+from ngnd.core.task import (
+    PROGRAM_TARGETS,
+    ApiTarget,
+    FileTarget,
+    HandlerTarget,
+    PythonTarget,
+    Step,
+    StepsTarget,
+    Task,
+)
 from ngnd.executor.shares import cpu_weight
 from ngnd.system.scope import SLICE, Property
 
@@ -55,14 +67,14 @@ def build_spec(
 ) -> RunSpec:
     task, run = launch.task, launch.run
     target, limits, sandbox = task.target, task.limits, task.sandbox
-    is_program = isinstance(target, FileTarget)
+    is_program = isinstance(target, PROGRAM_TARGETS)
     run_variables = {
         "NGN_TASK": task.key,
         "NGN_RUN_ID": str(run.id),
         "NGN_SCHEDULED_FOR": str(run.for_time),
         "NGN_ATTEMPT": str(run.attempt),
     }
-    return RunSpec(
+    spec = RunSpec(
         key=task.key,
         run_id=run.id,
         unit=unit,
@@ -112,6 +124,47 @@ def build_spec(
         shared_user=SERVICE_USER if config.data_root else None,
         tail=2 * limits.output if task.notify and task.notify.output else config.tail,
     )
+    if isinstance(target, StepsTarget):
+        _add_steps(spec, task, run)
+    if task.final_step:
+        spec["final_step"] = step_spec(task.final_step)
+    return spec
+
+
+def _add_steps(spec: RunSpec, task: Task, run: Run) -> None:
+    spec["steps"] = [step_spec(step) for step in steps_of(task)]
+    spec["steps_digest"] = steps_digest(task)
+    try:
+        start = starting_point(task, run)
+    except RefusedError as error:
+        spec["refusal"] = {
+            "status": "failure",
+            "reason": "spawn",
+            "detail": str(error),
+            "retry": False,
+        }
+        return
+    if start:
+        spec["outputs"] = dict(start.outputs)
+        for step in spec["steps"]:
+            if step["name"] == start.step:
+                break
+            step["done"] = True
+
+
+def step_spec(step: Step) -> StepSpec:
+    return StepSpec(
+        name=step.name,
+        argv=list(step.argv),
+        user=step.user,
+        cwd=step.cwd,
+        env=dict(step.env),
+        secrets=dict(step.secrets),
+        timeout=step.timeout,
+        success_codes=list(step.success_codes),
+        allow_failure=step.allow_failure,
+        output=step.output,
+    )
 
 
 def _env_files(task: Task, config: ExecutorConfig) -> list[tuple[str, bool]]:
@@ -125,6 +178,8 @@ def _env_files(task: Task, config: ExecutorConfig) -> list[tuple[str, bool]]:
 def _argv(task: Task) -> list[str]:
     if isinstance(task.target, FileTarget):
         return list(task.target.argv)
+    if isinstance(task.target, StepsTarget):
+        return []
     options = ["-S"] if isinstance(task.target, ApiTarget) else []  # it needs no site-packages
     return [task.python or sys.executable, *options, _RUNTIME_SCRIPT]
 
@@ -188,6 +243,10 @@ def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Pro
     controllers = ["memory", "pids", "cpu"]
     if limits.io_weight:
         controllers.append("io")
+    # From TERM to the end of the run's last process.
+    stop_ms = task.kill_after
+    if task.final_step:
+        stop_ms += (task.final_step.timeout or 0) + task.kill_after
     properties: dict[str, Property] = {
         "Description": f"{task.key}, run {launch.run.id}",
         "PIDs": [pid],
@@ -196,13 +255,13 @@ def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Pro
         "DelegateControllers": controllers,
         "CollectMode": "inactive-or-failed",  # or failed scopes pile up
         "After": ["network.target"],  # at shutdown, the network outlasts the job
-        "TimeoutStopUSec": (task.kill_after + _STOP_MARGIN_MS) * 1000,
+        "TimeoutStopUSec": (stop_ms + _STOP_MARGIN_MS) * 1000,
     }
     if slice_name != SLICE:  # it still stops with the others
         properties["Requires"] = [SLICE]
         properties["After"] = ["network.target", SLICE]
     if task.timeout is not None:
-        properties["RuntimeMaxUSec"] = (task.timeout + task.kill_after + _TIMEOUT_MARGIN_MS) * 1000
+        properties["RuntimeMaxUSec"] = (task.timeout + stop_ms + _TIMEOUT_MARGIN_MS) * 1000
     if limits.memory:
         supervisor_bytes = _SUPERVISOR_MEMORY_BYTES + _MEMORY_PER_OUTPUT_BYTE * limits.output
         properties["MemoryMax"] = limits.memory + supervisor_bytes

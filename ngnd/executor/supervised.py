@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from ngnd.core.launch import AdoptionEvents, Launch, Placement, RunEvents
 from ngnd.core.run import Run
-from ngnd.core.task import FileTarget, Task
+from ngnd.core.task import PROGRAM_TARGETS, Task
 from ngnd.executor.handle import SupervisorHandle
 from ngnd.executor.host import HostCapabilities
 from ngnd.executor.pool import SupervisorPool
@@ -69,7 +69,7 @@ class SupervisedExecutor:
 
     def lead_time_ms(self, task: Task, burst_size: int) -> int:
         """How many milliseconds before its tick to prepare one of `burst_size` runs."""
-        is_program = isinstance(task.target, FileTarget)
+        is_program = isinstance(task.target, PROGRAM_TARGETS)
         per_run_ms = _LEAD_PER_PROGRAM_MS if is_program else _LEAD_PER_INTERPRETER_MS
         # Rounded, so that a tick's runs are prepared in a few groups.
         rounded_size = _next_power_of_two(burst_size)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ngnd.core.run import Outcome
+from ngnd.core.run import Outcome, ResumePoint
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-_RECORD_OPS = ("log", "timing", "kv_set")
+_RECORD_OPS = ("log", "timing", "step", "kv_set")
 
 
 def decode_outcome(message: Message) -> Outcome:
@@ -32,9 +32,16 @@ def decode_outcome(message: Message) -> Outcome:
         memory_peak=message.get("memory_peak"),
         retry=message.get("retry", True),
         tail=message.get("tail", ""),
+        resume=_decode_resume_point(message.get("resume")),
     )
 
 
+def _decode_resume_point(point: Message | None) -> ResumePoint | None:
+    if point is None:
+        return None
+    return ResumePoint(point["step"], tuple(point["outputs"].items()), point["digest"])
+
+
 def decode_records(message: Message) -> list[Message]:
-    """The log lines, timings and stored keys in a `records` message."""
+    """The log lines, timings, steps and stored keys in a `records` message."""
     return [record for record in message["items"] if record["op"] in _RECORD_OPS]

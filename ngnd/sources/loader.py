@@ -12,12 +12,12 @@ from ngnd.core.channels import check_channel_name
 from ngnd.core.definitions.assemble import is_python_file
 from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import Defaults, build_task
-from ngnd.core.definitions.located import FieldError
+from ngnd.core.definitions.located import FieldError, ValuePath
 from ngnd.core.definitions.reconcile import Entry, Rejected, build_entry, rejected_entry
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings, SourceSettings
-from ngnd.core.task import FileTarget, HandlerTarget, Origin, Task
+from ngnd.core.task import FileTarget, HandlerTarget, Origin, Step, StepsTarget, Task
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.host_lookups import HostLookups
 from ngnd.system.accounts import User
@@ -94,6 +94,7 @@ class Loader:
             self._resolve_paths(task)
             if self.source.users:
                 self._confine(task, own_fields)
+            self._resolve_steps(task, own_fields)
             if not last_good:
                 self._check_references(task)
             task["packed_definition"] = definition.pack()
@@ -182,6 +183,40 @@ class Loader:
             raise FieldError(field.split("."), "must be a full path, starting with / or ~/")
         return os.path.normpath(os.path.join(self._root, path))
 
+    def _resolve_steps(self, task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
+        if isinstance(task["target"], StepsTarget):
+            steps = (
+                self._resolve_step(step, ("steps", index), task, own_fields)
+                for index, step in enumerate(task["target"].steps)
+            )
+            task["target"] = StepsTarget(tuple(steps))
+        if step := task.get("final_step"):
+            task["final_step"] = self._resolve_step(step, ("finally",), task, own_fields)
+
+    def _resolve_step(
+        self, step: Step, path: ValuePath, task: TaskArguments, own_fields: Mapping[str, Any]
+    ) -> Step:
+        """Resolve and check a step as a task of its own, so that it obeys the same rules."""
+        as_task = task | {"target": FileTarget(step.argv)}
+        try:
+            if step.user:
+                own_user = {"user": step.user}
+                self._resolve_user_and_group(own_user)
+                step = replace(step, user=own_user["user"])
+                if step.user != task["user"]:
+                    as_task |= {"user": step.user, "group": None}
+            cwd = step.cwd and self._resolve_path(as_task, "cwd", step.cwd)
+            secrets = tuple(
+                (name, self._resolve_path(as_task, "secrets", file)) for name, file in step.secrets
+            )
+            if self.source.users:
+                as_task |= {"cwd": cwd or task["cwd"], "secrets": task.get("secrets", ()) + secrets}
+                self._confine_to_user(as_task, own_fields)
+        except FieldError as error:
+            inner = ("command",) if error.path == ("target",) else error.path
+            raise FieldError((*path, *inner), str(error)) from None
+        return replace(step, cwd=cwd, secrets=secrets)
+
     def _check_references(self, task: TaskArguments) -> None:
         if notify := task.get("notify"):
             for name in notify.to:
@@ -211,6 +246,9 @@ class Loader:
                 name if name in source.locks else f"{name}@{source.name}"
                 for name in own_fields["exclusive"]
             )
+        self._confine_to_user(task, own_fields)
+
+    def _confine_to_user(self, task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
         if task["user"] and (account := _look_up("user", self._find_user, task["user"])).uid != 0:
             self._confine_to_account(account, task, own_fields.get("limits", {}))
         task.setdefault("allow_setuid", False)

@@ -86,6 +86,7 @@ _JSON_PREFIXES = {name: _json_prefixes(field.kind.schema) for name, field in FIE
     "target": ("",),
     "command": ('["',),  # a shell command may start with `[ -f`
     "condition": ('["',),
+    "finally": ('["', '{"'),  # or with `{ `
 }
 
 

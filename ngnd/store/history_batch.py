@@ -16,6 +16,7 @@ from ngnd.core.task import PythonTarget, Task
 from ngnd.core.text import storable
 from ngnd.core.timing import Instant
 from ngnd.store.records import StoredPause, StoredRun
+from ngnd.store.step_rows import close_lost_steps, save_step
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -62,8 +63,8 @@ _SAVE_TASK_STATE = """
     WHERE key = ?1
 """
 _SAVE_RECORD = {
-    "log": """INSERT OR IGNORE INTO logs (task_run_id, seq, status, stream, value, created_at)
-              VALUES (:run, :seq, :status, :stream, :value, :at)""",
+    "log": """INSERT OR IGNORE INTO logs (task_run_id, seq, status, stream, value, created_at, step)
+              VALUES (:run, :seq, :status, :stream, :value, :at, :step)""",
     "timing": """INSERT OR IGNORE INTO timings (task_run_id, seq, label, started_at, duration_ms)
                  VALUES (:run, :seq, :label, :started_at, :duration_ms)""",
     "kv_set": "REPLACE INTO kvs VALUES (:task, :key, :value, :now)",
@@ -172,6 +173,7 @@ class HistoryBatch:
         self._write_tasks(db)
         db.executemany(_SAVE_RUN, (_run_row(run, host) for run in self.runs.values()))
         self._write_records(db)
+        close_lost_steps(db, [run["id"] for run in self.runs.values() if run["reason"] == "lost"])
         for name, holder in self.locks.items():
             if holder:
                 db.execute(_SAVE_LOCK, (name, *holder))
@@ -199,12 +201,15 @@ class HistoryBatch:
 
     def _write_records(self, db: sqlite3.Connection) -> None:
         for run_id, task, records in self.records:
-            common = {"run": run_id, "task": task, "now": self.now}
+            common = {"step": None, "run": run_id, "task": task, "now": self.now}
             for record in records:
                 operation = record["op"]
                 if operation == "kv_set" and record["value"] is None:
                     operation = "kv_delete"
-                db.execute(_SAVE_RECORD[operation], record | common)
+                if operation == "step":
+                    save_step(db, run_id, record)
+                else:
+                    db.execute(_SAVE_RECORD[operation], common | record)
 
 
 def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:

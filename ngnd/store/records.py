@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from ngnd.core.faults import decode_faults, encode_fault
-from ngnd.core.run import Pause, Reason, Run, RunCause, RunRequest, Status, TaskState
+from ngnd.core.run import Pause, Reason, ResumePoint, Run, RunCause, RunRequest, Status, TaskState
 from ngnd.core.timing import Instant
 
 OPEN_STATUSES = ("pending", "running")
@@ -79,12 +79,34 @@ def encode_run(run: Run) -> StoredRun:
     }
 
 
+class StoredResumePoint(TypedDict):
+    """A step and the outputs before it, under their stored names."""
+
+    step: str
+    outputs: Mapping[str, str]
+    digest: str | None
+
+
+def _encode_resume_point(point: ResumePoint | None) -> StoredResumePoint | None:
+    if point is None:
+        return None
+    return {"step": point.step, "outputs": dict(point.outputs), "digest": point.digest}
+
+
+def _decode_resume_point(stored: StoredResumePoint | None) -> ResumePoint | None:
+    if stored is None:
+        return None
+    return ResumePoint(stored["step"], tuple(stored["outputs"].items()), stored.get("digest"))
+
+
 class LedgerRun(StoredRun):
     """A run with the rest of its request, which the history must not be given."""
 
     requester_uid: NotRequired[int | None]
     for_time: NotRequired[Instant | None]
     env: NotRequired[Mapping[str, str] | None]
+    from_step: NotRequired[StoredResumePoint | None]
+    resume: NotRequired[StoredResumePoint | None]
 
 
 def encode_ledger_run(run: Run) -> LedgerRun:
@@ -94,6 +116,8 @@ def encode_ledger_run(run: Run) -> LedgerRun:
         "requester_uid": request.requester_uid,
         "for_time": request.for_time,
         "env": None if run.over else request.env,  # a retry has a record of its own
+        "from_step": _encode_resume_point(request.resume),
+        "resume": _encode_resume_point(run.resume),
     }
 
 
@@ -103,6 +127,7 @@ def decode_run(stored: LedgerRun) -> Run:
         requester_uid=stored.get("requester_uid"),
         for_time=stored.get("for_time"),
         env=stored.get("env"),
+        resume=_decode_resume_point(stored.get("from_step")),
     )
     return Run(
         id=stored["id"],
@@ -130,6 +155,7 @@ def decode_run(stored: LedgerRun) -> Run:
         version=stored.get("version"),
         address=stored.get("address"),
         held_locks=tuple(stored["holds"]),
+        resume=_decode_resume_point(stored.get("resume")),
     )
 
 

@@ -156,7 +156,12 @@ def _oldest_kept_id(db: sqlite3.Connection, task: str, keep: int) -> int:
 
 def _delete_runs(db: sqlite3.Connection, tasks_by_run_id: dict[int, str]) -> None:
     ids = json.dumps(list(tasks_by_run_id))
-    id_columns = {"logs": "task_run_id", "timings": "task_run_id", "task_runs": "id"}
+    id_columns = {
+        "logs": "task_run_id",
+        "timings": "task_run_id",
+        "steps": "task_run_id",
+        "task_runs": "id",
+    }
     with db:
         db.execute("BEGIN IMMEDIATE")
         for table, column in id_columns.items():

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+from collections.abc import Iterator, Mapping
 
 from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, parse_env_file
 from ngnd.core.spec import RunSpec
-from ngnd.system.credentials import find_credentials
+from ngnd.system.credentials import Credentials, find_credentials
 from ngnd.system.trust import only_root_can_change
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -25,7 +26,8 @@ class JobEnvironment:
     Paths are accessed with the rights of the job's user. Raises SetupError or OSError.
     """
 
-    def __init__(self, spec: RunSpec) -> None:
+    def __init__(self, spec: RunSpec, outputs: Mapping[str, str]) -> None:
+        """`outputs` are those of the run's earlier steps."""
         self._spec = spec
         self._strict_sandbox = spec["sandbox"] is not None and spec["sandbox"]["strict"]
         try:
@@ -35,9 +37,10 @@ class JobEnvironment:
         self.data_folder = self._make_data_folder()
         self.cwd = self._enter_cwd()
         self.secrets = {
-            name: self._read_secret(name, path) for name, path in spec["secrets"].items()
+            name: _read_secret(spec, self.credentials, name, path)
+            for name, path in spec["secrets"].items()
         }
-        self.variables = self._build_variables()
+        self.variables = self._build_variables(outputs)
 
     def _make_data_folder(self) -> str:
         spec, user = self._spec, self.credentials
@@ -65,6 +68,7 @@ class JobEnvironment:
 
     def _enter_cwd(self) -> str:
         cwd = self._spec["cwd"]
+        os.chdir("/")  # out of an earlier step's
         with self.credentials.assume():
             if cwd is None:
                 with contextlib.suppress(OSError):  # on failure the job runs in /
@@ -76,7 +80,7 @@ class JobEnvironment:
                     raise SetupError(f"cwd: {cwd}: {error.strerror}") from None
         return os.getcwd()
 
-    def _build_variables(self) -> dict[str, str]:
+    def _build_variables(self, outputs: Mapping[str, str]) -> dict[str, str]:
         spec, user = self._spec, self.credentials
         env = {"PATH": DEFAULT_PATH, "LANG": os.environ.get("LANG", "C.UTF-8")}
         login = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name}
@@ -87,42 +91,53 @@ class JobEnvironment:
             env |= inherited | login
         for path, required in spec["env_files"]:
             if required:
-                env |= self._read_env_file(path)
+                variables = self._read_env_file(path)
+                for name in variables.keys() & outputs.keys():
+                    raise SetupError(f"env_file: {path} sets {name}, which is a step's output too")
+                env |= variables
             elif os.path.lexists(path) and not os.path.isdir(path):  # a folder is a virtualenv
                 # As with dotenv's own tools, a `.env` only fills in what the caller has not set.
                 variables = self._read_env_file(path)
                 env |= {name: variables[name] for name in variables if name not in inherited}
-        return env | spec["env"] | self.secrets
+        return {**env, **spec["env"], **outputs, **self.secrets}
 
     def _read_env_file(self, path: str) -> dict[str, str]:
-        data = self._read_as_user("env_file", path, MAX_ENV_FILE_BYTES)
+        data = _read_as_user(self._spec, self.credentials, "env_file", path, MAX_ENV_FILE_BYTES)
         dotenv = is_dotenv(path, in_project=self._spec["inherit_env"])
         try:
             return parse_env_file(data, path, dotenv=dotenv)
         except EnvFileError as error:
             raise SetupError(f"env_file: {error}") from None
 
-    def _read_secret(self, name: str, path: str) -> str:
-        data = self._read_as_user(f"secrets: {name}", path, _MAX_SECRET_BYTES)
-        if b"\0" in data:
-            raise SetupError(f"secrets: {name}: {path} has a NUL byte, which no variable can hold")
-        return data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
-    def _read_as_user(self, field: str, path: str, max_bytes: int) -> bytes:
+def readable_secrets(spec: RunSpec) -> Iterator[str]:
+    """The values of those secrets that can be read now. An earlier step may yet write others."""
+    for name, path in spec["secrets"].items():
+        with contextlib.suppress(SetupError, LookupError):
+            yield _read_secret(spec, find_credentials(spec["user"], spec["group"]), name, path)
+
+
+def _read_secret(spec: RunSpec, user: Credentials, name: str, path: str) -> str:
+    data = _read_as_user(spec, user, f"secrets: {name}", path, _MAX_SECRET_BYTES)
+    if b"\0" in data:
+        raise SetupError(f"secrets: {name}: {path} has a NUL byte, which no variable can hold")
+    return data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+
+
+def _read_as_user(spec: RunSpec, user: Credentials, field: str, path: str, max_bytes: int) -> bytes:
+    try:
         try:
-            try:
-                with self.credentials.assume():
-                    return _read_file(path, max_bytes)
-            except PermissionError:
-                # Root's own definition may name a file of root's, if nobody else can swap it.
-                if not self._spec["trusted"] or os.getuid() != 0:
-                    raise
-                if reason := only_root_can_change(path):
-                    denied = f"{self.credentials.name} may not read it"
-                    raise OSError(0, f"{denied}, and {reason}") from None
+            with user.assume():
                 return _read_file(path, max_bytes)
-        except OSError as error:
-            raise SetupError(f"{field}: {path}: {error.strerror}") from None
+        except PermissionError:
+            # Root's own definition may name a file of root's, if nobody else can swap it.
+            if not spec["trusted"] or os.getuid() != 0:
+                raise
+            if reason := only_root_can_change(path):
+                raise OSError(0, f"{user.name} may not read it, and {reason}") from None
+            return _read_file(path, max_bytes)
+    except OSError as error:
+        raise SetupError(f"{field}: {path}: {error.strerror}") from None
 
 
 def _read_file(path: str, max_bytes: int) -> bytes:

@@ -22,9 +22,13 @@ class JournalOutput:
     def __init__(self, run_fields: bytes) -> None:
         self.journal: journal.Journal | None = None  # opened for the first entry
         self._run_fields = run_fields
+        self._step_field = b""
         self._window_end = 0.0
         self._lines_left = self._bytes_left = 0
         self._suppressed = False
+
+    def set_step(self, name: str | None) -> None:
+        self._step_field = journal.fields(NGN_STEP=name) if name else b""
 
     def add_lines(self, stream: str, status: str, data: bytes) -> None:
         if (now := time.monotonic()) > self._window_end:
@@ -49,7 +53,7 @@ class JournalOutput:
         """Queue one entry, whatever the rate."""
         self.journal = self.journal or journal.Journal()
         entry = journal.fields(MESSAGE=line, PRIORITY=PRIORITIES[status], NGN_STREAM=stream)
-        self.journal.waiting.append(self._run_fields + entry)
+        self.journal.waiting.append(self._run_fields + self._step_field + entry)
 
     def close(self) -> None:
         if self.journal:

@@ -15,13 +15,22 @@ class Masker:
     """Replaces secrets, and their common quoted forms, with three asterisks."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        forms = {
+        self._secrets: set[str] = set()
+        self._forms: list[bytes] = []
+        self._pattern: re.Pattern[bytes] | None = None
+        self.add(secrets)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        if not (new_secrets := set(secrets) - self._secrets):
+            return
+        self._secrets |= new_secrets
+        new_forms = {
             form.encode(errors="surrogateescape")
-            for secret in secrets
+            for secret in new_secrets
             for form in _written_forms(secret)
         }
         # The longest first, since one form may begin with another.
-        self._forms = sorted(filter(None, forms), key=len, reverse=True)
+        self._forms = sorted(filter(None, new_forms.union(self._forms)), key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._forms))) if self._forms else None
 
     def mask_stream(self, data: bytes) -> tuple[bytes, bytes]:

@@ -40,6 +40,27 @@ class StopCause(NamedTuple):
     detail: str
 
 
+class Deadline(NamedTuple):
+    """When a timeout ends."""
+
+    at: float  # monotonic
+    timeout_ms: int
+
+    @classmethod
+    def after(cls, started_monotonic: float, timeout_ms: int | None) -> Deadline | None:
+        if timeout_ms is None:
+            return None
+        return cls(started_monotonic + timeout_ms / 1000, timeout_ms)
+
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() >= self.at
+
+    @property
+    def detail(self) -> str:
+        return f"still running after {format_duration(self.timeout_ms)}"
+
+
 class JobMonitor:
     """The supervisor's event loop. It serves the job's pipes, the daemon, signals and timers."""
 
@@ -52,7 +73,12 @@ class JobMonitor:
 
         # The current command
         self.channel: JobChannel | None = None
+        self.stdout = OutputStream("stdout", "info", log)
         self.stderr = OutputStream("stderr", "warning", log)
+        self.stop_cause: StopCause | None = None
+        self.succeeded_before_stop = False
+        self.ignores_stop_requests = False  # only its timeout and its limits end it
+        self._deadline: Deadline | None = None
         self.returncode: int | None = None  # of its main process; negative for a signal
         self._pid = 0
         self._pipes: dict[int, OutputStream] = {}
@@ -61,8 +87,9 @@ class JobMonitor:
         self.tree = ProcessTree()
         self.sampler = UsageSampler(spec["limits"])
         self.has_children = False
-        self.stop_cause: StopCause | None = None
-        self.succeeded_before_stop = False
+        self.stop_request: StopCause | None = None  # a kill or a signal, after which no step starts
+        self.stopped_from_outside = False
+        self.had_spawn_failure = False
         self.had_heavy_output = False
         self.cpu_s = 0.0
         self.peak_memory_bytes = 0
@@ -72,17 +99,15 @@ class JobMonitor:
         self.discarded = False  # the prepared run is not to start
         self.all_stored = False  # the outcome is stored, so the spool is no longer needed
 
-    def attach(self, process: JobProcess) -> None:
+    def attach(self, process: JobProcess, stdout: OutputStream, stderr: OutputStream) -> None:
         """Make a newly spawned command the current one."""
+        self.detach()
         self._pid = process.pid
-        self.returncode = None
+        self.returncode = self.stop_cause = None
+        self.succeeded_before_stop = False
         self.has_children = True
-        self.stderr = OutputStream("stderr", "warning", self._log)
-        self._pipes = {
-            process.stdout: OutputStream("stdout", "info", self._log),
-            process.stderr: self.stderr,
-        }
-        self.channel = None
+        self.stdout, self.stderr = stdout, stderr
+        self._pipes = {process.stdout: stdout, process.stderr: stderr}
         if process.channel:
             self.channel = JobChannel(process.channel, self._link, self._log)
 
@@ -92,7 +117,16 @@ class JobMonitor:
             self.channel.socket.close()
         self._pid = 0
         self.channel = None
-        self._timers.clear()
+        self._cancel_command_timers()
+
+    def _cancel_command_timers(self) -> None:
+        """The timer for records stays, or a run of quick steps would send none until its end."""
+        send_records = self._link.send_records
+        self._timers = {action: at for action, at in self._timers.items() if action == send_records}
+
+    def cpu_ms(self) -> int:
+        """From the cgroup, or from the reaped processes where it did not count them all."""
+        return max(self.tree.cpu_ms() or 0, round(self.cpu_s * 1000))
 
     @property
     def has_processes(self) -> bool:
@@ -103,11 +137,12 @@ class JobMonitor:
         outcome = self.channel and self.channel.outcome
         return bool(outcome and outcome["status"] == "success")
 
-    def wait_for_exit(self, timeout_from: float) -> None:
-        """Run until the command's last process has gone. `timeout_from` is a monotonic time."""
+    def wait_for_exit(self, deadline: Deadline | None) -> None:
+        """Run until the command's last process has gone."""
         spec = self._spec
-        if spec["timeout"] is not None:
-            self._timers[self._on_timeout] = timeout_from + spec["timeout"] / 1000
+        self._deadline = deadline
+        if deadline:
+            self._timers[self._on_timeout] = deadline.at
         self._call_later(self.sampler.first_delay_s(self.tree), self._sample_usage)
         self._reap()
         while self.returncode is None:
@@ -117,7 +152,7 @@ class JobMonitor:
             self._call_later(spec["kill_after"] / 1000, self._kill_leftovers)
         while self.has_processes:
             self.poll(wake_when_empty=True)
-        self._timers.clear()
+        self._cancel_command_timers()
         self._reap()
         self._drain()
 
@@ -142,7 +177,8 @@ class JobMonitor:
     def poll(self, timeout_s: float = math.inf, *, wake_when_empty: bool = False) -> None:
         """Wait for events or the next timer, and handle them."""
         link, channel = self._link, self.channel
-        # First, so that a rate limit that ends in between cannot leave the channel unwatched.
+        self._schedule_flushes()
+        # Before the poller, so that a rate limit that ends in between leaves no channel unwatched.
         timeout_ms = self._poll_timeout_ms(timeout_s)
         poller = self._make_poller()
         if wake_when_empty and self.tree.events_fd is not None:
@@ -164,7 +200,6 @@ class JobMonitor:
         if self._signal_fd in ready:
             self.handle_signals()
         self._run_due_timers()
-        self._schedule_flushes()
 
     def _make_poller(self) -> select.poll:
         link, channel = self._link, self.channel
@@ -237,9 +272,11 @@ class JobMonitor:
                 self.discarded = True
             case "kill":
                 self._reap()
-                # A job that has just ended keeps its outcome. After a condition, more may follow.
-                if self.returncode is None or self.has_processes or self._spec["condition"]:
-                    self._stop("killed", message["detail"])
+                self.stop_request = self.stop_request or StopCause("killed", message["detail"])
+                # A command that has just ended keeps its outcome.
+                is_running = self.returncode is None or self.has_processes
+                if is_running and not self.ignores_stop_requests:
+                    self._stop(*self.stop_request)
             case "answer" if self.channel:
                 self.channel.answer(message["id"], message["value"])
             case "stored" if message["seq"] is None:
@@ -251,7 +288,10 @@ class JobMonitor:
         with contextlib.suppress(BlockingIOError):
             if signal.SIGTERM in os.read(self._signal_fd, 4096):
                 detail = "stopped from outside: by systemctl, a shutdown or a signal"
-                self._stop("killed", detail, cgroup_has_term=self._spec["unit"] is not None)
+                self.stop_request = self.stop_request or StopCause("killed", detail)
+                self.stopped_from_outside = True
+                if not self.ignores_stop_requests:
+                    self._stop("killed", detail, cgroup_has_term=self._spec["unit"] is not None)
         self._reap()
 
     def _reap(self) -> None:
@@ -293,6 +333,10 @@ class JobMonitor:
         self.tree.kill()
         self._call_later(_KILL_INTERVAL_S, self.kill)
 
+    def kill_and_wait(self) -> None:
+        self.kill()
+        self.wait_for_exit(None)
+
     def kill_unstarted(self) -> None:
         """End a job that has been spawned, but is still waiting for the signal to start."""
         if self._pid and self.returncode is None:
@@ -300,7 +344,8 @@ class JobMonitor:
             os.waitpid(self._pid, 0)
 
     def _on_timeout(self) -> None:
-        self._stop("timeout", f"still running after {format_duration(self._spec['timeout'] or 0)}")
+        assert self._deadline
+        self._stop("timeout", self._deadline.detail)
 
     def _kill_leftovers(self) -> None:
         self._log.warn(f"killed what was left running: {describe_processes(self.tree.pids())}")

@@ -30,7 +30,7 @@ def condition_outcome(returncode: int) -> Message:
         return {"status": "success"}
     if returncode == 1:
         return {"status": "skipped", "skip_reason": "condition not met"}
-    return failure("exit", f"condition: {_describe_exit(returncode)}") | exit_fields(returncode)
+    return failure("exit", _describe_exit(returncode)) | exit_fields(returncode)
 
 
 def _describe_exit(returncode: int) -> str:

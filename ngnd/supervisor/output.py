@@ -21,7 +21,8 @@ _MAX_WARNINGS = 100
 _MAX_RECENT_CHARS = 1100 << 10  # enough for all that the default `limits.output` keeps
 _FIRST_BYTES = 1000
 
-_Chunk = tuple[str, str, int, bytes]  # stream, status, time of arrival, and whole lines
+# Stream, status, time of arrival, whole lines, and the step that wrote them.
+_Chunk = tuple[str, str, int, bytes, str | None]
 
 
 class OutputStream:
@@ -37,7 +38,7 @@ class OutputStream:
 
     def feed(self, data: bytes) -> None:
         masked, self._possible_secret = self._log.masker.mask_stream(self._possible_secret + data)
-        self.first_bytes = self.first_bytes or masked[:_FIRST_BYTES]
+        self.first_bytes += masked[: _FIRST_BYTES - len(self.first_bytes)]
         data = self._partial_line + masked
         cut = data.rfind(b"\n") + 1
         if len(data) - cut > MAX_ROW_BYTES:
@@ -64,6 +65,7 @@ class RunLog:
         self.masker = Masker()
         self.journal_output = journal
         self._emit = emit
+        self._step: str | None = None
         self._head_bytes_left = limit_bytes // 2
         self._tail: deque[_Chunk] = deque()
         self._tail_bytes = 0
@@ -73,6 +75,12 @@ class RunLog:
         self._recent_rows: deque[str] = deque()  # for alerts
         self._recent_chars = 0
 
+    def set_step(self, name: str | None) -> None:
+        """Name the step to which the lines from now on belong."""
+        self._step = name
+        if self.journal_output:
+            self.journal_output.set_step(name)
+
     def add(self, stream: str, status: str, data: bytes) -> None:
         """Add whole lines that are already masked."""
         now = clock.now()
@@ -80,10 +88,10 @@ class RunLog:
             self.journal_output.add_lines(stream, status, data)
         if self._head_bytes_left > 0:
             cut = self._take_head_room(data)
-            self._emit_rows(stream, status, now, data[:cut])
+            self._emit_rows(stream, status, now, data[:cut], self._step)
             data = data[cut:]
         if data:
-            self._tail.append((stream, status, now, data))
+            self._tail.append((stream, status, now, data, self._step))
             self._tail_bytes += _cost(data)
             self._drop_oldest_chunks()
 
@@ -119,9 +127,9 @@ class RunLog:
             self.journal_output.add_entry("ngn", "warning", line)
         data = line + b"\n"
         if self._head_bytes_left > 0:
-            self._emit_rows("ngn", "warning", clock.now(), data)
+            self._emit_rows("ngn", "warning", clock.now(), data, self._step)
         else:
-            self._tail.append(("ngn", "warning", clock.now(), data))
+            self._tail.append(("ngn", "warning", clock.now(), data, self._step))
             self._tail_bytes += _cost(data)
             self._tail_limit_bytes += len(data)
 
@@ -135,7 +143,7 @@ class RunLog:
         if self._dropped_bytes:
             notice = f"{self._dropped_bytes} bytes of output left out here (limits.output)"
             at = self._tail[0][2] if self._tail else 0
-            self._emit_rows("ngn", "warning", at, notice.encode())
+            self._emit_rows("ngn", "warning", at, notice.encode(), None)
         for chunk in self._tail:
             self._emit_rows(*chunk)
         if self.journal_output:
@@ -147,13 +155,13 @@ class RunLog:
         excess = self._tail_bytes - self._tail_limit_bytes
         if not self._tail or excess <= 0:
             return
-        stream, status, at, data = self._tail.popleft()
+        stream, status, at, data, step = self._tail.popleft()
         line_end = data.find(b"\n", excess - 1, excess + MAX_ROW_BYTES) + 1
         cut = line_end if 0 < line_end < len(data) else character_boundary(data, excess)
-        self._tail.appendleft((stream, status, at, data[cut:]))
+        self._tail.appendleft((stream, status, at, data[cut:], step))
         self._dropped_bytes += cut
 
-    def _emit_rows(self, stream: str, status: str, at: int, data: bytes) -> None:
+    def _emit_rows(self, stream: str, status: str, at: int, data: bytes, step: str | None) -> None:
         start = 0
         while start < len(data):
             single_line = self._row_count < _MAX_SINGLE_LINE_ROWS and stream != "log"
@@ -161,7 +169,8 @@ class RunLog:
             row = data[start:stop].removesuffix(b"\n").decode(errors="replace")
             row = row.replace("\0", "\ufffd")
             self._remember(row)
-            self._emit({"op": "log", "status": status, "stream": stream, "value": row, "at": at})
+            record = {"op": "log", "status": status, "stream": stream, "value": row, "at": at}
+            self._emit(record | {"step": step} if step else record)
             self._row_count += 1
             start = stop
 

@@ -5,37 +5,27 @@ from __future__ import annotations
 import fcntl
 import os
 import select
-import signal
 import sys
 import termios
 import time
 from typing import TYPE_CHECKING
 
-from ngnd.core.messages import encode, helper_folder
+from ngnd.core.messages import encode
 from ngnd.core.spec import GO, RunSpec
-from ngnd.supervisor.environment import JobEnvironment, SetupError
 from ngnd.supervisor.hints import setuid_hint
 from ngnd.supervisor.journal_output import JournalOutput
 from ngnd.supervisor.link import DaemonLink
-from ngnd.supervisor.mask import Masker
-from ngnd.supervisor.monitor import JobMonitor, StopCause
-from ngnd.supervisor.outcome import (
-    command_outcome,
-    condition_outcome,
-    exit_fields,
-    failure,
-)
+from ngnd.supervisor.monitor import JobMonitor
+from ngnd.supervisor.outcome import failure
 from ngnd.supervisor.output import RunLog
-from ngnd.supervisor.spawn import JobCommand, launch_error, spawn
+from ngnd.supervisor.sequence import StepSequence
 from ngnd.supervisor.tree import CgroupTree
 from ngnd.system import clock, journal, spool
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-_RUNTIME_READY_TIMEOUT_S = 60
 _STORE_TIMEOUT_S = 2  # for the daemon to store the outcome, before it is spooled
-_SIGTERM_WAIT_S = 0.05  # systemd may signal the job a moment before the supervisor
 _GATE_CHECK_INTERVAL_MS = 1000
 _ROWS_SEARCHED_FOR_HINTS = 20
 _MAX_START_NOTICE_DELAY_S = 60  # a longer delay means that the clock was set
@@ -55,8 +45,7 @@ class Supervisor:
             journal_output = JournalOutput(run_fields)
         self._log = RunLog(spec["limits"]["output"], link.queue_record, journal_output)
         self._monitor = JobMonitor(spec, link, self._log, signal_fd)
-        self._commands = _commands_of(spec)
-        self._spawn_failed = False
+        self._sequence = StepSequence(spec, self._monitor, self._log, link.queue_record)
         # The monotonic time at which the job ended, if that was before the `started` message.
         self._early_exit_at: float | None = None
 
@@ -74,9 +63,8 @@ class Supervisor:
         started_at = self._monitor.started_at or clock.now()
         link.mark_started(started_at)
         started_monotonic = _to_monotonic(started_at)
-        outcome = setup_failure or self._run_commands(started_monotonic)
+        outcome = setup_failure or self._run_steps(started_at, started_monotonic)
         duration_s = (self._early_exit_at or time.monotonic()) - started_monotonic
-        self._spawn_failed = outcome.get("reason") == "spawn"
         if setup_failure is None:
             outcome |= self._resource_usage()
         self._add_hints()
@@ -92,9 +80,10 @@ class Supervisor:
         monitor = self._monitor
         return monitor.all_stored and not (
             monitor.stop_cause
+            or monitor.stop_request
             or monitor.has_children
             or monitor.had_heavy_output  # this process has grown
-            or self._spawn_failed  # descriptors may have been left open
+            or monitor.had_spawn_failure  # descriptors may have been left open
         )
 
     def close(self) -> None:
@@ -111,47 +100,9 @@ class Supervisor:
         try:
             if spec["unit"]:
                 self._monitor.tree = CgroupTree(spec["unit"], spec["limits"])
-            self._environment = JobEnvironment(spec)
-            if self._environment.secrets:
-                self._log.masker = Masker(self._environment.secrets.values())
-        except (SetupError, OSError) as error:
+        except OSError as error:
             return failure("spawn", str(error))
-        return self._spawn(self._commands[0], self._gate)
-
-    def _spawn(self, command: JobCommand, gate: int) -> Message | None:
-        """Start a command that waits at `gate`. Returns the outcome if that fails."""
-        monitor = self._monitor
-        try:
-            monitor.attach(spawn(command, self._spec, self._environment, monitor.tree, gate))
-        except (SetupError, OSError) as error:
-            return failure("spawn", str(error))
-        return None if command.context is None else self._load_runtime(command)
-
-    def _load_runtime(self, command: JobCommand) -> Message | None:
-        """Send the job runtime its context, and wait until it is ready."""
-        monitor, channel, context = self._monitor, self._monitor.channel, command.context
-        assert channel and context
-        if context["target"].get("root_only"):
-            channel.root_only_folder = helper_folder(context["target"])
-        channel.send({**context, "data_folder": self._environment.data_folder})
-        deadline = time.monotonic() + _RUNTIME_READY_TIMEOUT_S
-        while not channel.ready and monitor.returncode is None and not monitor.discarded:
-            if (left_s := deadline - time.monotonic()) < 0:
-                monitor.kill()
-            monitor.poll(max(left_s, 0.1))
-        if channel.ready or monitor.discarded:
-            return None
-        self._kill_and_wait()
-        outcome = self._outcome_of(command)
-        if outcome.get("reason") not in ("exit", None):
-            return outcome
-        stderr = monitor.stderr.first_bytes.decode(errors="replace")
-        last_line = stderr.strip().rpartition("\n")[2]
-        return failure("spawn", f"Python did not start: {last_line or outcome.get('detail')}")
-
-    def _kill_and_wait(self) -> None:
-        self._monitor.kill()
-        self._monitor.wait_for_exit(time.monotonic())
+        return self._sequence.prepare(self._gate)
 
     def _wait_for_start(self, *, setup_failed: bool) -> bool:
         """Returns whether the run has started. If so, its outcome must be reported."""
@@ -165,7 +116,7 @@ class Supervisor:
                 return True
             if setup_failed:
                 return False
-            self._kill_and_wait()
+            monitor.kill_and_wait()
         # The job is dead. It had started only if it took the first byte of GO from the gate.
         unread = _unread_bytes(self._gate)
         return unread < len(GO) and (unread > 0 or monitor.started_at is not None)
@@ -202,66 +153,12 @@ class Supervisor:
 
     # From the tick on
 
-    def _run_commands(self, started_monotonic: float) -> Message:
-        """Run the commands in order, until one does not succeed. The first has been started."""
+    def _run_steps(self, started_at: int, started_monotonic: float) -> Message:
         monitor = self._monitor
-        first, *others = self._commands
         monitor.handle_signals()
-        if monitor.returncode is None or monitor.has_processes:
-            self._early_exit_at = None  # the signal was not the job's end after all
-        monitor.wait_for_exit(started_monotonic)
-        outcome = self._outcome_of(first)
-        for command in others:
-            if outcome["status"] != "success":
-                break
-            self._early_exit_at = None
-            outcome = self._run_command(command, started_monotonic)
-        return outcome
-
-    def _run_command(self, command: JobCommand, timeout_from: float) -> Message:
-        """Spawn a command, start it at once, and wait for its outcome."""
-        gate, gate_writer = os.pipe()
-        if spawn_failure := self._spawn(command, gate):
-            return spawn_failure
-        os.write(gate_writer, GO)
-        os.close(gate)
-        os.close(gate_writer)
-        self._monitor.wait_for_exit(timeout_from)
-        return self._outcome_of(command)
-
-    def _outcome_of(self, command: JobCommand) -> Message:
-        """The outcome of the command that has just ended."""
-        spec, monitor = self._spec, self._monitor
-        returncode = monitor.returncode
-        assert returncode is not None
-        if outcome := self._outcome_if_stopped(returncode):
-            return outcome
-        sandboxed = spec["sandbox"] is not None
-        if error := launch_error(monitor.stderr.first_bytes, returncode, sandboxed=sandboxed):
-            return failure("spawn", f"condition: {error}" if command.is_condition else error)
-        if command.is_condition:
-            return condition_outcome(returncode)
-        if monitor.channel and monitor.channel.outcome:
-            return monitor.channel.outcome | exit_fields(returncode)
-        return command_outcome(returncode, spec["success_codes"])
-
-    def _outcome_if_stopped(self, returncode: int) -> Message | None:
-        """The failure, if a timeout, a limit or a signal from outside ended the command."""
-        monitor = self._monitor
-        if monitor.stop_cause is None and returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            monitor.poll(_SIGTERM_WAIT_S)
-        if held_back := monitor.tree.why_forks_failed():
-            self._log.warn(held_back)
-        if out_of_memory := monitor.tree.why_out_of_memory():
-            monitor.stop_cause = StopCause("oom", out_of_memory)
-        if monitor.stop_cause is None:
-            return None
-        reason, detail = monitor.stop_cause
-        if monitor.succeeded_before_stop and reason == "timeout":
-            self._log.warn(f"the work was done, but a hook or thread was {detail}")
-            return None
-        retry = not monitor.reported_success
-        return failure(reason, detail) | exit_fields(returncode) | {"retry": retry}
+        if monitor.returncode is None or monitor.has_processes or not self._sequence.has_one_step:
+            self._early_exit_at = None  # the signal was not the run's end after all
+        return self._sequence.run(started_at, started_monotonic)
 
     def _add_hints(self) -> None:
         if not self._spec["allow_setuid"]:
@@ -270,10 +167,9 @@ class Supervisor:
                 self._log.warn(hint)
 
     def _resource_usage(self) -> Message:
-        """From the cgroup, or from the reaped processes where it did not count them all."""
         monitor = self._monitor
         return {
-            "cpu_ms": max(monitor.tree.cpu_ms() or 0, round(monitor.cpu_s * 1000)),
+            "cpu_ms": monitor.cpu_ms(),
             "memory_peak": monitor.sampler.peak_bytes(monitor.tree, monitor.peak_memory_bytes),
         }
 
@@ -307,14 +203,6 @@ class Supervisor:
         except OSError:
             return False
         return True
-
-
-def _commands_of(spec: RunSpec) -> list[JobCommand]:
-    """The programs that the run starts, in order."""
-    target = JobCommand(spec["argv"], stdin=spec["stdin"], context=spec["brief"])
-    if spec["condition"] is None:
-        return [target]
-    return [JobCommand(spec["condition"], is_condition=True), target]
 
 
 def _to_monotonic(started_at: int) -> float:

@@ -24,6 +24,9 @@ from ngnd.supervisor.tree import ProcessTree
 _LAUNCHER_NAME = "ngn-gate"  # its $0, with which its error messages begin
 _LAUNCHER_FD = 5  # the launcher execs the command once it has read a line from this
 _SANDBOX_ARGS_FD = 6
+_BASH_INIT_FD = 7
+# With any of these, bash reads no BASH_ENV of ours.
+_BASH_START_VARIABLES = frozenset(("BASH_ENV", "POSIXLY_CORRECT", "SHELLOPTS"))
 # Variables that the shell or its loader would obey or change, by prefix.
 _SHELL_VARIABLES = ("LD_", "GCONV_PATH", "BASH_ENV", "SHELLOPTS", "IFS", "OPTIND", "PPID", "PWD")
 # The supervisor may ignore these, and a job must not inherit that.
@@ -32,12 +35,12 @@ _PACKAGE_FOLDER = os.path.dirname(ngnd.__file__)
 
 
 class JobCommand(NamedTuple):
-    """One of the programs that a run starts: its condition, or its target."""
+    """One of the programs that a run starts: its condition, its target or a step."""
 
     argv: list[str]
     stdin: str | None = None
     context: dict[str, Any] | None = None  # the JobContext, if the program is ngnd's job runtime
-    is_condition: bool = False
+    bash_init: str | None = None  # if the program is bash, what it is to run before its script
 
 
 class JobProcess(NamedTuple):
@@ -55,6 +58,11 @@ def spawn(
     """Start a process in `tree` that runs the command once GO is written to the pipe `gate`."""
     argv = command.argv
     child_fds: dict[int, int] = {}  # the child's number for each descriptor, and ours
+    if command.bash_init and _BASH_START_VARIABLES.isdisjoint(environment.variables):
+        # Not put in front of the script, where `ps` and syntax errors would show it.
+        init = f"unset BASH_ENV; exec {_BASH_INIT_FD}<&-; {command.bash_init}"
+        child_fds[_BASH_INIT_FD] = _memory_file(init.encode())
+        environment.variables["BASH_ENV"] = f"/proc/self/fd/{_BASH_INIT_FD}"
     if spec["sandbox"]:
         # The job's variables must not reach bubblewrap's loader, nor be seen in its arguments.
         files = sandbox.files_to_copy(environment)

@@ -19,6 +19,8 @@ from ngnd.core.task import (
     Origin,
     Retry,
     Sandbox,
+    Step,
+    StepsTarget,
 )
 from ngnd.core.triggers.interval import IntervalTrigger
 from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
@@ -36,7 +38,7 @@ def with_base(text):
     names = {line.partition(":")[0] for line in text.split("\n")}
     when = names & {"schedule", "every", "after", "timing", "expression"}
     lines = [text, "" if when else f"schedule: {BASE['schedule']}"]
-    return "\n".join([*lines, "" if names & {"command", "target"} else "command: [x]"])
+    return "\n".join([*lines, "" if names & {"command", "steps", "target"} else "command: [x]"])
 
 
 GOOD = [
@@ -68,6 +70,29 @@ GOOD = [
     (f"{HANDLER}\nbudget: 5s", "budget", 5000),
     ("success_codes: [0, 24]", "success_codes", (0, 24)),
     ("condition: [test, -e, f]", "condition", ("test", "-e", "f")),
+    (
+        "steps: [{name: a, command: x, output: A}, {name: b, command: [y], success_codes: 3}]"
+        "\nshell: sh\nsuccess_codes: [0, 1]",
+        "target",
+        StepsTarget(
+            (
+                Step("a", ("sh", "-c", "x"), success_codes=(0, 1), output="A"),
+                Step("b", ("y",), success_codes=(3,)),
+            )
+        ),
+    ),
+    ("steps: [{name: a, command: [x]}]", "timeout", 86_400_000),
+    (
+        "steps: [{name: a, command: [x]}]\nretry: {attempts: 2, resume: true}",
+        "retry",
+        Retry(2, resume=True),
+    ),
+    ("finally: [y]", "final_step", Step("finally", ("y",), timeout=60_000)),
+    (
+        "finally: {command: [y], timeout: 5m, cwd: /srv, env: {A: b}}",
+        "final_step",
+        Step("finally", ("y",), cwd="/srv", env=(("A", "b"),), timeout=300_000),
+    ),
     ("cwd: /srv", "cwd", "/srv"),
     ("cwd: '~'", "cwd", os.path.expanduser("~")),
     (
@@ -123,6 +148,30 @@ BAD = [
     ("limits: {cpu: 0.5}", "limits.cpu", "50%"),
     ("retry: {breaker: {after: 2, maxSkip: 4}}", "retry.breaker.maxSkip", "did you mean max_skip?"),
     ("retry: {delay: 5s}", "retry.delay", "attempts"),
+    ("retry: {attempts: 2, resume: true}", "retry.resume", "only for a task with steps"),
+    ("steps: []", "steps", "empty list"),
+    ("steps: [make]", "steps", "needs a mapping of name, command"),
+    ("steps: [{command: x}]", "steps", "needs `name`"),
+    ("steps: [{name: a, command: x}, {name: a, command: y}]", "steps.name", "earlier step's"),
+    ("steps: [{name: finally, command: x}]", "steps.name", "choose another name"),
+    ("steps: [{name: a, command: x, ouptut: A}]", "steps.ouptut", "did you mean output?"),
+    ("steps: [{name: a, command: x, user: nosuch}]", "steps.user", "nosuch"),
+    ("steps: [{name: a, command: x, output: a-b}]", "steps.output", "variable's name"),
+    ("steps: [{name: a, command: x, output: PATH}]", "steps.output", "already has a meaning"),
+    ("steps: [{name: a, command: x, output: BASH_ENV}]", "steps.output", "already has a meaning"),
+    ("steps: [{name: a, command: x, output: A}]\nenv: {A: b}", "steps.output", "is in env too"),
+    (
+        "steps: [{name: a, command: x, output: A}, {name: b, command: x, secrets: {A: /a}}]",
+        "steps.output",
+        "is in the secrets of b too",
+    ),
+    (
+        "steps: [{name: a, command: x, output: A}, {name: b, command: x, output: A}]",
+        "steps.output",
+        "is the output of a too",
+    ),
+    ("finally: {command: x, env: {A: b}}\nsecrets: {A: /a}", "finally.env.A", "in secrets too"),
+    ("finally: {command: x, timeout: none}", "finally.timeout", "duration"),
     ("overlap: replce", "overlap", "did you mean replace?"),
     ("key: 123", "key", "run's number"),
     (f"key: {'k' * 101}", "key", "over 100"),

@@ -11,7 +11,7 @@ import pytest
 
 from ngnd.core.faults import Fault
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import Pause, Run, RunRequest, TaskState
+from ngnd.core.run import Pause, ResumePoint, Run, RunRequest, TaskState
 from ngnd.store import records
 from ngnd.store.ledger import Ledger
 
@@ -36,7 +36,12 @@ def with_distinct_values(record_class, **given):
     ("record", "encode", "decode"),
     [
         (
-            with_distinct_values(Run, status="running", request=with_distinct_values(RunRequest)),
+            with_distinct_values(
+                Run,
+                status="running",
+                request=with_distinct_values(RunRequest, resume=ResumePoint("a", (("B", "c"),))),
+                resume=ResumePoint("d", (("E", "f"),), "digest"),
+            ),
             records.encode_ledger_run,
             records.decode_run,
         ),

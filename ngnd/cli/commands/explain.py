@@ -64,9 +64,9 @@ def _defaults(context: CommandContext, task: Row, given: Row) -> dict[str, str]:
     if not root and task["source"] not in (context.locations.definitions, SERVICE_DEFINITIONS_DB):
         values["user"] = f"the first of its source's users, or {SERVICE_USER}"
     texts = [given[name]["value"] for name in ("command", "condition") if name in given]
-    if not any(isinstance(text, str) for text in texts):
+    if not any(isinstance(text, str) for text in texts) and not given.keys() & {"steps", "finally"}:
         del values["shell"]
-    if "command" in given:
+    if "command" in given or "steps" in given:
         del values["python"]
     return values
 

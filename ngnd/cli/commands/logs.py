@@ -12,6 +12,8 @@ from ngnd.api.history import Row
 from ngnd.cli import arguments, output, times
 from ngnd.cli.context import CommandContext, parse_run_id
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
+from ngnd.core.problem import RefusedError
+from ngnd.core.suggest import did_you_mean
 
 _RECENT_RUNS = 100  # more runs than one task starts between two polls
 
@@ -27,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-n", "--lines", type=arguments.whole_number, metavar="N", help="only the last N lines"
     )
     parser.add_argument("-t", "--times", action="store_true", help="put the time before each line")
+    parser.add_argument("--step", metavar="NAME", help="only the output of this step")
     add_json_flag(parser)
 
 
@@ -40,29 +43,44 @@ def run(args: argparse.Namespace) -> int:
         print_stderr(
             f"run {found['id']}, {times.absolute_and_relative(_start_time(found), context.now)}"
         )
+    if found and args.step is not None:
+        _require_step(context, found, args.step)
     if args.follow:
         _follow(context, args, found, task)
         return 0
-    rows = _logged_rows(context, found, args.lines) if found else []
+    rows = _logged_rows(context, found, args.lines, args.step) if found else []
     if args.json:
         print_json(list(rows))
         return 0
     output.print_rows(rows, stamped=args.times)
-    if found and not context.history.logs(found["id"], limit=1):
+    if found and not context.history.logs(found["id"], limit=1, step=args.step):
         print_stderr(f"no output; {output.summary(found)}")
     elif found and found["status"] != "success":
         print_stderr(output.summary(found))
     return 0
 
 
+def _require_step(context: CommandContext, run: Row, name: str) -> None:
+    names = [step["name"] for step in context.history.steps(run["id"])]
+    may_yet_list_them = not names and run["ended_at"] is None
+    if name in names or may_yet_list_them:
+        return
+    if not names:
+        raise RefusedError(f"run {run['id']} has no steps")
+    hint = did_you_mean(name, names) or f"; see: {context.command('show', run['id'])}"
+    raise RefusedError(f"run {run['id']} has no step {name}{hint}")
+
+
 def _start_time(run: Row) -> int:
     return int(run["started_at"] or run["scheduled_for"])
 
 
-def _logged_rows(context: CommandContext, run: Row, lines: int | None) -> Iterable[Row]:
+def _logged_rows(
+    context: CommandContext, run: Row, lines: int | None, step: str | None
+) -> Iterable[Row]:
     if lines is None:
-        return context.history.iter_logs(run["id"])
-    return context.history.log_tail(run["id"], lines)
+        return context.history.iter_logs(run["id"], step=step)
+    return context.history.log_tail(run["id"], lines, step=step)
 
 
 def _print_json_lines(rows: Iterable[Row]) -> None:
@@ -75,14 +93,16 @@ def _follow(
 ) -> None:
     history = context.history
     emit = _print_json_lines if args.json else partial(output.print_rows, stamped=args.times)
-    follower = output.LogFollower(history, emit)
+    follower = output.LogFollower(history, emit, args.step)
     recent = history.runs(task=task, limit=_RECENT_RUNS) if task else []
     # Runs that are older than `first` and have ended are not shown; all others are.
     newest = first["id"] if first else 0
     seen = {run["id"] for run in recent if run["id"] <= newest and run["ended_at"]}
     if first:
         seen.add(first["id"])
-        tail = [] if args.lines is None else history.log_tail(first["id"], args.lines or 1)
+        tail = []
+        if args.lines is not None:
+            tail = history.log_tail(first["id"], args.lines or 1, step=args.step)
         emit(tail if args.lines else [])
         follower.watch(first["id"], tail[-1]["seq"] if tail else -1)
     if not context.scheduler_is_alive():

@@ -9,6 +9,7 @@ from ngnd.api.history import Row, field_values
 from ngnd.cli import output, times
 from ngnd.cli.commands.runs import print_runs
 from ngnd.cli.context import CommandContext
+from ngnd.cli.step_table import print_steps
 from ngnd.cli.table import print_facts, print_heading, print_table
 from ngnd.cli.terminal import (
     STATUS_STYLES,
@@ -43,14 +44,17 @@ def run(args: argparse.Namespace) -> int:
     history = context.history
     attempts, timings = history.attempts(found), history.timings(found["id"])
     tail = history.log_tail(found["id"], TAIL_LINES)
+    steps = history.steps(found["id"])
     if args.json:
-        print_json(found | {"attempts": attempts, "timings": timings, "logs": tail})
+        print_json(found | {"attempts": attempts, "steps": steps, "timings": timings, "logs": tail})
         return 0
     status_text = styled_for_stdout(words.run_status(found), STATUS_STYLES.get(found["status"]))
     print(
         styled_for_stdout(one_line(f"Run {found['id']} of {found['task']}:"), "bold"), status_text
     )
     print_facts([*_run_facts(found, context.now), *_task_facts(context, found)], indent="  ")
+    if steps:
+        print_steps(steps, context.now)
     if len(attempts) > 1:
         print_heading("Attempts")
         print_runs(attempts, context.now, indent="  ")

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ngnd.core.definitions.located import FieldError
+from ngnd.core.definitions.steps import check_step_variables, given_steps
 from ngnd.core.definitions.values import intern_value
 from ngnd.core.problem import InvalidError
+from ngnd.core.spec import DEFAULT_SHELL
 from ngnd.core.task import (
     ApiTarget,
     FileTarget,
@@ -16,19 +18,19 @@ from ngnd.core.task import (
     Limits,
     Notify,
     PythonTarget,
+    StepsTarget,
     Target,
 )
 from ngnd.core.triggers.base import Trigger
 from ngnd.core.triggers.registry import TRIGGER_FIELDS, trigger_from_field
 
 _TRIGGER_FIELD_NAMES = tuple(TRIGGER_FIELDS)
-_TARGET_FIELD_NAMES = ("command", "target")
+_TARGET_FIELD_NAMES = ("command", "steps", "target")
 # A task has exactly one field of each group. This gives the group of each such field.
 EXCLUSIVE_GROUPS = {
     name: group for group in (_TRIGGER_FIELD_NAMES, _TARGET_FIELD_NAMES) for name in group
 }
 
-_DEFAULT_SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 _CALL_TIMEOUT_MS = 30_000  # the default for api and handler targets
 
 Values = dict[str, Any]
@@ -53,14 +55,20 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         else:
             del values[name]
     _check_combinations(values, target)
+    if "retry" in own and own["retry"].resume is not None and "steps" not in values:
+        raise FieldError(("retry", "resume"), "is only for a task with steps")
+    if "steps" in values or "finally" in values:
+        check_step_variables(values)
 
     shell = task.pop("shell", None)
     if "condition" in task:
         task["condition"] = _argv(task["condition"], shell)
+    if final_step := task.pop("finally", None):
+        task["final_step"] = final_step.build(lambda command: _argv(command, shell))
     if isinstance(target, FileTarget):
         if "python" in task:
             task["target"] = FileTarget((task["python"], *target.argv))
-    elif not script:
+    elif isinstance(target, ApiTarget | HandlerTarget):
         task.setdefault("timeout", _CALL_TIMEOUT_MS)
     for name in ("env", "secrets"):
         if name in task:
@@ -104,6 +112,12 @@ def _build_target(values: Values, script: PythonTarget | None) -> Target:
     given = _the_one_given(_TARGET_FIELD_NAMES, values, "say what to run, or give a target")
     if given == "command":
         return FileTarget(_argv(values["command"], values.get("shell")))
+    if given == "steps":
+        shell, codes = values.get("shell"), values.get("success_codes", (0,))
+        steps = (
+            step.build(lambda command: _argv(command, shell), codes) for step in values["steps"]
+        )
+        return StepsTarget(tuple(steps))
     target: Target = values["target"]
     return target
 
@@ -111,7 +125,7 @@ def _build_target(values: Values, script: PythonTarget | None) -> Target:
 def _argv(command: str | tuple[str, ...], shell: str | None) -> tuple[str, ...]:
     if isinstance(command, tuple):
         return command
-    return (*shell.split(), "-c", command) if shell else (*_DEFAULT_SHELL, command)
+    return (*shell.split(), "-c", command) if shell else (*DEFAULT_SHELL, command)
 
 
 def _why_ineffective(name: str, values: Values, timing: Trigger, target: Target) -> str | None:
@@ -119,19 +133,25 @@ def _why_ineffective(name: str, values: Values, timing: Trigger, target: Target)
     value = values[name]
     is_code = isinstance(target, (PythonTarget, HandlerTarget))
     match name:
-        case "shell" if not any(isinstance(values.get(f), str) for f in ("command", "condition")):
-            return "is only for a command or condition written as text; a list needs no shell"
+        case "shell" if not _has_command_as_text(values):
+            return "is only for a command written as text; a list needs no shell"
         case "python" if not is_code and not is_python_file(target):
             return "is only for a .py target; name the interpreter in the command instead"
         case "budget" if not is_code:
             return "is only for Python task files and handlers; use timeout"
-        case "success_codes" if not isinstance(target, FileTarget | PythonTarget):
+        case "success_codes" if not isinstance(target, FileTarget | StepsTarget | PythonTarget):
             return "is only for a command, a file target or a task file"
         case "stdin" if isinstance(target, ApiTarget):
             return "is not sent by an api target; use the target's body"
         case "lock_wait" if value and not values.get("exclusive"):
             return "has no lock to wait for; name one in exclusive"
     return timing.why_ineffective(name, value)
+
+
+def _has_command_as_text(values: Values) -> bool:
+    commands = [values.get("command"), values.get("condition")]
+    commands += [step.command for _, step in given_steps(values)]
+    return any(isinstance(command, str) for command in commands)
 
 
 def is_python_file(target: Target) -> bool:

@@ -13,6 +13,11 @@ from ngnd.core.problem import InvalidError
 from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
 
 _RESERVED_VARIABLES = ("NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT")
+# Variables that every job has, or through which text would steer a shell, Python or the loader.
+_SPECIAL_VARIABLES = (
+    r"(NGN_|ngn_|LD_|LC_|BASH|PYTHON)\w*"
+    r"|HOME|USER|LOGNAME|PATH|LANG|PWD|IFS|SHELLOPTS|CDPATH|GCONV_PATH|PS[0-4]"
+)
 
 
 def _read_command(raw: object, handwritten: bool) -> str | tuple[str, ...]:
@@ -44,9 +49,21 @@ def _refuse_reserved(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
+def _read_output_name(raw: object, handwritten: bool) -> str:
+    pattern, rule = _VARIABLE_NAME_RULE
+    name = v.line(raw)
+    if not re.fullmatch(pattern, name):
+        raise InvalidError(f"is a variable's name, so it may have only {rule}")
+    if re.fullmatch(_SPECIAL_VARIABLES, name):
+        raise InvalidError(f"{name} already has a meaning to jobs; choose another name")
+    return name
+
+
 def _build_retry(parts: dict[str, Any]) -> Retry:
     if "delay" in parts and "attempts" not in parts:
         raise FieldError(("delay",), "has nothing to delay; set `attempts` to 2 or more")
+    if "resume" in parts and "attempts" not in parts:
+        raise FieldError(("resume",), "has no retry to resume; set `attempts` to 2 or more")
     return Retry(**parts)
 
 
@@ -100,6 +117,10 @@ TARGET = v.variants(
 _VARIABLE_NAME_RULE = (r"[A-Za-z_][A-Za-z0-9_]{0,255}", "letters, digits and _, and no digit first")
 ENV = v.mapping(*_VARIABLE_NAME_RULE, v.TEXT).then(_refuse_reserved)
 SECRETS = v.mapping(*_VARIABLE_NAME_RULE, v.LINE).then(_refuse_reserved)
+OUTPUT_NAME = ValueType(
+    _read_output_name, {"type": "string", "pattern": f"^{_VARIABLE_NAME_RULE[0]}$"}
+)
+SUCCESS_CODES = v.one_or_many(v.integer(0, 255)).then(v.not_empty)
 UMASK = ValueType(_read_umask, {"type": ["string", "integer"]})
 
 LIMIT_PARTS = {
@@ -122,6 +143,7 @@ _BREAKER = v.record({"after": v.integer(1, 10_000), "max_skip": v.integer(1, 10_
 RETRY_PARTS = {
     "attempts": v.integer(1, 1001),
     "delay": v.duration(0),
+    "resume": v.FLAG,
     "breaker": _BREAKER.then(lambda parts: Breaker(**parts)),
 }
 RETRY = v.either(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from ngnd.core.definitions import field_kinds as kinds
+from ngnd.core.definitions import steps
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.assemble import EXCLUSIVE_GROUPS, assemble
 from ngnd.core.definitions.definition import DefinitionError
@@ -47,12 +48,16 @@ FIELDS: Mapping[str, Field] = {
     "catch_up": Field(v.choice("none", "last", "all"), "Which older missed fires run", "none"),
     "target": Field(kinds.TARGET, "The file, api or handler to run", redact=hide_in_target),
     "command": Field(kinds.COMMAND, "Text for the shell, or a list to run as it is"),
-    "shell": Field(v.LINE, "The shell that runs text, with -c", "bash -e -o pipefail"),
-    "success_codes": Field(
-        v.one_or_many(v.integer(0, 255)).then(v.not_empty),
-        "Exit codes that count as success",
-        "[0]",
+    "steps": Field(
+        steps.STEPS, "Commands that run in order, as one run", redact=steps.hide_env_in_steps
     ),
+    "finally": Field(
+        steps.FINAL_STEP,
+        "A command that ends each attempt, whatever happened",
+        redact=steps.hide_env_in_step,
+    ),
+    "shell": Field(v.LINE, "The shell that runs text, with -c", "bash -e -o pipefail"),
+    "success_codes": Field(kinds.SUCCESS_CODES, "Exit codes that count as success", "[0]"),
     "condition": Field(kinds.COMMAND, "A command that runs first; exit 1 skips the fire"),
     "user": Field(v.LINE, "The account to run as", "ngn, or the project's starter"),
     "group": Field(v.LINE, "The main group to run with", "the user's own"),
@@ -85,7 +90,7 @@ FIELDS: Mapping[str, Field] = {
     ),
     "exclusive": Field(v.one_or_many(v.LINE), "Locks to hold for the whole fire"),
     "lock_wait": Field(_DURATION_OR_ZERO, "How long a fire waits for its locks", "0s"),
-    "retry": Field(kinds.RETRY, "Extra tries, or attempts, delay and breaker", "0"),
+    "retry": Field(kinds.RETRY, "Extra tries, or attempts, delay, resume and breaker", "0"),
     "budget": Field(v.duration(), "Brings a Python run's cooperative deadline closer"),
     "cascade": Field(
         v.choice("drain", "stop", "keep"), "What happens when the definition disappears", "drain"
@@ -115,6 +120,7 @@ _NESTED_NAMES: Mapping[str, Collection[str]] = {
     "retry": kinds.RETRY_PARTS,
     "notify": ("to", "failures", "recovery", "overrun", "stale"),
     "target": ("type", "path", "args", "url", "method", "headers", "body"),
+    "a step": ("allow_failure",),
 }
 
 

@@ -193,12 +193,7 @@ def _merge_exports(exports: LocatedDict, file: str) -> LocatedDict:
 
 def _redacted_code(code: str, ngn: ast.expr | None) -> str:
     """The code with the values of secret fields hidden, and every line at its old number."""
-    secrets = []
-    if isinstance(ngn, ast.Dict):
-        for name, value in zip(ngn.keys, ngn.values, strict=True):
-            if isinstance(name, ast.Constant) and name.value in _SECRET_FIELDS:
-                secrets += value.values if isinstance(value, ast.Dict) else [value]
-    if secrets:
+    if secrets := list(_secret_values(ngn)):
         lines = code.encode().split(b"\n")  # columns count bytes
         for node in reversed(secrets):
             first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
@@ -208,6 +203,17 @@ def _redacted_code(code: str, ngn: ast.expr | None) -> str:
             lines[last] += end
         code = b"\n".join(lines).decode()
     return without_passwords(code)
+
+
+def _secret_values(fields: ast.expr | None) -> Iterator[ast.expr]:
+    """The values in a dict of fields that the history must not hold, in order."""
+    if not isinstance(fields, ast.Dict):
+        return
+    for name, value in zip(fields.keys, fields.values, strict=True):
+        if isinstance(name, ast.Constant) and name.value in _SECRET_FIELDS:
+            yield from value.values if isinstance(value, ast.Dict) else [value]
+        elif isinstance(name, ast.Constant) and name.value == "finally":
+            yield from _secret_values(value)
 
 
 def _field_error(file: str, line: int, field: str, message: str) -> DefinitionError:
