@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ngnd.api.database import DatabaseError, open_history
 from ngnd.api.history import History, Row
 from ngnd.cli import times
+from ngnd.cli.terminal import print_stderr
 from ngnd.core.problem import RefusedError, refuse_if_rejected
 from ngnd.core.suggest import did_you_mean
 from ngnd.sources.locate import history_path, locate
 from ngnd.system.sqlite import MEMORY
+
+if TYPE_CHECKING:
+    from ngnd.core.settings import Settings
 
 _MAX_RUN_ID_DIGITS = 100  # int() refuses a very long number
 
@@ -32,6 +37,16 @@ class CommandContext:
     @cached_property
     def history_path(self) -> str:
         return history_path(self.locations)
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Those that the scheduler would start on, with a warning if they are not the file's."""
+        from ngnd.sources.last_good_settings import usable_settings  # the parser is slow to load
+
+        settings = usable_settings(self.locations)
+        if settings.problem:
+            print_stderr(str(settings.problem))
+        return settings
 
     @property
     def keeps_history(self) -> bool:

@@ -106,11 +106,14 @@ def warn_of_rejections(task: Row, problems: Sequence[Problem]) -> None:
 
 
 def read_definitions(locations: Locations) -> tuple[list[Task], list[Problem]]:
-    """The tasks of every source, and the problems with them or with the settings."""
+    """The tasks and the problems that a scheduler would find, last good settings included."""
     from ngnd.sources.check import check
-    from ngnd.sources.settings_file import SettingsError, load_settings
+    from ngnd.sources.last_good_settings import usable_settings
+    from ngnd.sources.settings_file import SettingsError
 
     try:
-        return check(load_settings(locations))
+        settings = usable_settings(locations)
     except SettingsError as error:
         return [], [problem._replace(key=SOURCE_KEY) for problem in error.problems]
+    tasks, problems = check(settings)
+    return tasks, [settings.problem, *problems] if settings.problem else problems

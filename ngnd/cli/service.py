@@ -41,12 +41,18 @@ def main() -> int:
     gc.disable()  # until `serve` has tuned it: imports make no garbage
     _import_asyncio_without_tls()
     from ngnd.daemon.serve import serve
-    from ngnd.sources.settings_file import load_settings
+    from ngnd.sources.last_good_settings import usable_settings
+    from ngnd.sources.settings_file import SettingsError
 
     try:
-        return serve(load_settings(locate(args.root)), schedule=not args.on_demand)
+        locations = locate(args.root)
+        return serve(usable_settings(locations), schedule=not args.on_demand)
     except (RefusedError, OSError) as error:
         print(f"ngnd: {error}", file=sys.stderr)
+        if isinstance(error, SettingsError) and not args.on_demand:
+            from ngnd.daemon.start_alert import alert_cannot_start
+
+            alert_cannot_start(locations, error)
         return 1
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from ngnd.core.problem import InvalidError
 
 MAILTO = "mailto:"  # in `notify.to`, an address for the host's sendmail; it needs no channel
+SENDMAIL = "/usr/sbin/sendmail"
 
 _MAIL_ADDRESS = r"\w[\w.+=%'#-]{0,63}(@[\w-]+(\.[\w-]+)*)?"
 _MAX_ADDRESS_CHARS = 254

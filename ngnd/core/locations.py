@@ -25,6 +25,15 @@ class Locations(NamedTuple):
         """The file of the scheduler's health errors, for readers who may not use the socket."""
         return join(self.runtime, "troubles")
 
+    @property
+    def last_good_settings(self) -> str:
+        return join(self.state, "last-good.yaml")
+
+    @property
+    def history_link(self) -> str:
+        """A symbolic link to the history that the running scheduler uses."""
+        return join(self.runtime, "history")
+
 
 SERVICE = Locations(
     root=None,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ngnd.core.locations import Locations
+from ngnd.core.problem import Problem
 from ngnd.core.timing import Millis
 from ngnd.core.units import DAY_MS
 
@@ -58,3 +59,6 @@ class Settings:
     coordinator: str | None = None
     metrics_listen: tuple[str, int] | None = None
     port: int | None = None
+    # The file's content, if it is fit to become the last good version.
+    text: bytes | None = field(default=None, repr=False, compare=False)
+    problem: Problem | None = None  # set if the file cannot be used, and these stand in for it

@@ -31,6 +31,7 @@ from ngnd.daemon import live, setup
 from ngnd.daemon.control import ControlServer
 from ngnd.daemon.draft import draft_task
 from ngnd.daemon.journal_entries import JournalEntries
+from ngnd.daemon.metrics_endpoint import MetricsEndpoint
 from ngnd.daemon.reporting import DaemonReporter, HealthErrorFile
 from ngnd.daemon.status_line import StatusLine
 from ngnd.executor.host import HostCapabilities
@@ -42,6 +43,7 @@ from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.selection import task_matcher
 from ngnd.scheduler.state_dir import StateDir
 from ngnd.sources.catalog import Catalog
+from ngnd.sources.last_good_settings import save_last_good, settings_problem
 from ngnd.sources.settings_file import load_settings
 from ngnd.system import clock, memory, service
 
@@ -87,7 +89,6 @@ class Daemon:
         self._draining = False
         self._idle_timer: asyncio.TimerHandle | None = None
         self._reload_lock = asyncio.Lock()
-        self._stop_metrics: Callable[[], None] = lambda: None
         self._executor = SupervisedExecutor(host, setup.executor_config(settings), pool)
         self.scheduler = scheduler = Scheduler(
             SchedulerConfig(
@@ -102,6 +103,8 @@ class Daemon:
         self._notifier = Notifier(settings, scheduler.host_name)
         scheduler.add_health_check(self._notifier.health_errors)
         self._status_line = StatusLine(scheduler, HealthErrorFile(settings, scheduler).refresh)
+        self._metrics = MetricsEndpoint(scheduler.health_errors, self._status_line.send_soon)
+        scheduler.add_health_check(self._metrics.health_errors)
         self._control = ControlServer(
             settings.locations.socket, self._request_dispatcher(), self.check_idle
         )
@@ -119,6 +122,7 @@ class Daemon:
                 scheduler.join_fleet(self.settings.coordinator)
             live_url = self._start_http_servers(cleanup)
             await self._load_tasks()
+            _keep_as_last_good(self.settings)
             await scheduler.recover()
             await scheduler.flush()
             self._control.bind()
@@ -155,28 +159,18 @@ class Daemon:
         """Serve the metrics and a project's live endpoint. Returns the latter's URL."""
         if self._mode.on_demand or self._mode.fixed_tasks:
             return None
-        self._restart_metrics(self.settings)
-        cleanup.callback(lambda: self._stop_metrics())
+        self._metrics.start(self.settings)
+        cleanup.callback(self._metrics.close)
         if self.settings.port is None:
             return None
         url, stop_live = live.start(self.settings)
         cleanup.callback(stop_live)
         return url
 
-    def _restart_metrics(self, settings: Settings) -> None:
-        """The old server stops last, so that it stays if the new address cannot be bound."""
-        stop_old_server = self._stop_metrics
-        if settings.metrics_listen:
-            # Imported here: it is off by default, and http.server adds 5 MB at rest.
-            from ngnd.daemon import metrics_server
-
-            self._stop_metrics = metrics_server.start(settings, self.scheduler.health_errors)
-        else:
-            self._stop_metrics = lambda: None
-        stop_old_server()
-
     async def _load_tasks(self) -> None:
         if not self._mode.fixed_tasks:
+            if self.settings.problem:
+                self.scheduler.set_settings_problems([self.settings.problem])
             await self.scheduler.load_sources(
                 Catalog(self.settings, why_cannot_run=self.host.why_cannot_run)
             )
@@ -249,10 +243,10 @@ class Daemon:
         try:
             new = await asyncio.to_thread(load_settings, old.locations)
             if new.metrics_listen != old.metrics_listen and self._mode.schedule:
-                self._restart_metrics(new)
+                self._metrics.move(new)
         except RefusedError as error:
-            reason = str(error).removeprefix(path).lstrip(": ")
-            return [Problem(path, None, None, f"the old settings stay: {reason}")]
+            return [settings_problem(old.locations, "the old settings stay", error)]
+        await asyncio.to_thread(_keep_as_last_good, new)
         held_back = {
             name: getattr(old, name)
             for name in SETTINGS_THAT_NEED_RESTART
@@ -297,6 +291,13 @@ class Daemon:
             return
         if self._draining or not self._control.client_count:
             self.stop()
+
+
+def _keep_as_last_good(settings: Settings) -> None:
+    try:
+        save_last_good(settings)
+    except OSError as error:  # a full disk must stop no job
+        log.error("cannot keep a last good version of the settings: %s", error.strerror)
 
 
 def _scheduled_tasks(mode: DaemonMode, settings: Settings) -> Callable[[Task], bool]:

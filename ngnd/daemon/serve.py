@@ -54,6 +54,7 @@ def serve(
         state_dir = setup.open_state_dir(settings)
         cleanup.callback(state_dir.close)
         setup.lock_state_dir(state_dir, settings.locations.socket, on_demand=mode.on_demand)
+        cleanup.enter_context(setup.history_link(settings))
         pool = SupervisorPool()
         pool.start()  # before tuning, so that jobs get the limits that this process started with
         cleanup.callback(pool.close)

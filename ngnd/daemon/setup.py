@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 
 from ngnd.api.client import ControlClient, DaemonDownError
 from ngnd.api.messages import HandOverRequest, StatusRequest
@@ -54,6 +55,22 @@ def lock_state_dir(state_dir: StateDir, socket_path: str, *, on_demand: bool) ->
             if time.monotonic() > deadline:
                 raise RefusedError(f"another scheduler holds {state_dir.path}") from None
         time.sleep(_LOCK_RETRY_INTERVAL_S)
+
+
+@contextlib.contextmanager
+def history_link(settings: Settings) -> Iterator[None]:
+    """Show commands where the history is, whatever becomes of the settings file meanwhile."""
+    link = settings.locations.history_link
+    with contextlib.suppress(OSError):
+        os.unlink(link)
+    if settings.db_path != settings.locations.history:
+        with contextlib.suppress(OSError):  # as on a full disk; commands then read the settings
+            os.symlink(settings.db_path, link)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(link)
 
 
 def storage_config(settings: Settings, state_dir: StateDir, executor_name: str) -> StorageConfig:

@@ -16,6 +16,7 @@ from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.notify import OUTBOX_FILE
+from ngnd.notify.recipients import default_channels
 
 if TYPE_CHECKING:
     from ngnd.notify.notes import Component
@@ -86,19 +87,19 @@ class Notifier(EventListener):
 
     def problems_changed(self, problems: Sequence[Problem]) -> None:
         """Takes all current problems. Call it after each load of the tasks, even with none."""
-        if self._thread or (problems and _default_channels(self._settings)):
+        if self._thread or (problems and default_channels(self._settings)):
             snapshot = tuple(problems)
             self._submit(lambda worker: worker.problems_changed(snapshot))
 
     def health_changed(self, component: Component, error: str | None) -> None:
         """`error` says why the history or the coordinator is down; None when it is back."""
-        if self._thread or (error and _default_channels(self._settings)):
+        if self._thread or (error and default_channels(self._settings)):
             self._submit(lambda worker: worker.health_changed(component, error))
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         if self._thread:
-            self._submit(lambda worker: worker.configure(settings, _default_channels(settings)))
+            self._submit(lambda worker: worker.configure(settings, default_channels(settings)))
 
     def health_errors(self) -> list[str]:
         if error := self._worker_error:
@@ -129,7 +130,7 @@ class Notifier(EventListener):
 
                 if self._worker is None:
                     settings = self._settings
-                    channels = _default_channels(settings)
+                    channels = default_channels(settings)
                     self._worker = AlertWorker(settings, self._host, self._inbox, channels)
                 self._worker_error = None
                 self._worker.run()
@@ -139,10 +140,3 @@ class Notifier(EventListener):
                 self._worker_error = type(error).__name__
             if self._closing.wait(_RESTART_DELAY_S):
                 return
-
-
-def _default_channels(settings: Settings) -> Sequence[str]:
-    """The channels in `defaults.notify.to`, or else all of them."""
-    default = settings.defaults.get("notify")
-    named = default.value.get("to") if default and default.value else None
-    return tuple(named or settings.channels)

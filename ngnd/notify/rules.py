@@ -171,7 +171,10 @@ class TaskRules:
 class SchedulerRules:
     """Alerts on rejected definitions, failing sources, and history or coordinator outages."""
 
-    def __init__(self, outbox: AlertOutbox, alerts: AlertFactory, send: SendAlert) -> None:
+    def __init__(
+        self, outbox: AlertOutbox, alerts: AlertFactory, send: SendAlert, settings_file: str
+    ) -> None:
+        self._settings_file = settings_file
         self._now = outbox.now
         self._notes = AlertNotes(outbox)
         self._alerts = alerts
@@ -227,6 +230,8 @@ class SchedulerRules:
         definitions = len({(problem.file, problem.key) for problem in problems})
         if keys == {SOURCE_KEY}:
             summary = "a source is failing"
+        elif {problem.file for problem in problems} == {self._settings_file}:
+            summary = "the settings were rejected"
         elif definitions > 1:
             summary = f"{definitions} definitions were rejected"
         else:

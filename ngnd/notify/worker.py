@@ -59,7 +59,9 @@ class AlertWorker:
         unsent = self._outbox.sync() or self._outbox.sync()
         self._dispatcher = Dispatcher(self._outbox, self._find_route, self._call_soon)
         self._task_rules = TaskRules(self._outbox, self._alerts, self._send_alert)
-        self._scheduler_rules = SchedulerRules(self._outbox, self._alerts, self._send_alert)
+        self._scheduler_rules = SchedulerRules(
+            self._outbox, self._alerts, self._send_alert, settings.locations.settings
+        )
         self._ping_urls: dict[str, str] = {}  # by task
         self._retried_runs: dict[str, tuple[Run, str]] = {}  # by task: the latest, with its output
         self._internal_error: str | None = None  # the latest; a reload clears it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from ngnd.core.locations import SERVICE, Locations, project
@@ -23,15 +24,24 @@ def locate(root: str | None) -> Locations:
 
 
 def history_path(locations: Locations) -> str:
-    """Find the history, even if other settings are wrong or the caller cannot read them."""
-    try:
-        with open(locations.settings, "rb") as file:
-            lines = file.read(1 << 20).replace(b"\0", b"").splitlines()  # NULs: it may be UTF-16
-    except OSError:
-        return locations.history
-    # Loading the parser is slow, so it is left out unless the setting may be there.
-    if not any(b"db_path" in line and not line.lstrip().startswith(b"#") for line in lines):
-        return locations.history
+    """Find the history, even if the settings are wrong or the caller cannot read them."""
+    with contextlib.suppress(OSError):
+        return os.readlink(locations.history_link)
+    if not any(map(_may_set_db_path, (locations.settings, locations.last_good_settings))):
+        return locations.history  # loading the parser is slow, so it is left out
+    from ngnd.sources.last_good_settings import usable_settings
     from ngnd.sources.settings_file import load_settings
 
-    return load_settings(locations, only="db_path").db_path
+    try:
+        return usable_settings(locations).db_path
+    except RefusedError:
+        return load_settings(locations, only="db_path").db_path
+
+
+def _may_set_db_path(settings_path: str) -> bool:
+    try:
+        with open(settings_path, "rb") as file:
+            lines = file.read(1 << 20).replace(b"\0", b"").splitlines()  # NULs: it may be UTF-16
+    except OSError:
+        return False
+    return any(b"db_path" in line and not line.lstrip().startswith(b"#") for line in lines)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -40,16 +41,18 @@ class SettingsError(RefusedError):
 def load_settings(locations: Locations, only: str | None = None) -> Settings:
     """Read the settings file, if there is one. With `only`, all other options are ignored."""
     try:
-        data = _read_settings(locations.settings, root_only=locations.root is None and not only)
-        return parse_settings(data, locations, locations.settings, only)
+        data = read_settings(locations, locations.settings, check_owner=not only)
+        settings = parse_settings(data, locations, locations.settings, only)
     except DefinitionError as error:
         raise SettingsError(error) from None
+    return settings if only else replace(settings, text=data)
 
 
-def _read_settings(path: str, *, root_only: bool) -> bytes:
+def read_settings(locations: Locations, path: str, *, check_owner: bool = True) -> bytes:
+    """Raises DefinitionError. The service takes only a file that none but root can change."""
     try:
         data, _ = read_file(path)
-        if root_only and (reason := only_root_can_change(path)):
+        if check_owner and locations.root is None and (reason := only_root_can_change(path)):
             raise InvalidError(reason)
     except (OSError, InvalidError) as error:
         if isinstance(error, FileNotFoundError) and not os.path.islink(path):
@@ -59,7 +62,11 @@ def _read_settings(path: str, *, root_only: bool) -> bytes:
 
 
 def parse_settings(
-    data: bytes, locations: Locations, file: str, only: str | None = None
+    data: bytes,
+    locations: Locations,
+    file: str,
+    only: str | None = None,
+    ignored: Collection[str] = (),
 ) -> Settings:
     found = yaml_documents(data, file) or [(1, LocatedDict(1))]
     line, mapping = found[-1]
@@ -70,7 +77,7 @@ def parse_settings(
     errors = [] if only else list(v.duplicate_name_errors(mapping))
     problems = []
     for name, raw in mapping.items():
-        if only not in (None, name):
+        if only not in (None, name) or name in ignored:
             continue
         try:
             if name not in value_types:

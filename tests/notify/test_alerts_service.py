@@ -62,3 +62,15 @@ def test_a_private_ca_works_once_the_host_trusts_it(box):
         box.sh("ngn notify-test hook")
     finally:
         box.sh(f"systemctl stop tls-server; rm -f {installed}; update-ca-certificates")
+
+
+def test_a_typo_in_the_settings_stops_no_job_at_the_next_restart(box):
+    box.write("/etc/ngn.yaml", SETTINGS + "db_path: /var/lib/ngn/other.sqlite\n", 0o600)
+    box.define("job", command="true")
+    box.sh("systemctl restart ngnd")
+    box.write("/etc/ngn.yaml", SETTINGS + "db_path: [", 0o600)
+    box.sh("systemctl restart ngnd && ngn trigger job --wait")
+    assert "the settings were rejected" in box.wait_until("cat /srv/test/rejected")
+    assert box.sh("stat -c '%a %U' /var/lib/ngn/state/last-good.yaml") == "600 root"
+    reader = box.run("setpriv --reuid nobody --regid adm --clear-groups ngn status")
+    assert (reader.returncode, "last good settings" in reader.stdout) == (1, True), reader.stderr

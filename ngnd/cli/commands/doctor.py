@@ -25,8 +25,8 @@ from ngnd.executor.host import HostCapabilities, probe_host
 from ngnd.notify.channels.mail import MailChannel
 from ngnd.sources.check import check
 from ngnd.sources.files import read_file
+from ngnd.sources.last_good_settings import usable_settings
 from ngnd.sources.locate import locate
-from ngnd.sources.settings_file import load_settings
 from ngnd.system import landlock
 
 _MARKS = {"ok": ("✓", "green"), "limited": ("!", "yellow"), "fault": ("✗", "red")}
@@ -53,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = load_settings(locate(args.root))
+    settings = usable_settings(locate(args.root))
     host = probe_host("process" if settings.executor == "process" else "auto")
     tasks, _ = check(settings)
     duplicates = _also_in_cron(tasks)
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         *_check_enforcement(settings, host, tasks),
         _check_sandbox(host, needed=any(task.sandbox for task in tasks)),
         *_check_separation(settings),
-        *_check_settings_mode(settings),
+        *_check_settings(settings),
         *_check_channels(settings, tasks),
         *_check_env_files(settings, tasks),
         *_check_clock(),
@@ -176,8 +176,11 @@ def _check_tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Find
             yield Finding("refused", "fault", f"{task.key}: {why}")
 
 
-def _check_settings_mode(settings: Settings) -> Iterator[Finding]:
+def _check_settings(settings: Settings) -> Iterator[Finding]:
     path = settings.locations.settings
+    if settings.problem:
+        yield Finding("settings", "fault", str(settings.problem), "mend the file, then: ngn reload")
+        return
     urls = [settings.coordinator or "", *(source.location for source in settings.sources)]
     has_secret = any(without_passwords(url) != url for url in urls)
     has_secret |= any(source.headers for source in settings.sources)

@@ -54,10 +54,8 @@ def _kill_task(context: CommandContext, task: str) -> tuple[list[int], list[str]
     """The runs that were ended here, and a sentence for each on another host."""
     settings = None
     if os.path.exists(context.locations.settings):
-        from ngnd.sources.settings_file import load_settings
-
         with contextlib.suppress(RefusedError):  # a bad edit must not stand in the way of a kill
-            settings = load_settings(context.locations, only="coordinator")
+            settings = context.settings
     if not (settings and settings.coordinator):
         return scheduler.send(context, KillRequest(task=task)).run_ids, []
     from ngnd.api import fleet

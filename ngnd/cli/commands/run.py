@@ -13,7 +13,7 @@ from ngnd.core import words
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.scheduler.selection import task_matcher
-from ngnd.sources.settings_file import load_settings
+from ngnd.sources.last_good_settings import usable_settings
 
 _EXECUTOR_NOTES = {
     "scope": "each run gets a systemd scope",
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
     ui = context.command("ui", "--live")
     return foreground(
-        load_settings(context.locations), headline, schedule=args.match or True, ui=ui
+        usable_settings(context.locations), headline, schedule=args.match or True, ui=ui
     )
 
 

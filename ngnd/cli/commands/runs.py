@@ -57,9 +57,8 @@ def _find_runs(context: CommandContext, args: argparse.Namespace) -> list[Row]:
     filters = {"task": args.task, "status": args.status, "since": args.since}
     if args.fleet:
         from ngnd.api import fleet
-        from ngnd.sources.settings_file import load_settings
 
-        return fleet.runs(load_settings(context.locations), **filters, limit=args.limit + 1)
+        return fleet.runs(context.settings, **filters, limit=args.limit + 1)
     if args.task is not None:
         context.require_task(args.task)
     return context.history.runs(**filters, limit=args.limit + 1)

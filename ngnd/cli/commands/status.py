@@ -88,18 +88,17 @@ def run(args: argparse.Namespace) -> int:
 
 def _fleet_report(context: CommandContext) -> Row:
     from ngnd.api import fleet
-    from ngnd.sources.settings_file import load_settings
 
-    return fleet.status(load_settings(context.locations))
+    return fleet.status(context.settings)
 
 
 def _settings_errors(context: CommandContext) -> list[str]:
     """The usual reason for a scheduler to be down."""
-    from ngnd.sources.settings_file import load_settings
+    from ngnd.sources.last_good_settings import usable_settings
 
     try:
         if os.access(context.locations.settings, os.R_OK):
-            load_settings(context.locations)
+            usable_settings(context.locations)
     except RefusedError as error:
         return [f"it cannot start with these settings: {error}"]
     return []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 from urllib.parse import unquote
 
-from ngnd.core.channels import parse_mail_address
+from ngnd.core.channels import SENDMAIL, parse_mail_address
 from ngnd.core.problem import InvalidError
 from ngnd.notify.alert import Alert
 from ngnd.notify.channels.base import (
@@ -20,7 +20,6 @@ from ngnd.notify.channels.base import (
 from ngnd.notify.transports.program import pipe_to_program
 from ngnd.notify.transports.smtp_server import SmtpServer
 
-_SENDMAIL = "/usr/sbin/sendmail"
 _SMTP_SCHEMES = ("smtp", "smtps", "smtp+plain")
 _DEFAULT_PORTS = {"starttls": 587, "tls": 465, "none": 25}
 
@@ -36,7 +35,7 @@ class MailChannel(Channel):
     recipients: tuple[str, ...]
     sender: str | None = None
     smtp: SmtpServer | None = None
-    sendmail: str = _SENDMAIL
+    sendmail: str = SENDMAIL
     timeout_ms: int = DEFAULT_TIMEOUT_MS
 
     @classmethod
@@ -49,7 +48,7 @@ class MailChannel(Channel):
         if "password_file" in options and "smtp" not in options:
             raise InvalidError("password_file is for `smtp`; add that, or drop it")
         smtp = _parse_smtp(options) if "smtp" in options else None
-        sendmail = options.path("sendmail") if "sendmail" in options else _SENDMAIL
+        sendmail = options.path("sendmail") if "sendmail" in options else SENDMAIL
         return cls(recipients, sender, smtp, sendmail, options.timeout_ms)
 
     def send(self, alert: Alert, context: DeliveryContext) -> None:
