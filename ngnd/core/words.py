@@ -84,6 +84,8 @@ def run_explanation(run: Row) -> str:
         return detail
     if run["reason"] == "exit" and not detail:
         return f"signal {run['signal']}" if run["signal"] else f"exit code {run['exit_code']}"
+    if run["reason"] == "timeout":  # release 0.1 wrote words that read as if the job were alive
+        detail = detail.replace("still running after", "timed out after", 1)
     return detail or _REASONS.get(run["reason"]) or run["reason"] or ""
 
 

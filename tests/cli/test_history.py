@@ -138,3 +138,8 @@ def test_a_long_log_comes_whole(project, add_run, db):
     assert project.ngn("logs", run).stdout.split() == list(map(str, range(1700)))
     lines = project.ngn("logs", run, "-f", "--json").stdout.splitlines()
     assert [json.loads(line)["seq"] for line in lines] == list(range(1700))
+
+
+def test_a_timeout_that_an_earlier_release_recorded_does_not_read_as_alive(project, add_run):
+    add_run("a", "failure", reason="timeout", detail="still running after 3s")
+    assert project.ngn("runs").stdout.endswith(" timed out after 3s\n")

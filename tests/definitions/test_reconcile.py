@@ -32,7 +32,7 @@ def test_a_bad_entry_keeps_its_last_good_version_and_touches_no_other():
     reconciler = Reconciler()
     files(reconciler, a=[good("one"), good("two")])
     change = files(reconciler, a=[bad("one"), good("two", run="y")])
-    assert (change.updated, change.removed) == ([good("two", run="y")], [], {})
+    assert (change.updated, change.removed) == ([good("two", run="y")], [])
     assert reconciler.tasks["one"] == good("one")
     assert not files(reconciler, a=[bad("one", disabled=True)]).updated[0].enabled
     assert files(reconciler, a=[good("one")]) == ([good("one")], [], [], {})
@@ -145,4 +145,4 @@ def test_random_edits_keep_the_invariants():
                 said = [one for entries in units.values() for one in entries]
                 assert (mirror, len(mirror)) == ({one.key: one for one in said}, len(said))
         clean = reconciler.update({("s", "p"): [good("a")], ("s", "q"): [], ("app", "r"): []})
-        assert (reconciler.tasks, clean.problems) == ({"a": good("a")}, [], {})
+        assert (reconciler.tasks, clean.problems) == ({"a": good("a")}, [])
