@@ -44,6 +44,7 @@ GROUPS = {
     },
     "Set up": {
         "import-crontab": ("import_crontab", "turn a crontab into definitions"),
+        "backup": ("backup", "copy the history and the scheduler's state, while it runs"),
         "doctor": ("doctor", "say what this host can enforce, and how to fix what it cannot"),
         "notify-test": ("notify_test", "send a test alert to a channel"),
         "schema": ("schema", "print the JSON Schema of definitions, for editors"),

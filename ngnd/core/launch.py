@@ -49,6 +49,12 @@ class RunHandle(Protocol):
     def answer(self, request: int, value: object) -> None:
         """Reply to a job's `kv_get` or `lock`."""
 
+    def refuse(self, request: int, error: str) -> None:
+        """Make a job's `kv_get` raise an error."""
+
+    def kept(self) -> None:
+        """The ledger has the outcome and the keys, though the history does not yet."""
+
     def stored(self, seq: int | None) -> None:
         """The history has the records up to `seq`; None means all of them, and the outcome."""
 

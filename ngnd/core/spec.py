@@ -14,6 +14,8 @@ From the daemon:
     kill       detail
     probe                          nothing to do: the daemon checks that it gets read
     answer     id, value           to a `lock` or a `kv_get`
+    refuse     id, error           to a `kv_get`
+    kept                           the ledger has the outcome and the keys; the history does not
     stored     seq                 the history has the records up to it; null: and the outcome
 
 From the supervisor:
@@ -21,7 +23,8 @@ From the supervisor:
     born       pid                 sent by the zygote, once it has forked
     ready                          the job is waiting at the gate
     unstarted                      the job was lost before its start
-    hello      started_at, timeout the first message to a daemon that adopts the run
+    hello      started_at, timeout, run
+                                   the first message to a daemon that adopts the run
     records    items               `log`, `timing`, `step` and `kv_set` messages, each with a `seq`
     lock, unlock, kv_get           as from the job; a lock replayed after `hello` may be `held`
     end        status, and the other keys that executor/wire.py reads
@@ -87,6 +90,7 @@ class RunSpec(TypedDict):
     unit: str | None  # the scope that the supervisor now sits in
     address: str | None  # where it listens for a later daemon
     spool: str | None
+    run: NotRequired[dict[str, Any]]  # to repeat in `hello`, for a daemon that has lost its ledger
     journal: bool
     refusal: dict[str, Any] | None  # an outcome to report at the tick, in place of running
     argv: list[str]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import logging
 import os
 from collections.abc import Callable
 from socketserver import BaseRequestHandler
@@ -19,6 +20,8 @@ from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.daemon.http_server import EndpointServer, HandlerFactory
 from ngnd.sources.settings_file import LIVE_PORT
+
+log = logging.getLogger("ngnd")
 
 MAX_CODE_BYTES = 1 << 20
 
@@ -47,9 +50,14 @@ def start(settings: Settings) -> tuple[str, Callable[[], None]]:
     server = _bind(settings.port, make_handler)
     url = f"http://{ADDRESS}:{server.port}"
     path = token_file(settings.locations)
-    with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        os.fchmod(file.fileno(), 0o600)
-        json.dump({"url": url, "token": token}, file)
+    try:
+        with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            os.fchmod(file.fileno(), 0o600)
+            json.dump({"url": url, "token": token}, file)
+    except OSError as error:  # a full disk must not keep jobs from running
+        log.warning("the live editor is off until the next start: %s: %s", path, error.strerror)
+        with contextlib.suppress(OSError):
+            os.unlink(path)
     server.start()
 
     def stop() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ngnd.core import policy
-from ngnd.core.run import BACKLOG, CIRCUIT_OPEN, PAUSED, STILL_RUNNING, lock_held
+from ngnd.core.run import BACKLOG, CIRCUIT_OPEN, MISSED, PAUSED, STILL_RUNNING, lock_held
 from ngnd.engine.locks import Locks
 from ngnd.engine.slots import RunSlots
 from ngnd.engine.state import Attempt, EngineContext, RunState
@@ -53,7 +53,9 @@ class Admission:
 
     def check_policies(self, attempt: Attempt) -> AdmissionDecision | None:
         """The checks for a fire whose time has come. A retry does not repeat them."""
-        return self._check_pause(attempt) or _check_overlap(attempt) or _check_breaker(attempt)
+        if skip := self._check_pause(attempt) or self._check_not_repeated(attempt):
+            return skip
+        return _check_overlap(attempt) or _check_breaker(attempt)
 
     def check_dequeued(self, attempt: Attempt) -> AdmissionDecision | None:
         """The same, for a fire that has waited for the earlier ones to end."""
@@ -68,6 +70,14 @@ class Admission:
             detail = f"by {holder.task}, run {holder.id}"
             return WaitForLock(name, detail) if task.lock_wait else Skip(lock_held(name), detail)
         return None if self._slots.has_free else WaitForSlot()
+
+    def _check_not_repeated(self, attempt: Attempt) -> Skip | None:
+        run, context = attempt.run, self._context
+        if run.scheduled_for > context.unknown_until or run.trigger not in ("schedule", "catch_up"):
+            return None
+        if context.coordinator_of(attempt.task):  # which remembers the fires that have run
+            return None
+        return Skip(MISSED, "the ledger was lost or restored, so it may have run already")
 
     def _check_pause(self, attempt: Attempt) -> Skip | None:
         pause = self._context.pause_of(attempt.task.key)

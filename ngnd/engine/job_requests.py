@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ngnd.core.run import Outcome
 from ngnd.core.timers import Timer
 from ngnd.engine.locks import Locks, private_lock_name
 from ngnd.engine.state import Attempt, EngineContext
@@ -30,15 +31,44 @@ class JobRequestHandler:
         self._context = context
         self._locks = locks
         self._lock_requests: dict[int, dict[int, _LockRequest]] = {}  # by run id and request id
+        self._key_errors: dict[int, str] = {}  # by run id: why a write was not stored
 
     def store_records(self, attempt: Attempt, records: Sequence[Message]) -> None:
         if (handle := attempt.handle) is None:
             return
         last_seq = records[-1]["seq"]
-        self._context.store.record(attempt.run, records, lambda: handle.stored(last_seq))
+        self._write_keys(attempt, [record for record in records if record["op"] == "kv_set"])
+        others = [record for record in records if record["op"] != "kv_set"]
+        self._context.store.record(attempt.run, others, lambda: handle.stored(last_seq))
         if lines := [record for record in records if record["op"] == "log"]:
             task, run = attempt.task, attempt.run
             self._context.publish(lambda listener: listener.logged(task, run, lines))
+
+    def _write_keys(self, attempt: Attempt, records: Sequence[Message]) -> None:
+        """The job has gone on as if they were stored. If they cannot be, it is stopped."""
+        run = attempt.run
+        # A supervisor replays what the history lacks, but another run may have written since.
+        values = {each["key"]: each["value"] for each in records if each["seq"] > run.last_key_seq}
+        if not values or run.id in self._key_errors:
+            return
+        if error := self._context.store.write_keys(run, values):
+            detail = self._key_errors[run.id] = f"ctx.kv could not store a value: {error}"
+            assert attempt.handle
+            attempt.handle.kill(detail)
+        else:
+            run.last_key_seq = records[-1]["seq"]
+
+    def storable_outcome(self, run_id: int, outcome: Outcome) -> Outcome:
+        """The outcome, or a failure if the run's keys or its result cannot be kept."""
+        detail = self._key_errors.pop(run_id, None)
+        if outcome.result and (error := self._context.store.reserve_result(outcome.result)):
+            outcome = replace(outcome, result=None)
+            detail = detail or f"its result could not be stored: {error}"
+        if detail is None:
+            return outcome
+        # Its work may have been done, so it is not retried.
+        failure = replace(outcome, status="failure", reason="unknown", detail=detail)
+        return replace(failure, skip_reason=None, raw=None, retry=False)
 
     def serve(self, attempt: Attempt, message: Message) -> None:
         if (handle := attempt.handle) is None:
@@ -49,9 +79,14 @@ class JobRequestHandler:
         elif message["op"] == "unlock":
             self._unlock(attempt.run.id, request_id)
         else:
-            self._context.store.read_key(
-                attempt.run.task, message["key"], lambda value: handle.answer(request_id, value)
-            )
+
+            def answer(value: str | None, error: str | None) -> None:
+                if error:
+                    handle.refuse(request_id, f"ctx.kv cannot be read: {error}")
+                else:
+                    handle.answer(request_id, value)
+
+            self._context.store.read_key(attempt.run, message["key"], answer)
 
     def release_locks(self, run_id: int) -> None:
         """Drop all the lock requests of a run that has ended."""

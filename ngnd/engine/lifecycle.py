@@ -176,7 +176,7 @@ class Lifecycle:
         """Store the final row, and then tell the supervisor that it need keep nothing more."""
         attempt.has_row = True
         if handle := attempt.handle:
-            self._context.store.save(attempt.run, lambda: handle.stored(None))
+            self._context.store.save(attempt.run, lambda: handle.stored(None), delayed=handle.kept)
         else:
             self._context.store.save(attempt.run)
 

@@ -6,7 +6,7 @@ these ports, and answered later, on that thread, by a callback.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ngnd.core.fleet import ClaimRequest, ClaimResult
@@ -39,7 +39,20 @@ class Adopter(Protocol):
         """Find a claimed run. `resumed`, `ended` or `prepare_failed` follows."""
 
 
-class Store(Protocol):
+class KeyStore(Protocol):
+    """Keeps the values of `ctx.kv`, apart for each task."""
+
+    def write_keys(self, run: Run, values: Mapping[str, str | None]) -> str | None:
+        """Set some keys, or with None delete them, as durably as the run's outcome will be stored.
+
+        Returns why that cannot be done, and then changes nothing.
+        """
+
+    def read_key(self, run: Run, key: str, done: Callable[[str | None, str | None], None]) -> None:
+        """Read a key, as of every write so far. `done` soon gets its value, and any error."""
+
+
+class Store(KeyStore, Protocol):
     """Where the engine writes. Writes keep their order; those of one step are all or nothing."""
 
     def claim(self, run: Run, done: Callable[[str | None], None], *, needed_by: Instant) -> None:
@@ -52,8 +65,20 @@ class Store(Protocol):
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
         """Forget the claim of a run that never started."""
 
-    def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
-        """Write the run's row. `done` is called once the history has it."""
+    def save(
+        self,
+        run: Run,
+        done: Callable[[], None] | None = None,
+        *,
+        delayed: Callable[[], None] | None = None,
+    ) -> None:
+        """Write the run's row. `done` is called once the history has it, or is sure to get it.
+
+        Before that, `delayed` is called if the ledger has it but the history cannot be written.
+        """
+
+    def reserve_result(self, result: str) -> str | None:
+        """Make room for the result of a run that is about to be saved, or say why there is none."""
 
     def save_task_state(
         self, key: str, task_state: TaskState | None, next_at: Instant | None
@@ -73,10 +98,7 @@ class Store(Protocol):
         """Store which run holds a lock, for display. None means that it is free."""
 
     def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
-        """Write a run's logs, timings and stored keys."""
-
-    def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
-        """Read a stored key, as of every record so far."""
+        """Write a run's logs and timings. `done` follows those, and all earlier writes."""
 
 
 class ClaimCoordinator(Protocol):

@@ -41,7 +41,7 @@ class Recovery:
                 self._announce_end_again(attempt, Outcome(status=run.status))
             return
         still_wanted = scheduled.defined and (scheduled.task.enabled or attempt.is_manual)
-        attempt.may_retry = still_wanted or run.trigger == "live"
+        attempt.may_retry = (still_wanted or run.trigger == "live") and not run.request_lost
         if run.address:
             self._runner.slots.take(attempt)
         locks = self._runner.locks

@@ -347,6 +347,7 @@ class Runner:
         if (attempt := lifecycle.at_executor.get(run_id)) is None:
             return
         self._job_requests.release_locks(run_id)
+        outcome = self._job_requests.storable_outcome(run_id, outcome)
         lifecycle.finish(attempt, outcome)
         if lingers:
             attempt.lingering_outcome = outcome

@@ -130,6 +130,7 @@ class EngineContext:
     last_id: int = 0
     task_states: dict[str, TaskState] = field(default_factory=dict)
     pauses: dict[str, Pause] = field(default_factory=dict)
+    unknown_until: Instant = 0  # the ledger was lost, so a fire up to this time may have run
 
     def new_id(self) -> int:
         self.last_id += 1

@@ -135,6 +135,13 @@ class SupervisorHandle:
     def answer(self, request: int, value: object) -> None:
         self._send({"op": "answer", "id": request, "value": value})
 
+    def refuse(self, request: int, error: str) -> None:
+        # Not an `answer`, which a supervisor of 0.1 would pass on as "no such key".
+        self._send({"op": "refuse", "id": request, "error": error})
+
+    def kept(self) -> None:
+        self._send({"op": "kept"})
+
     def stored(self, seq: int | None) -> None:
         if seq is None:
             self._stored = True

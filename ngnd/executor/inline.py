@@ -117,6 +117,12 @@ class _NullHandle:
     def answer(self, request: int, value: object) -> None:
         pass
 
+    def refuse(self, request: int, error: str) -> None:
+        pass
+
+    def kept(self) -> None:
+        pass
+
     def stored(self, seq: int | None) -> None:
         pass
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from ngnd.core.launch import AdoptionEvents, Launch, Placement, RunEvents
 from ngnd.core.run import Run
 from ngnd.core.task import PROGRAM_TARGETS, Task
+from ngnd.executor import discovery
 from ngnd.executor.handle import SupervisorHandle
 from ngnd.executor.host import HostCapabilities
 from ngnd.executor.pool import SupervisorPool
@@ -139,10 +140,9 @@ class SupervisedExecutor:
             self._send_spec(handle, launch, scope_error)
 
     def _send_spec(self, handle: SupervisorHandle, launch: Launch, scope_error: str | None) -> None:
-        if self.config.spools:
-            # `kill_orphans` reads the boot and the pid back from this, also in later releases.
-            handle.address = f"ngn-{self._boot}-{handle.pid}-{os.urandom(8).hex()}"
         try:
+            if self.config.spools:
+                handle.address = discovery.new_address(self.config.spools, self._boot, handle.pid)
             spec = build_spec(
                 launch,
                 self.config,
@@ -150,6 +150,7 @@ class SupervisedExecutor:
                 address=handle.address,
                 spool=self.spool_path(handle),
             )
+            spec["run"] = discovery.describe_run(launch.run, handle.placement)
             if scope_error:
                 detail = f"systemd gave it no scope: {scope_error}"
                 spec["refusal"] = {"status": "failure", "reason": "spawn", "detail": detail}

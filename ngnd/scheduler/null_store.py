@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ngnd.core.run import Pause, Run, TaskState
@@ -25,18 +25,26 @@ class NullStore:
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
         done()
 
-    def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
+    def save(
+        self,
+        run: Run,
+        done: Callable[[], None] | None = None,
+        *,
+        delayed: Callable[[], None] | None = None,
+    ) -> None:
         if done:
             done()
 
     def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
-        self._stored |= {
-            (run.task, item["key"]): item["value"] for item in records if "key" in item
-        }
         done()
 
-    def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
-        done(self._stored.get((task, key)))
+    def write_keys(self, run: Run, values: Mapping[str, str | None]) -> None:
+        self._stored |= {(run.task, key): value for key, value in values.items()}
+
+    def read_key(self, run: Run, key: str, done: Callable[[str | None, str | None], None]) -> None:
+        done(self._stored.get((run.task, key)), None)
+
+    def reserve_result(self, result: str) -> None: ...
 
     def save_task_state(
         self, key: str, task_state: TaskState | None, next_at: Instant | None

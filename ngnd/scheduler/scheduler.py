@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import socket
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from ngnd.engine.clock_driver import ClockDriver
 from ngnd.engine.engine import Engine
 from ngnd.engine.ports import ClaimCoordinator
 from ngnd.engine.state import EngineContext, ScheduledTask
+from ngnd.executor import discovery
 from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
 from ngnd.scheduler.null_store import NullStore
 from ngnd.sources.catalog import Catalog
@@ -83,7 +85,9 @@ class Scheduler:
             executor=storage.executor_name,
             group=storage.reader_gid,
         )
-        store = SqliteStore(storage.state_dir.ledger, history, self._config.retention, context.boot)
+        state_dir, retention = storage.state_dir, self._config.retention
+        survey = functools.partial(discovery.survey, state_dir.spools)
+        store = SqliteStore(state_dir.ledger, history, retention, context.boot, survey)
 
         def report_health() -> None:
             self.observer.health_changed("history", "; ".join(store.health_errors.values()) or None)
@@ -93,6 +97,7 @@ class Scheduler:
         context.last_id = store.recovered.last_id
         context.task_states = store.recovered.task_states
         context.pauses = store.recovered.pauses
+        context.unknown_until = store.recovered.unknown_until
 
     def add_listener(self, listener: EventListener) -> None:
         """Listeners hear of each of the engine's events in the order in which they were added."""
@@ -195,7 +200,10 @@ class Scheduler:
 
     def health_errors(self) -> list[str]:
         """What is wrong with the scheduler itself, as opposed to its tasks."""
-        errors = list(self._store.health_errors.values()) if self._store else []
+        errors: list[str] = []
+        if self._store:
+            self._store.check_ledger()
+            errors += self._store.health_errors.values()
         if error := self._context.internal_error:
             errors.append(
                 f"an internal error may have cost a run or an alert: {error}; see the log"

@@ -17,6 +17,7 @@ class StateDir:
 
     def __init__(self, path: str, *, spools: str, enforce_private: bool = False) -> None:
         self.path = path
+        self.spools = spools
         self.ledger = os.path.join(path, "ledger.sqlite")
         for folder in (path, spools):
             os.makedirs(folder, 0o700, exist_ok=True)

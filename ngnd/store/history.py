@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import queue
 import sqlite3
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import ngnd
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Retention
 from ngnd.store import history_file
+from ngnd.store.backlog import Backlog
 from ngnd.store.history_batch import HistoryBatch
 from ngnd.store.history_file import HistoryFile
+from ngnd.store.keys import KeyName
 from ngnd.store.retention import Pruner
 from ngnd.system import clock, memory
 from ngnd.system.identity import process_identity
+from ngnd.system.sqlite import open_readonly
 
 _RETRY_S = 0.5
 _REPORT_LOCK_AFTER_S = 2  # another program's shorter transactions are not a health error
-_MAX_BACKLOG_BYTES = 64 << 20  # beyond this, jobs' output is dropped until writing works again
+_READ_TIMEOUT_S = 1
 _RELEASE_MEMORY_AFTER_BYTES = 1 << 20
-_MAX_BATCHES_PER_TRANSACTION = 200
+# A confined source must not read the keys of an earlier owner, which are about to be deleted.
+_READ_KEY = """
+    SELECT value FROM kvs WHERE task = ?1 AND key = ?2
+    AND NOT EXISTS (SELECT 1 FROM tasks WHERE tasks.key = ?1 AND source != ?3)
+"""
 _OPEN_RUNS = "SELECT id FROM task_runs WHERE status IN ('pending', 'running') AND id <= ?"
 _MARK_LOST = """
     UPDATE task_runs SET status = 'failure', reason = 'lost', ended_at = ?,
@@ -49,12 +54,15 @@ class HistoryWriter:
         self,
         file: HistoryFile,
         retention: Retention,
+        backlog: Backlog,
         *,
         on_written: Callable[[list[HistoryBatch]], None],
+        on_delayed: Callable[[list[Callable[[], None]]], None],
         on_health_error: Callable[[str | None], None],
     ) -> None:
         self._file = file
         self._on_written = on_written
+        self._on_delayed = on_delayed
         self._on_health_error = on_health_error
         self._pruner = Pruner(retention)
         self._started_at = clock.now()
@@ -65,8 +73,8 @@ class HistoryWriter:
         self._inode = 0
         self._registered = False  # whether the open file has this scheduler's `daemon` row
 
-        self._backlog: deque[HistoryBatch] = deque()
-        self._backlog_bytes = 0
+        self._backlog = backlog
+        self._delay_callbacks: list[Callable[[], None]] = []  # of the batches not yet tried
         self._bytes_since_release = 0
         # The current tasks, locks, pauses and problems, for a file that is new or has missed some.
         self._current_state = HistoryBatch()
@@ -78,34 +86,51 @@ class HistoryWriter:
         self._recovered_ids: Collection[int] = ()  # the runs that were in the ledger at start-up
         self._last_id_at_start = 0
 
-    def start(self, recovered_ids: Collection[int], last_id: int) -> int:
-        """Start the thread. Returns the highest run id in use, here or in the ledger."""
+    @property
+    def is_failing(self) -> bool:
+        return self._failing_since is not None
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """A connection for queries, before `start` or in the thread.
+
+        A full disk or a reader can keep the file from being opened for writing, but not reading.
+        """
+        path, db = self._file.path, None
+        if self._db or not self.is_failing or not history_file.inode_of(path):
+            with contextlib.suppress(sqlite3.Error, OSError):
+                db = self._connect()
+        if db:
+            yield db
+        else:
+            with contextlib.closing(open_readonly(path, _READ_TIMEOUT_S)) as db:
+                yield db
+
+    def start(self, recovered_ids: Collection[int], last_id: int) -> None:
+        """Start the thread. Open rows up to `last_id` are lost, unless they were recovered."""
         self._recovered_ids = recovered_ids
-        try:
-            db = self._connect()
-            last_id = max(last_id, db.execute("SELECT max(id) FROM task_runs").fetchone()[0] or 0)
-            self._refuse_second_writer(db)
-        except (sqlite3.Error, OSError) as error:
-            if not last_id:  # with no ledger either, there is no way to know which ids are free
-                raise RefusedError(history_file.describe_error(error, self._file.path)) from None
         self._last_id_at_start = last_id
         self._thread.start()
-        return last_id
 
     def put(self, batch: HistoryBatch) -> None:
         self._commands.put(batch)
 
-    def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
-        """Read a `ctx.kv` value. A failed read is retried, since None would mean "not set"."""
+    def read_key(
+        self,
+        name: KeyName,
+        confined_source: str | None,
+        done: Callable[[str | None, str | None], None],
+    ) -> None:
+        """Read a `ctx.kv` value. `done` gets that, and any error."""
 
         def read() -> None:
             try:
-                sql = "SELECT value FROM kvs WHERE task = ? AND key = ?"
-                row = self._connect().execute(sql, (task, key)).fetchone()
-            except (sqlite3.Error, OSError, RefusedError):
-                threading.Timer(_RETRY_S, self._commands.put, [read]).start()
+                with self.reading() as db:
+                    row = db.execute(_READ_KEY, (*name, confined_source)).fetchone()
+            except (sqlite3.Error, RefusedError) as error:
+                done(None, history_file.describe_error(error, self._file.path))
             else:
-                done(row[0] if row else None)
+                done(row[0] if row else None, None)
 
         self._commands.put(read)
 
@@ -116,7 +141,7 @@ class HistoryWriter:
         self._commands.put(None)
         self._thread.join(timeout_s)
 
-    def _refuse_second_writer(self, db: sqlite3.Connection) -> None:
+    def refuse_second_writer(self, db: sqlite3.Connection) -> None:
         for pid, identity in db.execute("SELECT pid, identity FROM daemon").fetchall():
             if pid != os.getpid() and process_identity(pid) == identity:
                 raise RefusedError(
@@ -168,10 +193,12 @@ class HistoryWriter:
             # Keep the backlog small: only the latest locks and task states matter.
             batch.locks, batch.task_states = {}, {}
             self._needs_current_state = True
-            if self._backlog_bytes > _MAX_BACKLOG_BYTES:
-                batch.drop_output()
-        self._backlog_bytes += batch.size_bytes()
-        self._backlog.append(batch)
+            self._bytes_since_release += batch.size_bytes()
+        if batch.is_in_ledger:
+            self._delay_callbacks += batch.delay_callbacks
+        batch.delay_callbacks = []
+        if callbacks := self._backlog.add(batch, is_failing=self.is_failing):
+            self._on_written([HistoryBatch(callbacks=callbacks)])
 
     def _write_and_prune(self) -> None:
         try:
@@ -188,6 +215,8 @@ class HistoryWriter:
         if self._db is None:
             return
         try:
+            if self._pruner.in_progress:
+                history_file.limit_wal(self._db, self._file.path)
             self._pruner.step(self._db, self._last_id_at_start)
         except Exception as error:
             self._pruner.cancel()
@@ -204,8 +233,9 @@ class HistoryWriter:
     def _write(self) -> None:
         """Write the oldest batches of the backlog in one transaction."""
         db, host = self._connect(), self._file.host
-        batches = list(itertools.islice(self._backlog, _MAX_BATCHES_PER_TRANSACTION))
-        empties_backlog = len(batches) == len(self._backlog)
+        history_file.limit_wal(db, self._file.path)
+        transaction = self._backlog.oldest()
+        batches, empties_backlog = transaction.batches, transaction.is_last
         with db:
             db.execute("BEGIN IMMEDIATE")
             if not self._registered:
@@ -218,14 +248,19 @@ class HistoryWriter:
         self._registered = True
         if empties_backlog:
             self._needs_current_state = False
-        written_bytes = sum(self._backlog.popleft().size_bytes() for _ in batches)
-        self._backlog_bytes -= written_bytes
+            self._delay_callbacks = []
+        self._backlog.remove(transaction)
+        written_bytes = sum(batch.size_bytes() for batch in batches)
         self._pruner.note_written(written_bytes)
+        self._bytes_since_release += written_bytes
         self._failing_since = None
         self._set_health_error(self._prune_error)
         self._on_written(batches)
-        self._bytes_since_release += written_bytes
-        if empties_backlog and self._bytes_since_release > _RELEASE_MEMORY_AFTER_BYTES:
+        if empties_backlog:
+            self._release_memory()
+
+    def _release_memory(self) -> None:
+        if self._bytes_since_release > _RELEASE_MEMORY_AFTER_BYTES:
             self._bytes_since_release = 0
             memory.release_free_memory()
 
@@ -250,6 +285,12 @@ class HistoryWriter:
     def _write_failed(self, error: Exception) -> None:
         now = time.monotonic()
         self._failing_since = self._failing_since or now
+        self._release_memory()
+        if self._db:
+            history_file.reuse_wal(self._db)
+        if callbacks := self._delay_callbacks:
+            self._delay_callbacks = []
+            self._on_delayed(callbacks)
         if not history_file.is_locked(error) or now - self._failing_since >= _REPORT_LOCK_AFTER_S:
             fault = history_file.describe_error(error, self._file.path)
             self._set_health_error(f"{fault}. Jobs still run, and their outcomes are kept")

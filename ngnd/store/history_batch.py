@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
+import sys
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ from ngnd.core.problem import Problem
 from ngnd.core.task import PythonTarget, Task
 from ngnd.core.text import storable
 from ngnd.core.timing import Instant
-from ngnd.store.records import StoredPause, StoredRun
+from ngnd.store.keys import KeyName, KeyWrite
+from ngnd.store.records import StoredPause, StoredRun, StoredTaskState
 from ngnd.store.step_rows import close_lost_steps, save_step
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ _DELETE_KEYS_OF_OTHER_SOURCE = """
 """
 _SAVE_TASK_STATE = """
     UPDATE tasks SET next_at = ?2, failures_in_row = ?3, last_success_at = ?4, faults = ?5,
-        fault_at = ?6
+        fault_at = ?6, _state = ?7
     WHERE key = ?1
 """
 _SAVE_RECORD = {
@@ -67,8 +69,6 @@ _SAVE_RECORD = {
               VALUES (:run, :seq, :status, :stream, :value, :at, :step)""",
     "timing": """INSERT OR IGNORE INTO timings (task_run_id, seq, label, started_at, duration_ms)
                  VALUES (:run, :seq, :label, :started_at, :duration_ms)""",
-    "kv_set": "REPLACE INTO kvs VALUES (:task, :key, :value, :now)",
-    "kv_delete": "DELETE FROM kvs WHERE task = :task AND key = :key",
 }
 _SAVE_LOCK = "REPLACE INTO locks (name, task, task_run_id, acquired_at) VALUES (?, ?, ?, ?)"
 _SAVE_PAUSE = """
@@ -76,12 +76,8 @@ _SAVE_PAUSE = """
 """
 _SAVE_PROBLEM = "INSERT INTO problems (file, line, field, message, key) VALUES (?, ?, ?, ?, ?)"
 
-_OVERHEAD_BYTES = 400  # the memory that a run or record takes besides its text
-_OUTPUT_DROPPED = {
-    "stream": "ngn",
-    "status": "warning",
-    "value": "output left out: the history could not be written for too long",
-}
+_OVERHEAD_BYTES = 500  # the memory that a record takes besides its text
+_RUN_BYTES = 1200
 
 
 def task_digest(task: Task) -> str:
@@ -101,6 +97,7 @@ class TaskStateRow(NamedTuple):
     failures_in_row: int
     last_success_at: Instant | None
     faults: Sequence[Fault]
+    whole: StoredTaskState  # for rebuilding a lost ledger
 
 
 class LockRow(NamedTuple):
@@ -112,7 +109,7 @@ class LockRow(NamedTuple):
 
 
 class RunRecords(NamedTuple):
-    """Log lines, timings and `ctx.kv` writes from one run."""
+    """Log lines and timings from one run."""
 
     run_id: int
     task: str
@@ -130,10 +127,14 @@ class HistoryBatch:
     task_states: dict[str, TaskStateRow] = field(default_factory=dict)
     runs: dict[int, StoredRun] = field(default_factory=dict)
     records: list[RunRecords] = field(default_factory=list)
+    keys: dict[KeyName, KeyWrite] = field(default_factory=dict)
     locks: dict[str, LockRow | None] = field(default_factory=dict)
     pauses: dict[str, StoredPause | None] = field(default_factory=dict)
     problems: Sequence[Problem] | None = None  # None if unchanged
     callbacks: list[Callable[[], None]] = field(default_factory=list)  # for when it is written
+    # For when it is in the ledger, but the history cannot take it for now.
+    delay_callbacks: list[Callable[[], None]] = field(default_factory=list)
+    is_in_ledger: bool = field(default=False, compare=False)
 
     def is_empty(self) -> bool:
         return self == HistoryBatch(now=self.now)
@@ -142,16 +143,9 @@ class HistoryBatch:
         """An estimate of the memory that its runs and records take."""
         texts = [run["result"] for run in self.runs.values()]
         texts += [record.get("value") for group in self.records for record in group.records]
-        return sum(len(text or "") + _OVERHEAD_BYTES for text in texts)
-
-    def drop_output(self) -> None:
-        """Replace each run's log lines with one warning. Timings and `ctx.kv` writes stay."""
-        for index, group in enumerate(self.records):
-            logs = [record for record in group.records if record["op"] == "log"]
-            kept = [record for record in group.records if record["op"] != "log"]
-            if logs:
-                kept.insert(0, logs[0] | _OUTPUT_DROPPED)
-            self.records[index] = group._replace(records=kept)
+        texts += [write.value for write in self.keys.values()]
+        text_bytes = sum(sys.getsizeof(text) + _OVERHEAD_BYTES for text in texts)
+        return text_bytes + _RUN_BYTES * len(self.runs)
 
     def update_current_state(self, later: HistoryBatch) -> None:
         """Apply a later batch's tasks, task states, locks, pauses and problems, but no runs."""
@@ -174,6 +168,7 @@ class HistoryBatch:
         db.executemany(_SAVE_RUN, (_run_row(run, host) for run in self.runs.values()))
         self._write_records(db)
         close_lost_steps(db, [run["id"] for run in self.runs.values() if run["reason"] == "lost"])
+        self._write_keys(db)
         for name, holder in self.locks.items():
             if holder:
                 db.execute(_SAVE_LOCK, (name, *holder))
@@ -203,13 +198,17 @@ class HistoryBatch:
         for run_id, task, records in self.records:
             common = {"step": None, "run": run_id, "task": task, "now": self.now}
             for record in records:
-                operation = record["op"]
-                if operation == "kv_set" and record["value"] is None:
-                    operation = "kv_delete"
-                if operation == "step":
+                if record["op"] == "step":
                     save_step(db, run_id, record)
                 else:
-                    db.execute(_SAVE_RECORD[operation], common | record)
+                    db.execute(_SAVE_RECORD[record["op"]], common | record)
+
+    def _write_keys(self, db: sqlite3.Connection) -> None:
+        for name, (value, written_at, _) in self.keys.items():
+            if value is None:
+                db.execute("DELETE FROM kvs WHERE task = ? AND key = ?", name)
+            else:
+                db.execute("REPLACE INTO kvs VALUES (?, ?, ?, ?)", (*name, value, written_at))
 
 
 def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
@@ -228,7 +227,8 @@ def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:
     if state.faults:
         faults = json.dumps([encode_fault(fault) for fault in state.faults])
         fault_at = min(fault.at for fault in state.faults)
-    return key, state.next_at, state.failures_in_row, state.last_success_at, faults, fault_at
+    shown = (state.next_at, state.failures_in_row, state.last_success_at, faults, fault_at)
+    return key, *shown, json.dumps(state.whole, separators=(",", ":"))
 
 
 def _problem_row(problem: Problem) -> list[object]:

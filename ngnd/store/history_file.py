@@ -8,9 +8,17 @@ import sqlite3
 from dataclasses import dataclass
 
 from ngnd.store import schema
-from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
+from ngnd.system import disk
+from ngnd.system.sqlite import MEMORY, has_code, is_damage, open_readonly, open_writable
 
 _BUSY_TIMEOUT_S = 0.25
+_KEPT_WAL_BYTES = 8_000_000  # SQLite cuts a longer WAL to this, once no reader needs it
+_MAX_WAL_BYTES = 64 << 20
+_MAX_WAL_PERCENT_OF_ROOM = 25  # a checkpoint needs as much again, and jobs need room too
+
+
+class LongReaderError(sqlite3.OperationalError):
+    """The WAL is at its limit, and a reader keeps it from being emptied."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,12 +42,38 @@ def open_history(file: HistoryFile) -> sqlite3.Connection:
         schema.migrate(db, file.path)
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-            "PRAGMA journal_size_limit = 8000000; PRAGMA cache_size = -1000"
+            f"PRAGMA journal_size_limit = {_KEPT_WAL_BYTES}; PRAGMA cache_size = -1000"
         )
     except BaseException:
         db.close()
         raise
     return db
+
+
+def limit_wal(db: sqlite3.Connection, path: str) -> None:
+    """Call this before each write. While a reader's transaction is open, the WAL can only grow."""
+    try:
+        size = 0 if path == MEMORY else os.stat(_wal_path(db)).st_size
+    except FileNotFoundError:
+        return
+    if size <= _KEPT_WAL_BYTES:
+        return
+    room = size + disk.free_bytes(path)
+    if size > min(_MAX_WAL_BYTES, room * _MAX_WAL_PERCENT_OF_ROOM // 100):
+        is_busy = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        if is_busy:
+            raise LongReaderError
+
+
+def _wal_path(db: sqlite3.Connection) -> str:
+    """Beside the file itself, if its path is a symbolic link."""
+    return f"{db.execute('PRAGMA database_list').fetchone()[2]}-wal"
+
+
+def reuse_wal(db: sqlite3.Connection) -> None:
+    """Let the next write start at the top of the WAL. SQLite tries that only after a commit."""
+    with contextlib.suppress(sqlite3.Error):
+        db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
 
 def close_history(db: sqlite3.Connection, path: str) -> None:
@@ -67,24 +101,22 @@ def inode_of(path: str) -> int:
 
 
 def is_locked(error: Exception) -> bool:
-    return _has_code(error, "SQLITE_BUSY")
+    return has_code(error, "SQLITE_BUSY") or isinstance(error, LongReaderError)
 
 
 def describe_error(error: Exception, path: str) -> str:
     """Why the history cannot be written, and the fix."""
-    if is_locked(error):
+    if isinstance(error, LongReaderError):
+        why = "cannot be written while another program keeps reading it; end its query"
+    elif is_locked(error):
         why = "is locked by another program; end its transaction"
-    elif _has_code(error, "SQLITE_FULL") or _is_disk_full(path):
+    elif has_code(error, "SQLITE_FULL") or _is_disk_full(path):
         why = "cannot be written: its disk is full; make room"
-    elif _has_code(error, "SQLITE_CORRUPT", "SQLITE_NOTADB"):
+    elif is_damage(error):
         why = f"is damaged ({error}); move it away, and a new one is made"
     else:
         why = f"cannot be written: {getattr(error, 'strerror', None) or error}"
     return f"the history {path} {why}"
-
-
-def _has_code(error: Exception, *prefixes: str) -> bool:
-    return str(getattr(error, "sqlite_errorname", "")).startswith(prefixes)
 
 
 def _is_disk_full(path: str) -> bool:

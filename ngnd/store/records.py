@@ -47,6 +47,8 @@ class StoredRun(TypedDict):
     version: str | None
     address: str | None
     holds: Sequence[str]
+    key_seq: int
+    request_lost: bool
 
 
 def encode_run(run: Run) -> StoredRun:
@@ -76,6 +78,8 @@ def encode_run(run: Run) -> StoredRun:
         "version": run.version,
         "address": run.address,
         "holds": run.held_locks,
+        "key_seq": run.last_key_seq,
+        "request_lost": run.request_lost,
     }
 
 
@@ -156,6 +160,8 @@ def decode_run(stored: LedgerRun) -> Run:
         address=stored.get("address"),
         held_locks=tuple(stored["holds"]),
         resume=_decode_resume_point(stored.get("resume")),
+        last_key_seq=stored.get("key_seq", 0),
+        request_lost=stored.get("request_lost", False),
     )
 
 

@@ -5,31 +5,41 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import logging
+import sqlite3
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, cast
 
-from ngnd.core.problem import Problem
+from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.run import Pause, Run, TaskState
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
+from ngnd.store import schema
+from ngnd.store.backlog import MAX_KEY_BYTES, Backlog
 from ngnd.store.history import HistoryWriter
 from ngnd.store.history_batch import HistoryBatch, LockRow, RunRecords, TaskStateRow, task_digest
-from ngnd.store.history_file import HistoryFile
-from ngnd.store.ledger import Ledger, LedgerBatch
+from ngnd.store.history_file import HistoryFile, describe_error
+from ngnd.store.keys import KeyName, KeyWrite, PendingKeys
+from ngnd.store.ledger import MAX_INLINE_RESULT_CHARS, Ledger, LedgerBatch
+from ngnd.store.rebuild import SupervisorSurvey, reconcile
 from ngnd.store.records import (
     OPEN_STATUSES,
+    LedgerRun,
     encode_ledger_run,
     encode_pause,
     encode_run,
     encode_task_state,
 )
 from ngnd.system import clock, threads
+from ngnd.system.sqlite import MEMORY
 from ngnd.system.write_behind import WriteBehind
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
+
+log = logging.getLogger("ngnd")
 
 # How long each kind of write may wait for others to share its transaction.
 _BATCH_DELAY_S = 0.04
@@ -45,8 +55,11 @@ _LEDGER_RETRY_S = 1.0
 _FLUSH_TIMEOUT_S = 3.0
 _UNHEALTHY_FLUSH_TIMEOUT_S = 0.2
 _CLOSE_TIMEOUT_S = 20.0
+_REBUILT_NOTICE_S = 10  # how long a rebuilt ledger counts as a health error
+_DISK_FULL = "the disk is full"
 
 ClaimCallback = Callable[[str | None], None]
+Surveyor = Callable[[Collection[str | None]], SupervisorSurvey]  # takes the addresses in the ledger
 
 
 class SqliteStore:
@@ -58,25 +71,37 @@ class SqliteStore:
     """
 
     def __init__(
-        self, ledger_path: str, history_file: HistoryFile, retention: Retention, boot: str
+        self,
+        ledger_path: str,
+        history_file: HistoryFile,
+        retention: Retention,
+        boot: str,
+        survey: Surveyor,
     ) -> None:
-        self.health_errors: dict[str, str] = {}  # by file: "ledger" or "history"
+        self.health_errors: dict[str, str] = {}  # by cause: "ledger", "history" or "rebuilt"
         self.on_health_error: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
         self._call_on_loop = functools.partial(threads.post, self._loop)
+        self._boot = boot
 
         self._ledger = Ledger(ledger_path)
+        self._ledger.on_replaced = functools.partial(self._call_on_loop, self._ledger_replaced)
+        # The engine keeps its task states and pauses in this object's dictionaries.
         self.recovered = recovered = self._ledger.recovered
+        self._backlog = Backlog(self._ledger.read_run, recovered.large_result_ids)
         self._history = HistoryWriter(
             history_file,
             retention,
+            self._backlog,
             on_written=functools.partial(self._call_on_loop, self._history_written),
+            on_delayed=functools.partial(self._call_on_loop, _call_all),
             on_health_error=functools.partial(
                 self._call_on_loop, self._set_health_error, "history"
             ),
         )
-        open_ids = {run.id for run in recovered.runs}
-        self._last_id = recovered.last_id = self._history.start(open_ids, recovered.last_id)
+        self._check_recovered_state(survey, history_file.path)
+        self._last_id = recovered.last_id
+        self._history.start({run.id for run in recovered.runs}, recovered.last_id)
         self._ledger_writer = WriteBehind(
             "ngn-ledger",
             self._ledger.write,
@@ -90,7 +115,8 @@ class SqliteStore:
         # several changes to one cost a single write.
         self._ledger_batch = LedgerBatch(boot=boot)
         self._history_batch = HistoryBatch(
-            pauses={key: encode_pause(pause) for key, pause in recovered.pauses.items()}
+            pauses={key: encode_pause(pause) for key, pause in recovered.pauses.items()},
+            keys=recovered.keys,
         )
         self._ledger_callbacks: list[ClaimCallback] = []
         self._changed_runs: dict[int, Run] = {}
@@ -101,8 +127,34 @@ class SqliteStore:
         self._closed = False
 
         # What is on its way to the history.
-        self._keys_in_flight: dict[tuple[str, str], Message] = {}  # by task and key
+        self._pending_keys = PendingKeys(recovered.keys)
+        recovered.keys = {}
         self._saves_in_flight = Counter[int]()  # by run id
+        self._confined_sources: dict[str, str] = {}  # by task key
+
+        # As in the ledger, in case that has to be written anew.
+        self._open_runs = {run.id: encode_ledger_run(run) for run in recovered.runs if not run.over}
+        if recovered.is_incomplete:
+            self._ledger_batch.clears = True
+            self._rewrite_ledger({run.id: encode_ledger_run(run) for run in recovered.runs})
+        if recovered.fault:
+            self._loop.call_soon(self._report_rebuilt, recovered.fault)
+        elif recovered.unknown_until:
+            log.warning("the ledger was missing or a backup, and has been rebuilt")
+
+    def _check_recovered_state(self, survey: Surveyor, history_path: str) -> None:
+        recovered = self.recovered
+        supervisors = survey({run.address for run in recovered.runs})
+        try:
+            with self._history.reading() as db:
+                self._history.refuse_second_writer(db)
+                reconcile(recovered, supervisors, db)
+        except sqlite3.Error as error:
+            if not recovered.last_id:  # with no ledger either, nothing says which ids are free
+                raise RefusedError(describe_error(error, history_path)) from None
+            with contextlib.closing(sqlite3.connect(MEMORY, isolation_level=None)) as empty:
+                schema.migrate(empty, MEMORY)
+                reconcile(recovered, supervisors, empty)
 
     # The `Store` port, which documents these methods
 
@@ -119,21 +171,35 @@ class SqliteStore:
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
         self._changed_runs.pop(run.id, None)
         self._saved_ids.discard(run.id)
+        self._open_runs.pop(run.id, None)
         self._ledger_batch.runs[run.id] = None
         self._ledger_callbacks.append(lambda error: done())
         self._submit_within(0)
 
-    def save(self, run: Run, done: Callable[[], None] | None = None) -> None:
+    def save(
+        self,
+        run: Run,
+        done: Callable[[], None] | None = None,
+        *,
+        delayed: Callable[[], None] | None = None,
+    ) -> None:
         self._changed_runs[run.id] = run
         self._saved_ids.add(run.id)
         if done:
             self._history_batch.callbacks.append(done)
+        if delayed:
+            self._history_batch.delay_callbacks.append(delayed)
         if run.status != "running":  # a running run's claim is already durable
             self._ledger_batch.durable = True
         if run.over and self._is_single_write_after_idle():
             self._submit_within(0)
         else:
             self._submit_within(_BATCH_DELAY_S if run.over else _PROGRESS_DELAY_S)
+
+    def reserve_result(self, result: str) -> str | None:
+        if len(result) <= MAX_INLINE_RESULT_CHARS:
+            return None
+        return self._reserve(len(result.encode(errors="replace")))
 
     def save_task_state(
         self, key: str, task_state: TaskState | None, next_at: Instant | None
@@ -147,6 +213,7 @@ class SqliteStore:
             batch.replaced_tasks.append(earlier)
         batch.tasks[task.key] = task
         batch.removed_keys.discard(task.key)
+        self._note_source(task, now)
         self._submit_within(0)
         return task_digest(task)
 
@@ -166,18 +233,52 @@ class SqliteStore:
         self._submit_within(_BATCH_DELAY_S)
 
     def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
-        for record in records:
-            if "key" in record:
-                self._keys_in_flight[run.task, record["key"]] = record
-        self._history_batch.records.append(RunRecords(run.id, run.task, records))
+        if records:
+            self._history_batch.records.append(RunRecords(run.id, run.task, records))
         self._history_batch.callbacks.append(done)
         self._submit_within(_BATCH_DELAY_S)
 
-    def read_key(self, task: str, key: str, done: Callable[[str | None], None]) -> None:
-        if record := self._keys_in_flight.get((task, key)):
-            done(record["value"])
+    def write_keys(self, run: Run, values: Mapping[str, str | None]) -> str | None:
+        pending = self._pending_keys
+        growth = sum(pending.growth_bytes((run.task, key), value) for key, value in values.items())
+        if growth > 0:
+            if self._history.is_failing and pending.size_bytes + growth > MAX_KEY_BYTES:
+                return f"the history cannot be written, and {MAX_KEY_BYTES >> 20} MB wait for it"
+            if error := self._reserve(growth):
+                return error
+        now, source = clock.now(), self._confined_sources.get(run.task)
+        for key, value in values.items():
+            self._put_key((run.task, key), KeyWrite(value, now, source))
+        self._changed_runs[run.id] = run  # for its `last_key_seq`
+        self._submit_within(_BATCH_DELAY_S)
+        return None
+
+    def read_key(self, run: Run, key: str, done: Callable[[str | None, str | None], None]) -> None:
+        if write := self._pending_keys.get((run.task, key)):
+            done(write.value, None)
         else:
-            self._history.read_key(task, key, functools.partial(self._call_on_loop, done))
+            source = self._confined_sources.get(run.task)
+            on_loop = functools.partial(self._call_on_loop, done)
+            self._history.read_key((run.task, key), source, on_loop)
+
+    def _reserve(self, size_bytes: int) -> str | None:
+        if not self._ledger.reserve(size_bytes):
+            return _DISK_FULL
+        self._ledger_batch.reserved_bytes += size_bytes
+        return None
+
+    def _put_key(self, name: KeyName, write: KeyWrite) -> None:
+        self._pending_keys.put(name, write)
+        self._ledger_batch.keys[name] = self._history_batch.keys[name] = write
+
+    def _note_source(self, task: Task, now: Instant) -> None:
+        """A less trusted source that takes over a task must not read what its last owner stored."""
+        if task.origin.trusted:
+            self._confined_sources.pop(task.key, None)
+            return
+        source = self._confined_sources[task.key] = task.origin.source
+        for key in self._pending_keys.keys_of_other_sources(task.key, source):
+            self._put_key((task.key, key), KeyWrite(None, now, source))
 
     # For the scheduler
 
@@ -189,12 +290,17 @@ class SqliteStore:
     def set_retention(self, retention: Retention) -> None:
         self._history.set_retention(retention)
 
+    def check_ledger(self) -> None:
+        """Notice a lost ledger without waiting for the next write. Any thread may call this."""
+        if not self._closed and self._ledger.is_lost():
+            self._ledger_writer.put(LedgerBatch())
+
     async def flush(self, timeout_s: float = _FLUSH_TIMEOUT_S) -> None:
         """Wait until the history has every write so far, unless it cannot be written."""
         written = asyncio.Event()
         self._history_batch.callbacks.append(written.set)
         self._submit_within(0)
-        if self.health_errors:
+        if self.health_errors.keys() - {"rebuilt"}:
             timeout_s = _UNHEALTHY_FLUSH_TIMEOUT_S
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(written.wait(), timeout_s)
@@ -206,6 +312,36 @@ class SqliteStore:
             self._ledger.close()
         self._history.close(_CLOSE_TIMEOUT_S)
         self._closed = True
+
+    # Rebuilding the ledger
+
+    def _ledger_replaced(self) -> None:
+        waiting = {
+            run_id: cast(LedgerRun, run)
+            for run_id, run in self._backlog.runs().items()
+            if run_id in self._saves_in_flight
+        }
+        self._rewrite_ledger(waiting | self._open_runs)
+        self._report_rebuilt("was deleted or overwritten")
+
+    def _rewrite_ledger(self, runs: Mapping[int, LedgerRun]) -> None:
+        state = self.recovered
+        whole = LedgerBatch(
+            runs=dict(runs),
+            task_states={key: encode_task_state(each) for key, each in state.task_states.items()},
+            pauses={key: encode_pause(pause) for key, pause in state.pauses.items()},
+            keys=dict(self._pending_keys.items()),
+            last_id=self._last_id,
+            boot=self._boot,
+            durable=True,
+            completes=True,
+        )
+        self._ledger_batch = whole.merge(self._ledger_batch)
+        self._submit_within(0)
+
+    def _report_rebuilt(self, fault: str) -> None:
+        self._set_health_error("rebuilt", f"the ledger {fault}, and has been rebuilt")
+        self._loop.call_later(_REBUILT_NOTICE_S, self._set_health_error, "rebuilt", None)
 
     # Batching
 
@@ -239,7 +375,9 @@ class SqliteStore:
 
     def _encode_changed_runs(self) -> None:
         for run_id, run in self._changed_runs.items():
-            self._ledger_batch.runs[run_id] = encode_ledger_run(run)
+            self._ledger_batch.runs[run_id] = self._open_runs[run_id] = encode_ledger_run(run)
+            if run.over:
+                del self._open_runs[run_id]
             if run_id > self._last_id:
                 self._ledger_batch.last_id = self._last_id = run_id
             if run_id in self._saved_ids:
@@ -253,7 +391,9 @@ class SqliteStore:
                 self._ledger_batch.task_states[key] = None
                 continue
             stored = self._ledger_batch.task_states[key] = encode_task_state(state)
-            row = TaskStateRow(next_at, stored["failures"], stored["last_success_at"], state.faults)
+            row = TaskStateRow(
+                next_at, stored["failures"], stored["last_success_at"], state.faults, stored
+            )
             self._history_batch.task_states[key] = row
         self._changed_states = {}
 
@@ -265,7 +405,9 @@ class SqliteStore:
         if callbacks:
             self._call_on_loop(_call_each, callbacks, _describe_ledger_error(error))
         if not history_batch.is_empty():
+            history_batch.is_in_ledger = error is None
             self._history.put(history_batch)
+        self._ledger.tidy()
 
     def _ledger_error_changed(self, error: Exception | None) -> None:
         self._call_on_loop(self._set_health_error, "ledger", _describe_ledger_error(error))
@@ -275,10 +417,8 @@ class SqliteStore:
     def _history_written(self, batches: list[HistoryBatch]) -> None:
         for batch in batches:
             self._drop_finished_runs(batch)
-            if self._keys_in_flight:
-                self._drop_written_keys(batch)
-            for callback in batch.callbacks:
-                callback()
+            self._drop_written_keys(batch)
+            _call_all(batch.callbacks)
 
     def _drop_finished_runs(self, written: HistoryBatch) -> None:
         """Remove from the ledger each run whose last save was its outcome."""
@@ -291,20 +431,25 @@ class SqliteStore:
                     self._submit_within(_CLEANUP_DELAY_S)
 
     def _drop_written_keys(self, written: HistoryBatch) -> None:
-        for _, task, records in written.records:
-            for record in records:
-                if "key" in record and self._keys_in_flight.get((task, record["key"])) is record:
-                    del self._keys_in_flight[task, record["key"]]
+        for name, write in written.keys.items():
+            if self._pending_keys.remove(name, write):
+                self._ledger_batch.keys[name] = None
+                self._submit_within(_CLEANUP_DELAY_S)
 
-    def _set_health_error(self, file: str, text: str | None) -> None:
-        self.health_errors.pop(file, None)
+    def _set_health_error(self, cause: str, text: str | None) -> None:
+        self.health_errors.pop(cause, None)
         if text:
-            self.health_errors[file] = text
+            self.health_errors[cause] = text
         self.on_health_error()
 
 
 def _describe_ledger_error(error: Exception | None) -> str | None:
     return None if error is None else f"the ledger cannot be written, so no job can start: {error}"
+
+
+def _call_all(callbacks: Sequence[Callable[[], None]]) -> None:
+    for callback in callbacks:
+        callback()
 
 
 def _call_each(callbacks: Sequence[ClaimCallback], error: str | None) -> None:

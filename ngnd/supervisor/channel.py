@@ -78,7 +78,7 @@ class JobChannel:
         self.open = bool(data)
         return self.open
 
-    def answer(self, request_id: int, value: object) -> None:
+    def answer(self, request_id: int, value: object, error: str | None = None) -> None:
         """Pass the daemon's answer to the job."""
         if (request := self._link.requests.get(request_id)) is None:
             return
@@ -86,7 +86,7 @@ class JobChannel:
             request["held"] = True  # a new daemon must learn of it
         else:
             del self._link.requests[request_id]
-        self.send({"id": request_id, "value": value})
+        self.send({"id": request_id, **({"error": error} if error else {"value": value})})
         if request["op"] == "kv_get":
             self._kv_reads.popleft()
             self._send_next_kv_read()

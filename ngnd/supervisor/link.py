@@ -28,6 +28,7 @@ class DaemonLink:
         self.listener: socket.socket | None = None  # where a new daemon connects
         self.started_at: int | None = None
         self.timeout_ms: int | None = None  # a new daemon checks that it is enforced
+        self.run: Message | None = None  # the daemon's description of the run
         self.queued_records: list[Message] = []  # not yet sent
         self.unstored_bytes = 0  # of records that were sent, but are not yet in the history
         self.requests: dict[int, Message] = {}  # by id: unanswered ones, and locks that are held
@@ -42,7 +43,13 @@ class DaemonLink:
     def unsent_bytes(self) -> int:
         return self._writer.pending_bytes if self._writer else 0
 
-    def listen(self, address: str) -> None:
+    @property
+    def can_replay(self) -> bool:
+        """Whether it is known if the job has started, which a new daemon would ask."""
+        return self.started_at is not None or bool(self._end_message)
+
+    def listen(self, address: str, run: Message | None) -> None:
+        self.run = run
         self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self.listener.bind(f"\0{address}")
         self.listener.listen()
@@ -68,7 +75,10 @@ class DaemonLink:
 
     def replay(self, *, with_requests: bool = False) -> bytes:
         """The messages that bring a new daemon up to date with this run."""
-        parts = [encode({"op": "hello", "started_at": self.started_at, "timeout": self.timeout_ms})]
+        if self.started_at is None:
+            return self._end_message
+        hello = {"op": "hello", "started_at": self.started_at, "timeout": self.timeout_ms}
+        parts = [encode(hello | {"run": self.run} if self.run else hello)]
         parts += [batch for _, batch in self._unstored]
         if with_requests:
             parts += map(encode, self.requests.values())
@@ -117,6 +127,10 @@ class DaemonLink:
     def send_outcome(self, outcome: Message) -> None:
         self._end_message = encode({"op": "end", **outcome})
         self._send_after_records(self._end_message)
+
+    def mark_unstarted(self) -> None:
+        """The job is dead, and never started."""
+        self._end_message = encode({"op": "unstarted"})
 
     def _send_after_records(self, data: bytes) -> None:
         records = b""

@@ -97,6 +97,7 @@ class JobMonitor:
         # What the daemon has said
         self.started_at: int | None = None
         self.discarded = False  # the prepared run is not to start
+        self.outcome_kept = False  # the ledger has it, and the keys, but not the output
         self.all_stored = False  # the outcome is stored, so the spool is no longer needed
 
     def attach(self, process: JobProcess, stdout: OutputStream, stderr: OutputStream) -> None:
@@ -208,7 +209,7 @@ class JobMonitor:
             poller.register(descriptor, select.POLLIN)
         if link.daemon:
             poller.register(link.daemon, _poll_mask(read=True, write=link.unsent_bytes > 0))
-        if link.listener and link.started_at is not None:
+        if link.listener and link.can_replay:
             poller.register(link.listener, select.POLLIN)
         if channel and channel.open:
             mask = _poll_mask(read=channel.wants_input, write=channel.writer.pending_bytes > 0)
@@ -279,6 +280,10 @@ class JobMonitor:
                     self._stop(*self.stop_request)
             case "answer" if self.channel:
                 self.channel.answer(message["id"], message["value"])
+            case "refuse" if self.channel:
+                self.channel.answer(message["id"], None, message["error"])
+            case "kept":
+                self.outcome_kept = True
             case "stored" if message["seq"] is None:
                 self.all_stored = True
             case "stored":

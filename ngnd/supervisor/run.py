@@ -10,7 +10,6 @@ import termios
 import time
 from typing import TYPE_CHECKING
 
-from ngnd.core.messages import encode
 from ngnd.core.spec import GO, RunSpec
 from ngnd.supervisor.hints import setuid_hint
 from ngnd.supervisor.journal_output import JournalOutput
@@ -53,7 +52,7 @@ class Supervisor:
         spec, link = self._spec, self._link
         link.timeout_ms = spec["timeout"]
         if spec["address"]:
-            link.listen(spec["address"])
+            link.listen(spec["address"], spec.get("run"))
         setup_failure = spec["refusal"] or self._prepare()
         link.send({"op": "ready"})
         if not self._wait_for_start(setup_failed=setup_failure is not None):
@@ -144,12 +143,19 @@ class Supervisor:
                 monitor.poll(0)
 
     def _cancel(self) -> None:
-        self._monitor.kill_unstarted()
-        if not self._monitor.discarded:
-            # Spooled as well as sent, since the daemon may die before it acts on the message.
-            unstarted = {"op": "unstarted"}
-            self._write_spool(encode(unstarted))
-            self._link.send(unstarted)
+        link, monitor = self._link, self._monitor
+        monitor.kill_unstarted()
+        if monitor.discarded:
+            return
+        # Spooled as well as sent, since the daemon may die before it acts on the message.
+        link.mark_unstarted()
+        is_spooled = self._write_spool(link.replay())
+        link.send({"op": "unstarted"})
+        monitor.detach()
+        # On a full disk, only this process can tell the next daemon that the fire has yet to run.
+        while link.listener and not (is_spooled or monitor.discarded or monitor.stop_cause):
+            monitor.poll(_STORE_TIMEOUT_S)
+            is_spooled = not monitor.discarded and self._write_spool(link.replay())
 
     # From the tick on
 
@@ -186,8 +192,8 @@ class Supervisor:
                 monitor.poll(left_s)
             elif self._write_spool(link.replay()):
                 return
-            elif link.daemon and not link.unsent_bytes:
-                return  # the daemon has it all, and its ledger has room even on a full disk
+            elif monitor.outcome_kept:
+                return  # the ledger has room even on a full disk
             elif link.daemon or link.listener:
                 deadline = time.monotonic() + _STORE_TIMEOUT_S
                 monitor.poll(_STORE_TIMEOUT_S)

@@ -28,3 +28,12 @@ def open_writable(path: str, mode: int, timeout: float) -> sqlite3.Connection:
     if path != MEMORY and not os.path.exists(path):
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY, mode))
     return sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
+
+
+def has_code(error: Exception, *prefixes: str) -> bool:
+    """Whether it is an SQLite error with one of these codes, such as "SQLITE_BUSY"."""
+    return str(getattr(error, "sqlite_errorname", "")).startswith(prefixes)
+
+
+def is_damage(error: Exception) -> bool:
+    return has_code(error, "SQLITE_CORRUPT", "SQLITE_NOTADB")

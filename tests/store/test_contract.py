@@ -12,6 +12,7 @@ import pytest
 from ngnd.core.run import Pause, Run, RunRequest, TaskState
 from ngnd.core.settings import Retention
 from ngnd.engine.ports import Store
+from ngnd.executor.discovery import Survey
 from ngnd.scheduler.null_store import NullStore
 from ngnd.store.history_file import HistoryFile
 from ngnd.store.ledger import Ledger, RecoveredState
@@ -34,7 +35,9 @@ class SqliteHarness:
 
     async def _open(self):
         file = HistoryFile(path=self.history, host="host", executor="process")
-        self.store = SqliteStore(self.ledger, file, Retention(), "boot")
+        self.store = SqliteStore(
+            self.ledger, file, Retention(), "boot", lambda _: Survey(set(), [])
+        )
 
     def run_until(self, condition):
         async def poll():
@@ -134,12 +137,14 @@ def claim(harness, run):
     assert call(harness, "claim", run, needed_by=NOW) == (None,)
 
 
-def set_value(value):
-    return [{"op": "kv_set", "key": "count", "value": value}]
+def set_value(harness, value):
+    assert harness.store.write_keys(new_run(), {"count": value}) is None
 
 
 def read_value(harness, task="job"):
-    return call(harness, "read_key", task, "count")[0]
+    value, error = call(harness, "read_key", new_run(task=task), "count")
+    assert error is None
+    return value
 
 
 @with_null_store
@@ -158,25 +163,26 @@ def test_each_callback_is_called_once_and_claims_in_order(harness):
     for run_id in (1, 2, 3):
         store.claim(new_run(run_id), lambda error, n=run_id: calls.append(n), needed_by=NOW)
     store.withdraw(new_run(1), lambda: calls.append("withdrawn"))
-    store.record(new_run(2), set_value("1"), lambda: calls.append("recorded"))
+    store.record(new_run(2), [], lambda: calls.append("recorded"))
     store.save(new_run(2, status="success"), lambda: calls.append("saved"))
     call(harness, "save", new_run(3, status="success"))
     assert calls == [1, 2, 3, "withdrawn", "recorded", "saved"]
 
 
 @with_null_store
-def test_a_value_is_read_as_of_the_latest_record_written_or_not(harness):
+def test_a_value_is_read_as_of_the_latest_write_written_or_not(harness):
     assert read_value(harness) is None
     for value in ("1", "2", None, ""):
         written = []
-        harness.store.record(new_run(), set_value(value), lambda out=written: out.append(True))
+        set_value(harness, value)
+        harness.store.record(new_run(), [], lambda out=written: out.append(True))
         assert read_value(harness) == value
         harness.run_until(lambda out=written: out)
         assert (read_value(harness), read_value(harness, "other")) == (value, None)
 
 
 def test_a_value_survives_a_restart(harness):
-    call(harness, "record", new_run(), set_value("7"))
+    set_value(harness, "7")
     harness.restart()
     assert read_value(harness) == "7"
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from ngnd.core.faults import Fault
-from ngnd.core.problem import RefusedError
 from ngnd.core.run import Pause, ResumePoint, Run, RunRequest, TaskState
 from ngnd.store import records
 from ngnd.store.ledger import Ledger
@@ -72,8 +71,10 @@ def test_unknown_names_in_the_ledger_do_not_stop_start_up(project):
 
 
 @pytest.mark.parametrize("value", ["not json", "{}", "[]", "7"])
-def test_a_damaged_record_is_refused_with_a_fix(tmp_path, value):
+def test_a_ledger_with_a_damaged_record_is_set_aside(tmp_path, value):
     ledger = shutil.copy(RELEASE / "ledger.sqlite", tmp_path)
     edit(ledger, f"UPDATE runs SET value = '{value}'")
-    with pytest.raises(RefusedError, match="if it is damaged, move it away"):
-        Ledger(ledger)
+    with contextlib.closing(Ledger(ledger)) as new:
+        assert (new.recovered.fault, new.recovered.runs) == ("was damaged", [])
+    with contextlib.closing(sqlite3.connect(f"{ledger}.damaged")) as old:
+        assert old.execute("SELECT value FROM runs").fetchall() == [(value,)]

@@ -71,7 +71,7 @@ class FakeStore:
         self._callbacks.append(done)
         self._flush_soon()
 
-    def save(self, run, done=None):
+    def save(self, run, done=None, *, delayed=None):
         self._runs[run.id] = run
         self._saved_ids.add(run.id)
         if done:
@@ -87,14 +87,19 @@ class FakeStore:
         self._flush_soon()
 
     def record(self, run, records, done):
-        for record in records:
-            if "key" in record:
-                self._values[run.task, record["key"]] = record["value"]
         self._callbacks.append(done)
         self._flush_soon()
 
-    def read_key(self, task, key, done):
-        done((self.disk.values | self._values).get((task, key)))
+    def write_keys(self, run, values):
+        self._values |= {(run.task, key): value for key, value in values.items()}
+        self._runs[run.id] = run
+        self._flush_soon()
+
+    def read_key(self, run, key, done):
+        done((self.disk.values | self._values).get((run.task, key)), None)
+
+    def reserve_result(self, result):
+        return None
 
     def define(self, task, now):
         return task.description

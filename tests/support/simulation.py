@@ -97,6 +97,9 @@ class FakeJob:
             killed = Outcome(status="failure", reason="killed", detail=detail)
             self.sim.later(5, lambda: self.end(killed), outlives=True)
 
+    def kept(self):
+        pass
+
     def stored(self, seq):
         self.sim.jobs.pop(self.address, None)
 

@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _as_json(task: Row, paused: Collection[str], running: Collection[str]) -> Row:
     task.pop("definition", None)
+    task.pop("_state", None)
     task["enabled"] = bool(task["enabled"])
     task["paused"] = task["key"] in paused or "*" in paused
     task["running"] = task["key"] in running

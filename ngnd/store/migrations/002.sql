@@ -23,3 +23,6 @@ CREATE TABLE steps (
 ) WITHOUT ROWID;
 
 ALTER TABLE logs ADD COLUMN step TEXT;
+
+-- What the ledger holds for the task, as JSON. A lost ledger is rebuilt from it.
+ALTER TABLE tasks ADD COLUMN _state TEXT;

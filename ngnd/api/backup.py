@@ -1,0 +1,86 @@
+"""Copying a scheduler's databases, whether or not it is running."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+
+from ngnd.core.locations import SERVICE_DEFINITIONS_DB, Locations
+from ngnd.core.problem import RefusedError
+from ngnd.store.ledger import mark_as_copy
+from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
+
+_HISTORY = "ngn.sqlite"
+_LEDGER = "state/ledger.sqlite"
+
+
+def back_up(locations: Locations, history_path: str, folder: str) -> list[str]:
+    """Make `folder`, whole or not at all, and return the names of the files in it."""
+    folder = os.path.abspath(folder)
+    try:
+        if os.path.lexists(folder) and not (os.path.isdir(folder) and not os.listdir(folder)):
+            raise RefusedError(f"{folder} exists; name a new or empty folder")
+        sources = _databases(locations, history_path)
+        with _draft_of(folder) as draft:
+            os.mkdir(os.path.join(draft, "state"), 0o700)
+            for name, source in sources.items():
+                _copy(source, draft, name)
+    except OSError as error:
+        fix = "; use sudo" if isinstance(error, PermissionError) and not locations.root else ""
+        raise RefusedError(f"cannot back up to {folder}: {error}{fix}") from None
+    return list(sources)
+
+
+def _databases(locations: Locations, history_path: str) -> dict[str, str]:
+    """Each file's path, by its name in the backup.
+
+    The history follows the ledger, so that a run which leaves the ledger meanwhile is in its copy.
+    """
+    names = sorted(os.listdir(locations.state)) if os.path.exists(locations.state) else []
+    paths = {
+        f"state/{name}": os.path.join(locations.state, name)
+        for name in names
+        if name.endswith(".sqlite")
+    }
+    if history_path != MEMORY and os.path.exists(history_path):
+        paths[_HISTORY] = history_path
+    if locations.root is None and os.path.exists(SERVICE_DEFINITIONS_DB):
+        paths["definitions.sqlite"] = SERVICE_DEFINITIONS_DB
+    if not paths:
+        raise RefusedError(f"there is nothing to back up: no scheduler has used {locations.state}")
+    return paths
+
+
+@contextlib.contextmanager
+def _draft_of(folder: str) -> Iterator[str]:
+    """A private folder that takes the name of `folder` if the block succeeds."""
+    parent, name = os.path.split(folder)
+    os.makedirs(parent, exist_ok=True)
+    draft = tempfile.mkdtemp(prefix=f".{name}.", dir=parent)
+    try:
+        yield draft
+        os.rename(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _copy(source_path: str, folder: str, name: str) -> None:
+    try:
+        with (
+            contextlib.closing(open_readonly(source_path)) as source,
+            contextlib.closing(open_writable(os.path.join(folder, name), 0o600, 0)) as copy,
+        ):
+            # This gives up on a locked file, where `backup` alone would wait for ever.
+            source.executescript("BEGIN; SELECT count(*) FROM sqlite_master")
+            source.backup(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")  # so that the copy is a single file
+            if name == _LEDGER:
+                mark_as_copy(copy)
+            elif name == _HISTORY:
+                copy.execute("DELETE FROM daemon")
+    except sqlite3.Error as error:
+        raise RefusedError(f"cannot copy {source_path}: {error}") from None
