@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Iterable
 
+from ngnd.core import words
 from ngnd.core.definitions.reconcile import Reconciler
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
 from ngnd.core.timing import Instant
@@ -31,6 +32,7 @@ from ngnd.system import clock
 
 FIRST_READ_WAIT_S = 10.0  # after this, start() returns and the read goes on without it
 ADOPTION_TIMEOUT_S = 3.0
+STALLED_AFTER_MS = 30_000
 _REPORT_WAIT_S = 1.0  # start() and sync() wait this long for `on_error` to hear of their read
 _STOPPED_DETAIL = "the schedule was stopped"
 
@@ -159,10 +161,11 @@ class RunningSchedule:
     def status(self) -> ScheduleStatus:
         """Any thread may call this."""
         scheduler, now = self._scheduler, clock.now()
+        stalled = self._stalled(now)
         synced_at, sync_ok = self._last_sync or (None, None)
         return ScheduleStatus(
             running=self.running,
-            ok=self.running and scheduler_health(scheduler, now).ok,
+            ok=self.running and not stalled and scheduler_health(scheduler, now).ok,
             last_sync_at=to_datetime(synced_at) if synced_at else None,
             last_sync_ok=sync_ok,
             tasks=[
@@ -174,8 +177,17 @@ class RunningSchedule:
                 )
                 for scheduled in scheduler.tasks().values()
             ],
-            problems=[str(problem) for problem in scheduler.problems] + scheduler.health_errors(),
+            problems=[*map(str, scheduler.problems), *scheduler.health_errors(), *stalled],
         )
+
+    def _stalled(self, now: Instant) -> list[str]:
+        """Another thread can ask for the status while the program blocks the schedule's loop."""
+        ticks = (scheduled.next_due for scheduled in self._scheduler.tasks().values())
+        late_ms = now - min(filter(None, ticks), default=now)
+        if late_ms <= STALLED_AFTER_MS:
+            return []
+        late = words.rough_duration(late_ms)
+        return [f"the scheduler does not answer: a fire is {late} late; is its event loop blocked?"]
 
     # Stopping
 

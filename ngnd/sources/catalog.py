@@ -139,6 +139,9 @@ class Catalog:
         """Call this on the loop once every change so far has been reported. Any thread may ask."""
         self._changes.call_when_delivered(callback)
 
+    def health_errors(self) -> list[str]:
+        return self._last_good.health_errors if self._last_good else []
+
     def close(self) -> None:
         """Stop polling, and report nothing more. A second call changes nothing."""
         self._closed = True

@@ -46,8 +46,9 @@ class LastGoodStore:
 
     def __init__(self, state_dir: str) -> None:
         self._path = os.path.join(state_dir, "last-good.sqlite")
+        self.health_errors: list[str] = []
         self._writer = WriteBehind[_Changes](
-            "last-good", self._write, operator.ior, retry_s=_RETRY_S, on_error=_log_write_error
+            "last-good", self._write, operator.ior, retry_s=_RETRY_S, on_error=self._set_error
         )
 
     def load(self) -> dict[str, LastGoodVersion]:
@@ -78,6 +79,13 @@ class LastGoodStore:
     def close(self) -> None:
         self._writer.close(_CLOSE_TIMEOUT_S)
 
+    def _set_error(self, error: Exception | None) -> None:
+        """A version that is not saved would be replaced by an older one at the next start."""
+        if error:
+            log.warning("cannot save the last good definitions, will retry: %s", error)
+        why = f"the last good definitions cannot be saved in {self._path}: {error}"
+        self.health_errors = [why] if error else []
+
     def _open(self) -> sqlite3.Connection:
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         return open_writable(self._path, 0o600, _BUSY_TIMEOUT_S)
@@ -97,8 +105,3 @@ class LastGoodStore:
 def _row(key: str, version: LastGoodVersion) -> tuple[str, bytes, bytes, bool, str]:
     source, unit = os.fsencode(version.source), os.fsencode(version.unit)
     return key, source, unit, version.enabled, version.written
-
-
-def _log_write_error(error: Exception | None) -> None:
-    if error:
-        log.warning("cannot save the last good definitions, will retry: %s", error)

@@ -3,11 +3,13 @@
 import contextlib
 import json
 import re
+import shutil
 import sqlite3
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from ngnd import Schedule
 from ngnd.api.history import History
 from ngnd.api.task_states import TaskStates
 from ngnd.core.health import TASK_STATES
@@ -84,6 +86,25 @@ def check_reports_from_the_history(project, dashboard, expected):  # noqa: F811
         assert re.findall(r"task\?key=(\w+)", dashboard.page("tasks", kind=state)) == [state]
 
 
+def states_in_a_schedule(project):
+    """Hand the project's ledger and its running job over to a program with the same tasks."""
+    rows = {key: MANUAL | fields | {"key": key} for key, fields in ONE_OF_EACH.items()}
+    del rows["stale"]["notify"]
+    history = project.locations.history
+    shutil.copytree(project.locations.state, f"{history}.state")
+    chain = Schedule().source(lambda: list(rows.values())).task(dict).history(history)
+    schedule = chain.background()
+    schedule.start()
+    try:
+        rows["rejected"] = rows["rejected"] | {"timout": "1s"}
+        schedule.sync()
+        status = schedule.status()
+    finally:
+        schedule.stop(timeout=0)
+    assert not status.ok
+    return {task.key: task.state for task in status.tasks}
+
+
 def test_every_report_gives_the_same_states(project, status_line, dashboard):  # noqa: F811
     expected = put_in_every_state(project)
     counts = [f"1 {state}" for state in TASK_STATES if state not in ("disabled", "ok")]
@@ -92,7 +113,9 @@ def test_every_report_gives_the_same_states(project, status_line, dashboard):  #
     project.stop()
     check_reports_from_the_history(project, dashboard, expected)
     assert listed_states(project.start()) == expected
-    project.ask("kill", task="running")
+    project.stop()
+    # A schedule refuses `notify`, so it has no stale tasks.
+    assert states_in_a_schedule(project) == expected | {"stale": "ok"}
 
 
 def test_ack_clears_each_fault_until_a_new_one(project):
