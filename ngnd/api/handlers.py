@@ -9,22 +9,27 @@ from typing import Any, TypeVar, cast
 from ngnd.api.messages import (
     AckReply,
     AckRequest,
+    BackfillRequest,
+    BackfillStatusRequest,
+    ChainStatusRequest,
     KillReply,
     KillRequest,
     MatchReply,
     MatchRequest,
     PauseReply,
     PauseRequest,
+    RerunRequest,
     ResumeReply,
     ResumeRequest,
     RunCreatedReply,
     RunFinishedReply,
     TriggerRequest,
 )
+from ngnd.api.run_handlers import RunHandlers
 from ngnd.api.wire import ControlRequest, ReplyT, WireMessage
 from ngnd.core.policy import NEVER
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import ALL_TASKS, Pause, RunCause, RunRequest
+from ngnd.core.run import ALL_TASKS, Pause
 from ngnd.core.text import storable
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.selection import is_glob, select_keys, task_matcher
@@ -46,7 +51,12 @@ class RequestDispatcher:
         self._scheduler = scheduler
         self._project_root = project_root
         self._handlers: dict[type, Handler[Any]] = {}
-        self.register(TriggerRequest, self._trigger)
+        runs = RunHandlers(scheduler)
+        self.register(TriggerRequest, runs.trigger)
+        self.register(RerunRequest, runs.rerun)
+        self.register(ChainStatusRequest, runs.chain_status)
+        self.register(BackfillRequest, runs.backfill)
+        self.register(BackfillStatusRequest, runs.backfill_status)
         self.register(KillRequest, self._kill)
         self.register(PauseRequest, self._pause)
         self.register(ResumeRequest, self._resume)
@@ -90,14 +100,6 @@ class RequestDispatcher:
                     return
                 for retry_id in retry_ids:
                     yield RunCreatedReply(run_id=retry_id)
-
-    async def _trigger(self, request: TriggerRequest, uid: int) -> RunCreatedReply:
-        task = await self._scheduler.require_task(request.task)
-        cause: RunCause = "once" if request.cause == "once" else "manual"
-        run_request = RunRequest(cause, requester_uid=uid, env=request.env)
-        run_id = self._scheduler.trigger(task.key, run_request).id
-        await self._scheduler.flush()
-        return RunCreatedReply(run_id=run_id)
 
     async def _kill(self, request: KillRequest, uid: int) -> KillReply:
         if request.task is None and request.run_id is None:

@@ -69,6 +69,15 @@ class RunFinishedReply(WireMessage):
     retry_of: int | None = wire_field("retry_of", int, default=None)
 
 
+_TRIGGER_WITH_OPTIONS = "trigger with options"
+
+
+def _decode_params(params: dict[str, Any]) -> dict[str, str]:
+    if not all(isinstance(value, str) for value in params.values()):
+        raise ValueError("the values of params must be text")
+    return params
+
+
 class TriggerRequest(ControlRequest[RunCreatedReply]):
     """Run a task now.
 
@@ -82,6 +91,87 @@ class TriggerRequest(ControlRequest[RunCreatedReply]):
     wait: bool = wire_field("wait", bool, default=False)
     cause: str = wire_field("trigger", str, default="manual")  # or "once", from run:once
     env: dict[str, str] | None = wire_field("env", dict, default=None)
+    params: dict[str, str] | None = wire_field("params", dict, default=None, decode=_decode_params)
+    for_time: str | None = wire_field("for", str, default=None)  # a date or time, as typed
+    alone: bool = wire_field("alone", bool, default=False)
+
+    def to_wire(self) -> dict[str, Any]:
+        """A scheduler of release 0.1 would ignore the newer fields, and do other work."""
+        wire = super().to_wire()
+        if self.params or self.for_time is not None or self.alone:
+            return wire | {"op": _TRIGGER_WITH_OPTIONS}
+        return {name: wire[name] for name in wire if name not in ("params", "for", "alone")}
+
+
+class RerunRequest(ControlRequest[RunCreatedReply]):
+    """Run a task again, for the time and with the parameters of one of its runs."""
+
+    OP = "rerun"
+    REPLY = RunCreatedReply
+
+    run_id: int = wire_field("run", int)
+    first_step: str | None = wire_field("from", str, default=None)
+    alone: bool = wire_field("alone", bool, default=False)
+
+
+class ChainStatusReply(WireMessage):
+    """Whether a chain goes on. If not, the history has all its outcomes."""
+
+    is_open: bool = wire_field("open", bool)
+    waiting: list[str] = wire_field("waiting", list)  # followers that still need other tasks
+
+
+class ChainStatusRequest(ControlRequest[ChainStatusReply]):
+    """Ask whether these fires, or any that come straight after them, are still to end."""
+
+    OP = "chain_status"
+    REPLY = ChainStatusReply
+
+    fire_ids: list[int] = wire_field("runs", list)
+
+
+class BackfillPlanReply(WireMessage):
+    """The fires of a backfill."""
+
+    total: int = wire_field("total", int)
+    fires: list[int] = wire_field("fires", list)  # only for a dry run
+    timezone: str = wire_field("timezone", str)
+
+
+class BackfillRequest(ControlRequest[BackfillPlanReply]):
+    """Run a task for each of its fires in a span, whose ends are dates or times as typed."""
+
+    OP = "backfill"
+    REPLY = BackfillPlanReply
+
+    task: str = wire_field("task", str)
+    first: str = wire_field("from", str)
+    last: str = wire_field("to", str)
+    params: dict[str, str] | None = wire_field("params", dict, default=None, decode=_decode_params)
+    alone: bool = wire_field("alone", bool, default=False)
+    dry_run: bool = wire_field("dry_run", bool, default=False)
+
+
+class BackfillStatusReply(WireMessage):
+    """How far a task's latest backfill has come."""
+
+    status: str = wire_field("status", str)  # running, finished or cancelled
+    total: int = wire_field("total", int)
+    done: int = wire_field("done", int)
+    failed: int = wire_field("failed", int)
+    current: int | None = wire_field("current", int, default=None)
+    timezone: str = wire_field("timezone", str)
+    after_run: int = wire_field("after_run", int)  # its runs have higher ids
+
+
+class BackfillStatusRequest(ControlRequest[BackfillStatusReply]):
+    """Ask about a task's latest backfill, or with `cancel` end it first."""
+
+    OP = "backfill_status"
+    REPLY = BackfillStatusReply
+
+    task: str = wire_field("task", str)
+    cancel: bool = wire_field("cancel", bool, default=False)
 
 
 class RunCodeRequest(ControlRequest[RunCreatedReply]):
@@ -189,7 +279,7 @@ class HandOverRequest(ControlRequest[EmptyReply]):
 
 def parse_request(message: Mapping[str, Any]) -> ControlRequest[Any]:
     """The typed request in a decoded JSON object."""
-    op = message["op"]
+    op = TriggerRequest.OP if message["op"] == _TRIGGER_WITH_OPTIONS else message["op"]
     for request_type in ControlRequest.__subclasses__():
         if op == request_type.OP:
             return request_type.from_wire(message)

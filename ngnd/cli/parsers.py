@@ -29,6 +29,8 @@ GROUPS = {
     },
     "Control the scheduler": {
         "trigger": ("trigger", "run a task now"),
+        "rerun": ("rerun", "repeat a run, for its time and with its parameters"),
+        "backfill": ("backfill", "run a task for each of its fires in a past span"),
         "kill": ("kill", "end a run, or all runs of a task"),
         "pause": ("pause", "hold back the fires of a task, or of all"),
         "resume": ("resume", "end a pause"),

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ngnd.api.history import Row
-from ngnd.api.messages import RunFinishedReply, TriggerRequest
+from ngnd.api.messages import RerunRequest, RunFinishedReply, TriggerRequest
 from ngnd.cli import output, scheduler
 from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import print_stderr
@@ -47,16 +47,20 @@ class RunWatcher:
         self._reported_down = False
         self.run_id: int | None = None  # the latest attempt's
 
-    def trigger(self, request: TriggerRequest) -> Row:
+    def trigger(self, request: TriggerRequest | RerunRequest) -> Row:
         """Return the row of the fire's last attempt."""
         context = self._context
-        if not context.keeps_history:
+        if isinstance(request, TriggerRequest) and not context.keeps_history:
             return self._wait_on_socket(request)
         run_id = scheduler.client(context).send(request).run_id
-        run = self._follow(context.require_run(run_id))
+        return self.follow_fire(context.require_run(run_id))
+
+    def follow_fire(self, first: Row) -> Row:
+        """Follow a fire from its first attempt, and return the row of its last."""
+        run = self._follow(first)
         while run["retried"]:
             run = self._follow(self._wait_for_retry(run))
-        output.hint_about_defaults(context.history, run)
+        output.hint_about_defaults(self._context.history, run)
         return run
 
     def _wait_for_retry(self, run: Row) -> Row:
@@ -64,7 +68,7 @@ class RunWatcher:
             for attempt in self._context.history.attempts(run):
                 if attempt["id"] > run["id"]:
                     return attempt
-            self._sleep(output.POLL_INTERVAL_S)
+            self.sleep(output.POLL_INTERVAL_S)
 
     def _follow(self, run: Row) -> Row:
         self.run_id = run["id"]
@@ -76,14 +80,14 @@ class RunWatcher:
         interval_s = output.POLL_INTERVAL_S / 16  # so that a short run is seen to end soon
         follower.poll()
         while follower.watched:
-            self._sleep(interval_s)
+            self.sleep(interval_s)
             interval_s = min(output.POLL_INTERVAL_S, interval_s * 1.3)
             follower.poll()
         run = self._context.require_run(run["id"])
         print_stderr(output.summary(run))
         return run
 
-    def _sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> None:
         """Wait, and then deal with a scheduler that has stopped."""
         time.sleep(seconds)
         if self._context.scheduler_is_alive():

@@ -17,8 +17,10 @@ def is_dropped(run: Run) -> bool:
     """Whether a run was skipped unasked."""
     if run.status != "skipped" or run.started_at is not None:  # a job may skip its own fire
         return False
+    if (blocker := run.request.blocked_by) and run.skip_reason != PAUSED:
+        return not blocker.asked_for
     if run.skip_reason == CANCELLED:
         return (run.detail or "").startswith((SCHEDULER_STOPPING, REPLACED_BY_RUN))
-    if run.skip_reason == STILL_RUNNING and run.trigger in ("manual", "once"):
+    if run.skip_reason == STILL_RUNNING and run.trigger in ("manual", "once", "rerun"):
         return False  # the task is running, as was wanted, and no due time has gone by
     return run.skip_reason not in ASKED_FOR

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ngnd.core.run import RunCause
+from ngnd.core.run import SCHEDULED_REQUEST, RunRequest
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
 
@@ -15,9 +16,10 @@ class ClaimRequest(NamedTuple):
     task: Task
     scheduled_for: Instant
     run_id: int  # of the first attempt, on the host that asks
-    trigger: RunCause = "schedule"
+    request: RunRequest = SCHEDULED_REQUEST
     shared_upstream: tuple[str, ...] = ()  # the shared tasks that it comes `after`
     is_renewal: bool = False  # this scheduler has won the fire, and asks whether it still has it
+    params: Mapping[str, str] | None = None  # for followers on other hosts to inherit
 
 
 class ClaimResult(NamedTuple):

@@ -42,7 +42,8 @@ if TYPE_CHECKING:
         run_id: int
         attempt: int
         trigger: str
-        scheduled_for: int
+        scheduled_for: int  # the time that the run is for
+        params: dict[str, str]
         next_at: int | None
         slot_end: int | None  # the next fire, less the margin for winding down
         budget: int | None

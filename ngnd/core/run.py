@@ -6,14 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ngnd.core.backfill import Backfill
+from ngnd.core.chains import Blocker, ChainLink, Round, SideChain, SideRound
 from ngnd.core.faults import Fault
 from ngnd.core.timing import Instant
 
 Status = Literal["pending", "running", "success", "failure", "skipped"]
 Reason = Literal["exit", "status", "throw", "timeout", "unknown", "oom", "killed", "spawn", "lost"]
-RunCause = Literal["schedule", "catch_up", "manual", "after", "reboot", "once", "live"]
+RunCause = Literal[
+    "schedule", "catch_up", "manual", "after", "reboot", "once", "live", "rerun", "backfill"
+]
 
-MANUAL_CAUSES = ("manual", "once", "live")
+MANUAL_CAUSES = ("manual", "once", "live", "rerun", "backfill")
 
 # Reasons for a skip, as the history shows them.
 STILL_RUNNING = "previous run still in progress"
@@ -23,6 +27,7 @@ MISSED = "missed"
 CANCELLED = "called off"
 BACKLOG = "too many fires are waiting"
 UNCLAIMED = "could not be claimed"
+BAD_PARAMS = "invalid parameters"
 
 ALL_TASKS = "*"  # the key of a pause that covers every task
 
@@ -76,6 +81,23 @@ class RunRequest:
     # in the ledger alone.
     env: Mapping[str, str] | None = field(default=None, repr=False)
     resume: ResumePoint | None = None  # None starts at the first step
+    params: Mapping[str, str] | None = None  # those that were given or inherited
+    # For an earlier time or with other parameters. It changes no state, breaker, alert or ping.
+    is_side_run: bool = False
+    alone: bool = False  # it starts no follower and sends no alert
+    backfill_of: str | None = None  # the task whose backfill it is part of
+    link: ChainLink | None = None  # set if it comes `after` other runs
+    blocked_by: Blocker | None = None  # set if it is skipped for an upstream task
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it sends no alert, and has no part in any follower's round."""
+        return self.is_side_run or self.alone
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether a person asked for it, or for the run that it comes after."""
+        return self.link.by_hand if self.link else self.cause in MANUAL_CAUSES
 
 
 SCHEDULED_REQUEST = RunRequest("schedule")
@@ -109,6 +131,7 @@ class Run:
     memory_peak: int | None = None
     retried: bool = False  # another attempt follows, so this is not the fire's outcome
     version: str | None = None  # the digest of the task's version
+    params: Mapping[str, str] | None = None  # the value of each, defaults included
     # For the ledger only, so that a later scheduler can adopt the run.
     address: str | None = None  # where its supervisor listens
     held_locks: tuple[str, ...] = ()  # its `exclusive` locks
@@ -128,6 +151,12 @@ class Run:
         return self.scheduled_for if requested is None else requested
 
     @property
+    def timed_by(self) -> str:
+        """The task whose fire `for_time` comes from."""
+        link = self.request.link
+        return (link and link.timed_by) or self.task
+
+    @property
     def over(self) -> bool:
         return self.status not in ("pending", "running")
 
@@ -143,7 +172,10 @@ class TaskState:
     failures: int = 0  # how many fires in a row have failed
     breaker_skips: int = 0  # fires that the breaker has skipped since the last failure
     last_success_at: Instant | None = None
-    succeeded_upstream: tuple[str, ...] = ()  # the `after` keys that have succeeded
+    latest_for_time: Instant = 0  # of its latest fire, if its trigger has no calendar
+    round: Round | None = None  # of a follower
+    side_rounds: dict[SideChain, SideRound] | None = None
+    backfill: Backfill | None = None  # its latest
     paused_row: tuple[int, ...] = ()  # id, first fire and count of the row that paused fires share
     faults: tuple[Fault, ...] = ()  # only `FaultTracker` changes these
 

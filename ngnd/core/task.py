@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from ngnd.core.params import Param
 from ngnd.core.timing import Millis
 from ngnd.core.triggers.base import Trigger
 from ngnd.core.units import DAY_MS
@@ -156,6 +157,7 @@ class Task:
     user: str | None = None  # None: whoever runs the scheduler
     group: str | None = None
     cwd: str | None = None
+    params: tuple[Param, ...] = ()
     env: Pairs = ()
     env_file: tuple[str, ...] = ()  # a later file's values win
     stdin: str | None = None

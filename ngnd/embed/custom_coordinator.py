@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Sequence
 
+from ngnd.core.chains import UpstreamFire
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.run import UNCLAIMED, Outcome, Run
 from ngnd.core.task import Task
@@ -60,3 +61,9 @@ class CustomCoordinator:
 
     def report_skipped(self, task: Task, run: Run) -> None:
         """A program's coordinator has no method for skipped fires."""
+
+    def read_upstream(
+        self, follower: str, keys: Sequence[str], done: Callable[[Sequence[UpstreamFire]], None]
+    ) -> None:
+        """A program's coordinator cannot say what other schedulers have run."""
+        asyncio.get_running_loop().call_soon(done, ())

@@ -68,7 +68,8 @@ class Admission:
         if needs_locks and (name := self._locks.first_held(task.exclusive)) is not None:
             holder = self._locks.holder(name)
             detail = f"by {holder.task}, run {holder.id}"
-            return WaitForLock(name, detail) if task.lock_wait else Skip(lock_held(name), detail)
+            may_wait = task.lock_wait or attempt.run.request.backfill_of
+            return WaitForLock(name, detail) if may_wait else Skip(lock_held(name), detail)
         return None if self._slots.has_free else WaitForSlot()
 
     def _check_not_repeated(self, attempt: Attempt) -> Skip | None:
@@ -91,8 +92,18 @@ def _check_overlap(attempt: Attempt) -> Skip | Enqueue | None:
     earlier = fires[: fires.index(attempt)]
     if not earlier:
         return None
+    overlap = attempt.task.overlap
+    if attempt.run.request.backfill_of:  # only one of its fires is ever open, and none may be lost
+        return None if overlap == "allow" else Enqueue(behind=earlier[-1])
+    last = earlier[-1]
+    if not (attempt.is_manual or attempt.gives_way):  # a side run only delays a task's own fire
+        earlier = tuple(other for other in earlier if not other.gives_way)
+        if not earlier:
+            return None if overlap == "allow" else Enqueue(behind=last)
     queued = sum(other.state is RunState.QUEUED for other in earlier)
-    choice = policy.on_overlap(attempt.task.overlap, len(earlier) - queued, queued)
+    choice = policy.on_overlap(overlap, len(earlier) - queued, queued)
+    if choice == "replace" and attempt.gives_way:
+        choice = "wait"
     catching_up = "catch_up" in (attempt.run.trigger, earlier[-1].run.trigger)
     if catching_up and attempt.task.catch_up == "all":
         choice = "wait"
@@ -102,12 +113,12 @@ def _check_overlap(attempt: Attempt) -> Skip | Enqueue | None:
         return Skip(BACKLOG)
     if choice == "run":
         return None
-    return Enqueue(behind=earlier[-1], replaces=earlier if choice == "replace" else ())
+    return Enqueue(behind=last, replaces=earlier if choice == "replace" else ())
 
 
 def _check_breaker(attempt: Attempt) -> Skip | None:
     task_state, breaker = attempt.scheduled.task_state, attempt.task.retry.breaker
     is_open = policy.breaker_is_open(breaker, task_state.failures, task_state.breaker_skips)
-    if not is_open or attempt.is_manual:
+    if not is_open or attempt.is_manual or attempt.run.request.is_side_run:
         return None
     return Skip(CIRCUIT_OPEN, f"{task_state.failures} fires in a row failed")

@@ -39,7 +39,8 @@ def _claim_request(attempt: Attempt) -> ClaimRequest:
         task=attempt.task,
         scheduled_for=attempt.run.scheduled_for,
         run_id=attempt.fire_id,
-        trigger=attempt.run.trigger,
+        request=attempt.run.request,
         shared_upstream=attempt.shared_upstream,
         is_renewal=attempt.won,
+        params=attempt.run.params,
     )

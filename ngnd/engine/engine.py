@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ngnd.core import drops, policy
+from ngnd.core.backfill import Backfill
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS, MANUAL_REQUEST, PAUSED, Pause, Run, RunRequest, TaskState
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.core.triggers.manual import ManualTrigger
+from ngnd.engine.backfills import Backfills, running_backfill
 from ngnd.engine.followers import Followers
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.ports import Adopter
@@ -48,6 +50,10 @@ class Engine:
         self._followers = Followers(
             context, lifecycle, self._ticker, self.tasks, should_schedule, self._may_fire
         )
+        self._backfills = Backfills(context, lifecycle, self._ticker, lambda: self._running)
+        self._ticker.on_due = self._followers.on_due
+        lifecycle.on_missed = self._on_fire_end
+        lifecycle.faults.calendar_of = self._followers.calendar_of
         self._running = False
         self._prune_above = policy.NEVER
 
@@ -96,14 +102,17 @@ class Engine:
         if was_enabled and not task.enabled:
             automatic = [attempt for attempt in scheduled.fires if not attempt.is_manual]
             self._cancel(automatic, "it was disabled")
+        self._followers.stop_waiting_for(task.key)
 
     def _remove(self, scheduled: ScheduledTask) -> None:
         self._unplan(scheduled)
         scheduled.defined = False
         self.faults.task_removed(scheduled)
         self._undefine(scheduled.task.key, scheduled.task_state)
+        self._backfills.cancel(scheduled)
         kill_running = scheduled.task.cascade == "stop"
         self._cancel(scheduled.fires, "its definition is gone", kill_running=kill_running)
+        self._followers.stop_waiting_for(scheduled.task.key)
 
     def _undefine(self, key: str, task_state: TaskState) -> None:
         task_state.timing = task_state.boot = ""
@@ -145,7 +154,7 @@ class Engine:
                 self._ticker.record_missed_under_old_schedule(scheduled)
             task_state.timing = timing
             task_state.cursor = max(task_state.cursor, self.context.now())
-            task_state.succeeded_upstream = ()
+            task_state.round = task_state.side_rounds = None
         if not task.enabled:
             task_state.boot = ""
             self.context.save_task_state(scheduled)
@@ -164,9 +173,14 @@ class Engine:
             self.context.save_task_state(scheduled)
             if self._may_fire(scheduled):
                 self._ticker.replan(scheduled)
-        self._followers.on_upstream_end(run)
+        self._on_fire_end(scheduled, run)
         if not self.open_attempts:
             self.on_idle()
+
+    def _on_fire_end(self, scheduled: ScheduledTask, run: Run) -> None:
+        self._followers.on_fire_end(scheduled.task, run)
+        if (key := run.request.backfill_of) and key in self.tasks:
+            self._backfills.on_fire_end(self.tasks[key], run)
 
     def _cancel(
         self, attempts: Sequence[Attempt], detail: str, *, kill_running: bool = False
@@ -194,7 +208,7 @@ class Engine:
         self._running = True
         self.faults.start(self.tasks.values())
         for attempt in self.open_attempts:
-            if attempt.run.trigger == "after":
+            if attempt.run.trigger == "after" and not attempt.run.request.is_side_run:
                 attempt.shared_upstream = self._followers.shared_upstream(attempt.scheduled)
         self._recovery.complete()
         for key, task_state in self.context.task_states.items():
@@ -208,6 +222,7 @@ class Engine:
                 self._plan(scheduled, at_start=True, new_boot=new_boot)
         for scheduled in self.tasks.values():
             self._followers.fire_if_ready(scheduled)
+            self._backfills.resume(scheduled)
         self._prune_removed_tasks()
 
     def stop(self, *, cancel_waiting: bool) -> None:
@@ -237,6 +252,30 @@ class Engine:
         """Fire a task now. With the cause `once`, the run ignores the task's next fire."""
         return self._fire_on_request(self.tasks[key], request)
 
+    def start_backfill(self, key: str, backfill: Backfill) -> None:
+        scheduled = self.tasks[key]
+        if not self._running:
+            raise RefusedError("the scheduler is stopping")
+        if running_backfill(scheduled):
+            raise RefusedError(f"a backfill of {key} is under way; wait for it, or use --cancel")
+        self._backfills.begin(scheduled, backfill)
+
+    def cancel_backfill(self, key: str) -> list[int]:
+        """End a task's backfill, and kill its open runs. Returns their ids."""
+        attempts = self._backfills.cancel(self.tasks[key])
+        self._cancel(attempts, "its backfill was cancelled", kill_running=True)
+        return [attempt.run.id for attempt in attempts]
+
+    def chain_status(self, fire_ids: Collection[int]) -> tuple[bool, list[str]]:
+        """Whether more is to come of these fires, and which followers still need other tasks."""
+        rounds = self._followers.rounds_with(fire_ids)
+        is_open = any(current.awaited or current.unchecked for current in rounds.values())
+        for attempt in self.open_attempts:
+            link = attempt.run.request.link
+            related = (attempt.fire_id, *(link.upstream_runs if link else ()))
+            is_open |= any(fire_id in fire_ids for fire_id in related)
+        return is_open, sorted(rounds)
+
     def run_draft(self, task: Task) -> Run:
         """Fire a task that no source holds. The history keeps its version, but not the task."""
         scheduled = self._find_or_add(task)
@@ -259,6 +298,11 @@ class Engine:
             and run_id in (None, attempt.run.id, attempt.fire_id)
             and not attempt.run.over
         ]
+        if key is not None or run_id is not None:  # else the scheduler is stopping
+            # Or the backfill would only go on to its next fire.
+            backfilled = {each.run.task for each in chosen if each.run.trigger == "backfill"}
+            for each in backfilled | (self.tasks.keys() & {key}):
+                self._backfills.cancel(self.tasks[each])
         self._cancel(chosen, detail, kill_running=True)
         return [attempt.run.id for attempt in chosen]
 
@@ -312,5 +356,6 @@ class Engine:
         self.faults.remote_fire_ended(scheduled, failures, last_success_at)
         task_state.failures, task_state.breaker_skips = failures, 0
         task_state.last_success_at = last_success_at
+        task_state.latest_for_time = self.context.now()  # no fire of this host is the latest now
         self.context.save_task_state(scheduled)
         return task_state

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from ngnd.core import drops, words
@@ -10,7 +10,7 @@ from ngnd.core.faults import BEHIND, FAILING, OVERDUE, REJECTED, STALE, Fault, b
 from ngnd.core.health import TaskFacts, active_faults
 from ngnd.core.run import Run
 from ngnd.core.timers import Timer
-from ngnd.core.timing import Instant, Millis
+from ngnd.core.timing import Calendar, Instant, Millis
 from ngnd.engine.state import EngineContext, ScheduledTask
 
 # Hosts share their successes within 5 s. Until then, a fire that this host lost to an outage may
@@ -28,6 +28,7 @@ class FaultTracker:
     def __init__(self, context: EngineContext) -> None:
         self._context = context
         self._started = False
+        self.calendar_of: Callable[[str], Calendar | None] = lambda key: None  # of any task
         self._rejections: Mapping[str, str] = {}
         self._timers: dict[tuple[str, str], Timer] = {}  # by task key and kind
 
@@ -211,14 +212,18 @@ class FaultTracker:
     def _dropped(self, scheduled: ScheduledTask, run: Run, latest_fire: Instant) -> None:
         context, task = self._context, scheduled.task
         now = since = context.now()
-        is_outage = run.skip_reason in drops.OUTAGE_REASONS
+        blocker = run.request.blocked_by
+        is_outage = (blocker.skip_reason if blocker else run.skip_reason) in drops.OUTAGE_REASONS
         if is_outage:  # its row may be written long after the fires
             last_success = scheduled.task_state.last_success_at or 0
             if latest_fire <= last_success <= now:
                 return
             since = min(max(run.due_at, last_success), now)
         next_fire = None
-        if calendar := task.timing.calendar:
+        calendar = task.timing.calendar
+        if blocker and blocker.skip_reason:  # it is behind no sooner than the task that it lacks
+            calendar = self.calendar_of(blocker.task)
+        if calendar:
             next_fire = calendar.first_after(latest_fire)
         elif (gap := task.timing.gap_after_run_ms) is not None:
             next_fire = now + gap
@@ -274,4 +279,5 @@ def _behind_fault(
     run: Run, since: Instant, at: Instant, latest_fire: Instant, *, outage: bool = False
 ) -> Fault:
     detail = words.skip_explanation(run.skip_reason, run.detail)
-    return Fault(BEHIND, since, at, detail, run.id, run.fires, latest_fire, outage=outage)
+    upstream = run.request.blocked_by and run.request.blocked_by.task
+    return Fault(BEHIND, since, at, detail, run.id, run.fires, latest_fire, upstream, outage)

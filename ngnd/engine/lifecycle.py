@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ngnd.core.launch import Launch, RunEvents, RunHandle
@@ -70,6 +71,8 @@ class Lifecycle:
         self.faults = FaultTracker(context)
         self.open_attempts: set[Attempt] = set()  # past their tick, and not closed
         self.at_executor: dict[int, Attempt] = {}  # by run id
+        # Told of each fire that `record_missed` ends, since no such fire is ever opened or closed.
+        self.on_missed: Callable[[ScheduledTask, Run], None] = lambda scheduled, run: None
 
     def move(self, attempt: Attempt, state: RunState) -> None:
         """Change the state and nothing else."""
@@ -186,7 +189,7 @@ class Lifecycle:
         scheduled, run = attempt.scheduled, attempt.run
         scheduled.last_fire_skipped = True
         if reason == PAUSED and not attempt.has_row:
-            self.record_missed(scheduled, run, reason, detail)
+            self._write_missed(scheduled, run, reason, detail)
             return
         outcome = Outcome(status="skipped", skip_reason=reason, detail=detail)
         self.finish(attempt, outcome)
@@ -201,8 +204,19 @@ class Lifecycle:
         latest_fire: Instant | None = None,
     ) -> None:
         """Write one skipped row for `run.fires` fires. All the fires of a pause share a row."""
+        self._write_missed(scheduled, run, reason, detail, latest_fire)
+        self.on_missed(scheduled, run)
+
+    def _write_missed(
+        self,
+        scheduled: ScheduledTask,
+        run: Run,
+        reason: str,
+        detail: str | None,
+        latest_fire: Instant | None = None,
+    ) -> None:
         task_state = scheduled.task_state
-        if pause := self._context.pause_of(run.task):
+        if (pause := self._context.pause_of(run.task)) and not run.request.is_side_run:
             reason, detail = PAUSED, pause.reason or None
             if task_state.paused_row:
                 run.id, run.scheduled_for, earlier_fires = task_state.paused_row
@@ -236,7 +250,16 @@ class Lifecycle:
             detail = f"not retried: {run.skip_reason}"
             outcome = Outcome(status="failure", reason="unknown", detail=detail)
             run = replace(run, status="failure", reason=outcome.reason, detail=detail)
+        if not run.request.is_side_run:
+            self._count_outcome(attempt, run)
+        if attempt.lingering_outcome is None:
+            self.report_to_coordinator(attempt, run, outcome)
+        self.announce_end(attempt, run, outcome)
+
+    def _count_outcome(self, attempt: Attempt, run: Run) -> None:
         task_state = attempt.scheduled.task_state
+        if attempt.task.timing.calendar is None:
+            task_state.latest_for_time = run.for_time
         if run.status == "success":
             task_state.failures = task_state.breaker_skips = 0
             task_state.last_success_at = run.ended_at
@@ -245,9 +268,6 @@ class Lifecycle:
             task_state.breaker_skips = 0
         self.faults.fire_ended(attempt.scheduled, run, attempt.latest_fire or run.scheduled_for)
         self._context.save_task_state(attempt.scheduled)
-        if attempt.lingering_outcome is None:
-            self.report_to_coordinator(attempt, run, outcome)
-        self.announce_end(attempt, run, outcome)
 
     def announce_end(self, attempt: Attempt, run: Run, outcome: Outcome) -> None:
         task, task_state = attempt.task, attempt.scheduled.task_state

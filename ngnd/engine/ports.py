@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from ngnd.core.chains import UpstreamFire
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
 from ngnd.core.run import Outcome, Pause, Run, TaskState
@@ -117,3 +118,11 @@ class ClaimCoordinator(Protocol):
 
     def report_skipped(self, task: Task, run: Run) -> None:
         """This scheduler wrote a skipped row for fires that it did not win."""
+
+    def read_upstream(
+        self, follower: str, keys: Sequence[str], done: Callable[[Sequence[UpstreamFire]], None]
+    ) -> None:
+        """Read the latest fires of a follower's upstream tasks, on all hosts.
+
+        `done` follows later, once the coordinator has every outcome that was released before.
+        """

@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, assert_never
 from ngnd.core import drops, policy
 from ngnd.core.fleet import ClaimResult
 from ngnd.core.launch import Launch
-from ngnd.core.run import CANCELLED, CIRCUIT_OPEN, STILL_RUNNING, UNCLAIMED, Outcome, Run, lock_held
+from ngnd.core.params import bind_params
+from ngnd.core.problem import InvalidError
+from ngnd.core.run import (
+    BAD_PARAMS,
+    CANCELLED,
+    CIRCUIT_OPEN,
+    STILL_RUNNING,
+    UNCLAIMED,
+    Outcome,
+    Run,
+    lock_held,
+)
 from ngnd.core.timing import Instant
 from ngnd.engine.admission import (
     Admission,
@@ -126,6 +137,8 @@ class Runner:
         if scheduled.defined and attempt.handle is None:  # it may have waited through an edit
             overlap_changed = attempt.task.overlap != scheduled.task.overlap
             attempt.task, run.version = scheduled.task, scheduled.version
+            if (attempt.task.params or run.params) and not self._bind_params(attempt):
+                return
             if overlap_changed and run.attempt == 1:
                 self._submit(attempt)
                 return
@@ -145,6 +158,16 @@ class Runner:
             self._ask_coordinator(attempt)
         else:
             self._admit(attempt)
+
+    def _bind_params(self, attempt: Attempt) -> bool:
+        """Check its values again, as they may be inherited or predate an edit. Skips it if bad."""
+        try:
+            values = bind_params(attempt.task.params, attempt.run.request.params or {})
+        except InvalidError as error:
+            self.skip(attempt, BAD_PARAMS, str(error))
+            return False
+        attempt.run.params = values or None
+        return True
 
     def _apply(self, attempt: Attempt, decision: AdmissionDecision) -> None:
         hold = self._lifecycle.hold
@@ -174,7 +197,7 @@ class Runner:
             if attempt.state is not RunState.COORDINATING:
                 self.skip(attempt, reason, detail)
 
-        if attempt.deadline is None:
+        if attempt.deadline is None and not attempt.run.request.backfill_of:
             attempt.deadline = self._context.call_later(attempt.task.lock_wait, give_up)
 
     def _acquire_resources_at(self, attempt: Attempt, at: Instant) -> None:

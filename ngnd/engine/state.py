@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from ngnd.core.events import EventListener
 from ngnd.core.launch import RunHandle
+from ngnd.core.params import default_values
 from ngnd.core.run import (
     ALL_TASKS,
     MANUAL_CAUSES,
@@ -92,6 +93,11 @@ class Attempt:
         return self.run.request.cause in MANUAL_CAUSES
 
     @property
+    def gives_way(self) -> bool:
+        """Whether it is other work than the task's own fires, which it must not displace."""
+        return self.run.request.is_side_run or self.run.request.backfill_of is not None
+
+    @property
     def is_over(self) -> bool:
         return self.state in (RunState.FINISHED, RunState.CLOSED)
 
@@ -139,8 +145,11 @@ class EngineContext:
     def new_run(
         self, scheduled: ScheduledTask, fire: Instant, due: Instant, request: RunRequest
     ) -> Run:
-        key = scheduled.task.key
-        return Run(self.new_id(), key, fire, request, due_at=due, version=scheduled.version)
+        task = scheduled.task
+        run = Run(self.new_id(), task.key, fire, request, due_at=due, version=scheduled.version)
+        if task.params:
+            run.params = {**default_values(task.params), **(request.params or {})}
+        return run
 
     def call_later(self, delay: Millis, action: Callable[[], None]) -> Timer:
         """Run an action after a delay, whose length a step of the clock does not change."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -48,6 +49,8 @@ class Ticker:
         self._lifecycle = lifecycle
         self._runner = runner
         self._ticks: dict[Instant, Tick] = {}
+        # Told which tasks have come due, other than by hand, before their runs are made.
+        self.on_due: Callable[[Iterable[ScheduledTask]], None] = lambda tasks: None
 
     @property
     def next_due(self) -> tuple[Instant, str] | None:
@@ -141,6 +144,7 @@ class Ticker:
         tick.cancel_timer()
         now = self._context.now()
         on_time = now - due < policy.MIN_GRACE_MS
+        self.on_due(tick.tasks)
         attempts = []
         for scheduled in tick.tasks:
             attempts += self._due_attempts(scheduled, now, on_time=on_time)
@@ -213,6 +217,8 @@ class Ticker:
 
     def _announce_overruns(self, scheduled: ScheduledTask, due: Instant) -> None:
         for attempt in scheduled.fires:
+            if attempt.gives_way:
+                continue
             started_at = attempt.run.started_at
             if attempt.state is RunState.RUNNING and started_at and started_at < due:
                 self._lifecycle.announce_overrun(attempt)
@@ -235,6 +241,8 @@ class Ticker:
         return attempt.run
 
     def new_unscheduled_run(self, scheduled: ScheduledTask, request: RunRequest) -> Run:
+        if not request.by_hand:
+            self.on_due([scheduled])
         # A fire's time is its identity. Scheduled fires fall on even milliseconds, so these take
         # odd ones, and never the same one twice.
         now, previous = self._context.now(), scheduled.last_unscheduled_fire

@@ -14,6 +14,7 @@ from ngnd.core.launch import Launch
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Run
+from ngnd.core.run_times import iso_time
 from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec, StepSpec
 from ngnd.core.steps import starting_point, steps_digest, steps_of
 from ngnd.core.task import (
@@ -68,7 +69,11 @@ def build_spec(
     task, run = launch.task, launch.run
     target, limits, sandbox = task.target, task.limits, task.sandbox
     is_program = isinstance(target, PROGRAM_TARGETS)
+    for_time = iso_time(run.for_time, task.timezone)
+    # These give way to `env`, where definitions could set them before ngnd did.
+    time_variables = {"NGN_DATE": for_time.partition("T")[0], "NGN_TIME": for_time}
     run_variables = {
+        **(run.params or {}),
         "NGN_TASK": task.key,
         "NGN_RUN_ID": str(run.id),
         "NGN_SCHEDULED_FOR": str(run.for_time),
@@ -95,7 +100,7 @@ def build_spec(
         inherit_env=config.inherit_env,
         callers_env=None if run.request.env is None else without_systemd_variables(run.request.env),
         env_files=_env_files(task, config),
-        env=dict(task.env) | run_variables,
+        env=time_variables | dict(task.env) | run_variables,
         secrets=dict(task.secrets),
         stdin=task.stdin,
         umask=task.umask,
@@ -226,6 +231,7 @@ def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
         "attempt": run.attempt,
         "trigger": run.trigger,
         "scheduled_for": run.for_time,
+        "params": run.params or {},
         "next_at": launch.next_at,
         "slot_end": policy.slot_end(
             run.scheduled_for if run.trigger == "schedule" else run.due_at, launch.next_at

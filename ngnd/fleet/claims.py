@@ -13,12 +13,14 @@ from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.fleet.connections import Row
 from ngnd.fleet.statements import MAX_CLOCK_AHEAD_MS
+from ngnd.fleet.upstream import encode_request
 
 _ATTEMPT_START_MS = 2000  # allowed for starting an attempt
 _MAX_HOLD_MS = 1 << 60  # so that adding the time of day still fits a bigint
 
 # By `overlap`: how many earlier fires a claim may wait behind. None if it need not wait.
 _MAX_FIRES_AHEAD = {"allow": None, "skip": 0, "queue": 1, "replace": policy.MAX_WAITING_FIRES}
+_UNLIMITED_FIRES_AHEAD = 1 << 30
 
 
 def rank(member: str, members: Sequence[str], key: str, scheduled_for: Instant) -> int:
@@ -47,28 +49,39 @@ def claim_row(request: ClaimRequest, *, inherited: bool) -> Row:
 
     `inherited` means that an earlier process of this host may have won it, but did not start it.
     """
-    task, timing = request.task, request.task.timing
+    task, timing, asked = request.task, request.task.timing, request.request
     max_ahead = _MAX_FIRES_AHEAD[task.overlap]
-    if max_ahead is not None and request.trigger == "catch_up" and task.catch_up == "all":
+    if max_ahead is not None and asked.cause == "catch_up" and task.catch_up == "all":
         max_ahead = policy.MAX_WAITING_FIRES
+    if max_ahead is not None and asked.backfill_of:
+        max_ahead = _UNLIMITED_FIRES_AHEAD
     row = {
         "key": task.key,
         "at": request.scheduled_for,
         "run_id": request.run_id,
-        "trigger": request.trigger,
+        "trigger": asked.cause,
         "max_ahead": max_ahead,
         "hold_ms": longest_hold(task),
     }
     if inherited:
         row["inherited"] = 1
-    if task.overlap == "replace" and request.trigger != "catch_up":
+    if (
+        task.overlap == "replace"
+        and asked.cause not in ("catch_up", "backfill")
+        and not asked.is_side_run
+    ):
         row["replaces"] = 1
     if task.exclusive:
-        row |= {"locks": json.dumps(task.exclusive), "waits": int(task.lock_wait > 0)}
-    if timing.gap_after_run_ms and request.trigger in ("schedule", "catch_up"):
+        waits = task.lock_wait > 0 or asked.backfill_of is not None
+        row |= {"locks": json.dumps(task.exclusive), "waits": int(waits)}
+    if timing.gap_after_run_ms and asked.cause in ("schedule", "catch_up"):
         row["gap_ms"] = timing.gap_after_run_ms
-    if timing.upstream:
-        row["follows"] = 1
+    if asked.is_side_run:
+        row["side_run"] = 1
+    elif asked.cause == "after":
+        row |= {"follows": 1, "round_turn": asked.link and asked.link.round_turn}
+    if stored_request := encode_request(request):
+        row["request"] = stored_request
     if request.shared_upstream:
         row["needs"] = json.dumps(request.shared_upstream)
     return row

@@ -22,10 +22,11 @@ FROM ngn_hosts ORDER BY host, seen_at DESC"""
 _HOLDS = f"""{_SELECT_RUN}, f.hold_until, CASE WHEN {sql.SILENT} THEN 1 ELSE 0 END AS silent
 FROM ngn_fires f WHERE {OPEN}"""
 
+_NO_SIDE_RUNS = "AND g.side_run = 0"
 _FAILING = f"""{_SELECT_RUN}, t.failures, t.last_success_at FROM ngn_tasks t CROSS JOIN ngn_fires f
 WHERE f.key = t.key AND f.status = 'failure' AND f.scheduled_for = (
     SELECT g.scheduled_for FROM ngn_fires g WHERE g.key = t.key
-    AND g.status IN ('success', 'failure') ORDER BY g.scheduled_for DESC LIMIT 1)
+    AND g.status IN ('success', 'failure') {_NO_SIDE_RUNS} ORDER BY g.scheduled_for DESC LIMIT 1)
 ORDER BY f.key"""
 
 
@@ -41,8 +42,10 @@ class FleetClient:
 
     def _exchange(self, writes: list[str], reads: list[str], **values: Any) -> list[list[Row]]:
         try:
-            if not schema.version(self._connection):
+            if not (version := schema.version(self._connection)):
                 raise CoordinatorError("no scheduler has used it yet")
+            if version == 1:  # no upgraded scheduler has added the column yet
+                reads = [read.replace(_NO_SIDE_RUNS, "") for read in reads]
             values["silent_after_ms"] = round(self._intervals.silent_after_s * 1000)
             return self._connection.exchange(writes, reads, values)
         except CoordinatorError as error:

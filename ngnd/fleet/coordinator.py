@@ -17,12 +17,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ngnd import __version__
+from ngnd.core.chains import UpstreamFire
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.run import UNCLAIMED, Outcome, Pause, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.fleet import claims
+from ngnd.fleet import claims, upstream
 from ngnd.fleet import statements as sql
 from ngnd.fleet.async_connection import AsyncConnection
 from ngnd.fleet.connections import CoordinatorError, Row
@@ -107,6 +108,7 @@ class DatabaseCoordinator:
             "task_state_turn": 0,
         }
         self._calls: list[_ClaimCall] = []
+        self._upstream_reads: list[upstream.UpstreamRead] = []
         self._held_ids: set[int] = set()  # runs whose claim was won, or is waiting
         self._inherited_ids: set[int] = set()  # runs that were open before a restart
         self._killed_ids: set[int] = set()
@@ -153,7 +155,14 @@ class DatabaseCoordinator:
         if run.id in self._held_ids:  # it has stopped waiting
             self._held_ids.discard(run.id)
             self._check_holds_at = 0
-        self._updates.add_skipped(task, run, merge=self._outage is not None)
+        if not run.request.is_quiet:  # followers would take it for one of the task's own fires
+            self._updates.add_skipped(task, run, merge=self._outage is not None)
+        self._wake.set()
+
+    def read_upstream(
+        self, follower: str, keys: Sequence[str], done: Callable[[Sequence[UpstreamFire]], None]
+    ) -> None:
+        self._upstream_reads.append(upstream.UpstreamRead(follower, keys, done))
         self._wake.set()
 
     # For the scheduler
@@ -280,6 +289,10 @@ class DatabaseCoordinator:
         self._add_claims(exchange, [request for _, request in batch])
         if all(request.is_renewal for _, request in batch):  # pruning would delay a new claim
             self.pruner.add_to(exchange)
+        reads = [] if updates.ends_left else self._upstream_reads[:_MAX_CLAIMS]
+        if reads:
+            exchange.values["upstream"] = upstream.read_rows(reads)
+            exchange.reads["upstream"] = upstream.READ_UPSTREAM
 
         rows = await self._connection.exchange(exchange.writes, exchange.reads, exchange.values)
 
@@ -291,7 +304,12 @@ class DatabaseCoordinator:
         self._apply_remote_changes(rows)
         self._answer(batch, [*rows.get("claimed", ()), *rows.get("renewed", ())], database_now)
         self._apply_kills(rows["kills"])
-        return more_updates or bool(self.pruner.stage or self._calls or self._lost_runs)
+        del self._upstream_reads[: len(reads)]
+        answers = upstream.fires_by_read(rows.get("upstream", ()), len(reads))
+        for read, fires in zip(reads, answers, strict=True):
+            self._loop.call_soon(read.done, fires)
+        waiting = self._calls or self._upstream_reads or self._lost_runs
+        return more_updates or bool(self.pruner.stage or waiting)
 
     def _next_claims(self) -> list[tuple[_ClaimCall, ClaimRequest]]:
         """The oldest unanswered requests, with at most one for each task and each lock."""

@@ -11,7 +11,7 @@ transaction that writes takes the next `turn`, so turns put the fleet's changes 
 from __future__ import annotations
 
 from ngnd.core.policy import CLOCK_CORRECTION_MS
-from ngnd.core.run import ALL_TASKS, PAUSED, STILL_RUNNING, UNCLAIMED, lock_held
+from ngnd.core.run import ALL_TASKS, MANUAL_CAUSES, PAUSED, STILL_RUNNING, UNCLAIMED, lock_held
 from ngnd.fleet.schema import OPEN
 
 # A host whose clock is further ahead would run everybody's fires early.
@@ -22,6 +22,7 @@ ALIVE = "stopped = 0 AND seen_at > {now} - :silent_after_ms"
 SILENT = f"member NOT IN (SELECT member FROM ngn_hosts WHERE {ALIVE})"
 # A time later than this was written under a clock that was wrong.
 _LATEST_VALID = f"{{now}} + {CLOCK_CORRECTION_MS}"
+_BY_HAND = f"b.trigger IN ({', '.join(map(repr, MANUAL_CAUSES))})"
 
 TAKE_TURN = "UPDATE ngn_fleet SET turn = turn + 1"
 
@@ -60,11 +61,12 @@ RELEASE = [
         success_turn = CASE e.status
             WHEN 'success' THEN {TURN} WHEN 'failure' THEN 0 ELSE t.success_turn END,
         ended_at = e.ended_at, member = :member, turn = {TURN}
-    FROM e WHERE t.key = e.key AND (SELECT 1 FROM ngn_fires f WHERE {_ITS_ROW}) = 1""",
+    FROM e WHERE t.key = e.key AND (SELECT f.side_run FROM ngn_fires f WHERE {_ITS_ROW}) = 0""",
     f"""{_ENDS} UPDATE ngn_fires AS f SET
         status = e.status, reason = e.reason, detail = e.detail, skip_reason = e.skip_reason,
         attempt = e.attempt, started_at = e.started_at, ended_at = e.ended_at,
-        exit_code = e.exit_code, signal = e.signal, kill = NULL, teller = NULL, reported = 1
+        exit_code = e.exit_code, signal = e.signal, kill = NULL, teller = NULL, reported = 1,
+        turn = {TURN}
     FROM e WHERE {_ITS_ROW}""",
 ]
 
@@ -115,13 +117,14 @@ KILL = [
 # `teller` and sends the alert.
 LOST = """SELECT f.key, f.scheduled_for AS at, f.host, f.run_id, f.detail, f.teller, t.failures
 FROM ngn_fires f JOIN ngn_tasks t ON t.key = f.key
-WHERE f.teller IS NOT NULL AND f.teller IN ('', :process)"""
+WHERE f.teller IS NOT NULL AND f.teller IN ('', :process) AND f.side_run = 0"""
 TAKE_LOST = [
     f"""UPDATE ngn_tasks AS t
     SET failures = t.failures + lost.runs, success_turn = 0, member = '', turn = {TURN}
-    FROM (SELECT key, count(*) AS runs FROM ngn_fires WHERE teller = '' GROUP BY key) lost
+    FROM (SELECT key, count(*) AS runs FROM ngn_fires WHERE teller = '' AND side_run = 0
+        GROUP BY key) lost
     WHERE lost.key = t.key""",
-    "UPDATE ngn_fires SET teller = :process WHERE teller = ''",
+    "UPDATE ngn_fires SET teller = CASE side_run WHEN 0 THEN :process END WHERE teller = ''",
 ]
 MARK_LOST_REPORTED = """WITH r AS ({rows reported: key text, at bigint})
 UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at FROM r)"""
@@ -133,13 +136,16 @@ UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at
 #   locks      a JSON list of locks; and `waits`, 1 if it may wait for them
 #   hold_ms    how long its hold lasts if its host falls silent
 #   gap_ms     how long ago the task's last run must have ended
-#   follows    1 if the task comes `after` others; and `needs`, a JSON list of the shared ones
+#   follows    1 if it uses up a round; and `needs`, a JSON list of the shared upstream tasks
+#   round_turn the turn of the latest success in that round
+#   side_run   1 if it changes no state, and only delays the task's own fires
+#   request    what followers need to know of it
 
 _CLAIMS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint, trigger text,
     inherited int, max_ahead int, replaces int, locks text, waits int, hold_ms bigint,
-    gap_ms bigint, follows int, needs text})"""
+    gap_ms bigint, follows int, needs text, round_turn bigint, side_run int, request text})"""
 _CLAIM_KEYS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint,
-    replaces int, follows int})"""
+    replaces int, follows int, round_turn bigint})"""
 _MY_ROW = (
     "f.key = b.key AND f.scheduled_for = b.at AND f.process = :process AND f.run_id = b.run_id"
 )
@@ -168,6 +174,7 @@ _IS_FREE = f"""
         ORDER BY f.scheduled_for DESC LIMIT 1), 0) NOT BETWEEN b.at AND {{now}}
     AND (b.gap_ms IS NULL OR (SELECT count(*) {_OTHERS}) = 0
         AND coalesce(t.ended_at, 0) NOT BETWEEN b.at - b.gap_ms + 1 AND {_LATEST_VALID})
+    AND (b.round_turn IS NULL OR b.round_turn > t.began_turn)
     AND (b.needs IS NULL OR NOT EXISTS (
         SELECT 1 FROM {{each}}(b.needs) n LEFT JOIN ngn_tasks u ON u.key = n.value
         WHERE coalesce(u.success_turn, 0) <= t.began_turn))"""
@@ -181,8 +188,11 @@ facts AS MATERIALIZED (
         (SELECT max(p.reason) FROM ngn_pauses p
             WHERE p.key IN (b.key, '{ALL_TASKS}') AND p.since IS NOT NULL
             AND (p.until IS NULL OR p.until > {{now}})
-            AND b.trigger NOT IN ('manual', 'once')) AS pause,
-        (SELECT count(*) {_AHEAD} AND b.max_ahead IS NOT NULL) AS ahead
+            AND NOT {_BY_HAND}) AS pause,
+        (SELECT count(*) {_AHEAD} AND b.max_ahead IS NOT NULL) AS ahead,
+        (SELECT count(*) {_AHEAD} AND b.max_ahead IS NOT NULL
+            AND (o.side_run = 0 AND o.trigger != 'backfill' OR b.side_run = 1 OR {_BY_HAND})
+        ) AS overlapping
     FROM b JOIN ngn_tasks t ON t.key = b.key LEFT JOIN clash ON clash.key = b.key AND clash.nth = 1
     WHERE b.at <= {{now}} + {MAX_CLOCK_AHEAD_MS})"""
 
@@ -190,7 +200,7 @@ _DECIDED = f"""
 decided AS MATERIALIZED (
     SELECT b.*,
         CASE WHEN pause IS NOT NULL THEN 'skipped'
-            WHEN ahead > max_ahead AND mine IS NULL THEN 'skipped'
+            WHEN overlapping > max_ahead AND mine IS NULL THEN 'skipped'
             WHEN ahead > 0 THEN 'pending'
             WHEN lock_why IS NULL THEN 'running'
             WHEN waits = 1 THEN 'pending' ELSE 'skipped' END AS status,
@@ -202,7 +212,7 @@ decided AS MATERIALIZED (
     FROM facts b WHERE mine = 1 OR free = 1)"""
 
 _CLAIMED = """last_for, trigger, status, skip_reason, detail, host, member, process, run_id, locks,
-    claimed_at, started_at, ended_at, hold_until"""
+    claimed_at, started_at, ended_at, hold_until, side_run, request"""
 _RECLAIMED = ", ".join(f"{name} = excluded.{name}" for name in _CLAIMED.replace(",", "").split())
 
 CLAIM = [
@@ -214,7 +224,8 @@ CLAIM = [
         {{now}},
         CASE status WHEN 'running' THEN {{now}} END,
         CASE status WHEN 'skipped' THEN {{now}} END,
-        {{now}} + CASE status WHEN 'running' THEN hold_ms ELSE :silent_after_ms END
+        {{now}} + CASE status WHEN 'running' THEN hold_ms ELSE :silent_after_ms END,
+        coalesce(side_run, 0), request
     FROM decided WHERE true
     ON CONFLICT (key, scheduled_for) DO UPDATE
     SET {_RECLAIMED},
@@ -225,9 +236,11 @@ CLAIM = [
 REPLACE = f"""{_CLAIM_KEYS} UPDATE ngn_fires AS o
 SET kill = 'replaced by run ' || b.run_id || ' on ' || :host
 FROM b WHERE b.replaces = 1 AND o.key = b.key AND o.{OPEN} AND o.scheduled_for < b.at
+    AND o.side_run = 0 AND o.trigger != 'backfill'
     AND o.kill IS NULL AND (SELECT f.status FROM ngn_fires f WHERE {_MY_ROW}) = 'pending'"""
 
-MARK_FOLLOWER_BEGAN = f"""{_CLAIM_KEYS} UPDATE ngn_tasks AS t SET began_turn = {TURN}
+MARK_FOLLOWER_BEGAN = f"""{_CLAIM_KEYS} UPDATE ngn_tasks AS t
+SET began_turn = coalesce(b.round_turn, {TURN})
 FROM b WHERE b.follows = 1 AND t.key = b.key
     AND (SELECT 1 FROM ngn_fires f WHERE {_MY_ROW}) = 1"""
 

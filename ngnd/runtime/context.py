@@ -129,6 +129,7 @@ class TaskContext:
         self.timing: Timings = Timings(supervisor)
         self.kv: KeyValueStore = KeyValueStore(supervisor)
         self.env: MutableMapping[str, str] = os.environ
+        self.params: Mapping[str, str] = context.get("params", {})
         self.meta: TaskMeta = TaskMeta(context)
         self.run: RunInfo = RunInfo(context)
         self._supervisor = supervisor

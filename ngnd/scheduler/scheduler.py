@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ngnd.core.backfill import Backfill
 from ngnd.core.definitions.reconcile import TaskChanges
 from ngnd.core.events import EventListener
 from ngnd.core.faults import Fault
@@ -23,6 +24,7 @@ from ngnd.core.timing import Instant
 from ngnd.engine.clock_driver import ClockDriver
 from ngnd.engine.engine import Engine
 from ngnd.engine.ports import ClaimCoordinator
+from ngnd.engine.side_runs import is_other_work
 from ngnd.engine.state import EngineContext, ScheduledTask
 from ngnd.executor import discovery
 from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
@@ -198,6 +200,22 @@ class Scheduler:
         """The latest run of each fire that is past its tick and not over."""
         return [attempt.run for attempt in self._engine.open_attempts]
 
+    @property
+    def history_path(self) -> str | None:
+        return self._config.storage.history_path if self._config.storage else None
+
+    def is_other_work(self, key: str, for_time: Instant | None, params: Mapping[str, str]) -> bool:
+        """Whether a run for this time and with these values would be a side run."""
+        return is_other_work(self._engine.tasks[key], for_time, params, clock.now())
+
+    def chain_status(self, fire_ids: Collection[int]) -> tuple[bool, list[str]]:
+        """Whether more is to come of these fires, and which followers still need other tasks."""
+        return self._engine.chain_status(fire_ids)
+
+    def backfill_of(self, key: str) -> Backfill | None:
+        """A task's latest backfill."""
+        return self._engine.tasks[key].task_state.backfill
+
     def health_errors(self) -> list[str]:
         """What is wrong with the scheduler itself, as opposed to its tasks."""
         errors: list[str] = []
@@ -222,6 +240,13 @@ class Scheduler:
     def trigger(self, key: str, request: RunRequest) -> Run:
         """Fire a task now."""
         return self._engine.trigger(key, request)
+
+    def start_backfill(self, key: str, backfill: Backfill) -> None:
+        self._engine.start_backfill(key, backfill)
+
+    async def cancel_backfill(self, key: str) -> None:
+        """Returns once its runs are over."""
+        await self.wait_for_runs(set(self._engine.cancel_backfill(key)))
 
     def run_draft(self, task: Task) -> Run:
         """Fire a task that no source holds."""

@@ -28,10 +28,10 @@ _RUN_COLUMNS = (
     *("id", "task", "scheduled_for", "trigger", "attempt", "retry_of", "retried", "fires"),
     *("status", "reason", "detail", "skip_reason", "exit_code", "signal", "result"),
     *("due_at", "started_at", "ended_at", "unit", "executor", "cpu_ms", "memory_peak"),
+    *("for_time", "params", "side_run", "upstream_runs"),
 )
-_UPDATED_COLUMNS = [
-    name for name in _RUN_COLUMNS if name not in ("id", "task", "trigger", "attempt")
-]
+_FIXED_COLUMNS = ("id", "task", "trigger", "attempt", "for_time", "side_run", "upstream_runs")
+_UPDATED_COLUMNS = [name for name in _RUN_COLUMNS if name not in _FIXED_COLUMNS]
 # An outcome is never replaced, except that paused fires keep adding to the row that they share.
 _SAVE_RUN = f"""
     INSERT INTO task_runs ({", ".join(_RUN_COLUMNS)}, host, version_id)
@@ -42,6 +42,7 @@ _SAVE_RUN = f"""
         version_id = excluded.version_id
     WHERE status IN ('pending', 'running') OR excluded.fires > fires
 """
+_SAVE_FOLLOWER = "INSERT OR IGNORE INTO run_followers SELECT value, ?1 FROM json_each(?2)"
 _SAVE_VERSION = """
     INSERT OR IGNORE INTO task_versions (task, digest, definition, code, created_at)
     VALUES (?, ?, ?, ?, ?)
@@ -166,6 +167,8 @@ class HistoryBatch:
         """Execute the changes, within the caller's transaction."""
         self._write_tasks(db)
         db.executemany(_SAVE_RUN, (_run_row(run, host) for run in self.runs.values()))
+        if followers := [run for run in self.runs.values() if run["upstream_runs"]]:
+            db.executemany(_SAVE_FOLLOWER, ((run["id"], run["upstream_runs"]) for run in followers))
         self._write_records(db)
         close_lost_steps(db, [run["id"] for run in self.runs.values() if run["reason"] == "lost"])
         self._write_keys(db)

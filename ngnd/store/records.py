@@ -9,12 +9,15 @@ The ledger leaves out keys whose value is None.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from ngnd.core.faults import decode_faults, encode_fault
 from ngnd.core.run import Pause, Reason, ResumePoint, Run, RunCause, RunRequest, Status, TaskState
 from ngnd.core.timing import Instant
+from ngnd.store import chain_records
+from ngnd.store.chain_records import Stored
 
 OPEN_STATUSES = ("pending", "running")
 
@@ -49,9 +52,14 @@ class StoredRun(TypedDict):
     holds: Sequence[str]
     key_seq: int
     request_lost: bool
+    for_time: Instant
+    params: str | None  # JSON
+    side_run: bool
+    upstream_runs: str | None  # JSON
 
 
 def encode_run(run: Run) -> StoredRun:
+    link = run.request.link
     return {
         "id": run.id,
         "task": run.task,
@@ -80,6 +88,10 @@ def encode_run(run: Run) -> StoredRun:
         "holds": run.held_locks,
         "key_seq": run.last_key_seq,
         "request_lost": run.request_lost,
+        "for_time": run.for_time,
+        "params": json.dumps(run.params, ensure_ascii=False) if run.params else None,
+        "side_run": run.request.is_side_run,
+        "upstream_runs": json.dumps(link.upstream_runs) if link and link.upstream_runs else None,
     }
 
 
@@ -107,7 +119,11 @@ class LedgerRun(StoredRun):
     """A run with the rest of its request, which the history must not be given."""
 
     requester_uid: NotRequired[int | None]
-    for_time: NotRequired[Instant | None]
+    given_params: NotRequired[Mapping[str, str] | None]
+    alone: NotRequired[bool | None]
+    backfill_of: NotRequired[str | None]
+    link: NotRequired[Stored | None]
+    blocked_by: NotRequired[Stored | None]
     env: NotRequired[Mapping[str, str] | None]
     from_step: NotRequired[StoredResumePoint | None]
     resume: NotRequired[StoredResumePoint | None]
@@ -118,7 +134,11 @@ def encode_ledger_run(run: Run) -> LedgerRun:
     return {
         **encode_run(run),
         "requester_uid": request.requester_uid,
-        "for_time": request.for_time,
+        "given_params": request.params,
+        "alone": request.alone or None,
+        "backfill_of": request.backfill_of,
+        "link": chain_records.encode_link(request.link),
+        "blocked_by": chain_records.encode_blocker(request.blocked_by),
         "env": None if run.over else request.env,  # a retry has a record of its own
         "from_step": _encode_resume_point(request.resume),
         "resume": _encode_resume_point(run.resume),
@@ -126,17 +146,25 @@ def encode_ledger_run(run: Run) -> LedgerRun:
 
 
 def decode_run(stored: LedgerRun) -> Run:
+    scheduled_for = stored["scheduled_for"]
+    for_time, params = stored.get("for_time"), stored.get("params")
     request = RunRequest(
         cause=stored["trigger"],
         requester_uid=stored.get("requester_uid"),
-        for_time=stored.get("for_time"),
+        for_time=None if for_time == scheduled_for else for_time,
+        params=stored.get("given_params"),
+        is_side_run=stored.get("side_run", False),
+        alone=bool(stored.get("alone")),
+        backfill_of=stored.get("backfill_of"),
+        link=chain_records.decode_link(stored.get("link")),
+        blocked_by=chain_records.decode_blocker(stored.get("blocked_by")),
         env=stored.get("env"),
         resume=_decode_resume_point(stored.get("from_step")),
     )
     return Run(
         id=stored["id"],
         task=stored["task"],
-        scheduled_for=stored["scheduled_for"],
+        scheduled_for=scheduled_for,
         request=request,
         attempt=stored["attempt"],
         retry_of=stored.get("retry_of"),
@@ -157,6 +185,7 @@ def decode_run(stored: LedgerRun) -> Run:
         memory_peak=stored.get("memory_peak"),
         retried=stored["retried"],
         version=stored.get("version"),
+        params=json.loads(params) if params else None,
         address=stored.get("address"),
         held_locks=tuple(stored["holds"]),
         resume=_decode_resume_point(stored.get("resume")),
@@ -175,7 +204,11 @@ class StoredTaskState(TypedDict):
     failures: int
     held_back: int
     last_success_at: Instant | None
-    satisfied: Sequence[str]
+    satisfied: NotRequired[Sequence[str]]  # release 0.1's form of `round`
+    latest_for_time: Instant | None
+    round: Stored | None
+    side_rounds: Sequence[Stored] | None
+    backfill: Stored | None
     paused_row: Sequence[int]  # empty, or the run's id, its first fire and its count of fires
     faults: NotRequired[Sequence[Mapping[str, Any]] | None]
 
@@ -189,7 +222,10 @@ def encode_task_state(state: TaskState) -> StoredTaskState:
         "failures": state.failures,
         "held_back": state.breaker_skips,
         "last_success_at": state.last_success_at,
-        "satisfied": state.succeeded_upstream,
+        "latest_for_time": state.latest_for_time or None,
+        "round": chain_records.encode_round(state.round),
+        "side_rounds": chain_records.encode_side_rounds(state.side_rounds),
+        "backfill": chain_records.encode_backfill(state.backfill),
         "paused_row": state.paused_row,
         "faults": [encode_fault(fault) for fault in state.faults] if state.faults else None,
     }
@@ -204,7 +240,10 @@ def decode_task_state(stored: StoredTaskState) -> TaskState:
         failures=stored["failures"],
         breaker_skips=stored["held_back"],
         last_success_at=stored.get("last_success_at"),
-        succeeded_upstream=tuple(stored["satisfied"]),
+        latest_for_time=stored.get("latest_for_time") or 0,
+        round=chain_records.decode_round(stored.get("round"), stored.get("satisfied", ())),
+        side_rounds=chain_records.decode_side_rounds(stored.get("side_rounds")),
+        backfill=chain_records.decode_backfill(stored.get("backfill")),
         paused_row=tuple(stored["paused_row"]),
         faults=decode_faults(stored.get("faults") or ()),
     )

@@ -160,6 +160,7 @@ def _delete_runs(db: sqlite3.Connection, tasks_by_run_id: dict[int, str]) -> Non
         "logs": "task_run_id",
         "timings": "task_run_id",
         "steps": "task_run_id",
+        "run_followers": "upstream_run_id",
         "task_runs": "id",
     }
     with db:

@@ -17,6 +17,25 @@ REQUESTS = [
         messages.TriggerRequest(task="a", wait=True, cause="once", env={"A": "b"}),
         {"op": "trigger", "task": "a", "wait": True, "trigger": "once", "env": {"A": "b"}},
     ),
+    (
+        messages.TriggerRequest(task="a", params={"A": "b"}, for_time="2030-01-31", alone=True),
+        {"op": "trigger with options", "task": "a", "wait": False, "trigger": "manual", "env": None}
+        | {"params": {"A": "b"}, "for": "2030-01-31", "alone": True},
+    ),
+    (
+        messages.RerunRequest(run_id=3, first_step="b", alone=True),
+        {"op": "rerun", "run": 3, "from": "b", "alone": True},
+    ),
+    (messages.ChainStatusRequest(fire_ids=[3]), {"op": "chain_status", "runs": [3]}),
+    (
+        messages.BackfillRequest(task="a", first="1", last="2", params={"A": "b"}, dry_run=True),
+        {"op": "backfill", "task": "a", "from": "1", "to": "2", "params": {"A": "b"}}
+        | {"alone": False, "dry_run": True},
+    ),
+    (
+        messages.BackfillStatusRequest(task="a", cancel=True),
+        {"op": "backfill_status", "task": "a", "cancel": True},
+    ),
     (messages.RunCodeRequest(code="pass"), {"op": "live", "code": "pass"}),
     (messages.KillRequest(task="a", run_id=3), {"op": "kill", "task": "a", "run": 3}),
     (

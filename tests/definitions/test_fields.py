@@ -9,6 +9,7 @@ import yaml
 from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import FIELDS, build_task
 from ngnd.core.definitions.json_schema import json_schema
+from ngnd.core.params import Param
 from ngnd.core.task import (
     ApiTarget,
     Breaker,
@@ -59,6 +60,13 @@ GOOD = [
     ("catch_up: last\nevery: {interval: 1m, from: end}", "catch_up", "last"),
     ("retry: {attempts: 1, delay: 1s, breaker: {after: 2}}", "retry", Retry(1, 1000, Breaker(2))),
     ("catch_up: last", "catch_up", "last"),
+    ("params: {DB: shop, N: 3}", "params", (Param("DB", "shop"), Param("N", "3"))),
+    (
+        "params: {DB: {default: a, choices: [a, b], pattern: '[a-z]', description: d}}",
+        "params",
+        (Param("DB", "a", ("a", "b"), "[a-z]", "d"),),
+    ),
+    ("params: {DB: {required: true}}\nschedule: '@manual'", "params", (Param("DB"),)),
     ("command: a | b", "target", FileTarget(("bash", "-e", "-o", "pipefail", "-c", "a | b"))),
     ("command: a\nshell: /bin/sh", "target", FileTarget(("/bin/sh", "-c", "a"))),
     ("command: [a, 010, no, ~, $X]", "target", FileTarget(("a", "010", "no", "~", "$X"))),
@@ -140,6 +148,16 @@ BAD = [
     ("timout: 5m", "timout", "did you mean timeout?"),
     ("Timeout: 5m", "Timeout", "did you mean timeout?"),
     ("cron: x", "cron", "did you mean schedule?"),
+    ("params: {DB: {required: true}}", "params.DB", "a scheduled fire has no value"),
+    ("params: {DB: {required: true, default: a}}", "params.DB.required", "keep one"),
+    ("params: {DB: {default: c, choices: [a, b]}}", "params.DB.default", "one of a, b"),
+    ("params: {DB: {default: a1, pattern: '[a-z]+'}}", "params.DB.default", "must match"),
+    ("params: {DB: {choices: [a, b]}}", "params.DB", "needs a `default`"),
+    ("params: {DB: {default: a, pattern: '(a'}}", "params.DB.pattern", "not a regular expression"),
+    ("params: {DB: {default: a, pattern: '(?=a)a'}}", "params.DB.pattern", "look ahead"),
+    ("params: {DB: {defualt: a}}", "params.DB.defualt", "did you mean default?"),
+    ("params: {NGN_DATE: a}", "params.NGN_DATE", "begins with NGN_"),
+    ("params: {DB: a}\nenv: {DB: b}", "params.DB", "is in env too"),
     ("memory: 1G", "memory", "goes under limits"),
     ("timeout: 30", "timeout", "30 has no unit; write 30s or 30m"),
     ("timeout: 0s", "timeout", "must be from"),

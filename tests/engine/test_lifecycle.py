@@ -54,6 +54,9 @@ class RandomCoordinator:
     def report_skipped(self, task, run):
         pass
 
+    def read_upstream(self, follower, keys, done):
+        self.sim.later(self.sim.random.choice([1, 20, 900]), lambda: done(()))
+
 
 class FleetFaultInjector(FaultInjector):
     """The same faults under a coordinator, which may give any fire to another host."""

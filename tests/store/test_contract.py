@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from ngnd.core.chains import Round, UpstreamOutcome
 from ngnd.core.run import Pause, Run, RunRequest, TaskState
 from ngnd.core.settings import Retention
 from ngnd.engine.ports import Store
@@ -260,7 +261,7 @@ def test_the_writes_of_one_step_reach_the_disk_together(harness):
 
 def test_task_states_and_pauses_are_replaced_and_removed(harness):
     state, pause = (
-        TaskState(failures=2, succeeded_upstream=("a", "b")),
+        TaskState(failures=2, round=Round({"a": UpstreamOutcome("a", 7, params={"DB": "x"})})),
         Pause(NOW, NOW + 5, "audit"),
     )
     for key in ("kept", "removed"):

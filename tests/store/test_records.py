@@ -9,12 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from ngnd.core.backfill import Backfill
+from ngnd.core.chains import Blocker, ChainLink, Round, SideChain, SideRound, UpstreamOutcome
 from ngnd.core.faults import Fault
 from ngnd.core.run import Pause, ResumePoint, Run, RunRequest, TaskState
 from ngnd.store import records
 from ngnd.store.ledger import Ledger
 
 RELEASE = Path(__file__).parents[1] / "fixtures/0.1.0"
+BLOCKER = Blocker("a", 1, "paused", asked_for=True)
+OUTCOME = UpstreamOutcome("a", 1, 2, 3, 4, BLOCKER, "b", True, {"DB": "c"}, "d")
 
 
 def edit(path, script):
@@ -38,14 +42,28 @@ def with_distinct_values(record_class, **given):
             with_distinct_values(
                 Run,
                 status="running",
-                request=with_distinct_values(RunRequest, resume=ResumePoint("a", (("B", "c"),))),
+                request=with_distinct_values(
+                    RunRequest,
+                    resume=ResumePoint("a", (("B", "c"),)),
+                    alone=True,
+                    for_time=7,
+                    link=ChainLink((1, 2), "a", True, SideChain("b", 3), 4),
+                    blocked_by=BLOCKER,
+                ),
+                params={"DB": "é"},
                 resume=ResumePoint("d", (("E", "f"),), "digest"),
             ),
             records.encode_ledger_run,
             records.decode_run,
         ),
         (
-            with_distinct_values(TaskState, faults=(Fault(*range(len(Fault._fields))),)),
+            with_distinct_values(
+                TaskState,
+                faults=(Fault(*range(len(Fault._fields))),),
+                round=Round({"a": OUTCOME}, {"b": OUTCOME._replace(task="b")}, ("c",), [OUTCOME]),
+                side_rounds={SideChain("a", 1): SideRound({"a": OUTCOME}, "b")},
+                backfill=with_distinct_values(Backfill),
+            ),
             records.encode_task_state,
             records.decode_task_state,
         ),

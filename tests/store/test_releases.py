@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from ngnd.core.chains import Round, UpstreamOutcome
 from ngnd.core.run import Pause, Run, RunRequest, TaskState
 from ngnd.store.ledger import Ledger
 from tests.support import wait_for
@@ -76,7 +77,9 @@ def test_a_waiting_retry_a_timed_pause_and_task_states_are_read_whole(tmp_path):
             cursor=1798907307000, timing="every 1s UTC", paused_row=(4, 1798907305000, 3)
         ),
         "report": TaskState(
-            cursor=1798907304306, timing="after extract, load UTC", succeeded_upstream=("extract",)
+            cursor=1798907304306,
+            timing="after extract, load UTC",
+            round=Round({"extract": UpstreamOutcome("extract")}),
         ),
     }
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from ngnd.core.fleet import ClaimRequest
-from ngnd.core.run import MISSED, Outcome, Run
+from ngnd.core.run import MISSED, Outcome, Run, RunRequest
 from ngnd.core.settings import Retention
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.triggers.interval import IntervalTrigger
@@ -118,7 +118,10 @@ class FleetHost:
 
     async def claim_all(self, pairs, trigger="schedule"):
         answer = asyncio.get_running_loop().create_future()
-        requests = [ClaimRequest(task, fire, self._id(task, fire), trigger) for task, fire in pairs]
+        requests = [
+            ClaimRequest(task, fire, self._id(task, fire), RunRequest(trigger))
+            for task, fire in pairs
+        ]
         if trigger == "after":
             requests = [
                 request._replace(shared_upstream=request.task.timing.keys) for request in requests

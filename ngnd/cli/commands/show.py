@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Iterator
 
+from ngnd.api.chains import whole_chain
 from ngnd.api.history import Row, field_values
 from ngnd.cli import output, times
 from ngnd.cli.commands.runs import print_runs
 from ngnd.cli.context import CommandContext
 from ngnd.cli.step_table import print_steps
-from ngnd.cli.table import print_facts, print_heading, print_table
+from ngnd.cli.table import Cell, print_facts, print_heading, print_table
 from ngnd.cli.terminal import (
     STATUS_STYLES,
     add_json_flag,
@@ -45,8 +47,10 @@ def run(args: argparse.Namespace) -> int:
     attempts, timings = history.attempts(found), history.timings(found["id"])
     tail = history.log_tail(found["id"], TAIL_LINES)
     steps = history.steps(found["id"])
+    chain = whole_chain(history, found)
     if args.json:
-        print_json(found | {"attempts": attempts, "steps": steps, "timings": timings, "logs": tail})
+        parts = {"attempts": attempts, "steps": steps, "chain": chain, "timings": timings}
+        print_json(found | parts | {"logs": tail})
         return 0
     status_text = styled_for_stdout(words.run_status(found), STATUS_STYLES.get(found["status"]))
     print(
@@ -58,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
     if len(attempts) > 1:
         print_heading("Attempts")
         print_runs(attempts, context.now, indent="  ")
+    if chain:
+        _print_chain(chain, context.now)
     if timings:
         _print_timings(timings)
     if tail:
@@ -71,6 +77,12 @@ def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
     yield "Why", words.run_explanation(run)
     cause = "" if run["trigger"] == "schedule" else f", trigger: {run['trigger']}"
     yield "Scheduled", times.absolute_and_relative(run["scheduled_for"], now) + cause
+    if run["for_time"] not in (None, run["scheduled_for"]):
+        yield "For", times.absolute_and_relative(run["for_time"], now)
+    params = json.loads(run["params"] or "{}")
+    yield "Parameters", "\n".join(f"{name}={value}" for name, value in params.items())
+    if run["side_run"]:
+        yield "Side run", "for another time or with other parameters, so it changes no state"
     if run["started_at"] is not None:
         delay = words.short_duration(run["started_at"] - (run["due_at"] or run["scheduled_for"]))
         yield "Started", f"{times.local(run['started_at'])}, {delay} after it was due"
@@ -119,6 +131,23 @@ def _task_facts(context: CommandContext, run: Row) -> Iterator[tuple[str, str]]:
             )
             ago = words.relative(success["ended_at"], context.now)
             yield "Last success", f"run {success['id']}, {ago}{other}"
+
+
+def _print_chain(chain: list[Row], now: int) -> None:
+    print_heading("Chain")
+    rows: list[list[Cell]] = [
+        [
+            str(run["id"]),
+            run["task"],
+            (words.run_status(run), STATUS_STYLES.get(run["status"])),
+            words.run_duration(run, now),
+            ", ".join(map(str, run["after"])),
+            words.run_explanation(run),
+        ]
+        for run in chain
+    ]
+    header = ["RUN", "TASK", "STATUS", "TOOK", "AFTER", "WHY"]
+    print_table(header, rows, right=(0, 3), squeeze=(5, 4, 1), indent="  ")
 
 
 def _print_timings(timings: list[Row]) -> None:

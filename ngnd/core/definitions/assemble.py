@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ngnd.core.definitions.located import FieldError
+from ngnd.core.definitions.param_kinds import check_params
 from ngnd.core.definitions.steps import check_step_variables, given_steps
 from ngnd.core.definitions.values import intern_value
 from ngnd.core.problem import InvalidError
@@ -75,6 +76,9 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
             task[name] = tuple(task[name].items())
     if task.get("sandbox"):
         task["allow_setuid"] = False
+    if "params" in task:
+        check_params(values, timing)
+        task["params"] = tuple(task["params"].values())
     if "limits" in task:
         task["limits"] = intern_value(Limits(**task["limits"]))
     if task.get("notify") is not None:

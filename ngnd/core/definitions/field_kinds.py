@@ -50,7 +50,7 @@ def _refuse_reserved(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _read_output_name(raw: object, handwritten: bool) -> str:
-    pattern, rule = _VARIABLE_NAME_RULE
+    pattern, rule = VARIABLE_NAME_RULE
     name = v.line(raw)
     if not re.fullmatch(pattern, name):
         raise InvalidError(f"is a variable's name, so it may have only {rule}")
@@ -114,11 +114,11 @@ TARGET = v.variants(
     }
 )
 
-_VARIABLE_NAME_RULE = (r"[A-Za-z_][A-Za-z0-9_]{0,255}", "letters, digits and _, and no digit first")
-ENV = v.mapping(*_VARIABLE_NAME_RULE, v.TEXT).then(_refuse_reserved)
-SECRETS = v.mapping(*_VARIABLE_NAME_RULE, v.LINE).then(_refuse_reserved)
+VARIABLE_NAME_RULE = (r"[A-Za-z_][A-Za-z0-9_]{0,255}", "letters, digits and _, and no digit first")
+ENV = v.mapping(*VARIABLE_NAME_RULE, v.TEXT).then(_refuse_reserved)
+SECRETS = v.mapping(*VARIABLE_NAME_RULE, v.LINE).then(_refuse_reserved)
 OUTPUT_NAME = ValueType(
-    _read_output_name, {"type": "string", "pattern": f"^{_VARIABLE_NAME_RULE[0]}$"}
+    _read_output_name, {"type": "string", "pattern": f"^{VARIABLE_NAME_RULE[0]}$"}
 )
 SUCCESS_CODES = v.one_or_many(v.integer(0, 255)).then(v.not_empty)
 UMASK = ValueType(_read_umask, {"type": ["string", "integer"]})

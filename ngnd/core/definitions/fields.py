@@ -12,6 +12,7 @@ from ngnd.core.definitions.assemble import EXCLUSIVE_GROUPS, assemble
 from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.definitions.keys import KEY, check_key
 from ngnd.core.definitions.located import FieldError, LocatedDict
+from ngnd.core.definitions.param_kinds import PARAMS
 from ngnd.core.definitions.redaction import (
     ShownField,
     hide,
@@ -64,6 +65,7 @@ FIELDS: Mapping[str, Field] = {
     "cwd": Field(v.LINE, "The working directory", "the project, or the user's home"),
     "env": Field(kinds.ENV, "Variables for the job", redact=hide_values),
     "env_file": Field(v.one_or_many(v.LINE), "Files of NAME=value lines, read at each run"),
+    "params": Field(PARAMS, "Values that a run may be given, which become variables"),
     "stdin": Field(v.LONG_TEXT, "Text for the job's standard input", redact=hide),
     "umask": Field(kinds.UMASK, "The mask for new files, in octal", "022"),
     "nice": Field(v.integer(-20, 19), "CPU priority, from -20 (first) to 19 (last)"),
@@ -110,6 +112,7 @@ _NAMES_ELSEWHERE = {
     "command": ("run", "cmd", "exec", "script"),
     "timezone": ("tz",),
     "env": ("environment",),
+    "params": ("parameters", "inputs"),
     "cwd": ("dir", "workdir", "working_directory"),
     "retry": ("retries",),
     "enabled: false": ("disabled",),

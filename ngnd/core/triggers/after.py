@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.keys import KEY
-from ngnd.core.triggers.base import Trigger, TriggerField, UpstreamReaction
-
-if TYPE_CHECKING:
-    from ngnd.core.run import Run, TaskState
+from ngnd.core.triggers.base import Trigger, TriggerField
 
 _LABEL_PREFIX = "after "
 
 
 class AfterTrigger(Trigger):
-    """Fires once every upstream task has succeeded since this task last fired."""
+    """Fires once every upstream task has succeeded in one round: see core/rounds.py."""
 
     __slots__ = ("keys",)
+    can_be_given_params = True
     field = TriggerField(
         "after",
         v.one_or_many(KEY).then(v.not_empty),
@@ -50,28 +48,6 @@ class AfterTrigger(Trigger):
     @property
     def needs_fleet_state(self) -> bool:
         return len(self.keys) > 1
-
-    def on_upstream_end(self, state: TaskState, run: Run) -> UpstreamReaction | None:
-        # A skipped retry leaves the failure of the attempt before it as the fire's outcome.
-        failed = run.status == "failure" or (run.status == "skipped" and run.attempt > 1)
-        if not failed and run.status != "success":
-            return None
-        others = tuple(key for key in state.succeeded_upstream if key != run.task)
-        if failed:
-            state.succeeded_upstream = others
-            return UpstreamReaction(skip_reason=f'"{run.task}" failed')
-        state.succeeded_upstream = (*others, run.task)
-        return UpstreamReaction()
-
-    def take_upstream_fire(self, state: TaskState, shared: Collection[str]) -> bool:
-        if any(key not in state.succeeded_upstream for key in self.keys if key not in shared):
-            return False
-        # Shared tasks may have succeeded on other hosts. One success here is reason enough to
-        # ask the coordinator, which knows about the rest.
-        if shared and not any(key in state.succeeded_upstream for key in shared):
-            return False
-        state.succeeded_upstream = ()
-        return True
 
     def _identity(self) -> object:
         return self.keys

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
@@ -21,12 +21,6 @@ class TriggerField(NamedTuple):
     aliases: tuple[str, ...] = ()
 
 
-class UpstreamReaction(NamedTuple):
-    """A trigger's answer when the end of an upstream's fire has changed its task's state."""
-
-    skip_reason: str | None = None  # if set, the task gets a skipped row with this reason
-
-
 class Trigger(ABC):
     """When a task fires. The defaults here describe a trigger that never fires by itself.
 
@@ -41,6 +35,8 @@ class Trigger(ABC):
     implied_fields: ClassVar[Mapping[str, object]] = {}
     # What it cannot work without remembering across restarts, in words for an error message.
     must_remember: ClassVar[str | None] = None
+    # Whether each of its fires can be given values, so that a parameter may be `required`.
+    can_be_given_params: ClassVar[bool] = False
 
     # Definitions
 
@@ -94,7 +90,7 @@ class Trigger(ABC):
 
     @property
     def upstream(self) -> tuple[str, ...]:
-        """The keys of the tasks whose fires `on_upstream_end` is told about."""
+        """The keys of the tasks that it follows, in the rounds of core/rounds.py."""
         return ()
 
     @property
@@ -114,17 +110,6 @@ class Trigger(ABC):
 
     def on_run_end(self, state: TaskState, run: Run) -> bool:
         """A fire of the task is over, `run` being its last attempt. True plans the task again."""
-        return False
-
-    def on_upstream_end(self, state: TaskState, run: Run) -> UpstreamReaction | None:
-        """A fire of a task in `upstream` is over. Returns None if that changes nothing."""
-        return None
-
-    def take_upstream_fire(self, state: TaskState, shared: Collection[str]) -> bool:
-        """Whether the upstream's outcomes call for a fire now. If so, they are used up.
-
-        `shared` has the upstream keys that may also have run on other hosts of a fleet.
-        """
         return False
 
     # Comparison

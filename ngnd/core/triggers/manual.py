@@ -15,6 +15,7 @@ class ManualTrigger(Trigger):
     """Never fires: the task runs only when somebody asks for it."""
 
     __slots__ = ()
+    can_be_given_params = True
     field = SCHEDULE_FIELD
 
     @classmethod

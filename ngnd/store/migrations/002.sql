@@ -26,3 +26,34 @@ ALTER TABLE logs ADD COLUMN step TEXT;
 
 -- What the ledger holds for the task, as JSON. A lost ledger is rebuilt from it.
 ALTER TABLE tasks ADD COLUMN _state TEXT;
+
+-- The time that a run is for, its parameters, and its place in a chain.
+ALTER TABLE task_runs ADD COLUMN for_time INTEGER;  -- NULL in older rows, where it is scheduled_for
+ALTER TABLE task_runs ADD COLUMN params TEXT;  -- a JSON object
+ALTER TABLE task_runs ADD COLUMN side_run INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE task_runs ADD COLUMN upstream_runs TEXT;  -- a JSON list of ids
+
+-- `upstream_runs` the other way round, to find the runs that came after one.
+CREATE TABLE run_followers (
+    upstream_run_id INTEGER NOT NULL,
+    task_run_id     INTEGER NOT NULL,
+    PRIMARY KEY (upstream_run_id, task_run_id)
+) WITHOUT ROWID;
+
+-- A side run is not a task's latest, and does not count toward its totals.
+DROP TRIGGER _run_added;
+CREATE TRIGGER _run_added AFTER INSERT ON task_runs
+WHEN new.status NOT IN ('pending', 'running') AND NOT new.side_run BEGIN
+    INSERT INTO _tally VALUES (new.id, new.task, new.status, new.started_at, new.ended_at, new.fires);
+END;
+
+DROP TRIGGER _run_ended;
+CREATE TRIGGER _run_ended AFTER UPDATE OF status, fires ON task_runs
+WHEN new.status NOT IN ('pending', 'running') AND NOT new.side_run
+    AND (old.status != new.status OR old.fires != new.fires)
+BEGIN
+    INSERT INTO _tally VALUES (
+        new.id, new.task, new.status, new.started_at, new.ended_at,
+        new.fires - (old.status = 'skipped') * old.fires
+    );
+END;
