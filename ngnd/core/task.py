@@ -115,7 +115,7 @@ class Retry:
 
 @dataclass(frozen=True, slots=True)
 class Notify:
-    """Which channels get a task's alerts, and for which events."""
+    """Which channels get a task's alerts, and for which events. `notify: none` has no channels."""
 
     to: tuple[str, ...]
     failures: int = 1
@@ -123,6 +123,8 @@ class Notify:
     overrun: bool = False
     stale: Millis | None = None
     output: bool = False
+    repeat: Millis | None = DAY_MS  # between the reminders of a fault
+    slow: Millis | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,7 +100,7 @@ class Daemon:
                 is_scheduled=_scheduled_tasks(mode, settings),
             )
         )
-        self._notifier = Notifier(settings, scheduler.host_name)
+        self._notifier = Notifier(settings, scheduler.host_name, scheduler.task)
         scheduler.add_health_check(self._notifier.health_errors)
         self._status_line = StatusLine(scheduler, HealthErrorFile(settings, scheduler).refresh)
         self._metrics = MetricsEndpoint(scheduler.health_errors, self._status_line.send_soon)
@@ -124,6 +124,9 @@ class Daemon:
             await self._load_tasks()
             _keep_as_last_good(self.settings)
             await scheduler.recover()
+            for run in scheduler.open_runs():
+                if run.status == "running":
+                    self._notifier.adopted(run)
             await scheduler.flush()
             self._control.bind()
             cleanup.callback(self._control.close)

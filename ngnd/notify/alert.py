@@ -6,14 +6,16 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ngnd.core.text import UNSAFE_CHARS
 
 AlertEvent = Literal[
     "failure",
+    "behind",
     "recovery",
+    "slow",
     "overrun",
     "stale",
     "output",
@@ -23,7 +25,9 @@ AlertEvent = Literal[
     "test",
 ]
 
-_MAX_DETAILS_CHARS = 4000
+_MAX_DETAILS_CHARS = 8000
+_MAX_LISTED_ITEMS = 15
+_MAX_ITEM_CHARS = 250
 _LABEL_BYTES = 40  # room for "Why:", "Output:" and their line breaks
 _CUT_MARK = "[...]"
 _COLOUR_CODES = "\x1b\\[[0-9;]*[A-Za-z]"
@@ -97,6 +101,9 @@ class Alert(NamedTuple):
         )
 
 
+SendAlert = Callable[[Sequence[str], Alert], None]  # takes the names of the channels
+
+
 class AlertFactory(NamedTuple):
     """Makes the alerts of one scheduler, filling in their id, host, time and command."""
 
@@ -126,17 +133,23 @@ class AlertFactory(NamedTuple):
             output=_plain_text(output).strip("\n"),
         )
 
+    def command_line(self, command: str, *arguments: str) -> str:
+        """An ngn command about this scheduler, for the reader to type."""
+        root = ["--root", self.root] if self.root else []
+        dashes = ["--"] if any(argument.startswith("-") for argument in arguments) else []
+        return shlex.join(["ngn", *root, command, *dashes, *arguments])
+
     def _command(self, task: str | None, run_id: int | None) -> str:
-        argv = ["ngn", "--root", self.root] if self.root else ["ngn"]
         if run_id is not None:
-            argv += ["show", str(run_id)]
-        elif task is None:
-            argv += ["status"]
-        elif task.startswith("-"):
-            argv += ["runs", "--", task]
-        else:
-            argv += ["runs", task]
-        return shlex.join(argv)
+            return self.command_line("show", str(run_id))
+        return self.command_line("status") if task is None else self.command_line("runs", task)
+
+
+def listing(items: Sequence[str]) -> list[str]:
+    """As many of the items as an alert has room for, and then a count of the rest."""
+    shown = [item[:_MAX_ITEM_CHARS] for item in items[:_MAX_LISTED_ITEMS]]
+    left_out = len(items) - len(shown)
+    return [*shown, f"and {left_out} more"] if left_out else shown
 
 
 def _last_bytes(text: str, size: int) -> str:

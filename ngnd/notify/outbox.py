@@ -84,6 +84,9 @@ class AlertOutbox:
     def get_note(self, key: str) -> Any:
         return self._notes.get(key)
 
+    def note_keys(self) -> list[str]:
+        return list(self._notes)
+
     def set_note(self, key: str, value: Any) -> None:
         """Store a JSON value, or with None delete the note."""
         if self._notes.get(key) == value:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ngnd.core.channels import MAILTO, SENDMAIL
 from ngnd.core.settings import Settings
 from ngnd.core.task import Notify
+from ngnd.core.timing import Millis
 
 MAIL_TO_ROOT = Notify((f"{MAILTO}root",))  # for a task that has no `notify` at all
 
@@ -25,3 +26,11 @@ def default_channels(settings: Settings) -> Sequence[str]:
         return tuple(channels)
     is_turned_off = default is not None and default.value is None
     return MAIL_TO_ROOT.to if not is_turned_off and can_mail_root(settings) else ()
+
+
+def default_repeat(settings: Settings) -> Millis | None:
+    """The time between reminders of a fault that belongs to no task with `notify`."""
+    default = settings.defaults.get("notify")
+    given = default.value if default and default.value else {}
+    repeat: Millis | None = given.get("repeat", MAIL_TO_ROOT.repeat)
+    return repeat

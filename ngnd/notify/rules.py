@@ -1,246 +1,250 @@
-"""The rules that decide when to alert."""
+"""The rules that decide when to alert about a task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
 from functools import partial
 
 from ngnd.core import words
-from ngnd.core.problem import SOURCE_KEY, Problem
+from ngnd.core.faults import BEHIND, FAILING, STALE, Fault
 from ngnd.core.run import Run
 from ngnd.core.task import Notify, Task
 from ngnd.core.timers import Timer, TimerQueue
-from ngnd.notify.alert import Alert, AlertEvent, AlertFactory
-from ngnd.notify.notes import AlertNotes, Component, ProblemId, TaskAlertState
+from ngnd.notify.alert import AlertFactory, SendAlert
+from ngnd.notify.chains import ChainIndex
+from ngnd.notify.incidents import Incidents
+from ngnd.notify.notes import AlertNotes, Incident, TaskAlertState
 from ngnd.notify.outbox import AlertOutbox
 from ngnd.system import clock
 
-SendAlert = Callable[[Sequence[str], Alert], None]  # takes the names of the channels
-
 _TAIL_LINES = 20
 _MAX_TAIL_CHARS = 8000
-_MAX_LISTED_PROBLEMS = 15
-_MAX_PROBLEM_CHARS = 250
-_FIRST_POLL_WAIT_MS = 120_000  # after a start, a remote source may take this long to answer
+_MAX_OUTCOME_CHARS = 2000  # so that the alert has room for the task's followers
 _MAX_CLOCK_AHEAD_MS = 300_000  # a time further in the future was stored under a wrong clock
-
-# For each component: the summary when its outage begins, and when it ends.
-_OUTAGE_SUMMARIES = {
-    "history": ("the history cannot be written", "the history is being written again"),
-    "coordinator": (
-        "the coordinator cannot be reached, so shared fires are skipped",
-        "the coordinator answers again",
-    ),
-}
+_FLEET_SHARING_MS = 10_000  # in which a host that is back learns what the others have run
 
 
 class TaskRules:
-    """Alerts on a task's failures, recoveries, overruns, output and lack of success."""
+    """Alerts on a task's faults, recoveries, overruns, slow runs and output."""
 
-    def __init__(self, outbox: AlertOutbox, alerts: AlertFactory, send: SendAlert) -> None:
+    def __init__(
+        self,
+        outbox: AlertOutbox,
+        alerts: AlertFactory,
+        send: SendAlert,
+        chains: ChainIndex,
+        told_of_outage: Callable[[], Collection[str]],
+    ) -> None:
         self.tasks: dict[str, Task] = {}  # those that have `notify`
-        self._now = outbox.now
+        self._outbox = outbox
         self._notes = AlertNotes(outbox)
         self._alerts = alerts
         self._send = send
+        self._incidents = Incidents(outbox, alerts, send, self.tasks, chains, told_of_outage)
         self._timers = TimerQueue()
-        self._stale_timers: dict[str, Timer] = {}
+        self._slow_timers: dict[int, Timer] = {}  # by run id
+
+    def check(self) -> int | None:
+        """Send the alerts whose time has come. Returns when to check again."""
+        self._timers.run(self._outbox.now())
+        timer = self._timers.first()
+        wake_times = (timer.at if timer else None, self._incidents.check())
+        return min((at for at in wake_times if at is not None), default=None)
+
+    # Definitions
 
     def task_defined(self, task: Task) -> None:
-        if task.notify is None:
-            self.task_removed(task.key)
+        key = task.key
+        if not (task.notify and task.notify.to):
+            self.task_removed(key)
             return
-        self.tasks[task.key] = task
-        state = self._notes.task_state(task.key)
+        self.tasks[key] = task
+        state, incident = self._notes.task_state(key), self._incidents.get(key)
         if not state.successes_known_until:
-            state = state._replace(successes_known_until=clock.now())
-        if not (task.notify.stale and task.enabled):
-            state = state._replace(stale_from=None)
-        elif state.stale_from is None:
-            state = state._replace(stale_from=self._now())
-        self._save(task.key, state)
+            self._notes.set_task_state(key, state._replace(successes_known_until=clock.now()))
+        if incident is None and (state.failure_reported == "here" or state.stale_reported):
+            incident = Incident(  # release 0.1.0 noted only that it had sent an alert
+                event="failure" if state.failure_reported == "here" else "stale",
+                summary=f"{key} has not succeeded since its last alert",
+                reported_at=self._outbox.now(),
+                sent_to=task.notify.to,
+            )
+        self._incidents.save(key, incident)
 
     def task_removed(self, key: str) -> None:
         self.tasks.pop(key, None)
-        self._save(key, TaskAlertState())
+        self._notes.set_task_state(key, TaskAlertState())
+        self._incidents.save(key, None)
 
-    def run_ended(self, task: Task, run: Run, output: str, failures: int) -> None:
-        """`failures` is the number of the task's fires that have failed in a row."""
-        if (notify := task.notify) is None:
+    # Runs
+
+    def run_started(self, task: Task, run: Run) -> None:
+        """Also for a run that has been adopted."""
+        self.cancel_slow_alert(run)
+        if task.notify and task.notify.slow and run.started_at:
+            due_at = self._outbox.now() + run.started_at + task.notify.slow - clock.now()
+            report = partial(self._report_slow, task.notify, run)
+            self._slow_timers[run.id] = self._timers.add(due_at, report)
+
+    def cancel_slow_alert(self, run: Run) -> None:
+        if timer := self._slow_timers.pop(run.id, None):
+            timer.cancel()
+
+    def _report_slow(self, notify: Notify, run: Run) -> None:
+        del self._slow_timers[run.id]
+        if self._outbox.mark_seen(f"slow {run.id} {run.scheduled_for}"):
+            summary = f"{run.task} is slow"
+            details = f"it is still running after {words.short_duration(notify.slow or 0)}"
+            alert = self._alerts.create("slow", summary, details, task=run.task, run_id=run.id)
+            self._send(notify.to, alert)
+
+    def run_ended(self, task: Task, run: Run, output: str, failures: int, dropped: int) -> None:
+        """Since its last success, `failures` fires have failed and `dropped` left it behind."""
+        if not (notify := task.notify):
             return
-        state = self._notes.task_state(task.key)
-        event: AlertEvent | None = "output" if notify.output and output.strip() else None
-        summary = f"output of {task.key}"
-        if run.status == "success":
-            if notify.recovery and state.needs_recovery_alert:
-                event, summary = "recovery", f"{task.key} has recovered"
-            state = self._after_success(state, run.ended_at or clock.now())
-        elif run.status == "failure" and not run.retried:
-            summary = f"{task.key} failed ({short_outcome(run)})"
-            if failures >= notify.failures and not state.failure_reported:
-                event = "failure"
+        key, is_quiet = task.key, run.request.is_quiet
+        shown = output if notify.output else _tail(output)
+        state = self._notes.task_state(key)._replace(failures=failures)
+        untold = list(notify.to) if notify.output and output.strip() and not is_quiet else []
+        if run.status == "success" and not dropped:
+            state = _after_success(state, run.ended_at or clock.now())
+            owed = self._incidents.close(key, notify)
+            if owed and not is_quiet:
+                summary, details = f"{key} has recovered", _full_outcome(run)
+                alert = self._alerts.create(
+                    "recovery", summary, details, task=key, run_id=run.id, output=shown
+                )
+                self._send(owed, alert)
+                untold = [name for name in untold if name not in owed]
+        elif run.status == "failure" and not run.retried and not is_quiet:
+            summary = f"{key} failed ({short_outcome(run)})"
+            if failures > 1:
+                summary += f", {failures} fires in a row"
+            incident = Incident("failure", summary, _full_outcome(run), run.id)
+            if state.failure_reported:
+                self._update(key, incident)
+            elif failures + dropped >= notify.failures:
                 state = state._replace(failure_reported="here")
-                if failures > 1:
-                    summary += f", {failures} fires in a row"
+                self._incidents.report_now(key, notify, incident, shown)
+                untold = []
         fire_ended = run.status != "skipped" and not run.retried
         if fire_ended and (run.retry_of or run.id) > state.last_overrun_id:
             state = state._replace(last_overrun_id=0)
-        self._save(task.key, state)
-        if event:
-            shown = output if notify.output else _tail(output)
+        self._notes.set_task_state(key, state)
+        if untold:
+            summary, details = f"output of {key}", _full_outcome(run)
             alert = self._alerts.create(
-                event, summary, _full_outcome(run), task=task.key, run_id=run.id, output=shown
+                "output", summary, details, task=key, run_id=run.id, output=shown
             )
-            self._send(notify.to, alert)
+            self._send(untold, alert)
 
     def run_overran(self, task: Task, run: Run) -> None:
         if not (task.notify and task.notify.overrun):
             return
         state = self._notes.task_state(task.key)
-        self._save(task.key, state._replace(last_overrun_id=max(state.last_overrun_id, run.id)))
+        last_overrun_id = max(state.last_overrun_id, run.id)
+        self._notes.set_task_state(task.key, state._replace(last_overrun_id=last_overrun_id))
         if not state.last_overrun_id:
             summary = f"{task.key} has overrun"
             details = "it was still running when its next fire came"
             alert = self._alerts.create("overrun", summary, details, task=task.key, run_id=run.id)
             self._send(task.notify.to, alert)
 
+    # Faults that the engine has decided on. It announces each again after a restart.
+
+    def fell_behind(self, key: str, fault: Fault) -> None:
+        notify, state = self._notify(key), self._notes.task_state(key)
+        if not notify or state.failures + fault.fires < notify.failures:
+            return
+        incident = Incident(
+            event="behind",
+            summary=f"{key} is behind ({words.count(fault.fires, 'fire')} dropped)",
+            details=fault.detail,
+            run_id=fault.run_id,
+            upstream=fault.upstream,
+            outage=fault.outage,
+        )
+        earlier = self._incidents.live(key)
+        if earlier and earlier.event != "stale" and (fault.upstream or not earlier.upstream):
+            self._update(key, incident)
+        elif state.failure_reported != "elsewhere":
+            self._incidents.open(key, incident)
+
+    def went_stale(self, key: str, fault: Fault) -> None:
+        notify, state = self._notify(key), self._notes.task_state(key)
+        if not notify or state.stale_reported:
+            return
+        self._notes.set_task_state(key, state._replace(stale_reported=True))
+        summary = f"{key} has not succeeded for {words.short_duration(clock.now() - fault.since)}"
+        details = f"it should succeed at least once in {words.short_duration(notify.stale or 0)}"
+        earlier = self._incidents.live(key)
+        if earlier is None:
+            self._incidents.open(key, Incident("stale", summary, details))
+        elif earlier.reported_at is not None:  # otherwise its cause is about to be reported
+            self._send(notify.to, self._alerts.create("stale", summary, details, task=key))
+
+    def no_longer_stale(self, key: str) -> None:
+        """It has succeeded, or its limit has been raised or removed."""
+        self._notes.set_task_state(key, self._notes.task_state(key)._replace(stale_reported=False))
+        if (incident := self._incidents.get(key)) and incident.event == "stale":
+            self._incidents.silence(key)
+
+    def acknowledged(self, key: str, kinds: Sequence[str]) -> None:
+        """The reminders end, and the next fault is reported as a new one."""
+        if {FAILING, BEHIND, STALE}.intersection(kinds):
+            state = self._notes.task_state(key)._replace(failure_reported="", stale_reported=False)
+            self._notes.set_task_state(key, state)
+            self._incidents.silence(key)
+
+    def outage_ended(self) -> None:
+        self._incidents.outage_ended(_FLEET_SHARING_MS)
+
+    def _update(self, key: str, latest: Incident) -> None:
+        """Have the next reminder tell of the latest fire."""
+        if (earlier := self._incidents.live(key)) and earlier.event == latest.event:
+            latest = latest._replace(
+                reported_at=earlier.reported_at, sent_to=earlier.sent_to, shared=earlier.shared
+            )
+            self._incidents.save(key, latest)
+
+    # Other hosts of a fleet
+
     def remote_run_ended(self, key: str, failures: int, last_success_at: int | None) -> None:
         """Another host has ended a fire. If it failed, that host has sent the alert."""
         if not (notify := self._notify(key)):
             return
-        state, now = self._notes.task_state(key), clock.now()
+        state = self._notes.task_state(key)._replace(failures=failures)
         known_until = state.successes_known_until
-        clock_was_wrong = known_until > now + _MAX_CLOCK_AHEAD_MS
+        clock_was_wrong = known_until > clock.now() + _MAX_CLOCK_AHEAD_MS
         if last_success_at is not None and (last_success_at > known_until or clock_was_wrong):
-            if notify.recovery and state.needs_recovery_alert and failures < notify.failures:
+            owed = self._incidents.close(key, notify)
+            if owed and failures < notify.failures:
                 details = "it succeeded on another host"
                 alert = self._alerts.create("recovery", f"{key} has recovered", details, task=key)
-                self._send(notify.to, alert)
-            state = self._after_success(state, last_success_at, max(0, now - last_success_at))
+                self._send(owed, alert)
+            state = _after_success(state, last_success_at)
         if failures >= notify.failures and not state.failure_reported:
             state = state._replace(failure_reported="elsewhere")
-        self._save(key, state)
+        self._notes.set_task_state(key, state)
 
     def remote_run_lost(self, key: str, details: str, failures: int) -> None:
         """A run was lost with its host, and this host was chosen to report it."""
         state, notify = self._notes.task_state(key), self._notify(key)
         # A report from `elsewhere` does not count: it may have been left to the host that is gone.
         if notify and failures >= notify.failures and state.failure_reported != "here":
-            self._save(key, state._replace(failure_reported="here"))
-            alert = self._alerts.create("failure", f"{key} failed (lost)", details, task=key)
-            self._send(notify.to, alert)
-
-    def check(self) -> int | None:
-        """Alert on the tasks that have gone stale. Returns when to check again."""
-        self._timers.run(self._now())
-        timer = self._timers.first()
-        return timer.at if timer else None
-
-    def _report_stale(self, key: str, notify: Notify) -> None:
-        del self._stale_timers[key]
-        state = self._notes.task_state(key)
-        stale_for = words.short_duration(self._now() - (state.stale_from or 0))
-        summary = f"{key} has not succeeded for {stale_for}"
-        details = f"it should succeed at least once in {words.short_duration(notify.stale or 0)}"
-        self._send(notify.to, self._alerts.create("stale", summary, details, task=key))
-        self._save(key, state._replace(stale_reported=True))
-
-    def _after_success(self, state: TaskAlertState, at: int, ago_ms: int = 0) -> TaskAlertState:
-        stale_from = state.stale_from
-        if stale_from is not None:
-            stale_from = max(stale_from, self._now() - ago_ms)
-        return TaskAlertState(
-            stale_from=stale_from, last_overrun_id=state.last_overrun_id, successes_known_until=at
-        )
+            self._notes.set_task_state(key, state._replace(failure_reported="here"))
+            incident = Incident("failure", f"{key} failed (lost)", details)
+            self._incidents.report_now(key, notify, incident)
 
     def _notify(self, key: str) -> Notify | None:
         return self.tasks[key].notify if key in self.tasks else None
 
-    def _save(self, key: str, state: TaskAlertState) -> None:
-        """Store a task's state, and set the timer for when it would go stale."""
-        self._notes.set_task_state(key, state)
-        if timer := self._stale_timers.pop(key, None):
-            timer.cancel()
-        notify = self._notify(key)
-        if notify and notify.stale and state.stale_from is not None and not state.stale_reported:
-            report = partial(self._report_stale, key, notify)
-            self._stale_timers[key] = self._timers.add(state.stale_from + notify.stale, report)
 
-
-class SchedulerRules:
-    """Alerts on rejected definitions, failing sources, and history or coordinator outages."""
-
-    def __init__(
-        self, outbox: AlertOutbox, alerts: AlertFactory, send: SendAlert, settings_file: str
-    ) -> None:
-        self._settings_file = settings_file
-        self._now = outbox.now
-        self._notes = AlertNotes(outbox)
-        self._alerts = alerts
-        self._send = send
-        self._sources_polled_by = outbox.now() + _FIRST_POLL_WAIT_MS
-        # Reported as failing and no longer listed: they work, or have yet to be polled.
-        self._unconfirmed_sources: set[ProblemId] = set()
-
-    def problems_changed(
-        self, problems: Sequence[Problem], channels_for: Callable[[Problem], Sequence[str]]
-    ) -> None:
-        """A problem is identified by its file and key, so a second bad edit sends no alert."""
-        reported = self._notes.reported_problems()
-        current: set[ProblemId] = set()
-        new_by_channel: dict[str, list[Problem]] = {}
-        for problem in problems:
-            problem_id = problem.file, problem.key or ""
-            if problem_id in reported:
-                current.add(problem_id)
-                continue
-            for name in channels_for(problem):
-                new_by_channel.setdefault(name, []).append(problem)
-                current.add(problem_id)
-        gone = reported - current
-        self._unconfirmed_sources = {(file, key) for file, key in gone if key == SOURCE_KEY}
-        self._notes.set_reported_problems(current | self._unconfirmed_sources)
-        for name, new_problems in new_by_channel.items():
-            self._send([name], self._rejection_alert(new_problems))
-
-    def check(self) -> int | None:
-        """Forget the sources that have turned out to work. Returns when to check again."""
-        if not self._unconfirmed_sources:
-            return None
-        if self._now() < self._sources_polled_by:
-            return self._sources_polled_by
-        still_failing = self._notes.reported_problems() - self._unconfirmed_sources
-        self._notes.set_reported_problems(still_failing)
-        self._unconfirmed_sources = set()
-        return None
-
-    def health_changed(self, component: Component, error: str | None, to: Sequence[str]) -> None:
-        if not to or bool(error) == self._notes.outage_reported(component):
-            return
-        self._notes.set_outage_reported(component, bool(error))
-        outage, recovery = _OUTAGE_SUMMARIES[component]
-        if error:
-            self._send(to, self._alerts.create(component, outage, error))
-        else:
-            self._send(to, self._alerts.create("recovery", recovery))
-
-    def _rejection_alert(self, problems: Sequence[Problem]) -> Alert:
-        keys = {problem.key for problem in problems}
-        definitions = len({(problem.file, problem.key) for problem in problems})
-        if keys == {SOURCE_KEY}:
-            summary = "a source is failing"
-        elif {problem.file for problem in problems} == {self._settings_file}:
-            summary = "the settings were rejected"
-        elif definitions > 1:
-            summary = f"{definitions} definitions were rejected"
-        else:
-            summary = f"the definition of {problems[0].key or problems[0].file} was rejected"
-        lines = [str(problem)[:_MAX_PROBLEM_CHARS] for problem in problems[:_MAX_LISTED_PROBLEMS]]
-        if len(problems) > _MAX_LISTED_PROBLEMS:
-            lines.append(f"and {len(problems) - _MAX_LISTED_PROBLEMS} more")
-        alert = self._alerts.create("rejected", summary, "\n".join(lines))
-        return alert._replace(task=keys.pop() if len(keys) == 1 else None)
+def _after_success(state: TaskAlertState, at: int) -> TaskAlertState:
+    return TaskAlertState(
+        last_overrun_id=state.last_overrun_id, successes_known_until=at, failures=state.failures
+    )
 
 
 def short_outcome(run: Run) -> str:
@@ -249,7 +253,7 @@ def short_outcome(run: Run) -> str:
 
 
 def _full_outcome(run: Run) -> str:
-    outcome = words.run_explanation(asdict(run)) or f"it ended in {run.status}"
+    outcome = words.run_explanation(asdict(run))[:_MAX_OUTCOME_CHARS] or f"it ended in {run.status}"
     remarks = []
     if run.attempt > 1:
         remarks.append(f"attempt {run.attempt}")

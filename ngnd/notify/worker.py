@@ -11,11 +11,13 @@ from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import urlsplit
 
+from ngnd.core.faults import BEHIND, REJECTED, STALE, Fault
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.run import Run
 from ngnd.core.settings import Settings
-from ngnd.core.task import Task
+from ngnd.core.task import Notify, Task
 from ngnd.notify.alert import Alert, AlertFactory
+from ngnd.notify.chains import ChainIndex
 from ngnd.notify.channels import find_channel
 from ngnd.notify.channels.base import DeliveryContext
 from ngnd.notify.dispatcher import PING_PREFIX, RECIPIENT_SEPARATOR, Dispatcher, Route
@@ -23,7 +25,9 @@ from ngnd.notify.errors import DeliveryError
 from ngnd.notify.notes import Component
 from ngnd.notify.outbox import PING_KIND, AlertOutbox
 from ngnd.notify.ping import Ping, PingSignal
-from ngnd.notify.rules import SchedulerRules, TaskRules, short_outcome
+from ngnd.notify.recipients import MAIL_TO_ROOT, default_channels, default_repeat
+from ngnd.notify.rules import TaskRules, short_outcome
+from ngnd.notify.scheduler_rules import SchedulerRules
 
 log = logging.getLogger("ngnd")
 
@@ -38,8 +42,7 @@ _MAX_REQUESTS_PER_WRITE = 500
 class AlertWorker:
     """Connects the rules, the outbox and the dispatcher, all on one thread.
 
-    Other threads may only put requests in `inbox` and read `health_errors`. `default_channels` get
-    the alerts that concern no task with channels of its own.
+    Other threads may only put requests in `inbox` and read `health_errors`.
     """
 
     def __init__(
@@ -47,20 +50,25 @@ class AlertWorker:
         settings: Settings,
         host: str,
         inbox: SimpleQueue[WorkerRequest],
-        default_channels: Sequence[str],
+        chains: ChainIndex,
     ) -> None:
         self.health_errors: list[str] = []
         self._settings = settings
         self._inbox = inbox
-        self._default_channels = default_channels
         self._alerts = AlertFactory(host, settings.locations.root)
         self._outbox = AlertOutbox(settings.locations.state)
         # If the file is damaged, the first call only moves it aside.
         unsent = self._outbox.sync() or self._outbox.sync()
         self._dispatcher = Dispatcher(self._outbox, self._find_route, self._call_soon)
-        self._task_rules = TaskRules(self._outbox, self._alerts, self._send_alert)
         self._scheduler_rules = SchedulerRules(
             self._outbox, self._alerts, self._send_alert, settings.locations.settings
+        )
+        self._task_rules = TaskRules(
+            self._outbox,
+            self._alerts,
+            self._send_alert,
+            chains,
+            self._scheduler_rules.told_of_coordinator_outage,
         )
         self._ping_urls: dict[str, str] = {}  # by task
         self._retried_runs: dict[str, tuple[Run, str]] = {}  # by task: the latest, with its output
@@ -134,9 +142,8 @@ class AlertWorker:
 
     # Requests from the notifier
 
-    def configure(self, settings: Settings, default_channels: Sequence[str]) -> None:
+    def configure(self, settings: Settings) -> None:
         self._settings = settings
-        self._default_channels = default_channels
         self._reloading = True
         self._internal_error = None
         self._dispatcher.retry_all_now()
@@ -158,9 +165,15 @@ class AlertWorker:
         self._dispatcher.forget_if_empty(PING_PREFIX + key)
 
     def run_started(self, task: Task, run: Run) -> None:
-        self._send_ping(task, run, "start")
+        self._task_rules.run_started(task, run)
+        if run.attempt == 1:
+            self._ping_for_run(task, run, "start")
 
-    def run_ended(self, task: Task, run: Run, output: str, failures: int) -> None:
+    def run_adopted(self, task: Task, run: Run) -> None:
+        self._task_rules.run_started(task, run)
+
+    def run_ended(self, task: Task, run: Run, output: str, failures: int, dropped: int) -> None:
+        self._task_rules.cancel_slow_alert(run)
         # After a crash the engine may report the same end again.
         if not self._outbox.mark_seen(f"{run.id} {run.scheduled_for}"):
             return
@@ -171,12 +184,33 @@ class AlertWorker:
             # A retry that never started has nothing to show, so report the attempt before it.
             if run.started_at is None and (previous.retry_of or previous.id) == run.retry_of:
                 run, output = replace(previous, retried=False), previous_output
-        self._task_rules.run_ended(task, run, output, failures)
-        if not run.retried and (run.status != "skipped" or run.started_at):
-            self._send_ping(task, run, "fail" if run.status == "failure" else "")
+        self._task_rules.run_ended(task, run, output, failures, dropped)
+        if run.request.is_quiet or run.retried:
+            return
+        if run.status != "skipped" or run.started_at:
+            self._ping_for_run(task, run, "fail" if run.status == "failure" else "")
 
     def run_overran(self, task: Task, run: Run) -> None:
         self._task_rules.run_overran(task, run)
+
+    def fault_raised(self, task: Task, fault: Fault) -> None:
+        if fault.kind == BEHIND:
+            self._task_rules.fell_behind(task.key, fault)
+            drop = f"behind {fault.run_id} {fault.latest_fire}"
+            if task.ping and self._outbox.mark_seen(drop):
+                self._send_ping(task, drop, "fail", f"run {fault.run_id}: the task is behind")
+        elif fault.kind == STALE:
+            self._task_rules.went_stale(task.key, fault)
+        elif fault.kind == REJECTED:
+            self._scheduler_rules.rejection_raised(task)
+
+    def no_longer_stale(self, key: str) -> None:
+        self._task_rules.no_longer_stale(key)
+
+    def acknowledged(self, task: Task, kinds: Sequence[str]) -> None:
+        self._task_rules.acknowledged(task.key, kinds)
+        if REJECTED in kinds:
+            self._scheduler_rules.rejection_acknowledged(task)
 
     def remote_run_ended(self, key: str, failures: int, last_success_at: int | None) -> None:
         self._task_rules.remote_run_ended(key, failures, last_success_at)
@@ -186,32 +220,48 @@ class AlertWorker:
 
     def problems_changed(self, problems: Sequence[Problem]) -> None:
         """This follows each load of the tasks, so it also marks the end of a reload."""
+        fallback = self._default_notify()
         if self._reloading:
-            in_use = {*self._channels_of_tasks(), *self._default_channels, *self._settings.channels}
+            in_use = {*self._channels_of_tasks(), *fallback.to, *self._settings.channels}
             self._dispatcher.discard_failing(in_use)
         self._tasks_loaded, self._reloading = True, False
-        channels_by_key: dict[str, Sequence[str]] = {}
-        channels_by_file: dict[str, set[str]] = {}
+        notify_by_key: dict[str, Notify] = {}
+        notifies_by_file: dict[str, set[Notify]] = {}
         for task in self._task_rules.tasks.values() if problems else ():
-            if task.notify:
-                channels_by_key[task.key] = task.notify.to
+            if task.notify and task.notify is not MAIL_TO_ROOT:
+                notify_by_key[task.key] = task.notify
                 for file in (task.origin.file, task.origin.source):
-                    channels_by_file.setdefault(file, set()).update(task.notify.to)
+                    notifies_by_file.setdefault(file, set()).add(task.notify)
 
-        def channels_for(problem: Problem) -> Sequence[str]:
-            return (
-                channels_by_key.get(problem.key or "")
-                or sorted(channels_by_file.get(problem.file, ()))
-                or self._default_channels
-            )
+        def notify_for(problem: Problem) -> Notify:
+            if problem.key in notify_by_key:
+                return notify_by_key[problem.key]
+            if not (notifies := notifies_by_file.get(problem.file)):
+                return fallback
+            channels = sorted({name for notify in notifies for name in notify.to})
+            repeats = [notify.repeat for notify in notifies if notify.repeat]
+            return Notify(tuple(channels), repeat=min(repeats, default=None))
 
-        self._scheduler_rules.problems_changed(problems, channels_for)
+        self._scheduler_rules.problems_changed(problems, notify_for)
 
     def health_changed(self, component: Component, error: str | None) -> None:
-        channels = self._default_channels or sorted(self._channels_of_tasks())
-        self._scheduler_rules.health_changed(component, error, channels)
+        notify = self._default_notify()
+        if not notify.to:
+            notify = replace(notify, to=tuple(sorted(self._channels_of_tasks())))
+        self._scheduler_rules.health_changed(component, error, notify)
+        if component == "coordinator" and not error:
+            self._task_rules.outage_ended()
+
+    def ledger_rebuilt(self, details: str) -> None:
+        alert = self._alerts.create("history", "the ledger was lost, and has been rebuilt", details)
+        self._send_alert(default_channels(self._settings), alert)
 
     # Sending
+
+    def _default_notify(self) -> Notify:
+        """For the alerts that concern no task with channels of its own."""
+        settings = self._settings
+        return Notify(tuple(default_channels(settings)), repeat=default_repeat(settings))
 
     def _channels_of_tasks(self) -> set[str]:
         tasks = self._task_rules.tasks.values()
@@ -222,16 +272,20 @@ class AlertWorker:
             message = self._outbox.add(name, alert.task or "", alert.event, alert.to_json())
             self._dispatcher.enqueue(message)
 
-    def _send_ping(self, task: Task, run: Run, signal: PingSignal) -> None:
-        if not task.ping:
-            return
+    def _ping_for_run(self, task: Task, run: Run, signal: PingSignal) -> None:
+        if task.ping:
+            fire = f"{run.retry_of or run.id} {run.scheduled_for}"
+            self._send_ping(task, fire, signal, f"run {run.id}: {short_outcome(run)}")
+
+    def _send_ping(self, task: Task, fire: str, signal: PingSignal, outcome: str) -> None:
+        """`fire` tells this fire from the task's others."""
+        assert task.ping
         host = self._alerts.host
-        fire = f"{host} {task.key} {run.retry_of or run.id} {run.scheduled_for}"
         ping = Ping(
             url=task.ping,
             signal=signal,
-            fire_uuid=str(uuid.uuid5(uuid.NAMESPACE_URL, fire)),
-            body=f"{task.key} on {host}, run {run.id}: {short_outcome(run)}\n",
+            fire_uuid=str(uuid.uuid5(uuid.NAMESPACE_URL, f"{host} {task.key} {fire}")),
+            body=f"{task.key} on {host}, {outcome}\n",
             expires_at=self._outbox.now() + _PING_LIFETIME_MS,
         )
         message = self._outbox.add(PING_PREFIX + task.key, "", PING_KIND, ping.to_json())

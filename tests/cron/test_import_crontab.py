@@ -48,6 +48,7 @@ def test_a_task_behaves_as_under_cron(convert):
         "timeout": "none",
         "allow_setuid": True,
         "leftovers": "wait",
+        "notify": "none",
     }
 
 
@@ -96,7 +97,7 @@ def test_the_umask_that_pam_gave(convert, tmp_path):
 def test_mailto(convert):
     one, two = convert('MAILTO=a,b\n@daily one\nMAILTO=""\n@daily two')
     assert one["notify"] == {"to": ["mailto:a", "mailto:b"], "output": True, "recovery": False}
-    assert "notify" not in two
+    assert two["notify"] == "none"
 
 
 def test_keys_do_not_depend_on_order(convert):

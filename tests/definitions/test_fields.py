@@ -139,6 +139,8 @@ GOOD = [
     ),
     ("cascade: keep", "cascade", "keep"),
     ("notify: {to: ops, stale: 26h}", "notify", Notify(("ops",), stale=93_600_000)),
+    ("notify: {to: ops, repeat: none}", "notify", Notify(("ops",), repeat=None)),
+    ("notify: {to: ops, slow: 2h}", "notify", Notify(("ops",), slow=7_200_000)),
     ("notify: {to: 'mailto:root'}", "notify", Notify(("mailto:root",))),
     ("ping: https://example.com/p", "ping", "https://example.com/p"),
     ("each_host: true", "each_host", True),
@@ -316,7 +318,7 @@ def test_defaults_fill_in_and_join_mappings(task):
     assert shown["timeout"][1].endswith("ngn.yaml:4")
     assert not {"every", "budget"} & shown.keys()
     opted_out = task(with_base("notify: none\nlimits: {memory: none}"), settings=defaults)
-    assert (opted_out.notify, opted_out.limits.memory) == (None, None)
+    assert (opted_out.notify, opted_out.limits.memory) == (Notify(to=()), None)
 
 
 def test_a_default_sandbox_is_never_dropped_in_silence(problem):

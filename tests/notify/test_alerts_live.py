@@ -1,5 +1,7 @@
 """Alerts from a real scheduler to real servers."""
 
+import time
+
 from tests.support import wait_for
 
 
@@ -119,3 +121,50 @@ def test_a_reload_gives_up_on_a_failing_channel_that_nothing_names(project):
     wait_for(lambda: "alerts for dead" in project.log or "alert for dead" in project.log, "a drop")
     wait_for(lambda: len(project.ask("status")["troubles"]) == 1, "one health error to be left")
     assert "alerts to kept" in project.ask("status")["troubles"][0]
+
+
+def test_a_held_lock_leaves_a_chain_behind_in_one_alert(project, web):
+    project.configure(f"""
+        channels: {{chat: {{webhook: "{web.up().url}"}}}}
+        defaults: {{notify: {{to: chat, repeat: 4s}}, command: "true"}}
+    """)
+    holder = "command: until test -e release; do sleep 0.1; done"
+    project.write(
+        "tasks/all.yaml",
+        f"""
+        - {{key: holder, schedule: "@manual", exclusive: db, {holder}, notify: {{slow: 1s}}}}
+        - {{key: backup, schedule: "@daily", exclusive: db}}
+        - {{key: upload, after: backup}}
+        - {{key: prune, after: upload}}
+        """,
+    )
+    project.start().ngn("trigger", "holder")
+    wait_for(lambda: web.events == ["slow"], "the slow run's alert")
+    project.trigger("backup")
+    wait_for(lambda: len(web.calls) >= 3, "the alert and its reminder")
+    first, reminder = web.alerts[1:3]
+    assert first["summary"] == "backup is behind (1 fire dropped)"
+    assert 'lock "db" is held' in first["why"]
+    assert "held up: upload, prune" in first["why"]
+    assert reminder["summary"] == f"reminder: {first['summary']}"
+    project.write("release", "")
+    wait_for(lambda: project.runs("holder", "success"), "the lock to be free")
+    project.trigger("backup")
+    wait_for(lambda: project.runs("prune", "success") and "recovery" in web.events, "the recovery")
+    project.stop()
+    assert {alert["task"] for alert in web.alerts[1:]} == {"backup"}
+
+
+def test_an_acknowledged_failure_gets_no_reminder_and_a_new_one_alerts(project, web):
+    project.configure(f"channels: {{chat: {{webhook: '{web.up().url}'}}}}")
+    task = "{schedule: '@manual', command: 'false', notify: {to: chat, repeat: %s}}"
+    project.write("tasks/job.yaml", task % "1h")
+    project.start().trigger("job")
+    assert project.ngn("ack", "job").returncode == 0
+    project.write("tasks/job.yaml", task % "1s")
+    project.ask("reload")
+    time.sleep(1.5)
+    assert web.events == ["failure"]
+    project.trigger("job")
+    wait_for(lambda: len(web.calls) >= 3, "the new alert, and its reminder")
+    assert [alert["summary"].startswith("reminder") for alert in web.alerts[1:3]] == [False, True]

@@ -1,5 +1,13 @@
 """Alerts from the installed service."""
 
+import json
+import time
+
+import pytest
+
+from tests.support import testbed
+from tests.support.service import Service
+
 SETTINGS = """
 channels:
   script:
@@ -74,3 +82,88 @@ def test_a_typo_in_the_settings_stops_no_job_at_the_next_restart(box):
     assert box.sh("stat -c '%a %U' /var/lib/ngn/state/last-good.yaml") == "600 root"
     reader = box.run("setpriv --reuid nobody --regid adm --clear-groups ngn status")
     assert (reader.returncode, "last good settings" in reader.stdout) == (1, True), reader.stderr
+
+
+def test_without_a_sendmail_doctor_says_that_nobody_will_be_told(box):
+    box.define("job", command="false")
+    box.trigger("job")
+    [finding] = [each for each in box.ngn("doctor")["checks"] if each["name"] == "alerts"]
+    assert finding["detail"].startswith("nobody will be told if job fails")
+    assert box.ngn("status")["troubles"] == []
+    box.sh("test ! -e /var/lib/ngn/state/alerts.sqlite")
+
+
+@pytest.fixture(scope="module")
+def exim_host(boot, deb):
+    host = boot(testbed.Box, extra=[deb, "exim4-daemon-light"])
+    yield host
+    host.down()
+
+
+@pytest.fixture
+def mailing_box(exim_host):
+    """A new service with no settings, on a host with a mailer and no mail."""
+    box = Service(exim_host)
+    box.reset()
+    box.sh("rm -f /var/mail/mail")
+    return box
+
+
+def subjects(box):
+    # Exim delivers nothing as root, so Debian gives root's mail to the user `mail`.
+    return box.run("sed -n 's/^Subject: [^:]*: //p' /var/mail/mail").stdout.splitlines()
+
+
+@pytest.mark.xdist_group("exim")
+@pytest.mark.parametrize(
+    ("daily_count", "expected"), [(0, []), (3, ["3 tasks are behind after an outage"])]
+)
+def test_a_reboot_alerts_once_and_only_for_tasks_that_do_not_soon_fire_again(
+    mailing_box, daily_count, expected
+):
+    box = mailing_box
+    due = time.gmtime(due_s := box.now() // 1000 + 8)
+    schedules = [f"{due.tm_sec} * * * * *"] * 200
+    schedules += [f"{due.tm_sec} {due.tm_min} {due.tm_hour} * * *"] * daily_count
+    tasks = [
+        {"key": f"t{number}", "schedule": schedule, "grace": "1s", "command": "true"}
+        for number, schedule in enumerate(schedules)
+    ]
+    box.write("many.yaml", json.dumps(tasks))
+    box.sh("ngn reload && systemctl stop ngnd")
+    box.wait(lambda: box.now() // 1000 > due_s + 1, "the fires to be missed")
+    box.host.reboot()
+    missed = "SELECT * FROM task_runs WHERE skip_reason = 'missed'"
+    box.wait(lambda: len(box.rows(missed)) == len(tasks), "the missed fires")
+    # This alert waits as theirs would, and so comes after them.
+    box.define("last", command="true", notify={"to": "mailto:root", "stale": "1s"})
+    box.wait(lambda: "last has not" in str(subjects(box)), "the last mail")
+    box.wait(lambda: len(subjects(box)) > len(expected), "the outage's mail")
+    assert [line for line in subjects(box) if not line.startswith("last ")] == expected
+
+
+@pytest.mark.xdist_group("exim")
+def test_with_exim_and_no_settings_root_gets_a_failure_and_its_recovery(mailing_box):
+    box = mailing_box
+
+    def thread_count():
+        return int(box.sh(f"ls /proc/{box.daemon_pid()}/task | wc -l"))
+
+    box.define("fine", command="true")
+    box.define("quiet", command="false", notify="none")
+    box.define("job", command="echo the cause; test -e /srv/test/fixed")
+    box.trigger("fine")
+    box.trigger("quiet")
+    box.sh("test ! -e /var/lib/ngn/state/alerts.sqlite")
+    idle_threads = thread_count()
+    box.trigger("job")
+    box.trigger("job")
+    box.wait(lambda: subjects(box), "the first mail")
+    box.sh("systemctl restart ngnd; touch /srv/test/fixed")
+    box.trigger("job")
+    box.wait(lambda: len(subjects(box)) > 1, "the second mail")
+    box.sh("systemctl restart ngnd")
+    box.trigger("job")
+    assert subjects(box) == ["job failed (exit code 1)", "job has recovered"]
+    assert "\nthe cause\n" in box.sh("grep -A99 '^To: root' /var/mail/mail")
+    box.wait(lambda: thread_count() <= idle_threads, "the daemon to be as small as before")

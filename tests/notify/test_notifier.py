@@ -15,11 +15,13 @@ import pytest
 
 from ngnd.core.definitions.fields import parse_defaults
 from ngnd.core.events import EventListener
+from ngnd.core.faults import BEHIND, STALE, Fault
 from ngnd.core.locations import project
 from ngnd.core.problem import SOURCE_KEY, Problem
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
 from ngnd.core.task import FileTarget, Notify, Origin, Task
+from ngnd.core.triggers.after import AfterTrigger
 from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.notify import dispatcher, outbox, rules, worker
 from ngnd.notify.channels import parse_channel
@@ -40,12 +42,12 @@ class NotifierDriver:
             for name in ("ops", "other")
         }
         self.settings = Settings(locations=project(str(root)), db_path="", channels=channels)
-        self.notifier = Notifier(self.settings, "web-1")
+        self.notifier = Notifier(self.settings, "web-1", self.tasks.get)
 
-    def define(self, key="job", to=("ops",), ping=None, **notify):
+    def define(self, key="job", to=("ops",), ping=None, after=(), **notify):
         self.tasks[key] = Task(
             key=key,
-            timing=ManualTrigger(),
+            timing=AfterTrigger(after) if after else ManualTrigger(),
             target=FileTarget(("true",)),
             origin=Origin("tasks", f"{key}.yaml"),
             notify=Notify(to, **notify) if to else None,
@@ -60,16 +62,31 @@ class NotifierDriver:
             run.reason, run.exit_code = "exit", 3
             task_state.failures += not run.retried
         elif status == "success":
-            task_state.failures = 0
+            task_state.failures, task_state.faults = 0, ()
         self.last = self.tasks[key], run, Outcome(status=status, tail=output), task_state
         self.notifier.ended(*self.last)
+
+    def drop(self, key="job", **fields):
+        """A dropped fire leaves the task behind."""
+        task_state = self.task_states.setdefault(key, TaskState())
+        fires = 1 + sum(fault.fires for fault in task_state.faults)
+        fault = Fault(BEHIND, 1, 1, "the cause", next(self.ids), fires, **fields)
+        task_state.faults = (fault,)
+        self.notifier.fault_raised(self.tasks[key], fault)
+
+    def go_stale(self, key="job"):
+        since = clock.now() - 27 * HOUR_MS
+        self.notifier.fault_raised(self.tasks[key], Fault(STALE, since, since + 26 * HOUR_MS))
 
     def restart(self, meanwhile=lambda: None):
         self.notifier.close()
         meanwhile()
-        self.notifier = Notifier(self.settings, "web-1")
+        self.notifier = Notifier(self.settings, "web-1", self.tasks.get)
         for task in self.tasks.values():
             self.notifier.defined(task)
+        for key, task_state in self.task_states.items():
+            for fault in task_state.faults:
+                self.notifier.fault_raised(self.tasks[key], fault)
 
     def delivered_events(self):
         """All events for `ops`: a last alert marks the end of its queue."""
@@ -84,6 +101,7 @@ class NotifierDriver:
 @pytest.fixture
 def scheduler(tmp_path, web, caplog, monkeypatch):
     monkeypatch.setattr("ngnd.notify.worker._STOP_TIMEOUT_MS", 9000)  # or load causes repeats
+    monkeypatch.setattr("ngnd.notify.incidents._GATHER_PAUSE_MS", 200)
     made = NotifierDriver(tmp_path, web)
     yield made
     made.notifier.close()
@@ -100,8 +118,10 @@ def test_it_costs_nothing_until_it_is_used(tmp_path):
         import sys, threading
         from ngnd.notify.notifier import *
         from ngnd.core.locations import project
-        notifier = Notifier(Settings(locations=project({str(tmp_path)!r}), db_path=""), "h")
-        notifier.defined(Task(key="a", timing=None, target=None))
+        from ngnd.core.triggers.manual import ManualTrigger
+        settings = Settings(locations=project({str(tmp_path)!r}), db_path="")
+        notifier = Notifier(settings, "h", {{}}.get)
+        notifier.defined(Task(key="a", timing=ManualTrigger(), target=None))
         notifier.problems_changed([Problem("f", 1, None, "bad")])
         notifier.undefined("a")
         print(threading.active_count(), {{"ssl", "ngnd.notify.worker"}} & set(sys.modules))
@@ -182,37 +202,6 @@ class FakeOutboxClocks:
 
     def move(self, up=0, wall=0, boot=None):
         self.up, self.wall, self.boot = self.up + up, self.wall + wall, boot or self.boot
-
-
-def test_stale_counts_time_that_passed_and_no_other(scheduler, web, monkeypatch):
-    web.up()
-    clocks = FakeOutboxClocks(monkeypatch)
-    scheduler.define(stale=26 * HOUR_MS)
-    steps = [
-        {"wall": 87_600 * HOUR_MS},
-        {"up": 10 * HOUR_MS, "wall": -90_000 * HOUR_MS},
-        {"up": -10 * HOUR_MS, "wall": 10 * HOUR_MS, "boot": "second"},
-        {"wall": -500 * HOUR_MS, "boot": "third"},
-        {"up": 5 * HOUR_MS},
-    ]
-    for step in steps:
-        scheduler.restart(lambda step=step: clocks.move(**step))
-        assert scheduler.delivered_events() == []
-    scheduler.restart(lambda: clocks.move(up=2 * HOUR_MS))
-    wait_for(lambda: "stale" in web.events, "the alert")
-    assert "has not succeeded for 1d3h" in web.alerts[-1]["subject"]
-    scheduler.restart(lambda: clocks.move(up=50 * HOUR_MS))
-    scheduler.end("success")
-    assert scheduler.delivered_events() == ["stale", "recovery"]
-
-
-def test_a_disabled_task_is_not_stale(scheduler, web, monkeypatch):
-    web.up()
-    clocks = FakeOutboxClocks(monkeypatch)
-    scheduler.define(stale=HOUR_MS)
-    scheduler.notifier.defined(replace(scheduler.tasks["job"], enabled=False))
-    scheduler.restart(lambda: clocks.move(up=5 * HOUR_MS))
-    assert scheduler.delivered_events() == scheduler.delivered_events() == []
 
 
 def test_a_fleet_alerts_once(scheduler, web):
@@ -379,19 +368,18 @@ def test_a_burst_of_pings_all_arrive_and_a_wrong_url_is_a_health_error(scheduler
     wait_for(lambda: not scheduler.notifier.health_errors(), "the health error to clear")
 
 
-def test_an_old_success_reported_again_after_a_restart_is_ignored(scheduler, web, monkeypatch):
+def test_an_old_success_reported_again_after_a_restart_is_ignored(scheduler, web):
     web.up()
-    clocks, elsewhere = (
-        FakeOutboxClocks(monkeypatch),
-        TaskState(last_success_at=clock.now() + 60_000),
-    )
+    elsewhere = TaskState(last_success_at=clock.now() + 60_000)
     scheduler.define(stale=3 * HOUR_MS)
     scheduler.notifier.remote_run_ended("job", elsewhere)
-    for expected in ([], ["stale"], ["stale"]):
-        scheduler.restart(lambda: clocks.move(up=2 * HOUR_MS))
+    scheduler.go_stale()
+    wait_for(lambda: web.events == ["stale"], "the alert")
+    for _ in range(2):
+        scheduler.restart()
         scheduler.notifier.remote_run_ended("job", elsewhere)
-        scheduler.delivered_events()
-        assert scheduler.delivered_events() == expected
+        scheduler.go_stale()
+        assert scheduler.delivered_events() == ["stale"]
     scheduler.notifier.remote_run_ended("job", TaskState(last_success_at=clock.now() + 61_000))
     assert scheduler.delivered_events() == ["stale", "recovery"]
 

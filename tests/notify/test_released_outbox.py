@@ -92,11 +92,17 @@ def test_what_was_reported_is_not_reported_again_and_recovers(scheduler):
     assert scheduler.delivered_events() == [*UNSENT, "recovery", "recovery"]
 
 
-def test_a_stale_limit_keeps_counting(scheduler, web, clocks):
-    scheduler.restart(lambda: clocks.move(up=27 * HOUR_MS))
-    scheduler.define("report", stale=26 * HOUR_MS)
-    wait_for(lambda: "stale" in web.events, "the alert")
-    assert "report has not succeeded for 1d3h" in web.alerts[-1]["subject"]
+def test_what_was_reported_gets_its_reminder(scheduler, web, clocks):
+    def report_again():
+        scheduler.notifier.problems_changed([Problem("report.yaml", 3, None, "bad", "report")])
+        scheduler.notifier.health_changed("history", "still full")
+
+    scheduler.define("backup")
+    report_again()
+    scheduler.restart(lambda: clocks.move(up=25 * HOUR_MS))
+    report_again()
+    wait_for(lambda: len(web.calls) == len(UNSENT) + 3, "the reminders")
+    assert sorted(web.events[len(UNSENT) :]) == ["failure", "history", "rejected"]
 
 
 def test_this_release_writes_the_same_format(tmp_path):
@@ -110,4 +116,5 @@ def test_this_release_writes_the_same_format(tmp_path):
         notes = AlertNotes(outbox)
         for key in ("backup", "report", "slow"):
             notes.set_task_state("copy", notes.task_state(key))
-            assert outbox.get_note("task copy") == outbox.get_note(f"task {key}")
+            # The engine now counts toward `stale`, from which the first value used to.
+            assert outbox.get_note("task copy")[1:5] == outbox.get_note(f"task {key}")[1:]

@@ -23,6 +23,7 @@ from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.executor.host import HostCapabilities, probe_host
 from ngnd.notify.channels.mail import MailChannel
+from ngnd.notify.recipients import can_mail_root
 from ngnd.sources.check import check
 from ngnd.sources.files import read_file
 from ngnd.sources.last_good_settings import usable_settings
@@ -64,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
         *_check_settings(settings),
         *_check_channels(settings, tasks),
         *_check_env_files(settings, tasks),
+        *_check_default_alerts(settings, tasks),
         *_check_clock(),
         *_check_cron(duplicates),
     ]
@@ -201,6 +203,19 @@ def _check_channels(settings: Settings, tasks: Sequence[Task]) -> Iterator[Findi
     }
     for kind, requirement in sorted(missing):
         yield Finding(kind, "fault", requirement.message, requirement.fix)
+
+
+def _check_default_alerts(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
+    keys = [task.key for task in tasks if task.enabled and task.notify is None]
+    if settings.locations.root is not None or not keys:
+        return
+    subject = keys[0] if len(keys) == 1 else f"{keys[0]} or {len(keys) - 1:,} more"
+    if can_mail_root(settings):
+        yield Finding("alerts", "ok", f"root gets mail if {subject} fails")
+        return
+    detail = f"nobody will be told if {subject} fails: there is no `notify`, and no sendmail"
+    fix = f"apt install default-mta, or set defaults.notify in {settings.locations.settings}"
+    yield Finding("alerts", "limited", detail, fix)
 
 
 def _check_clock() -> Iterator[Finding]:

@@ -81,8 +81,8 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         task["params"] = tuple(task["params"].values())
     if "limits" in task:
         task["limits"] = intern_value(Limits(**task["limits"]))
-    if task.get("notify") is not None:
-        task["notify"] = intern_value(Notify(**task["notify"]))
+    if "notify" in task:
+        task["notify"] = intern_value(Notify(**task["notify"] or {"to": ()}))
     task.update(timing.implied_fields)
     return task
 

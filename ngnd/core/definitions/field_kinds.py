@@ -158,4 +158,6 @@ NOTIFY_PARTS = {
     "overrun": v.FLAG,
     "stale": v.or_none(v.duration()),
     "output": v.FLAG,
+    "repeat": v.or_none(v.duration(1000)),
+    "slow": v.or_none(v.duration()),
 }

@@ -121,7 +121,7 @@ _NESTED_NAMES: Mapping[str, Collection[str]] = {
     "limits": kinds.LIMIT_PARTS,
     "sandbox": kinds.SANDBOX_PARTS,
     "retry": kinds.RETRY_PARTS,
-    "notify": ("to", "failures", "recovery", "overrun", "stale"),
+    "notify": ("to", "failures", "recovery", "overrun", "stale", "slow"),
     "target": ("type", "path", "args", "url", "method", "headers", "body"),
     "a step": ("allow_failure",),
 }

@@ -108,6 +108,8 @@ def task_fields(job: CrontabJob, key: str, host: CronHost) -> dict[str, Any]:
         "leftovers": "wait",
         "notify": {"to": to, "output": True, "recovery": False} if to else None,
     }
+    if not to and "MAILTO" in job.variables:
+        fields["notify"] = "none"  # or the service would mail its failures to root
     fields = {name: value for name, value in fields.items() if value}
     try:
         build_task(fields, Origin("", ""))
