@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from functools import cache
 
-from ngnd.core.definitions.lint import Mistake, commands_of, find_mistakes, shell_of
+from ngnd.core.definitions.lint import Mistake, commands_of, find_mistakes, shell_of, steps_by_field
 from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, parse_env_file
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings
@@ -25,8 +25,10 @@ SANDBOX_FIX = "allow unprivileged user namespaces (sysctl user.max_user_namespac
 _COMMAND_TIMEOUT_S = 10
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NOBODY_UID = 65534
-# Plain words cannot be a syntax error, unless the first is a keyword. This spares most forks.
-_PLAIN_WORDS = re.compile(r"[\w./~][\w ./~=:,@%+*$-]*")
+_SIMPLE_QUOTES = re.compile(r"""'[^'\\]*'|"[^"\\`({\[]*\"""")
+_SEPARATOR = re.compile(r"&&|\|\||[|;]")
+_WORD = r"[\w./~=:,@%+*$-]+"
+_SIMPLE_COMMAND = re.compile(rf"{_WORD}( +(2>&1|(2?>>? *|< *)?{_WORD}))*")
 _SHELL_KEYWORD = re.compile(
     r"(if|then|else|elif|fi|case|esac|in|for|select|while|until|do|done|function|time|coproc)\b"
 )
@@ -49,10 +51,19 @@ def mistakes_on_any_host(task: Task) -> Iterator[Mistake]:
             yield Mistake(field, message, fails_every_run=True)
 
 
+def is_plainly_valid(script: str) -> bool:
+    """Whether it is only words, quotes, pipes and redirections. Most are, which spares a fork."""
+    commands = _SEPARATOR.split(_SIMPLE_QUOTES.sub("x", script.strip(" \n")))
+    return all(
+        _SIMPLE_COMMAND.fullmatch(command) and not _SHELL_KEYWORD.match(command)
+        for command in (command.strip(" ") for command in commands)
+    )
+
+
 @cache
 def _syntax_error(shell: str, script: str) -> str | None:
     """Asks the system's own shell, never a program that the definition names. -n runs nothing."""
-    if _PLAIN_WORDS.fullmatch(script) and not _SHELL_KEYWORD.match(script):
+    if is_plainly_valid(script):
         return None
     if not (program := shutil.which(shell, path=_SYSTEM_PATH)):
         return None
@@ -71,6 +82,9 @@ def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
     paths += [("cwd", "cwd", task.cwd or ""), ("python", "python", task.python or "")]
     paths += [("env_file", "env_file", path) for path in task.env_file]
     paths += [(f"secrets.{name}", "the secret", path) for name, path in task.secrets]
+    for field, step in steps_by_field(task):
+        paths.append((f"{field}.cwd", "cwd", step.cwd or ""))
+        paths += [(f"{field}.secrets.{name}", "the secret", path) for name, path in step.secrets]
     if task.sandbox:
         granted = (*task.sandbox.writable, *task.sandbox.readable)
         paths += [("sandbox", "the path", path) for path in granted]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import resource
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from ngnd.cli.main import main
+from ngnd.cli.preflight import is_plainly_valid
 from tests.support.project import BIN
 
 DAILY = 'schedule: "@daily"\n'
@@ -99,6 +101,9 @@ ALWAYS_FAILING = [
     ("command: if true", "2: command: bash cannot parse it"),
     ("command: cat <(date)\nshell: /bin/dash", "2: command: dash cannot parse it"),
     ("command: date\ncondition: test -d /srv &&", "3: condition: bash cannot parse it"),
+    ("steps: [{name: dump, command: echo (}]", "2: steps.dump: bash cannot parse it"),
+    ("command: date\nfinally: [ -d /srv ]", "3: finally: is a list to YAML"),
+    ("steps: [{name: a, command: date, env: {PATH: $PATH}}]", "steps.a.env.PATH: $PATH is not"),
     ("command: date\nenv_file: bad.env", "bad.env:2: write NAME=value"),
     ("command: date\nenv_file: tasks", "tasks is not an ordinary file"),
 ]
@@ -107,12 +112,12 @@ ALWAYS_FAILING = [
 def test_what_fails_every_run_is_an_error_with_its_fix(project, in_project):
     project.write("bad.env", "A=1\nB hunter2\n")
     for number, (fields, _) in enumerate(ALWAYS_FAILING):
-        project.write(f"tasks/job{number}.yaml", 'schedule: "@manual"\n' + fields)
+        project.write(f"tasks/job{number:02}.yaml", 'schedule: "@manual"\n' + fields)
     errors, _ = in_project()
     project.start()
     for number, ((_, expected), error) in enumerate(zip(ALWAYS_FAILING, errors, strict=True)):
-        assert error.startswith(f"job{number}.yaml:") and expected in error
-        assert project.trigger(f"job{number}")["status"] == "failure"
+        assert error.startswith(f"job{number:02}.yaml:") and expected in error
+        assert project.trigger(f"job{number:02}")["status"] == "failure"
 
 
 @pytest.mark.parametrize(
@@ -122,6 +127,7 @@ def test_what_fails_every_run_is_an_error_with_its_fix(project, in_project):
         ("command: date\nenv: {OUT: $HOME/out}", "$HOME is not expanded"),
         ("command: [date, '>', /tmp/x]", "no shell reads its >"),
         ("command: date\nsandbox: {writable: /no/such}", "/no/such does not exist"),
+        ("steps: [{name: a, command: date, cwd: /no/such}]", "/no/such does not exist"),
         ("command: date\nenv: {PASSWORD: pa$$word}", None),
         ("command: |\n  shopt -s extglob\n  ls !(a|b)", None),
         ("command: touch RAN; echo $(touch RAN)", None),
@@ -135,6 +141,20 @@ def test_what_may_work_is_no_error(project, in_project, fields, warning):
     assert errors == []
     assert [warning in found for found in warnings] == ([True] if warning else [])
     assert not (project.root / "ran").exists()
+
+
+@pytest.mark.parametrize("shell", ["bash", "dash"])
+def test_a_script_that_no_shell_is_asked_about_is_valid(shell):
+    rng = random.Random(1)
+    pieces = ["a", "a", "b=1", "$x", "||", "&&", ">>", "2>&1", "if", "do"]
+    pieces += "a$2|;&><'\"(){}`\\#!\n"
+    scripts = {
+        "".join(rng.choice(pieces) + rng.choice(("", " ", " ")) for _ in range(rng.randint(1, 7)))
+        for _ in range(50_000)
+    }
+    plain = sorted(filter(is_plainly_valid, scripts))
+    assert len(plain) > 500
+    subprocess.run([shell, "-n"], input="\n".join(plain), text=True, check=True)
 
 
 def test_a_projects_dot_env_that_cannot_be_parsed_is_an_error(project, in_project):

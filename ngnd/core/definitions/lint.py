@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ngnd.core.definitions.fields import FIELDS, field_meant_by
 from ngnd.core.definitions.python_exports import EXPORTED_FIELDS
-from ngnd.core.task import FileTarget, PythonTarget, Task
+from ngnd.core.steps import steps_and_finally
+from ngnd.core.task import FileTarget, Pairs, PythonTarget, Step, Task
 
 _SHELLS = ("bash", "sh", "dash")
 _SHELL_OPERATORS = frozenset(("|", "||", "&&", ">", ">>", "2>&1"))
@@ -39,7 +40,10 @@ class Mistake(NamedTuple):
 
 
 def find_mistakes(task: Task) -> Iterator[Mistake]:
-    yield from _unexpanded_variables(task)
+    programs = [argv[0] for _, argv in commands_of(task)]
+    yield from _unexpanded_variables(task, "env", task.env, programs)
+    for field, step in steps_by_field(task):
+        yield from _unexpanded_variables(task, f"{field}.env", step.env, [step.argv[0]])
     for field, argv in commands_of(task):
         yield from _mistakes_in_list(field, argv)
     if isinstance(task.target, PythonTarget):
@@ -52,6 +56,14 @@ def commands_of(task: Task) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "condition", task.condition
     if isinstance(task.target, FileTarget):
         yield "command", task.target.argv
+    for field, step in steps_by_field(task):
+        yield field, step.argv
+
+
+def steps_by_field(task: Task) -> Iterator[tuple[str, Step]]:
+    """Each step and `finally`, with the name that messages give it."""
+    for step in steps_and_finally(task):
+        yield "finally" if step is task.final_step else f"steps.{step.name}", step
 
 
 def shell_of(argv: tuple[str, ...]) -> str | None:
@@ -62,19 +74,22 @@ def shell_of(argv: tuple[str, ...]) -> str | None:
     return name if name in _SHELLS and is_script and all(o[:1] == "-" for o in options) else None
 
 
-def _unexpanded_variables(task: Task) -> Iterator[Mistake]:
+def _unexpanded_variables(
+    task: Task, field: str, env: Pairs, programs: list[str]
+) -> Iterator[Mistake]:
     """Only names that the job has are looked for, since a password may well have a $ in it."""
-    known = _STANDARD_VARIABLES.union(name for name, _ in (*task.env, *task.secrets))
-    for name, value in task.env:
+    known = _STANDARD_VARIABLES.union(name for name, _ in (*task.env, *task.secrets, *env))
+    for name, value in env:
         references = _VARIABLE_REFERENCE.findall(value)
         used = next((one for one in references if one in known or one.startswith("NGN_")), None)
         if used is None:
             continue
         example = ", as in /opt/bin:/usr/local/bin:/usr/bin:/bin" if name == "PATH" else ""
         message = f"${used} is not expanded here; write the value out{example}"
-        hides_shell = name == "PATH" and not {"/usr/bin", "/bin"} & set(value.split(":"))
-        needs_path = any(argv[0] in _SHELLS for _, argv in commands_of(task))
-        yield Mistake(f"env.{name}", message, fails_every_run=hides_shell and needs_path)
+        folders = {os.path.normpath(folder) for folder in value.split(":")}
+        hides_shell = name == "PATH" and not folders & {"/usr/bin", "/bin"}
+        needs_shell = any(program in _SHELLS for program in programs)
+        yield Mistake(f"{field}.{name}", message, fails_every_run=hides_shell and needs_shell)
 
 
 def _mistakes_in_list(field: str, argv: tuple[str, ...]) -> Iterator[Mistake]:
@@ -85,7 +100,7 @@ def _mistakes_in_list(field: str, argv: tuple[str, ...]) -> Iterator[Mistake]:
     if program.startswith("-") or (other_words and not is_path):
         message = (
             "is a list to YAML, and its first item is no program; put commas between the words,"
-            f' or quote it for the shell, as in {field}: "[ -d /srv ]"'
+            ' or quote it for the shell, as in "[ -d /srv ]"'
         )
         yield Mistake(field, message, fails_every_run=True)
     elif operator := next((word for word in argv[1:] if word in _SHELL_OPERATORS), None):
