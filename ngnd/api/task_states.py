@@ -79,9 +79,14 @@ class TaskStates:
         # Those of a disabled task count for nothing, but `is_rejected` must still see them.
         facts = self._facts.get(task["key"])
         faults = present_faults(facts._replace(enabled=True), self.now) if facts else []
+        task.pop("_state", None)  # the scheduler's own
         task["faults"] = [encode_fault(fault) for fault in faults]
         task["state"] = self.state(task["key"], task["enabled"])
         return task
+
+    def is_usual(self, key: str) -> bool:
+        """Whether the task has no fault, no pause of its own and no open run."""
+        return key not in self._facts
 
     @cached_property
     def unusual(self) -> dict[str, TaskHealth]:

@@ -95,7 +95,8 @@ def skip_explanation(reason: str | None, detail: str | None) -> str:
 
 def failure_cause(reason: str | None, why: str) -> str:
     """A failure's reason before its detail, unless the detail starts with it: exit code 1."""
-    return why if why.startswith(f"{reason} ") else f"{reason}: {why}"
+    is_said = why.startswith(f"{reason} ") or (reason == "timeout" and why.startswith("timed out"))
+    return why if is_said else f"{reason}: {why}"
 
 
 def run_status(run: Row) -> str:

@@ -47,7 +47,7 @@ class SupervisorWatchdog:
             self._timer.cancel()
 
     def _on_timeout(self) -> None:
-        detail = _with_cause("still running after its timeout")
+        detail = _with_cause("timed out")
         self._begin(Outcome(status="failure", reason="timeout", detail=detail))
 
     def _begin(self, outcome: Outcome) -> None:

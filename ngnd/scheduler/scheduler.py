@@ -222,6 +222,8 @@ class Scheduler:
         if self._store:
             self._store.check_ledger()
             errors += self._store.health_errors.values()
+        if self._catalog:
+            errors += self._catalog.health_errors()
         if error := self._context.internal_error:
             errors.append(
                 f"an internal error may have cost a run or an alert: {error}; see the log"

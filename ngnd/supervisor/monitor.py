@@ -58,7 +58,7 @@ class Deadline(NamedTuple):
 
     @property
     def detail(self) -> str:
-        return f"still running after {format_duration(self.timeout_ms)}"
+        return f"timed out after {format_duration(self.timeout_ms)}"
 
 
 class JobMonitor:

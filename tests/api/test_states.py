@@ -276,3 +276,18 @@ def test_pause_until_a_time(project):
     assert report(project, "status")["pauses"][0]["until"] == 4_102_444_800_000
     done = project.ngn("pause", "job", "--until", "2001-01-01")
     assert (done.returncode, "has passed" in done.stderr) == (2, True)
+
+
+def test_a_timeout_does_not_read_as_a_job_that_is_alive(project, dashboard):  # noqa: F811
+    define(project, "job", command="sleep 600", timeout="100ms")
+    assert project.start().trigger("job")["detail"] == "timed out after 100ms"
+    assert "\n    timed out after 100ms\n" in project.ngn("status").stdout
+    assert "timed out after 100ms" in dashboard.page("")
+
+
+def test_last_good_versions_that_cannot_be_saved_are_a_health_error(project):
+    (project.root / ".ngn/last-good.sqlite").mkdir(parents=True)
+    define(project, "job")
+    project.start()
+    errors = wait_for(lambda: report(project, "status")["troubles"], "a health error")
+    assert "last good definitions cannot be saved" in errors[0]

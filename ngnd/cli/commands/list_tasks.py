@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import gc
+import sys
 from collections.abc import Collection
 from functools import cache
 
-from ngnd.api.history import Row
+from ngnd.api.task_list import task_object, task_objects_as_json
 from ngnd.cli.context import CommandContext
 from ngnd.cli.current_tasks import CurrentTasks
 from ngnd.cli.table import Cell, print_table
@@ -38,8 +39,11 @@ def run(args: argparse.Namespace) -> int:
     tasks = CurrentTasks(context)
     paused = {pause["task"] for pause in tasks.pauses}
     running = context.history.running_counts() if tasks.from_scheduler else {}
-    if args.json:
-        print_json([_as_json(tasks.states.annotate(task), paused, running) for task in tasks.all()])
+    if args.json and tasks.from_scheduler and not sys.stdout.isatty():
+        objects = task_objects_as_json(context.history, tasks.states, paused, running)
+        print(f"[{','.join(objects)}]")
+    elif args.json:
+        print_json([task_object(task, tasks.states, paused, running) for task in tasks.all()])
     elif rows := _table_rows(tasks, paused, running, context.now):
         print_table(["TASK", "SCHEDULE", "NEXT", "STATE", "LAST", "ENDED"], rows, squeeze=(1, 0))
         tasks.warn_if_scheduler_down()
@@ -49,15 +53,6 @@ def run(args: argparse.Namespace) -> int:
         errors = words.count(len(tasks.problems), "error")
         print_stderr(f"{errors} in definitions or sources; see: {context.command('check')}")
     return 0
-
-
-def _as_json(task: Row, paused: Collection[str], running: Collection[str]) -> Row:
-    task.pop("definition", None)
-    task.pop("_state", None)
-    task["enabled"] = bool(task["enabled"])
-    task["paused"] = task["key"] in paused or "*" in paused
-    task["running"] = task["key"] in running
-    return task
 
 
 def _table_rows(
