@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ngnd.core.run import CANCELLED, MISSED, PAUSED, STILL_RUNNING, UNCLAIMED, Run
+from ngnd.core.run import CANCELLED, MISSED, NOT_STARTED, PAUSED, STILL_RUNNING, UNCLAIMED, Run
 
 # Any other reason counts as dropped, so that a new one cannot hide lost work.
 ASKED_FOR = frozenset({PAUSED, CANCELLED, "condition not met", "should_skip returned true"})
@@ -21,6 +21,10 @@ def is_dropped(run: Run) -> bool:
         return not blocker.asked_for
     if run.skip_reason == CANCELLED:
         return (run.detail or "").startswith((SCHEDULER_STOPPING, REPLACED_BY_RUN))
-    if run.skip_reason == STILL_RUNNING and run.trigger in ("manual", "once", "rerun"):
-        return False  # the task is running, as was wanted, and no due time has gone by
+    if run.skip_reason in (STILL_RUNNING, NOT_STARTED) and run.trigger in (
+        "manual",
+        "once",
+        "rerun",
+    ):
+        return False  # a run is under way, as was wanted, and no due time has gone by
     return run.skip_reason not in ASKED_FOR

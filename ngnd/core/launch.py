@@ -65,6 +65,9 @@ class RunEvents(Protocol):
     def ready(self, run_id: int) -> None:
         """It can be started. A run that could not be set up is ready too, and fails on starting."""
 
+    def delayed(self, run_id: int, detail: str) -> None:
+        """Its preparation is held up, for the reason given. This may be repeated."""
+
     def recorded(self, run_id: int, records: Sequence[Message]) -> None:
         """Logs, timings and stored keys, each with its `seq`."""
 

@@ -21,6 +21,7 @@ MANUAL_CAUSES = ("manual", "once", "live", "rerun", "backfill")
 
 # Reasons for a skip, as the history shows them.
 STILL_RUNNING = "previous run still in progress"
+NOT_STARTED = "previous run has not started"
 CIRCUIT_OPEN = "circuit open after repeated failures"
 PAUSED = "paused"
 MISSED = "missed"

@@ -5,7 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ngnd.core import policy
-from ngnd.core.run import BACKLOG, CIRCUIT_OPEN, MISSED, PAUSED, STILL_RUNNING, lock_held
+from ngnd.core.run import (
+    BACKLOG,
+    CIRCUIT_OPEN,
+    MISSED,
+    NOT_STARTED,
+    PAUSED,
+    STILL_RUNNING,
+    lock_held,
+)
 from ngnd.engine.locks import Locks
 from ngnd.engine.slots import RunSlots
 from ngnd.engine.state import Attempt, EngineContext, RunState
@@ -108,12 +116,20 @@ def _check_overlap(attempt: Attempt) -> Skip | Enqueue | None:
     if catching_up and attempt.task.catch_up == "all":
         choice = "wait"
     if choice == "skip":
-        return Skip(STILL_RUNNING, f"run {earlier[0].run.id}")
+        return _skip_behind(earlier[0])
     if sum(other.state is not RunState.RUNNING for other in earlier) >= policy.MAX_WAITING_FIRES:
         return Skip(BACKLOG)
     if choice == "run":
         return None
     return Enqueue(behind=last, replaces=earlier if choice == "replace" else ())
+
+
+def _skip_behind(earlier: Attempt) -> Skip:
+    run = earlier.run
+    has_begun = earlier.state in (RunState.RUNNING, RunState.FINISHED) or run.attempt > 1
+    if has_begun or not run.detail:  # without a reason to wait, it is just starting
+        return Skip(STILL_RUNNING, f"run {run.id}")
+    return Skip(NOT_STARTED, f"run {run.id}, {run.detail}")
 
 
 def _check_breaker(attempt: Attempt) -> Skip | None:

@@ -104,6 +104,9 @@ class Recovery:
         self._advance_cursor(attempt)
         self._lifecycle.confirm_start(attempt, started_at)
 
+    def delayed(self, run_id: int, detail: str) -> None:
+        """An adopted run has been prepared already."""
+
     def prepare_failed(self, run_id: int) -> None:
         lifecycle = self._lifecycle
         if (attempt := lifecycle.at_executor.get(run_id)) is None:

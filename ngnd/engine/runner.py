@@ -337,7 +337,14 @@ class Runner:
                 self._start(attempt)
 
         self._lifecycle.record_placement(attempt)
+        attempt.run.detail = None  # it is no longer delayed
         self._context.store.claim(attempt.run, on_claimed, needed_by=attempt.run.due_at)
+
+    def delayed(self, run_id: int, detail: str) -> None:
+        attempt = self._lifecycle.at_executor.get(run_id)
+        if attempt and attempt.state is RunState.ADMITTED and attempt.run.detail != detail:
+            attempt.run.detail = detail
+            self._lifecycle.save(attempt)
 
     def prepare_failed(self, run_id: int) -> None:
         if (attempt := self._lifecycle.at_executor.get(run_id)) is None:

@@ -104,6 +104,9 @@ class SupervisorHandle:
             self.fail_setup(f"it was not ready after {_READY_TIMEOUT_S}s; {hint}")
             self._owner.kill_orphans(self, lambda _detail: None)
 
+    def report_delay(self, detail: str) -> None:
+        self._events.delayed(self.run_id, detail)
+
     def fail_setup(self, detail: str) -> None:
         """The run has no working supervisor. It counts as ready, and fails when it is started."""
         self.close()

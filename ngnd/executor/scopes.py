@@ -40,6 +40,7 @@ class ScopeRequest:
     pid: int
     is_alive: Callable[[], bool]
     done: Callable[[str, str | None], None]  # with the unit, and the error if it got no scope
+    delayed: Callable[[str], None]  # with the reason why it has to wait
     waiting_since: float = field(default_factory=time.monotonic)
     accepted_retries: int = 0
 
@@ -140,6 +141,7 @@ class ScopeManager:
             self._finish(request, None)
         elif name in _SHUTDOWN_ERRORS:  # left unclaimed, the fire can still run after the boot
             request.waiting_since = now + _SHUTDOWN_RETRY_DELAY_S
+            request.delayed(f"waiting: {scope.SLICE} is being stopped")
         elif not retryable or now - request.waiting_since > _RETRY_TIMEOUT_S:
             self._finish(request, str(error or "it is waiting for other units"))
         elif request.accepted_retries > _MAX_ACCEPTED_RETRIES:
@@ -148,6 +150,8 @@ class ScopeManager:
             run = request.launch.run
             request.unit = scope.unit_name(run.task, run.id, next(self._name_suffixes))
             self.place(request)
+        elif error:
+            request.delayed(f"waiting: systemd gives it no scope yet: {error}")
 
     def _finish(self, request: ScopeRequest, error: str | None) -> None:
         del self._pending[request]

@@ -122,6 +122,7 @@ class SupervisedExecutor:
             handle.pid,
             is_alive=lambda: handle.connected,
             done=functools.partial(self._on_placed, handle, launch),
+            delayed=handle.report_delay,
         )
         self._scopes.place(request)
 

@@ -37,6 +37,24 @@ def test_a_scope_that_waits_for_another_unit_is_made_once(box, marker):
     assert (run["status"], run["unit"]) == ("success", f"ngn-marker-{run['id']}.scope")
 
 
+def test_while_the_slice_stops_other_tasks_say_what_they_wait_for(box):
+    wait = "until test -e /srv/test/release; do sleep 0.1 || :; done"
+    box.define("stubborn", command=f"trap '' TERM; echo begun; {wait}", kill_after="2m")
+    box.define_pulse()
+    stubborn = box.start("stubborn")
+    box.wait(lambda: box.logs(stubborn), "its first line")
+    box.sh("systemctl stop --no-block ngn.slice")
+
+    skipped = box.wait_runs("pulse", "skip_reason = 'previous run has not started'")[0]
+    (waiting,) = box.runs("pulse", "status = 'pending'")
+    assert waiting["detail"] == "waiting: ngn.slice is being stopped"
+    assert skipped["detail"] == f"run {waiting['id']}, {waiting['detail']}"
+
+    box.sh("touch /srv/test/release")
+    ended = box.ended(waiting)
+    assert (ended["status"], ended["detail"]) == ("success", None)
+
+
 LEAK_CHECK = """
 import asyncio, gc, subprocess, sys
 from glob import glob

@@ -54,6 +54,15 @@ def test_overlap(overlap, starts, skipped):
     assert sum(row.reason == "killed" for row in sim.rows()) == 4 * (overlap == "replace")
 
 
+def test_a_fire_behind_one_that_waits_for_a_lock_says_that_it_has_not_started():
+    holder = task("holder", IntervalTrigger(900), exclusive=("db",))
+    sim = running(holder, task(exclusive=("db",), lock_wait=MINUTE), takes=MINUTE)
+    sim.advance(2500)
+    (skipped,) = [row for row in sim.rows("job") if row.status == "skipped"]
+    assert skipped.skip_reason == "previous run has not started"
+    assert 'lock "db" is held by holder' in skipped.detail
+
+
 def test_a_run_that_ends_just_before_the_tick_does_not_cost_the_fire():
     sim = running(task(), takes=999)
     sim.advance(3000)
