@@ -16,6 +16,8 @@ from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
 
 _HISTORY = "ngn.sqlite"
 _LEDGER = "state/ledger.sqlite"
+# Without the alerts and a fleet's updates that are still unsent: later on, they would be wrong.
+_STATE = (_LEDGER, "state/last-good.sqlite")
 
 
 def back_up(locations: Locations, history_path: str, folder: str) -> list[str]:
@@ -40,19 +42,24 @@ def _databases(locations: Locations, history_path: str) -> dict[str, str]:
 
     The history follows the ledger, so that a run which leaves the ledger meanwhile is in its copy.
     """
-    names = sorted(os.listdir(locations.state)) if os.path.exists(locations.state) else []
-    paths = {
-        f"state/{name}": os.path.join(locations.state, name)
-        for name in names
-        if name.endswith(".sqlite")
-    }
-    if history_path != MEMORY and os.path.exists(history_path):
+    in_state = {name: os.path.join(locations.state, os.path.basename(name)) for name in _STATE}
+    paths = {name: path for name, path in in_state.items() if _exists(path)}
+    if history_path != MEMORY and _exists(history_path):
         paths[_HISTORY] = history_path
-    if locations.root is None and os.path.exists(SERVICE_DEFINITIONS_DB):
+    if locations.root is None and _exists(SERVICE_DEFINITIONS_DB):
         paths["definitions.sqlite"] = SERVICE_DEFINITIONS_DB
     if not paths:
         raise RefusedError(f"there is nothing to back up: no scheduler has used {locations.state}")
     return paths
+
+
+def _exists(path: str) -> bool:
+    """Unlike `os.path.exists`, this raises if the caller may not look."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -56,6 +56,11 @@ class DaemonReporter(SchedulerObserver):
             log.info("the history can be written again")
         self._status_line.send()
 
+    def ledger_rebuilt(self, notice: str | None) -> None:
+        if notice:
+            self._notifier.ledger_rebuilt(notice)
+        self._status_line.send()
+
     def remote_run_ended(self, key: str, task_state: TaskState) -> None:
         self._notifier.remote_run_ended(key, task_state)
 

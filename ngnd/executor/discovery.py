@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 _HELLO_TIMEOUT_S = 2
-_MAX_HELLO_BYTES = 64 << 10
+_MAX_HELLO_BYTES = 4 << 20
 
 
 class Survey(NamedTuple):
@@ -56,6 +56,10 @@ def describe_run(run: Run, placement: Placement) -> Message:
         "retry_of": run.retry_of,
         "due_at": run.due_at,
         "version": run.version,
+        "params": dict(run.params) if run.params else None,
+        "for_time": run.request.for_time,
+        "side_run": run.request.is_side_run,
+        "alone": run.request.alone,
         "executor": placement.executor,
         "unit": placement.unit,
     }
@@ -100,15 +104,22 @@ def _hello_of_spool(path: str) -> Message:
 
 
 def _decode_run(described: Message, address: str) -> Run:
+    request = RunRequest(
+        described["trigger"],
+        for_time=described["for_time"],
+        is_side_run=described["side_run"],
+        alone=described["alone"],
+    )
     return Run(
         id=described["id"],
         task=described["task"],
         scheduled_for=described["scheduled_for"],
-        request=RunRequest(described["trigger"]),
+        request=request,
         attempt=described["attempt"],
         retry_of=described["retry_of"],
         due_at=described["due_at"],
         version=described["version"],
+        params=described["params"],
         executor=described["executor"],
         unit=described["unit"],
         address=address,

@@ -62,6 +62,9 @@ class SchedulerObserver:
     def health_changed(self, part: Literal["history", "coordinator"], error: str | None) -> None:
         """A part has failed, or with None it works again."""
 
+    def ledger_rebuilt(self, notice: str | None) -> None:
+        """The ledger was lost. That counts as a health error until this is called with None."""
+
     def remote_run_ended(self, key: str, task_state: TaskState) -> None:
         """Another host of the fleet has ended one of a task's fires."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import os
 import socket
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -94,7 +95,13 @@ class Scheduler:
         def report_health() -> None:
             self.observer.health_changed("history", "; ".join(store.health_errors.values()) or None)
 
+        def report_rebuilt(notice: str | None) -> None:
+            with contextlib.suppress(OSError):  # it may have gone together with the ledger
+                os.mkdir(state_dir.spools, 0o700)
+            self.observer.ledger_rebuilt(notice)
+
         store.on_health_error = report_health
+        store.on_rebuilt = report_rebuilt
         context.store = self._store = store
         context.last_id = store.recovered.last_id
         context.task_states = store.recovered.task_states
@@ -222,6 +229,8 @@ class Scheduler:
         if self._store:
             self._store.check_ledger()
             errors += self._store.health_errors.values()
+            if notice := self._store.rebuilt_notice:
+                errors.append(notice)
         if self._catalog:
             errors += self._catalog.health_errors()
         if error := self._context.internal_error:

@@ -113,7 +113,7 @@ def describe_error(error: Exception, path: str) -> str:
     elif has_code(error, "SQLITE_FULL") or _is_disk_full(path):
         why = "cannot be written: its disk is full; make room"
     elif is_damage(error):
-        why = f"is damaged ({error}); move it away, and a new one is made"
+        why = f"is damaged ({error}); restore a backup, or move it away to start a new one"
     else:
         why = f"cannot be written: {getattr(error, 'strerror', None) or error}"
     return f"the history {path} {why}"

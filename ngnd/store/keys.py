@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from ngnd.core.task import Task
 from ngnd.core.timing import Instant
 
 KeyName = tuple[str, str]  # a task's key, and a key of its `ctx.kv`
@@ -27,8 +28,9 @@ class PendingKeys:
     def __init__(self, writes: Mapping[KeyName, KeyWrite]) -> None:
         self.size_bytes = 0
         self._by_task: dict[str, dict[str, KeyWrite]] = {}
+        self._confined_sources: dict[str, str] = {}  # by task key
         for name, write in writes.items():
-            self.put(name, write)
+            self._put(name, write)
 
     def get(self, name: KeyName) -> KeyWrite | None:
         task, key = name
@@ -39,19 +41,34 @@ class PendingKeys:
             for key, write in writes.items():
                 yield (task, key), write
 
-    def keys_of_other_sources(self, task: str, source: str) -> list[str]:
-        writes = self._by_task.get(task, {})
-        return [key for key, write in writes.items() if write.confined_source != source]
+    def confined_source(self, task: str) -> str | None:
+        return self._confined_sources.get(task)
 
-    def growth_bytes(self, name: KeyName, value: str | None) -> int:
-        """How much `size_bytes` would change if this value were put."""
-        earlier = self.get(name)
-        return _size_bytes(name, value) - (_size_bytes(name, earlier.value) if earlier else 0)
+    def note_source(self, task: Task, now: Instant) -> dict[KeyName, KeyWrite]:
+        """A less trusted source that takes over a task must not read what its last owner stored.
 
-    def put(self, name: KeyName, write: KeyWrite) -> None:
-        task, key = name
-        self.size_bytes += self.growth_bytes(name, write.value)
-        self._by_task.setdefault(task, {})[key] = write
+        Returns the writes that delete those keys.
+        """
+        if task.origin.trusted:
+            self._confined_sources.pop(task.key, None)
+            return {}
+        source = self._confined_sources[task.key] = task.origin.source
+        writes = self._by_task.get(task.key, {})
+        foreign = [key for key, write in writes.items() if write.confined_source != source]
+        return self.write(task.key, dict.fromkeys(foreign), now)
+
+    def growth_bytes(self, task: str, values: Mapping[str, str | None]) -> int:
+        """How much `size_bytes` would change if these values were written."""
+        return sum(self._growth_bytes((task, key), value) for key, value in values.items())
+
+    def write(
+        self, task: str, values: Mapping[str, str | None], now: Instant
+    ) -> dict[KeyName, KeyWrite]:
+        source = self.confined_source(task)
+        writes = {(task, key): KeyWrite(value, now, source) for key, value in values.items()}
+        for name, write in writes.items():
+            self._put(name, write)
+        return writes
 
     def remove(self, name: KeyName, write: KeyWrite) -> bool:
         """Forget a write, unless a later one has replaced it. Returns whether it was forgotten."""
@@ -63,6 +80,15 @@ class PendingKeys:
         if not self._by_task[task]:
             del self._by_task[task]
         return True
+
+    def _growth_bytes(self, name: KeyName, value: str | None) -> int:
+        earlier = self.get(name)
+        return _size_bytes(name, value) - (_size_bytes(name, earlier.value) if earlier else 0)
+
+    def _put(self, name: KeyName, write: KeyWrite) -> None:
+        task, key = name
+        self.size_bytes += self._growth_bytes(name, write.value)
+        self._by_task.setdefault(task, {})[key] = write
 
 
 def _size_bytes(name: KeyName, value: str | None) -> int:

@@ -6,15 +6,21 @@ supervisor knows of more than the ledger does, the ledger is not the one that wa
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sqlite3
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
+from ngnd.core.problem import RefusedError
 from ngnd.core.run import Run
+from ngnd.store import schema
+from ngnd.store.history import HistoryWriter
+from ngnd.store.history_file import describe_error
 from ngnd.store.ledger import RecoveredState
 from ngnd.store.records import OPEN_STATUSES, decode_pause, decode_task_state
 from ngnd.system import clock
+from ngnd.system.sqlite import MEMORY, open_writable
 
 _STATUSES = "SELECT id, status FROM task_runs WHERE id IN (SELECT value FROM json_each(?))"
 _IS_KEY_NEWER = "SELECT 1 FROM kvs WHERE task = ? AND key = ? AND updated_at > ?"
@@ -32,8 +38,25 @@ class SupervisorSurvey(Protocol):
         """The runs that have started at addresses which the ledger does not have."""
 
 
-def reconcile(state: RecoveredState, survey: SupervisorSurvey, history: sqlite3.Connection) -> None:
+def check_recovered_state(
+    state: RecoveredState, survey: SupervisorSurvey, history: HistoryWriter, history_path: str
+) -> None:
     """Bring the state from the ledger up to date. For a sound ledger, that changes nothing."""
+    try:
+        with history.reading() as db:
+            history.refuse_second_writer(db)
+            _reconcile(state, survey, db)
+    except sqlite3.Error as error:
+        if not state.last_id:  # with no ledger either, nothing says which ids are free
+            raise RefusedError(describe_error(error, history_path)) from None
+        with contextlib.closing(open_writable(MEMORY, 0, 0)) as empty:
+            schema.migrate(empty, MEMORY)
+            _reconcile(state, survey, empty)
+
+
+def _reconcile(
+    state: RecoveredState, survey: SupervisorSurvey, history: sqlite3.Connection
+) -> None:
     last_id = history.execute("SELECT max(id) FROM task_runs").fetchone()[0] or 0
     ids = [run.id for run in (*state.runs, *survey.unlisted_runs)]
     statuses = dict(history.execute(_STATUSES, (json.dumps(ids),)))

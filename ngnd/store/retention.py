@@ -16,7 +16,7 @@ from ngnd.system import clock
 _EXPIRED_RUNS_PER_STEP = 200
 _OVERSIZE_RUNS_PER_STEP = 20  # fewer, so that little more is deleted than the size limit needs
 _MAX_INTERVAL_S = 600  # between passes, while there are writes
-_SPARE_PAGES = 256  # free pages that stay in the file, since they are soon used again
+_SPARE_PAGES = 512  # free pages that stay in the file, since they are soon used again
 _YEAR_MS = 365 * DAY_MS
 _FAR_FUTURE: Instant = 1 << 62
 

@@ -6,24 +6,22 @@ import asyncio
 import contextlib
 import functools
 import logging
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
-from ngnd.core.problem import Problem, RefusedError
+from ngnd.core.problem import Problem
 from ngnd.core.run import Pause, Run, TaskState
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
-from ngnd.store import schema
 from ngnd.store.backlog import MAX_KEY_BYTES, Backlog
 from ngnd.store.history import HistoryWriter
 from ngnd.store.history_batch import HistoryBatch, LockRow, RunRecords, TaskStateRow, task_digest
-from ngnd.store.history_file import HistoryFile, describe_error
+from ngnd.store.history_file import HistoryFile
 from ngnd.store.keys import KeyName, KeyWrite, PendingKeys
 from ngnd.store.ledger import MAX_INLINE_RESULT_CHARS, Ledger, LedgerBatch
-from ngnd.store.rebuild import SupervisorSurvey, reconcile
+from ngnd.store.rebuild import SupervisorSurvey, check_recovered_state
 from ngnd.store.records import (
     OPEN_STATUSES,
     LedgerRun,
@@ -33,7 +31,6 @@ from ngnd.store.records import (
     encode_task_state,
 )
 from ngnd.system import clock, threads
-from ngnd.system.sqlite import MEMORY
 from ngnd.system.write_behind import WriteBehind
 
 if TYPE_CHECKING:
@@ -78,8 +75,10 @@ class SqliteStore:
         boot: str,
         survey: Surveyor,
     ) -> None:
-        self.health_errors: dict[str, str] = {}  # by cause: "ledger", "history" or "rebuilt"
+        self.health_errors: dict[str, str] = {}  # by file: "ledger" or "history"
+        self.rebuilt_notice: str | None = None  # a health error for a short time
         self.on_health_error: Callable[[], None] = lambda: None
+        self.on_rebuilt: Callable[[str | None], None] = lambda notice: None  # None: it has expired
         self._loop = asyncio.get_running_loop()
         self._call_on_loop = functools.partial(threads.post, self._loop)
         self._boot = boot
@@ -99,7 +98,8 @@ class SqliteStore:
                 self._call_on_loop, self._set_health_error, "history"
             ),
         )
-        self._check_recovered_state(survey, history_file.path)
+        supervisors = survey({run.address for run in recovered.runs})
+        check_recovered_state(recovered, supervisors, self._history, history_file.path)
         self._last_id = recovered.last_id
         self._history.start({run.id for run in recovered.runs}, recovered.last_id)
         self._ledger_writer = WriteBehind(
@@ -130,7 +130,6 @@ class SqliteStore:
         self._pending_keys = PendingKeys(recovered.keys)
         recovered.keys = {}
         self._saves_in_flight = Counter[int]()  # by run id
-        self._confined_sources: dict[str, str] = {}  # by task key
 
         # As in the ledger, in case that has to be written anew.
         self._open_runs = {run.id: encode_ledger_run(run) for run in recovered.runs if not run.over}
@@ -141,20 +140,6 @@ class SqliteStore:
             self._loop.call_soon(self._report_rebuilt, recovered.fault)
         elif recovered.unknown_until:
             log.warning("the ledger was missing or a backup, and has been rebuilt")
-
-    def _check_recovered_state(self, survey: Surveyor, history_path: str) -> None:
-        recovered = self.recovered
-        supervisors = survey({run.address for run in recovered.runs})
-        try:
-            with self._history.reading() as db:
-                self._history.refuse_second_writer(db)
-                reconcile(recovered, supervisors, db)
-        except sqlite3.Error as error:
-            if not recovered.last_id:  # with no ledger either, nothing says which ids are free
-                raise RefusedError(describe_error(error, history_path)) from None
-            with contextlib.closing(sqlite3.connect(MEMORY, isolation_level=None)) as empty:
-                schema.migrate(empty, MEMORY)
-                reconcile(recovered, supervisors, empty)
 
     # The `Store` port, which documents these methods
 
@@ -213,7 +198,7 @@ class SqliteStore:
             batch.replaced_tasks.append(earlier)
         batch.tasks[task.key] = task
         batch.removed_keys.discard(task.key)
-        self._note_source(task, now)
+        self._add_keys(self._pending_keys.note_source(task, now))
         self._submit_within(0)
         return task_digest(task)
 
@@ -240,15 +225,13 @@ class SqliteStore:
 
     def write_keys(self, run: Run, values: Mapping[str, str | None]) -> str | None:
         pending = self._pending_keys
-        growth = sum(pending.growth_bytes((run.task, key), value) for key, value in values.items())
+        growth = pending.growth_bytes(run.task, values)
         if growth > 0:
             if self._history.is_failing and pending.size_bytes + growth > MAX_KEY_BYTES:
                 return f"the history cannot be written, and {MAX_KEY_BYTES >> 20} MB wait for it"
             if error := self._reserve(growth):
                 return error
-        now, source = clock.now(), self._confined_sources.get(run.task)
-        for key, value in values.items():
-            self._put_key((run.task, key), KeyWrite(value, now, source))
+        self._add_keys(pending.write(run.task, values, clock.now()))
         self._changed_runs[run.id] = run  # for its `last_key_seq`
         self._submit_within(_BATCH_DELAY_S)
         return None
@@ -257,7 +240,7 @@ class SqliteStore:
         if write := self._pending_keys.get((run.task, key)):
             done(write.value, None)
         else:
-            source = self._confined_sources.get(run.task)
+            source = self._pending_keys.confined_source(run.task)
             on_loop = functools.partial(self._call_on_loop, done)
             self._history.read_key((run.task, key), source, on_loop)
 
@@ -267,18 +250,9 @@ class SqliteStore:
         self._ledger_batch.reserved_bytes += size_bytes
         return None
 
-    def _put_key(self, name: KeyName, write: KeyWrite) -> None:
-        self._pending_keys.put(name, write)
-        self._ledger_batch.keys[name] = self._history_batch.keys[name] = write
-
-    def _note_source(self, task: Task, now: Instant) -> None:
-        """A less trusted source that takes over a task must not read what its last owner stored."""
-        if task.origin.trusted:
-            self._confined_sources.pop(task.key, None)
-            return
-        source = self._confined_sources[task.key] = task.origin.source
-        for key in self._pending_keys.keys_of_other_sources(task.key, source):
-            self._put_key((task.key, key), KeyWrite(None, now, source))
+    def _add_keys(self, writes: Mapping[KeyName, KeyWrite]) -> None:
+        self._ledger_batch.keys.update(writes)
+        self._history_batch.keys.update(writes)
 
     # For the scheduler
 
@@ -300,7 +274,7 @@ class SqliteStore:
         written = asyncio.Event()
         self._history_batch.callbacks.append(written.set)
         self._submit_within(0)
-        if self.health_errors.keys() - {"rebuilt"}:
+        if self.health_errors:
             timeout_s = _UNHEALTHY_FLUSH_TIMEOUT_S
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(written.wait(), timeout_s)
@@ -340,8 +314,14 @@ class SqliteStore:
         self._submit_within(0)
 
     def _report_rebuilt(self, fault: str) -> None:
-        self._set_health_error("rebuilt", f"the ledger {fault}, and has been rebuilt")
-        self._loop.call_later(_REBUILT_NOTICE_S, self._set_health_error, "rebuilt", None)
+        notice = f"the ledger {fault}, and has been rebuilt"
+        log.error("%s", notice)
+        self._set_rebuilt_notice(notice)
+        self._loop.call_later(_REBUILT_NOTICE_S, self._set_rebuilt_notice, None)
+
+    def _set_rebuilt_notice(self, notice: str | None) -> None:
+        self.rebuilt_notice = notice
+        self.on_rebuilt(notice)
 
     # Batching
 
@@ -436,10 +416,10 @@ class SqliteStore:
                 self._ledger_batch.keys[name] = None
                 self._submit_within(_CLEANUP_DELAY_S)
 
-    def _set_health_error(self, cause: str, text: str | None) -> None:
-        self.health_errors.pop(cause, None)
+    def _set_health_error(self, file: str, text: str | None) -> None:
+        self.health_errors.pop(file, None)
         if text:
-            self.health_errors[cause] = text
+            self.health_errors[file] = text
         self.on_health_error()
 
 

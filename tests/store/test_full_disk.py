@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import time
@@ -13,6 +14,10 @@ import psutil
 import pytest
 
 from ngnd.core.run import Run, TaskState
+from ngnd.core.task import FileTarget, Origin, Task
+from ngnd.core.triggers.manual import ManualTrigger
+from ngnd.store import schema
+from ngnd.store.keys import PendingKeys
 from ngnd.store.ledger import Ledger, LedgerBatch
 from ngnd.store.records import encode_ledger_run, encode_task_state
 from ngnd.system.sqlite import open_readonly
@@ -166,6 +171,55 @@ def test_a_long_reader_cannot_make_the_wal_fill_the_disk(project, disk):
     wait_until_healthy(project)
     wait_for(lambda: len(project.runs("chatty", "success")) == 14)
     assert len({len("".join(project.logs(run["id"]))) for run in project.runs("chatty")}) == 1
+
+
+def test_a_silent_run_writes_little_to_the_wal(project):
+    project.write("tasks/job.yaml", "schedule: '@manual'\ncommand: 'true'")
+    project.start().trigger("job")
+    wal = Path(f"{project.locations.history}-wal")
+    with long_reader(project):  # so that every write adds to it
+        before = wal.stat().st_size
+        for _ in range(10):
+            run_to_end(project, "job")
+        written = wal.stat().st_size - before
+        commits = commit_count(wal, before)
+    assert commits >= 10 and written / commits < 14_000
+
+
+def commit_count(wal, offset):
+    """In the header of a transaction's last frame, the second field is not zero."""
+    data, frame_bytes = wal.read_bytes(), schema.PAGE_BYTES + 24
+    return sum(any(data[at + 4 : at + 8]) for at in range(offset, len(data), frame_bytes))
+
+
+def test_a_migration_does_not_fill_the_disk_with_its_copy(project, disk):
+    project.write("tasks/count.py", COUNTER)
+    (disk.path / "room").write_bytes(bytes(900_000))
+    project.start().trigger("count")
+    project.stop()
+    shutil.copy(Path(__file__).parents[1] / "fixtures/0.1.0/ngn.sqlite", disk.path)
+    disk.fill()
+    (disk.path / "room").unlink()
+    assert run_to_end(project.start(), "count") == "success"
+    wait_for(lambda: "its migration needs" in health_errors(project))
+    assert not list(disk.path.glob("ngn.sqlite.v*"))
+    disk.free()
+    wait_for(lambda: not health_errors(project) and project.runs("count", "success"))
+
+
+def test_pending_keys_are_not_passed_to_a_confined_source_that_takes_their_task_over():
+    def define(source, trusted):
+        origin = Origin(source=source, file="file", trusted=trusted)
+        task = Task(key="job", timing=ManualTrigger(), target=FileTarget(()), origin=origin)
+        return {key: write.value for (_, key), write in pending.note_source(task, 0).items()}
+
+    pending = PendingKeys({})
+    define("root", trusted=True)
+    pending.write("job", {"token": "secret"}, 0)
+    assert define("team", trusted=False) == {"token": None}
+    pending.write("job", {"own": "1"}, 0)
+    assert define("team", trusted=False) == define("root", trusted=True) == {}
+    assert {key: write.value for (_, key), write in pending.items()} == {"token": None, "own": "1"}
 
 
 def test_a_job_that_was_waiting_for_its_tick_runs_after_kill_9_on_a_full_disk(project, disk):

@@ -28,6 +28,12 @@ HELD = """
 """
 
 
+ALERTS = """
+    channels: {ops: {command: cat >> alerts}}
+    defaults: {notify: {to: ops}}
+"""
+
+
 def ledger_of(project):
     return project.root / ".ngn/ledger.sqlite"
 
@@ -94,6 +100,20 @@ def test_a_spool_is_found_when_neither_ledger_nor_history_has_its_run(project):
     assert own_record(project, "counted") == ["1", "2"]
 
 
+def test_a_run_that_is_found_without_the_ledger_keeps_what_it_was_asked_for(project):
+    wait = "until test -e release; do sleep 0.05; done; exit 7"
+    fields = "schedule: '@manual'\nretry: 3\nparams: {TARGET: production}"
+    project.write("tasks/job.yaml", f"{fields}\ncommand: {wait}")
+    assert project.start().ngn("trigger", "job", "-p", "TARGET=staging").returncode == 0
+    (running,) = wait_for(lambda: project.runs("job", "running"))
+    project.kill()
+    delete_ledger(project)
+    project.start().write("release", "")
+    (ended,) = wait_for(lambda: project.runs("job", "failure"))
+    assert (ended["params"], ended["retried"]) == (running["params"], 0)
+    assert project.rows("SELECT failures_in_row FROM tasks") == [{"failures_in_row": 0}]
+
+
 def test_another_schedulers_runs_are_left_alone(project, tmp_path):
     project.write("tasks/held.yaml", HELD)
     project.start()
@@ -131,6 +151,7 @@ def test_a_ledger_that_is_lost_under_the_daemon_is_noticed_and_rebuilt(project, 
     project.write(
         "tasks/flaky.yaml", "every: 1d\ncommand: 'false'\nretry: {attempts: 2, delay: 1h}"
     )
+    project.configure(ALERTS.replace("alerts", str(project.root / "alerts")))
     project.start().ask("pause", task="count")
     project.ask("trigger", task="flaky")
     (retry,) = wait_for(lambda: [run for run in project.runs("flaky") if run["attempt"] == 2])
@@ -138,6 +159,8 @@ def test_a_ledger_that_is_lost_under_the_daemon_is_noticed_and_rebuilt(project, 
         run_to_end(project, "count")
         lose(project)
         wait_for(lambda: "the ledger was deleted or overwritten" in health_errors(project))
+        wait_for(lambda: "has been rebuilt" in "".join(own_record(project, "alerts")), "an alert")
+        assert project.ngn("backup", project.root / "copy").returncode == 0  # beside the outbox
         project.stop()
     with contextlib.closing(Ledger(str(ledger_of(project)))) as ledger:
         recovered = ledger.recovered

@@ -38,6 +38,7 @@ def test_a_migration_keeps_every_value_and_gives_the_current_layout(tmp_path):
         assert schema.check_readable(db) == schema.VERSION
         assert contents(db, old_layout) == before
         assert columns(db) == columns(new)
+        assert db.execute("PRAGMA page_size").fetchone() == (schema.PAGE_BYTES,)
 
 
 def test_commands_read_it_before_any_scheduler_has_migrated_it(project):
