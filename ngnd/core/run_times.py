@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
+from ngnd.core.cron.zones import load_zone
+from ngnd.core.dates import as_datetime
 from ngnd.core.problem import InvalidError
 from ngnd.core.timing import Calendar, Instant
 
@@ -21,7 +23,7 @@ class TimeSpan(NamedTuple):
 
 def parse_span(text: str, timezone: str) -> TimeSpan:
     """Read an ISO date or time, which is in `timezone` unless it has an offset."""
-    text, zone = text.strip().upper(), zone_named(timezone)
+    text, zone = text.strip().upper(), load_zone(timezone)
     try:
         when = datetime.fromisoformat(text)
     except ValueError:
@@ -55,15 +57,7 @@ def parse_for_time(text: str, timezone: str, calendar: Calendar | None) -> Insta
 @lru_cache(maxsize=64)  # the runs of one tick share their time
 def iso_time(at: Instant, timezone: str) -> str:
     """As in 2030-01-31T02:30:00+01:00."""
-    return datetime.fromtimestamp(at // 1000, zone_named(timezone)).isoformat()
-
-
-def zone_named(name: str) -> tzinfo:
-    if name == "UTC":
-        return UTC
-    from zoneinfo import ZoneInfo  # not at start-up: UTC needs no zone files
-
-    return ZoneInfo(name)
+    return as_datetime(at, load_zone(timezone)).isoformat(timespec="seconds")
 
 
 def _is_date(text: str) -> bool:

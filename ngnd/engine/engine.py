@@ -222,7 +222,8 @@ class Engine:
                 self._plan(scheduled, at_start=True, new_boot=new_boot)
         for scheduled in self.tasks.values():
             self._followers.fire_if_ready(scheduled)
-            self._backfills.resume(scheduled)
+            if self._should_schedule(scheduled.task):
+                self._backfills.resume(scheduled)
         self._prune_removed_tasks()
 
     def stop(self, *, cancel_waiting: bool) -> None:
@@ -345,6 +346,12 @@ class Engine:
         if ALL_TASKS in keys:
             return list(self.tasks.values())
         return [self.tasks[key] for key in keys if key in self.tasks]
+
+    def remote_fire_lost(self, key: str, fire: Instant) -> None:
+        """A fire was lost with another host, which so cannot skip its followers."""
+        if scheduled := self.tasks.get(key):
+            lost = Run(0, key, fire, status="failure", reason="lost", ended_at=self.context.now())
+            self._followers.on_fire_end(scheduled.task, lost)
 
     def apply_remote_state(
         self, key: str, failures: int, last_success_at: Instant | None

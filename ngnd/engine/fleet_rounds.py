@@ -154,8 +154,16 @@ class FleetRounds:
         shared: Sequence[UpstreamFire],
     ) -> None:
         keys = follower.task.timing.upstream
-        fires = {(fire.task, fire.scheduled_for): fire for fire in shared if not fire.is_used}
-        used = {(fire.task, fire.scheduled_for) for fire in shared if fire.is_used}
+        # The coordinator does not know yet of a round that an open fire is about to claim.
+        links = (attempt.run.request.link for attempt in follower.fires)
+        taken_until = max((link.round_turn or 0 for link in links if link), default=0)
+        fires = {(fire.task, fire.scheduled_for): fire for fire in shared}
+        used = {
+            identity
+            for identity, fire in fires.items()
+            if fire.is_used or (fire.turn and fire.turn <= taken_until)
+        }
+        fires = {identity: fire for identity, fire in fires.items() if identity not in used}
         for outcome in (*current.successes.values(), *current.setbacks.values(), *checked):
             identity = outcome.task, outcome.scheduled_for
             known = fires.get(identity)

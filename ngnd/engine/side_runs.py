@@ -13,7 +13,10 @@ def is_other_work(
     scheduled: ScheduledTask, for_time: Instant | None, params: Mapping[str, str], now: Instant
 ) -> bool:
     """Whether a run that is asked for with this time and these values is a side run."""
-    if not params.items() <= default_values(scheduled.task.params).items():
+    # A required parameter has no default to differ from. If any value made a side run, no failure
+    # of its task would ever show.
+    defaults = default_values(scheduled.task.params)
+    if any(value != defaults.get(name, value) for name, value in params.items()):
         return True
     return for_time is not None and not _latest_fire(scheduled, now) <= for_time <= now
 

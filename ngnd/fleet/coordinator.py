@@ -89,6 +89,7 @@ class DatabaseCoordinator:
             lambda key, failures, last_success_at: None
         )
         self.on_lost: Callable[[str, str, int], object] = lambda key, details, failures: None
+        self.on_fire_lost: Callable[[str, Instant], object] = lambda key, fire: None
         self.on_health_error: Callable[[str | None], object] = lambda error: None
         self._intervals = intervals = intervals or FleetIntervals()
         self._connection = AsyncConnection(url, intervals.timeout_s)
@@ -399,6 +400,7 @@ class DatabaseCoordinator:
             if row["teller"]:
                 details = f"run {row['run_id']} on {row['host']}: {row['detail']}"
                 call_soon(self.on_lost, row["key"], details, row["failures"])
+                call_soon(self.on_fire_lost, row["key"], row["at"])
         for row in rows["task_states"]:
             parameters["task_state_turn"] = max(parameters["task_state_turn"], row["turn"])
             call_soon(self.on_task_state, row["key"], row["failures"], row["last_success_at"])

@@ -138,6 +138,7 @@ class Scheduler:
         )
         fleet.on_task_state = learn_task_state
         fleet.on_kill = kill
+        fleet.on_fire_lost = engine.remote_fire_lost
         fleet.on_lost = observer.remote_run_lost
         fleet.on_health_error = lambda error: observer.health_changed("coordinator", error)
         fleet.on_pause = lambda key, pause: self._apply_pause([key], pause)

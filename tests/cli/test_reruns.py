@@ -176,3 +176,44 @@ def test_waiting_for_a_chain_includes_a_follower_that_waits_for_another_run(proj
         assert project.runs("c") == []
         hold.unlink()
         assert waiting.result().returncode == 1
+
+
+def test_a_rerun_from_a_step_has_the_time_parameters_and_earlier_outputs(project, report):
+    project.write(
+        "tasks/job.yaml",
+        """
+        schedule: "@daily"
+        params: {DB: shop}
+        steps:
+          - {name: dump, command: 'echo dumped >> notes; echo "$DB-$NGN_DATE"', output: FILE}
+          - {name: upload, command: 'test -e fixed; echo "$FILE" "$DB" >> notes'}
+        """,
+    )
+    project.start()
+    failed = report("trigger", "job", "--for", "2026-01-31", "-p", "DB=crm", "--wait")
+    refused = project.ngn("rerun", failed["id"], "--from", "uplaod")
+    assert refused.returncode == 1 and "did you mean upload?" in refused.stderr
+    project.write("fixed", "")
+    assert project.ngn("rerun", failed["id"], "--from", "upload", "--wait").returncode == 0
+    assert notes(project) == [["dumped"], ["crm-2026-01-31", "crm"]]
+
+
+def test_side_runs_send_no_alert_but_a_required_parameter_makes_none(project, report):
+    note = f"echo $NGN_EVENT $NGN_RUN_ID >> {project.root}/notes"
+    project.configure(f"channels: {{ops: {{command: {note}}}}}")
+    project.write(
+        "tasks/job.yaml",
+        """
+        schedule: "@manual"
+        params: {VERSION: {required: true}, MODE: full}
+        command: "false"
+        notify: {to: ops}
+        """,
+    )
+    project.start()
+    for options in (["-p", "MODE=quick"], ["--for", "2020-01-01"]):
+        assert report("trigger", "job", "-p", "VERSION=1", *options, "--wait")["side_run"]
+    assert project.ngn("status").returncode == 0
+    own = report("trigger", "job", "-p", "VERSION=2", "--wait")
+    assert project.ngn("status").returncode == 1
+    assert wait_for(lambda: notes(project), "the alert") == [["failure", str(own["id"])]]

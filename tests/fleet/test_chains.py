@@ -1,9 +1,11 @@
 """Rounds, re-runs and backfills across two real daemons."""
 
+import contextlib
 import json
 
 import pytest
 
+from ngnd.fleet.connections import open_connection
 from tests.support import wait_for
 from tests.support.fleet import fires, select
 from tests.support.project import Project
@@ -96,3 +98,31 @@ def test_a_rerun_and_a_backfill_respect_a_run_on_another_host(start_pair, tmp_pa
     (tmp_path / "hold").unlink()
     assert b.ngn("backfill", "job", "--wait").returncode == 0
     assert lines(tmp_path / "dates")[2:] == ["2010-01-01", "2011-01-01", "2012-01-01"]
+
+
+def test_a_run_that_is_lost_with_its_host_skips_its_followers(start_pair, url):
+    a, b = start_pair(
+        {"key": "x", "schedule": "@manual", "command": "sleep 600"},
+        {"key": "y", "schedule": "@manual", "command": "true"},
+        {"key": "one", "after": "x", "command": "true"},
+        {"key": "both", "after": ["x", "y"], "command": "true"},
+    )
+    a.ngn("trigger", "x")
+    wait_for(lambda: a.runs("x", "running"), "the run to start")
+    a.close()
+    with contextlib.closing(open_connection(url, 30)) as connection:  # rather than wait 15 s
+        connection.exchange(["UPDATE ngn_hosts SET stopped = 1"], [], {})
+    b.ngn("kill", "x")
+    for key in ("one", "both"):
+        [skipped] = wait_for(lambda key=key: b.runs(key), "the skip")
+        assert skipped["skip_reason"] == '"x" failed'
+
+
+def test_upstreams_that_end_together_fire_their_follower_once(start_pair, url):
+    roots = [{"key": f"root{n}", "every": "1s", "command": "true"} for n in range(4)]
+    keys = [root["key"] for root in roots]
+    start_pair(*roots, {"key": "last", "after": keys, "command": "true", "overlap": "allow"})
+    wait_for(lambda: fires(url, "status", "last").count(("success",)) >= 4, "four rounds")
+    requests = [request for (request,) in fires(url, "request", "last") if request]
+    times = [json.loads(request)["for_time"] for request in requests]
+    assert len(times) == len(set(times)) >= 4

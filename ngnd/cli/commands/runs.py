@@ -92,5 +92,9 @@ def _note(run: Row) -> str:
         notes.insert(0, f"try {run['attempt']}")
     elif run.get("trigger", "schedule") != "schedule":
         notes.append(f"({run['trigger']})")
+    if run.get("side_run"):
+        is_other_time = run["for_time"] != run["scheduled_for"]
+        when = f" for {times.local(run['for_time'], '%F %R')}" if is_other_time else ""
+        notes.append(f"side run{when}")
     separator = ": " if notes[0].startswith("try ") else " "
     return separator.join(filter(None, notes))
