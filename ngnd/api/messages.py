@@ -183,6 +183,27 @@ class RunCodeRequest(ControlRequest[RunCreatedReply]):
     code: str = wire_field("code", str)
 
 
+class JobSetupReply(WireMessage):
+    """What it takes to start a command as a task's job would be started."""
+
+    spec: dict[str, Any] = wire_field("spec", dict)  # a RunSpec, with no command yet
+    # None under the process executor.
+    scope_properties: dict[str, Any] | None = wire_field("scope", dict, default=None)
+    # What the scheduler's supervisors inherit. None: the caller's own variables stand.
+    env: dict[str, str] | None = wire_field("env", dict, default=None)
+    open_files: int = wire_field("open_files", int)
+
+
+class JobSetupRequest(ControlRequest[JobSetupReply]):
+    """Ask how a task's job is set up, or one step's. The reply has the values of its `env`."""
+
+    OP = "job_setup"
+    REPLY = JobSetupReply
+
+    task: str = wire_field("task", str)
+    step: str | None = wire_field("step", str, default=None)
+
+
 class KillReply(WireMessage):
     """The runs that were killed. They have all ended."""
 

@@ -31,6 +31,11 @@ def dispatch(argv: Sequence[str]) -> int:
     if name not in COMMANDS:
         top.error(f"there is no command {name}{did_you_mean(name, COMMANDS)}")
     module, parser = load_command(name)
+    if parser.get_default("after_dashes") is not None and "--" in rest:
+        # Split off here, since argparse would also take a later -- out of another program's words.
+        dashes = rest.index("--")
+        parser.set_defaults(after_dashes=rest[dashes + 1 :])
+        del rest[dashes:]
     args, extra = parser.parse_known_args(rest, argparse.Namespace(root=top_args.root))
     if extra:
         flags = [flag for action in parser._actions for flag in action.option_strings]

@@ -25,6 +25,7 @@ GROUPS = {
         "list": ("list_tasks", "list tasks"),
         "explain": ("explain", "show a task's values, and where each comes from"),
         "next": ("next_fires", "list coming fires"),
+        "shell": ("shell", "open a shell, or run a command, as a task's job would run"),
         "check": ("check", "validate definitions without running anything"),
     },
     "Control the scheduler": {

@@ -123,6 +123,9 @@ class RunSpec(TypedDict):
     allow_setuid: bool
     shared_user: str | None  # the account whose jobs are kept apart from each other
     tail: int  # how many characters of output the outcome carries
+    # For `ngn shell`, which sends its stdin, stdout and stderr after the gate.
+    stdio: NotRequired[list[int]]  # filled in on arrival
+    own_terminal: NotRequired[bool]  # that stdin is a terminal that was made for the job
 
 
 def spec_for_step(spec: RunSpec, step: StepSpec) -> RunSpec:

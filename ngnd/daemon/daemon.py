@@ -15,6 +15,8 @@ from ngnd.api.handlers import RequestDispatcher
 from ngnd.api.messages import (
     EmptyReply,
     HandOverRequest,
+    JobSetupReply,
+    JobSetupRequest,
     ReloadReply,
     ReloadRequest,
     RunCodeRequest,
@@ -30,6 +32,7 @@ from ngnd.core.task import Task
 from ngnd.daemon import live, setup
 from ngnd.daemon.control import ControlServer
 from ngnd.daemon.draft import draft_task
+from ngnd.daemon.job_setup import describe_job
 from ngnd.daemon.journal_entries import JournalEntries
 from ngnd.daemon.metrics_endpoint import MetricsEndpoint
 from ngnd.daemon.reporting import DaemonReporter, HealthErrorFile
@@ -83,6 +86,7 @@ class Daemon:
         self.settings = settings
         self.host = host
         self._mode = mode
+        self._pool = pool
         self._loop = asyncio.get_running_loop()
         self._started_at = self._settings_read_at = clock.now()
         self._stop_requested = asyncio.Event()
@@ -191,6 +195,7 @@ class Daemon:
         dispatcher.register(StatusRequest, self._handle_status)
         dispatcher.register(ReloadRequest, self._handle_reload)
         dispatcher.register(RunCodeRequest, self._handle_run_code)
+        dispatcher.register(JobSetupRequest, self._handle_job_setup)
         dispatcher.register(StopRequest, self._handle_stop)
         dispatcher.register(HandOverRequest, self._handle_hand_over)
         return dispatcher
@@ -209,6 +214,17 @@ class Daemon:
         run_id = self.scheduler.run_draft(task).id
         await self.scheduler.flush()
         return RunCreatedReply(run_id=run_id)
+
+    async def _handle_job_setup(self, request: JobSetupRequest, uid: int) -> JobSetupReply:
+        await self.scheduler.sync_sources()  # whoever is debugging a task has often just edited it
+        return describe_job(
+            await self.scheduler.require_task(request.task),
+            request.step,
+            self._executor.config,
+            self.host,
+            open_files=self._pool.open_files_limit,
+            on_demand=self._mode.on_demand,
+        )
 
     async def _handle_stop(self, request: StopRequest, uid: int) -> EmptyReply:
         self.drain()

@@ -41,11 +41,11 @@ class SupervisorConnection:
     def send(self, message: Message) -> None:
         self._write(encode(message))
 
-    def send_with_descriptor(self, message: Message, descriptor: int) -> None:
+    def send_with_descriptors(self, message: Message, descriptors: list[int]) -> None:
         """Only for the first message, since it bypasses the write buffer."""
         data = encode(message)
         with contextlib.suppress(ConnectionError):  # the next read reports the disconnection
-            sent = socket.send_fds(self._socket, [data], [descriptor])
+            sent = socket.send_fds(self._socket, [data], descriptors)
             self._write(data[sent:])
 
     def has_unread_messages(self) -> bool:

@@ -91,7 +91,7 @@ class SupervisorHandle:
         self._timeout_ms = spec["timeout"]
         gate_reader, self._gate = os.pipe()
         try:
-            self._connection.send_with_descriptor(dict(spec), gate_reader)
+            self._connection.send_with_descriptors(dict(spec), [gate_reader])
         finally:
             os.close(gate_reader)
         self._ready_timer = self._loop.call_later(_READY_TIMEOUT_S, self._on_ready_timeout)

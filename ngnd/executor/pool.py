@@ -38,14 +38,14 @@ class SupervisorPool:
         self._idle: deque[IdleSupervisor] = deque()  # the oldest first
         self._expiry_timer: asyncio.TimerHandle | None = None
         # Jobs get the limit that the scheduler started with, not the one that it raises itself to.
-        self._open_files_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.open_files_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
     def start(self) -> socket.socket:
         """Start the zygote, or replace it, and return its socket."""
         self.close()
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         import_path = [*filter(os.path.isabs, sys.path), os.path.dirname(_PACKAGE_FOLDER)]
-        ours.send(json.dumps([import_path, self._open_files_limit]).encode())
+        ours.send(json.dumps([import_path, self.open_files_limit]).encode())
         with theirs:
             self._zygote = subprocess.Popen(
                 [sys.executable, "-IS", _ZYGOTE_SCRIPT],  # isolated and without `site`, for size

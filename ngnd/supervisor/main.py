@@ -21,6 +21,7 @@ from ngnd.system import cgroup, libc
 # Pages that a supervisor touches in a scope keep that scope's memory cgroup alive in the kernel.
 _MAX_RUNS = 500
 _READ_BYTES = 64 << 10
+_MAX_DESCRIPTORS = 4  # the gate, and for `ngn shell` its stdin, stdout and stderr
 _IDLE_CGROUP = cgroup.own_path()  # the zygote's, since this is read before the fork
 
 
@@ -62,17 +63,18 @@ def _receive_spec(daemon: socket.socket) -> tuple[RunSpec, int] | None:
     Returns None if this process is no longer wanted.
     """
     decoder = Decoder()
-    gate = -1
+    received: list[int] = []
     with contextlib.suppress(ConnectionError):
         while True:
-            data, descriptors, _, _ = socket.recv_fds(daemon, _READ_BYTES, 1)
-            if descriptors:
-                gate = descriptors[0]
-                os.set_inheritable(gate, False)
+            data, descriptors, _, _ = socket.recv_fds(daemon, _READ_BYTES, _MAX_DESCRIPTORS)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            received += descriptors
             messages = decoder.feed(data)
             if not data or {"op": "drop"} in messages:
                 break
             for message in messages:
                 if "op" not in message:  # any with an `op` was meant for the last run
+                    gate, *message["stdio"] = received
                     return cast(RunSpec, message), gate
     return None

@@ -196,6 +196,8 @@ class JobMonitor:
             if events & ~select.POLLOUT:
                 for message in link.read():
                     self._on_daemon_message(message)
+            if link.daemon is None and self._spec.get("stdio"):
+                self._stop("killed", "`ngn shell` has gone")
         if link.listener and link.listener.fileno() in ready:
             link.accept()
         if self._signal_fd in ready:

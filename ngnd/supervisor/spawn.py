@@ -19,6 +19,7 @@ from ngnd.core.spec import RunSpec
 from ngnd.supervisor import sandbox
 from ngnd.supervisor.become import start_as_job
 from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
+from ngnd.supervisor.stdio import put_in_foreground, use_callers_stdio
 from ngnd.supervisor.tree import ProcessTree
 
 _LAUNCHER_NAME = "ngn-gate"  # its $0, with which its error messages begin
@@ -78,6 +79,7 @@ def spawn(
         stderr, child_fds[2] = os.pipe()
         if command.stdin is not None:
             child_fds[0] = _memory_file(command.stdin.encode())
+    use_callers_stdio(spec, environment.credentials, child_fds)
 
     channel = release_launcher = None
     gate_fd = _LAUNCHER_FD
@@ -94,6 +96,7 @@ def spawn(
     pid = start_as_job(spec, environment, tree, create_launcher)
     for descriptor in child_fds.values():
         os.close(descriptor)
+    put_in_foreground(spec, pid)
     if release_launcher is not None:
         os.write(release_launcher, b"\n")
         os.close(release_launcher)

@@ -52,8 +52,10 @@ class StepRunner:
     def spawn(self, step: StepSpec, outputs: Mapping[str, str], gate: int) -> Message | None:
         """Start a step that waits at `gate`. Returns the outcome if that fails."""
         spec, monitor, log = spec_for_step(self._spec, step), self._monitor, self._log
-        context = spec["brief"] if step["name"] == TARGET else None
-        script = script_to_trace(step["argv"])
+        context = script = None
+        if not spec.get("stdio"):  # `ngn shell` runs a command of its own, just as it is
+            context = spec["brief"] if step["name"] == TARGET else None
+            script = script_to_trace(step["argv"])
         command = JobCommand(step["argv"], step.get("stdin"), context, script and ERR_TRAP)
         try:
             environment = JobEnvironment(spec, outputs)

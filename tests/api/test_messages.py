@@ -48,6 +48,7 @@ REQUESTS = [
         {"op": "ack", "tasks": ["a"], "reason": "why"},
     ),
     (messages.MatchRequest(pattern="a*"), {"op": "match", "pattern": "a*"}),
+    (messages.JobSetupRequest(task="a", step="b"), {"op": "job_setup", "task": "a", "step": "b"}),
     (messages.StopRequest(), {"op": "stop"}),
     (messages.HandOverRequest(), {"op": "hand_over"}),
 ]

@@ -36,7 +36,7 @@ def test_a_commands_flags_are_those_in_its_section(name):
     section = sections(NGN)[name]
     synopsis = section.strip().partition("\n")[0]
     assert real - set(re.findall(r"-[\w-]+", section)) <= {"-h", "--help", "--root"}
-    assert set(re.findall(r"(?<![\w-])-[\w-]+", synopsis)) <= real
+    assert set(re.findall(r"(?<![\w-])--?\w[\w-]*", synopsis)) <= real
 
 
 def test_tables_and_columns_are_those_of_the_schema(db):

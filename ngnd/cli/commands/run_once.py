@@ -5,13 +5,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import subprocess
-import sys
-import tempfile
-import time
 from functools import partial
 
-from ngnd.api.client import DaemonDownError
 from ngnd.api.history import Row
 from ngnd.api.messages import (
     KillRequest,
@@ -21,15 +16,12 @@ from ngnd.api.messages import (
     TriggerRequest,
 )
 from ngnd.api.task_states import TaskStates, is_rejected
-from ngnd.api.wire import ControlRequest, ReplyT
 from ngnd.cli import scheduler, times
 from ngnd.cli.context import CommandContext
+from ngnd.cli.on_demand import send_or_start
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.cli.watch import RunWatcher, fire_failed
 from ngnd.core.problem import Problem, ProblemIndex, RefusedError
-
-START_TIMEOUT_S = 120  # a project may have many tasks to read
-CONNECT_RETRY_S = 0.01
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,15 +38,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
     # Reloading first, a file that was saved a moment ago is the one that runs.
-    problems = _send(context, ReloadRequest()).problems
-    keys = _send(context, MatchRequest(pattern=args.pattern)).keys
+    problems = send_or_start(context, ReloadRequest()).problems
+    keys = send_or_start(context, MatchRequest(pattern=args.pattern)).keys
     if not keys:
         for problem in problems:
             print_stderr(str(problem))
         if problems:
             raise RefusedError(f"no valid task matches {args.pattern}")
         raise context.unknown_task_error(
-            args.pattern, _send(context, MatchRequest(pattern="**")).keys
+            args.pattern, send_or_start(context, MatchRequest(pattern="**")).keys
         )
     _refuse_rejected_edits(context, keys, problems)
     last_runs = [_run_to_end(context, key, quiet=args.json) for key in keys]
@@ -81,7 +73,7 @@ def _refuse_rejected_edits(
 
 
 def _run_to_end(context: CommandContext, key: str, *, quiet: bool) -> Row:
-    ensure_scheduler = partial(_send, context, StatusRequest())
+    ensure_scheduler = partial(send_or_start, context, StatusRequest())
     start_scheduler = ensure_scheduler if context.locations.root else None
     watcher = RunWatcher(context, quiet=quiet, start_scheduler=start_scheduler)
     ensure_scheduler()  # one that was started on demand may have exited
@@ -95,38 +87,3 @@ def _run_to_end(context: CommandContext, key: str, *, quiet: bool) -> Row:
             with contextlib.suppress(RefusedError):
                 scheduler.send(context, KillRequest(run_id=watcher.run_id))
         raise
-
-
-def _send(context: CommandContext, request: ControlRequest[ReplyT]) -> ReplyT:
-    """Send a request. A project that has no scheduler gets one that schedules nothing."""
-    if context.locations.root is None:
-        return scheduler.send(context, request)
-    with contextlib.suppress(DaemonDownError):
-        return scheduler.client(context).send(request)
-    with tempfile.TemporaryFile() as stderr_file:
-        # -P: a project's own files must not be imported in place of the scheduler's.
-        child = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "ngnd.cli.service",
-                "--root",
-                context.locations.root,
-                "--on-demand",
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=stderr_file,
-            start_new_session=True,
-        )
-        deadline = time.monotonic() + START_TIMEOUT_S
-        exited = False
-        while not exited and time.monotonic() < deadline:
-            exited = child.poll() is not None  # one more try: it may have made way for another
-            with contextlib.suppress(DaemonDownError):
-                return scheduler.client(context).send(request)
-            time.sleep(CONNECT_RETRY_S)
-        stderr_file.seek(0)
-        why = stderr_file.read().decode(errors="replace").strip().removeprefix("ngnd: ")
-    raise RefusedError(why or "the scheduler did not start")
