@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import RefusedError
+from ngnd.core.steps import steps_and_finally
 from ngnd.core.task import Task
 from ngnd.system import cgroup, landlock
 from ngnd.system.scope import SystemdManager
@@ -41,7 +42,7 @@ class HostCapabilities:
                 return f"limits.{field}: cannot be enforced without {missing}; see `ngn doctor`"
         if task.sandbox and not self.bubblewrap:
             return "sandbox: bubblewrap is not installed; install it, or drop the sandbox"
-        if task.secrets and task.user == SERVICE_USER and not landlock.is_available():
+        if _gives_shared_user_secrets(task) and not landlock.is_available():
             return (
                 f"secrets: without Landlock, every task that runs as {SERVICE_USER} could read"
                 " them; give this task a `user` of its own"
@@ -49,6 +50,15 @@ class HostCapabilities:
         if task.nice and task.nice < 0 and os.getuid() != 0:
             return "nice: only root can give a job a negative one"
         return None
+
+
+def _gives_shared_user_secrets(task: Task) -> bool:
+    if task.secrets and task.user == SERVICE_USER:
+        return True
+    return any(
+        (step.secrets or task.secrets) and (step.user or task.user) == SERVICE_USER
+        for step in steps_and_finally(task)
+    )
 
 
 def probe_host(executor: str = "auto") -> HostCapabilities:

@@ -81,6 +81,26 @@ def test_a_task_cannot_read_the_secrets_of_another_of_the_shared_account(box):
     assert SECRET in "\n".join(box.logs(box.trigger("as-root")))
 
 
+def test_without_landlock_the_shared_account_is_refused_secrets(box):
+    box.write(
+        "/etc/systemd/system/ngnd.service.d/no-landlock.conf",
+        "[Service]\nSystemCallFilter=~landlock_create_ruleset\nSystemCallErrorNumber=ENOSYS\n",
+    )
+    box.write("/etc/ngn.d/token", SECRET, mode=0o600)
+    secrets = {"TOKEN": "/etc/ngn.d/token"}
+    step = {"name": "one", "command": "true", "user": "ngn"}
+    box.define("shared", command="true", secrets=secrets)
+    box.define("shared-step", steps=[step], user="root", secrets=secrets)
+    box.define("own", command="true", secrets=secrets, user="www-data")
+    box.define("plain", command="true")
+    box.sh("systemctl daemon-reload; systemctl restart ngnd")
+
+    problems = box.wait(lambda: box.rows("SELECT * FROM problems"), "the refusals")
+    assert {row["key"] for row in problems} == {"shared", "shared-step"}
+    assert all("a `user` of its own" in row["message"] for row in problems)
+    assert {box.trigger(key)["status"] for key in ("own", "plain")} == {"success"}
+
+
 def test_each_run_has_a_keyring_of_its_own(box):
     box.write("/srv/test/keys.py", KEYS)
     box.define("adds", command="python3 /srv/test/keys.py add; sleep 600", user="www-data")
@@ -178,7 +198,7 @@ def test_a_stopped_supervisor_does_not_hold_up_a_timeout(box):
     box.sh(f"kill -STOP {box.wait(lambda: box.logs(run), 'its first line')[0]}")
 
     run = box.ended(run)
-    assert (run["reason"], run["detail"]) == ("timeout", "still running after 3s")
+    assert (run["reason"], run["detail"]) == ("timeout", "timed out after 3s")
     assert sleepers(box) == []
 
 
