@@ -133,8 +133,10 @@ def test_reload_reads_the_settings_and_keeps_the_old_ones_if_they_are_bad(box):
     assert box.logs(box.trigger("job")) == ["settings"]
     assert box.daemon_pid() == pid
 
-    assert box.run("systemctl restart ngnd").returncode != 0
+    box.sh("systemctl restart ngnd")
+    assert box.logs(box.trigger("job")) == ["settings"]
     assert any("max_running" in line for line in messages(box.journal("-u", "ngnd")))
+    assert not box.ngn("status")["ok"]
 
 
 def test_the_daemon_feeds_its_watchdog(box):
