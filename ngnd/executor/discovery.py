@@ -79,8 +79,12 @@ def survey(spool_dir: str, listed_addresses: Collection[str | None]) -> Survey:
 
 
 def _listening_addresses(tag: str) -> set[str]:
-    with open("/proc/net/unix", encoding="latin-1") as sockets:
-        return set(re.findall(rf" @(ngn-\w+-\d+-{tag}[0-9a-f]+)$", sockets.read(), re.MULTILINE))
+    try:
+        with open("/proc/net/unix", encoding="latin-1") as sockets:
+            listing = sockets.read()
+    except OSError:  # a sandbox may hide it
+        return set()
+    return set(re.findall(rf" @(ngn-\w+-\d+-{tag}[0-9a-f]+)$", listing, re.MULTILINE))
 
 
 def _hello_of_supervisor(address: str) -> Message:
