@@ -2,6 +2,9 @@
 
 import pytest
 
+from tests.support import testbed
+from tests.support.images import CHECKOUT
+from tests.support.service import Service
 from tests.support.terminals import Running
 
 TRACE = "/srv/test/trace"
@@ -123,3 +126,46 @@ def test_shell_reproduces_what_works_in_my_shell(box, sandbox):
     assert "report: command not found" in terminal.text and "no job control" not in terminal.text
     box.wait(lambda: box.scopes() == [], "the scope to go")
     assert len(box.runs("job")) == 1
+
+
+EXAMPLE = "ngn.d/shop-backup.yaml"
+SET_UP_SHOP = """set -e; cd /
+pg_ctlcluster 15 main status >/dev/null || pg_ctlcluster 15 main start
+sudo -u postgres createdb shop
+sudo -u postgres psql -q shop -c "CREATE TABLE orders AS SELECT generate_series(1, 1000) AS id"
+install -d -o postgres /srv/nas; mount --bind /srv/nas /srv/nas; install -d -o ngn /srv/nas/repo
+echo correct-horse-battery > /etc/restic-password; chmod 600 /etc/restic-password
+sudo -u ngn RESTIC_PASSWORD=correct-horse-battery restic -q --no-cache -r /srv/nas/repo init
+"""
+FAILS_FIRST_UPLOAD = """#!/bin/sh
+if test "$1 $NGN_ATTEMPT" = "backup 1"; then echo "the network is down" >&2; exit 1; fi
+exec /usr/bin/restic "$@"
+"""
+RESTORE = """set -e; cd /; rm /srv/nas/*.dump
+restic -q --no-cache -r /srv/nas/repo -p /etc/restic-password restore latest --target /tmp/restored
+chmod -R a+rX /tmp/restored; sudo -u postgres createdb restored
+sudo -u postgres pg_restore -d restored /tmp/restored/srv/nas/shop-2020-01-31.dump
+sudo -u postgres psql -At restored -c "SELECT sum(id) FROM orders"
+"""
+
+
+def test_the_manual_has_the_packages_example():
+    example = (CHECKOUT / "packaging/examples" / EXAMPLE).read_text()
+    without_comments = example[example.index("schedule:") :]
+    assert f"{without_comments}```" in (CHECKOUT / "man/ngn-steps.7.md").read_text()
+
+
+def test_the_example_backs_up_postgresql_with_restic_and_the_backup_restores(boot, deb):
+    box = Service(boot(testbed.Box, extra=[deb, "postgresql-15", "restic"]))
+    box.sh(SET_UP_SHOP)
+    box.write("/usr/local/bin/restic", FAILS_FIRST_UPLOAD, mode=0o755)
+    box.sh(f"cp /usr/share/doc/ngnd/examples/{EXAMPLE} /etc/ngn.d; ngn reload")
+    box.sh("ngn trigger shop-backup --for 2020-01-31 --wait")
+
+    attempts = [box.ngn("show", run["id"])["steps"] for run in box.runs("shop-backup")]
+    assert [[step["status"] for step in steps] for steps in attempts] == [
+        ["success", "failure", "success"],
+        ["skipped", "success", "success"],
+    ]
+    assert box.sh(RESTORE) == "500500"
+    box.host.down()

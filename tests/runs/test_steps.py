@@ -373,3 +373,10 @@ def test_a_script_sees_no_sign_of_how_its_failed_line_is_found(job):
     assert (run["log"], run["detail"]) == (["unset", "+ false"], "exit code 1 at line 1: false")
     job.project.write("init.sh", "echo own")
     assert job.run(command="true; true", env={"BASH_ENV": "init.sh"})["log"] == ["own"]
+
+
+def test_a_rerun_from_a_step_has_the_earlier_outputs(job):
+    run = job.run(steps=DUMP_AND_UPLOAD)
+    job.define(steps=DUMP_AND_UPLOAD, retry={"attempts": 2, "delay": "0s", "resume": False})
+    assert job.project.ngn("rerun", run["id"], "--from", "upload", "--wait").returncode == 0
+    assert job.lines_of("trace") == [*RESUMED, "upload file1"]

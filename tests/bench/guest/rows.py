@@ -16,6 +16,7 @@ ROWS = {
         *(starting.shell, starting.api, starting.handler, starting.sandbox, starting.cron),
         *(starting.floor, starting.cold, starting.pileup, pressure.rate, pressure.overload),
         *(pressure.reload, pressure.retention, pressure.reader, many.control),
+        starting.steps,
         *sources.ROWS,
     )
 }
