@@ -163,7 +163,7 @@ def test_manual_schema_examples_and_byte_code_are_installed(box):
 
     box.sh("id postgres || useradd -r postgres; cp /usr/share/doc/ngnd/examples/ngn.d/* /etc/ngn.d")
     report = box.ngn("check", "/etc/ngn.d")  # by name, as the box cannot enforce `cpu`
-    assert (len(report["tasks"]), report["errors"]) == (3, [])
+    assert (len(report["tasks"]), report["errors"]) == (4, [])
 
 
 def test_lintian_has_nothing_to_say(deb):
