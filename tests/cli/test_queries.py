@@ -61,7 +61,7 @@ def test_work_does_not_grow_with_the_history(tmp_path, monkeypatch):
         for filters in [{"task": task, "status": status, "since": since}]
     ]
     reads += [
-        lambda db: History(db).open_runs(NOW),
+        lambda db: History(db).open_runs(),
         lambda db: History(db).latest_started("backup"),
         lambda db: History(db).attempts(History(db).runs(limit=1)[0]),
         lambda db: History(db).logs(History(db).runs(limit=1)[0]["id"]),
