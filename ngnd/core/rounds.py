@@ -38,6 +38,27 @@ def is_ended_by(current: Round, due_key: str) -> bool:
     return has_outcome and is_broken(current)
 
 
+def end_if_overtaken(
+    current: Round, outcome: UpstreamOutcome, keys: Sequence[str], calendar_of: CalendarLookup
+) -> None:
+    """Empty a broken round, if this success shows that the next cycle has begun.
+
+    Otherwise the first success of a cycle could join a round that only the last upstream of the
+    cycle before had broken, and be thrown away with it.
+    """
+    if outcome.by_hand or outcome.blocker or not is_broken(current):
+        return
+    outcomes = {**current.setbacks, outcome.task: outcome}
+    for group in cycles.group_by_period(
+        [outcomes[key] for key in keys if key in outcomes], calendar_of
+    ):
+        if outcome in group and len(group) > 1:
+            outdated = [each.outcome for each in cycles.outdated_successes(group, calendar_of)]
+            if outdated and outcome not in outdated:
+                current.successes.clear()
+                current.setbacks.clear()
+
+
 def add_outcome(current: Round, outcome: UpstreamOutcome) -> bool:
     """Put an outcome in the round. Returns whether the follower gets a skipped row for it."""
     key = outcome.task
@@ -128,6 +149,7 @@ def replay(
                 current = Round()
             continue
         open_fires[fire.task] -= 1
+        end_if_overtaken(current, outcome, keys, calendar_of)
         breaks_round = add_outcome(current, outcome)
         complete, broken_by = decide(current, keys, lambda key: open_fires[key] > 0, calendar_of)
         if cause := outcome if breaks_round else broken_by:

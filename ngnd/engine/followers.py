@@ -122,6 +122,7 @@ class Followers:
             if not continues_pause:
                 self._fleet.check(follower, current, outcome)
             return
+        rounds.end_if_overtaken(current, outcome, follower.task.timing.upstream, self.calendar_of)
         if rounds.add_outcome(current, outcome) and not continues_pause:
             self.skip(follower, outcome)
         self.fire_if_ready(follower)

@@ -84,11 +84,21 @@ class RandomGraph(Simulation):
 
     def scheduled_ancestors(self, row):
         """The scheduled fires that a run's data comes from, by way of tasks with one period."""
-        if not self.period_ms[row.task]:
-            return []
         if row.trigger == "schedule":
             return [row]
+        if not self.period_ms[row.task] or self.follows_run_in_no_cycle(row):
+            return []
         return [each for run in self.upstream_of(row) for each in self.scheduled_ancestors(run)]
+
+    def follows_run_in_no_cycle(self, row):
+        """That is a run by hand of a follower, or of a staggered task ahead of its own fire."""
+        if row.trigger == "manual" and row.task in self.followers:
+            return True
+        if row.trigger == "manual":
+            own_fire = self.tasks[row.task].timing.calendar.last_until(row.for_time)
+            period = self.period_ms[row.task]
+            return own_fire // period < row.for_time // period
+        return any(map(self.follows_run_in_no_cycle, self.upstream_of(row)))
 
     def check_no_mixed_rounds(self, key):
         used = []

@@ -148,6 +148,17 @@ def test_a_follower_that_is_added_between_its_upstreams_waits_for_a_whole_cycle(
     assert sim.outcomes("report") == ["success"] * 2
 
 
+def test_a_round_that_only_the_later_upstream_broke_does_not_cost_the_next_cycle():
+    sim = Chains(task("early", "0 2 * * *"), task("late", "30 2 * * *"))
+    sim.until(MIDNIGHT + 2 * HOUR + 15 * MINUTE)
+    sim.define(task("report", ["early", "late"]))
+    sim.failing = {"late"}
+    sim.advance(HOUR)
+    sim.failing = set()
+    sim.advance(DAY)
+    assert sim.pairs("report", MIDNIGHT) == [night(1)]
+
+
 def test_a_spare_run_by_hand_does_not_shift_the_cycles():
     sim = nightly()
     sim.trigger("late")
