@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ngnd.api.history import History, Row
@@ -40,7 +40,7 @@ def task_row(task: Task, now: int) -> Row:
     """The columns of `tasks` that come from the definition."""
     from ngnd.core.policy import missed_after  # only needed once the definitions have been read
 
-    calendar = task.timing.calendar if task.enabled else None
+    calendar = task.calendar if task.enabled else None
     return {
         "key": task.key,
         "defined": 1,
@@ -48,6 +48,8 @@ def task_row(task: Task, now: int) -> Row:
         "description": task.description,
         "schedule": task.timing.label,
         "timezone": task.timezone,
+        "schedule_words": task.schedule_words,
+        "blackout": task.blackout.to_json() if task.blackout else None,
         "source": task.origin.source,
         "file": task.origin.file,
         "line": task.origin.line,
@@ -76,7 +78,7 @@ def offline_task_rows(
             or (row["source"] == SERVICE_DEFINITIONS_DB and not can_read_service_db)
         )
         if keeps_last_good:
-            next_at = _first_fire(row["schedule"], row["timezone"], now) if row["enabled"] else None
+            next_at = fire_after(row, now) if row["enabled"] else None
             rows[key] = row | {"next_at": next_at}
     for task in tasks:
         row = recorded.get(task.key, _NEVER_RUN) | task_row(task, now)
@@ -84,11 +86,17 @@ def offline_task_rows(
     return rows
 
 
-@cache
-def _first_fire(schedule: str, timezone: str, now: int) -> int | None:
+def fire_after(task: Row, instant: int) -> int | None:
+    """The first fixed time after `instant` of a row of `tasks`."""
+    return _first_fire(task["schedule"], task["timezone"], task["blackout"], instant)
+
+
+@lru_cache(maxsize=4096)
+def _first_fire(schedule: str, timezone: str, blackout: str | None, now: int) -> int | None:
+    # Imported here, since a command should start without the triggers when it can.
     from ngnd.core.triggers.registry import calendar_from_label
 
-    calendar = calendar_from_label(schedule, timezone)
+    calendar = calendar_from_label(schedule, timezone, blackout)
     return calendar.first_after(now) if calendar else None
 
 

@@ -31,6 +31,7 @@ from ngnd.core.run_times import parse_for_time, parse_span
 from ngnd.core.steps import resume_point
 from ngnd.core.task import Task
 from ngnd.core.timing import Calendar, Instant
+from ngnd.core.watch import WatchedFile
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.system import clock
 from ngnd.system.sqlite import MEMORY
@@ -49,7 +50,7 @@ class RunHandlers:
         params = _checked_params(task, request.params)
         for_time = None
         if request.for_time is not None:
-            for_time = parse_for_time(request.for_time, task.timezone, task.timing.calendar)
+            for_time = parse_for_time(request.for_time, task.timezone, task.calendar)
         run_request = RunRequest(
             "once" if request.cause == "once" else "manual",
             requester_uid=uid,
@@ -88,6 +89,7 @@ class RunHandlers:
             is_side_run=self._scheduler.is_other_work(task.key, for_time, other_params),
             resume=resume,
             alone=request.alone,
+            file=WatchedFile(row["file"], 0, 0, 0) if row["file"] else None,  # only its path counts
         )
         return await self._fire(task, run_request)
 
@@ -120,7 +122,7 @@ class RunHandlers:
 
     async def backfill(self, request: BackfillRequest, uid: int) -> BackfillPlanReply:
         task = await self._scheduler.require_task(request.task)
-        if (calendar := task.timing.calendar) is None:
+        if (calendar := task.calendar) is None:
             fix = "backfill the task that it comes after" if task.timing.upstream else None
             raise RefusedError(
                 f"{task.key} has no fixed times; {fix or 'use `ngn trigger --for` for each time'}"
@@ -186,8 +188,9 @@ def _checked_params(task: Task, given: Mapping[str, str] | None) -> dict[str, st
 async def _list_fires(calendar: Calendar, after: Instant, count: int) -> list[Instant]:
     fires = []
     for index in range(count):
-        after = calendar.first_after(after)
-        fires.append(after)
+        if (fire := calendar.first_after(after)) is None:
+            break
+        fires.append(after := fire)
         if index % _FIRES_LISTED_AT_ONCE == 0:
             await asyncio.sleep(0)
     return fires

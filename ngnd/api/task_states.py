@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+from ngnd.api.definitions import fire_after
 from ngnd.api.history import History, Row
 from ngnd.core.faults import BEHIND, REJECTED, Fault, behind_at, decode_faults, encode_fault
 from ngnd.core.health import TASK_STATES, TaskFacts, TaskHealth, present_faults, task_health
@@ -15,7 +16,7 @@ from ngnd.core.health import TASK_STATES, TaskFacts, TaskHealth, present_faults,
 _WRITE_ALLOWANCE_MS = 30_000
 
 _POSSIBLY_FAULTY = """
-    SELECT key, enabled, failures_in_row, faults, next_at, grace_ms, schedule, timezone
+    SELECT key, enabled, failures_in_row, faults, next_at, grace_ms, schedule, timezone, blackout
     FROM tasks WHERE defined
         AND (failures_in_row > 0 OR fault_at <= :now OR next_at + grace_ms < :expected_by)
     ORDER BY last_ended_at DESC
@@ -139,12 +140,12 @@ class TaskStates:
         if due is None or task["grace_ms"] is None or paused_until is None:
             return None
         if paused_until > due:
-            due = _fire_after(task["schedule"], task["timezone"], paused_until - 1)
+            due = fire_after(task, paused_until - 1)
         if due is None or due + task["grace_ms"] >= expected_by:
             return None
         at = behind_at(due, due, due, self.now)
         if at > self.now:  # only then does the next fire matter, and it is slow to work out
-            at = behind_at(due, due, _fire_after(task["schedule"], task["timezone"], due), self.now)
+            at = behind_at(due, due, fire_after(task, due), self.now)
         detail = "missed: the scheduler is stopped or held up"
         return Fault(BEHIND, due, at, detail, latest_fire=due, outage=True)
 
@@ -163,11 +164,3 @@ class TaskStates:
 def is_rejected(task: Row) -> bool:
     """Whether a row from `TaskStates.annotate` is at its last good version."""
     return any(fault["kind"] == REJECTED for fault in task["faults"])
-
-
-def _fire_after(schedule: str, timezone: str, instant: int) -> int | None:
-    # Imported here, since a command should start without the triggers when no fire is late.
-    from ngnd.core.triggers.registry import calendar_from_label
-
-    calendar = calendar_from_label(schedule, timezone)
-    return calendar.first_after(instant) if calendar else None

@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from dotenv import dotenv_values
 
-from ngnd.core.cron.expression import check_zone
+from ngnd.core.cron.zones import host_zone
 from ngnd.core.importers.crontab import CrontabJob, ImportRemark, read_crontab
 from ngnd.core.importers.crontab_tasks import CronAccount
 from ngnd.core.problem import InvalidError, RefusedError
@@ -124,12 +124,8 @@ def is_ignored_by_cron(path: str) -> bool:
 
 def timezone() -> str:
     """The host's time zone, which cron uses whatever the caller's TZ says."""
-    if not os.path.exists("/etc/localtime"):
-        return "UTC"
-    with contextlib.suppress(OSError, InvalidError):
-        return check_zone(os.readlink("/etc/localtime").rpartition("zoneinfo/")[2])
-    with contextlib.suppress(OSError, ValueError), open("/etc/timezone") as file:
-        return check_zone(file.readline().strip())
+    if zone := host_zone():
+        return zone
     raise RefusedError("cannot tell this host's time zone; give --timezone")
 
 

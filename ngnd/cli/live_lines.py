@@ -57,7 +57,7 @@ class LiveLines(EventListener):
         change = "changed" if task.key in self.tasks else "added"
         self.tasks[task.key] = task
         if self._thread.is_alive():
-            when = words.schedule(task.timing.label, task.timezone) if task.enabled else "disabled"
+            when = words.for_reader(task.schedule_words) if task.enabled else "disabled"
             self._enqueue(_line("•", task.key, one_line(f"{change}: {when}")))
 
     def undefined(self, key: str) -> None:

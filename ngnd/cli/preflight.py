@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from functools import cache
 
+from ngnd.cli import times
 from ngnd.core.definitions.lint import Mistake, commands_of, find_mistakes, shell_of, steps_by_field
 from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, parse_env_file
 from ngnd.core.problem import InvalidError, Problem
@@ -45,6 +46,8 @@ def problem_for(task: Task, mistake: Mistake) -> Problem:
 
 def mistakes_on_any_host(task: Task) -> Iterator[Mistake]:
     yield from find_mistakes(task)
+    for warning in task.timing.warnings(times.now()) if task.enabled else ():
+        yield Mistake(task.timing.field.name, warning)
     for field, argv in commands_of(task):
         if (shell := shell_of(argv)) and (error := _syntax_error(shell, argv[-1])):
             message = f"{shell} cannot parse it ({error}); check its quotes and brackets"

@@ -69,9 +69,12 @@ def _cycle_start(calendars: Sequence[Calendar], at: Instant) -> Instant:
 
     If the fires lie close together, the earliest begins it. Otherwise the first calendar does.
     """
-    fires = [calendar.last_until(at) for calendar in calendars]
+    fires = [fire for calendar in calendars if (fire := calendar.last_until(at)) is not None]
+    if len(fires) < len(calendars):  # one has not begun, so they have no cycle in common
+        return 0
     ordered = sorted(fires)
-    next_fire = calendars[fires.index(ordered[0])].first_after(at)
+    if (next_fire := calendars[fires.index(ordered[0])].first_after(at)) is None:
+        return 0
     period = next_fire - ordered[0]
     gaps_before = {ordered[0]: next_fire - ordered[-1]}
     for earlier, later in pairwise(ordered):

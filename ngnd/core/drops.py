@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from ngnd.core.run import CANCELLED, MISSED, NOT_STARTED, PAUSED, STILL_RUNNING, UNCLAIMED, Run
+from ngnd.core.run import (
+    CANCELLED,
+    EXCEPTED,
+    MISSED,
+    NOT_STARTED,
+    PAUSED,
+    STILL_RUNNING,
+    UNCLAIMED,
+    Run,
+)
 
 # Any other reason counts as dropped, so that a new one cannot hide lost work.
-ASKED_FOR = frozenset({PAUSED, CANCELLED, "condition not met", "should_skip returned true"})
+ASKED_FOR = frozenset(
+    {PAUSED, CANCELLED, EXCEPTED, "condition not met", "should_skip returned true"}
+)
 OUTAGE_REASONS = frozenset({MISSED, UNCLAIMED})
 
 # The details of the fires that are called off without anybody asking for it.

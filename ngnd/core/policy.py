@@ -30,6 +30,14 @@ def jitter_of(task: Task, host: str) -> Millis:
     return task.jitter * hashed // 2**32
 
 
+def late_start_delay(task: Task, jitter: Millis, room: Millis) -> Millis:
+    """The delay of a late fire, so that tasks with jitter stay spread after downtime.
+
+    It is the task's usual `jitter`, scaled down if need be to stay within `room`.
+    """
+    return jitter * max(0, min(task.jitter, room)) // task.jitter if jitter else 0
+
+
 class Backlog(NamedTuple):
     """What becomes of the fires that came due while the scheduler could not start them."""
 
@@ -41,7 +49,13 @@ class Backlog(NamedTuple):
 
 def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Backlog:
     """What to do about the fires in (cursor, now]. There is at least one."""
-    due, latest = calendar.count(cursor, now), calendar.last_until(now)
+
+    def fire_before(instant: Instant) -> Instant:
+        fire = calendar.last_until(instant - 1)
+        assert fire is not None
+        return fire
+
+    due, latest = calendar.count(cursor, now), fire_before(now + 1)
     if task.catch_up == "all":
         wanted = min(due, MAX_CATCH_UP_FIRES)
     elif task.catch_up == "last" or within_grace(task, latest, now):
@@ -50,9 +64,9 @@ def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Ba
         wanted = 0
     late = [latest] if wanted else []
     while len(late) < wanted:
-        late.append(calendar.last_until(late[-1] - 1))
+        late.append(fire_before(late[-1]))
     missed = due - len(late)
-    latest_missed = calendar.last_until(late[-1] - 1) if missed and late else latest
+    latest_missed = fire_before(late[-1]) if missed and late else latest
     return Backlog(missed, tuple(reversed(late)), latest, latest_missed)
 
 

@@ -10,11 +10,21 @@ from ngnd.core.backfill import Backfill
 from ngnd.core.chains import Blocker, ChainLink, Round, SideChain, SideRound
 from ngnd.core.faults import Fault
 from ngnd.core.timing import Instant
+from ngnd.core.watch import FinishedFile, WatchedFile
 
 Status = Literal["pending", "running", "success", "failure", "skipped"]
 Reason = Literal["exit", "status", "throw", "timeout", "unknown", "oom", "killed", "spawn", "lost"]
 RunCause = Literal[
-    "schedule", "catch_up", "manual", "after", "reboot", "once", "live", "rerun", "backfill"
+    "schedule",
+    "catch_up",
+    "manual",
+    "after",
+    "reboot",
+    "once",
+    "live",
+    "rerun",
+    "backfill",
+    "watch",
 ]
 
 MANUAL_CAUSES = ("manual", "once", "live", "rerun", "backfill")
@@ -28,6 +38,7 @@ MISSED = "missed"
 CANCELLED = "called off"
 BACKLOG = "too many fires are waiting"
 UNCLAIMED = "could not be claimed"
+EXCEPTED = "excepted"
 BAD_PARAMS = "invalid parameters"
 
 ALL_TASKS = "*"  # the key of a pause that covers every task
@@ -89,6 +100,7 @@ class RunRequest:
     backfill_of: str | None = None  # the task whose backfill it is part of
     link: ChainLink | None = None  # set if it comes `after` other runs
     blocked_by: Blocker | None = None  # set if it is skipped for an upstream task
+    file: WatchedFile | None = None  # the one that a `watch` found
 
     @property
     def is_quiet(self) -> bool:
@@ -177,6 +189,7 @@ class TaskState:
     round: Round | None = None  # of a follower
     side_rounds: dict[SideChain, SideRound] | None = None
     backfill: Backfill | None = None  # its latest
+    finished_files: tuple[FinishedFile, ...] = ()  # of a `watch`, and not yet in its own store
     paused_row: tuple[int, ...] = ()  # id, first fire and count of the row that paused fires share
     faults: tuple[Fault, ...] = ()  # only `FaultTracker` changes these
 

@@ -50,7 +50,7 @@ def parse_for_time(text: str, timezone: str, calendar: Calendar | None) -> Insta
     """A date stands for the task's first fire on that day, or if there is none, its midnight."""
     span = parse_span(text, timezone)
     if calendar and calendar.count(span.first - 1, span.last):
-        return calendar.first_after(span.first - 1)
+        return calendar.bounds(span.first - 1, span.last)[0]
     return span.first
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
+from ngnd.core.blackout import Blackout, without_blackout
 from ngnd.core.params import Param
-from ngnd.core.timing import Millis
+from ngnd.core.timing import Calendar, Millis
 from ngnd.core.triggers.base import Trigger
 from ngnd.core.units import DAY_MS
 
@@ -150,6 +152,8 @@ class Task:
     description: str = ""
     enabled: bool = True
     timezone: str = "UTC"
+    blackout: Blackout | None = None  # from `active` and `except`
+    except_files: tuple[str, ...] = ()  # the files whose dates are in `blackout`
     jitter: Millis = 0
     grace: Millis = 60_000
     catch_up: Literal["none", "last", "all"] = "none"
@@ -184,6 +188,23 @@ class Task:
     each_host: bool = False
     # The definition, secrets and all, packed so that a last good version can be built again.
     packed_definition: str = field(default="", repr=False, compare=False)
+
+    @property
+    def calendar(self) -> Calendar | None:
+        """Its trigger's fixed times, if it has any, less those of its blackout."""
+        return self.timing.calendar if self.blackout is None else self._calendar_less_blackout
+
+    @cached_property
+    def _calendar_less_blackout(self) -> Calendar | None:
+        return without_blackout(self.timing.calendar, self.blackout)
+
+    @property
+    def schedule_words(self) -> str:
+        """When it fires, with any zone named. `words.for_reader` suits that to one reader."""
+        text, zone = self.timing.describe(), self.timing.zone
+        if self.blackout:
+            text, zone = f"{text}, with exceptions", zone or self.timezone
+        return f"{text} ({zone})" if zone else text
 
     if not TYPE_CHECKING:
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,7 +65,23 @@ def schedule(label: str, timezone: str) -> str:
     from ngnd.core.triggers.registry import trigger_from_label
 
     trigger = trigger_from_label(label, timezone)
-    return trigger.describe() if trigger else label
+    if trigger is None:
+        return label
+    return for_reader(
+        f"{trigger.describe()} ({trigger.zone})" if trigger.zone else trigger.describe()
+    )
+
+
+def task_schedule(task: Row) -> str:
+    """When a row of `tasks` fires. A history that release 0.1 wrote last has only the label."""
+    stored = task["schedule_words"]
+    return for_reader(stored) if stored else schedule(task["schedule"], task["timezone"])
+
+
+def for_reader(schedule_words: str) -> str:
+    """A schedule's words, less the name of UTC if that is the reader's zone all year."""
+    reader_is_in_utc = time.timezone == 0 and time.altzone == 0
+    return schedule_words.removesuffix(" (UTC)") if reader_is_in_utc else schedule_words
 
 
 def run_duration(run: Row, now: int) -> str:

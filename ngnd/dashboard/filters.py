@@ -99,7 +99,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "grouped": "{:,}".format,
     "definition_location": words.definition_location,
     "relative": words.relative,
-    "schedule": words.schedule,
+    "schedule": words.task_schedule,
     "field_value": words.field_value,
     "run_duration": words.run_duration,
     "run_status": words.run_status,

@@ -14,7 +14,7 @@ from ngnd.core.settings import Settings
 from ngnd.core.task import HandlerTarget, Task
 from ngnd.embed.callbacks import CallResult
 from ngnd.embed.config import ScheduleOptions
-from ngnd.embed.types import TaskDefinition, timedelta_as_text
+from ngnd.embed.types import TaskDefinition, times_as_text
 from ngnd.executor.inline import PROCESS_ONLY_FIELDS
 from ngnd.runtime.results import describe
 from ngnd.sources.loader import HostCheck, Loader
@@ -80,7 +80,7 @@ class ProgramLoader(Loader):
             raise file_error(name, None, message)
         key = value.get("key")
         show_key = isinstance(key, str) and key.isprintable() and len(key) <= _MAX_SHOWN_KEY_CHARS
-        fields = {field: timedelta_as_text(given) for field, given in value.items()}
+        fields = {field: times_as_text(given) for field, given in value.items()}
         return Definition(fields, f"{name}#{key}" if show_key else name)
 
 

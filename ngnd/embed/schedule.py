@@ -27,7 +27,7 @@ from ngnd.embed.types import (
     Parser,
     ScheduleStatus,
     Source,
-    timedelta_as_text,
+    times_as_text,
 )
 from ngnd.runtime.registry import Registry, checked_injects
 
@@ -43,7 +43,7 @@ def _duration_ms(step: str, duration: Duration, minimum_ms: int = 1) -> Millis:
     try:
         if isinstance(duration, bool | float):
             raise InvalidError('takes text such as "30s", a timedelta, or whole milliseconds')
-        millis: Millis = values.duration(minimum_ms).read(timedelta_as_text(duration), False)
+        millis: Millis = values.duration(minimum_ms).read(times_as_text(duration), False)
     except InvalidError as error:
         raise InvalidError(f"{step}: {error}") from None
     return millis
@@ -89,7 +89,7 @@ class ScheduleRunner:
     @classmethod
     def _with_default(cls, field: str, value: object) -> type[Self]:
         """The step that gives a field a default, for the tasks that do not set it."""
-        defaults = {**cls._options.defaults, field: timedelta_as_text(value)}
+        defaults = {**cls._options.defaults, field: times_as_text(value)}
         parse_defaults(defaults, "Schedule")
         return cls._with_options(defaults=defaults)
 

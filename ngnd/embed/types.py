@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, Literal, Protocol
 
 from ngnd.core.health import TaskHealth
@@ -112,8 +112,14 @@ def to_datetime(at: Instant) -> datetime:
     return _EPOCH + timedelta(milliseconds=at)
 
 
-def timedelta_as_text(value: object) -> object:
-    """A timedelta as a definition spells it. Any other value is returned as it is."""
+def times_as_text(value: object) -> object:
+    """A value with each date, time and timedelta in it spelled as a definition does."""
+    if type(value) is dict:
+        return {name: times_as_text(item) for name, item in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(times_as_text(item) for item in value)
+    if isinstance(value, date):
+        return value.isoformat()
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)}ms"
     return value

@@ -8,6 +8,7 @@ from ngnd.core import policy
 from ngnd.core.run import (
     BACKLOG,
     CIRCUIT_OPEN,
+    EXCEPTED,
     MISSED,
     NOT_STARTED,
     PAUSED,
@@ -63,7 +64,7 @@ class Admission:
         """The checks for a fire whose time has come. A retry does not repeat them."""
         if skip := self._check_pause(attempt) or self._check_not_repeated(attempt):
             return skip
-        return _check_overlap(attempt) or _check_breaker(attempt)
+        return _check_blackout(attempt) or _check_overlap(attempt) or _check_breaker(attempt)
 
     def check_dequeued(self, attempt: Attempt) -> AdmissionDecision | None:
         """The same, for a fire that has waited for the earlier ones to end."""
@@ -93,6 +94,14 @@ class Admission:
         if pause is None or attempt.is_manual:
             return None
         return Skip(PAUSED, pause.reason or None)
+
+
+def _check_blackout(attempt: Attempt) -> Skip | None:
+    """A fixed time in a blackout is no fire at all, so this finds only the other kinds."""
+    blackout, run = attempt.task.blackout, attempt.run
+    if blackout is None or run.request.by_hand or not blackout.covering(run.scheduled_for):
+        return None
+    return Skip(EXCEPTED, "its time is outside `active`, or in `except`")
 
 
 def _check_overlap(attempt: Attempt) -> Skip | Enqueue | None:

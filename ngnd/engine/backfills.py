@@ -90,7 +90,7 @@ class Backfills:
             backfill.failed += backfill.current_failed
             backfill.cursor, backfill.current = backfill.current, None
         self._context.save_task_state(scheduled)
-        calendar = task.timing.calendar
+        calendar = task.calendar
         if calendar is None or not scheduled.defined:
             backfill.phase = "cancelled"
             return

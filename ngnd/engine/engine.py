@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -20,6 +21,8 @@ from ngnd.engine.recovery import Recovery
 from ngnd.engine.runner import Runner
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 from ngnd.engine.ticker import Ticker
+
+log = logging.getLogger("ngnd")
 
 # Removed tasks are pruned each time the number of task states has grown by this much.
 PRUNE_GROWTH_PERCENT = 25
@@ -90,6 +93,11 @@ class Engine:
 
     def _define(self, scheduled: ScheduledTask, task: Task) -> None:
         self._unplan(scheduled)
+        if self._running and scheduled.defined and scheduled.task.blackout != task.blackout:
+            # Or the times that the old one left out would now count as missed.
+            state = scheduled.task_state
+            if task.calendar and state.timing:
+                state.cursor = max(state.cursor, self.context.now() - scheduled.jitter)
         was_enabled = scheduled.defined and scheduled.task.enabled
         scheduled.task, scheduled.defined = task, True
         scheduled.jitter = policy.jitter_of(task, self.context.host)
@@ -149,11 +157,13 @@ class Engine:
                 self.context.save_task_state(scheduled)
             return
         timing = sys.intern(f"{task.timing.label} {task.timezone}") if task.enabled else ""
-        if timing != task_state.timing:  # a new schedule has no fires to catch up on
-            if at_start and timing and task_state.timing:
-                self._ticker.record_missed_under_old_schedule(scheduled)
+        owed: list[Attempt] = []
+        if timing != task_state.timing:
+            owed = self._ticker.change_schedule(scheduled, at_start=at_start)
+            if timing and not task_state.timing:
+                for warning in task.timing.warnings(self.context.now()):
+                    log.warning("%s: %s: %s", task.key, task.timing.field.name, warning)
             task_state.timing = timing
-            task_state.cursor = max(task_state.cursor, self.context.now())
             task_state.round = task_state.side_rounds = None
         if not task.enabled:
             task_state.boot = ""
@@ -161,6 +171,8 @@ class Engine:
             return
         cause = task.timing.on_load(task_state, self.context.boot, new_boot=new_boot)
         self._ticker.plan(scheduled)
+        if owed:
+            self._ticker.fire_late(scheduled, owed)
         if cause:
             self._ticker.fire_now(scheduled, RunRequest(cause))
 
@@ -252,6 +264,19 @@ class Engine:
     def trigger(self, key: str, request: RunRequest = MANUAL_REQUEST) -> Run:
         """Fire a task now. With the cause `once`, the run ignores the task's next fire."""
         return self._fire_on_request(self.tasks[key], request)
+
+    def offer_fire(self, key: str, request: RunRequest) -> bool:
+        """Fire a task for an event that can wait, unless the fire would be skipped or queued."""
+        scheduled = self.tasks[key]
+        task = scheduled.task
+        if not (task.enabled and self._may_fire(scheduled)) or self.context.pause_of(key):
+            return False
+        if scheduled.fires and task.overlap != "allow":
+            return False
+        if task.blackout and task.blackout.covering(self.context.now()):
+            return False
+        self._ticker.fire_now(scheduled, request)
+        return True
 
     def start_backfill(self, key: str, backfill: Backfill) -> None:
         scheduled = self.tasks[key]

@@ -220,7 +220,7 @@ class FaultTracker:
                 return
             since = min(max(run.due_at, last_success), now)
         next_fire = None
-        calendar = task.timing.calendar
+        calendar = task.calendar
         if blocker and blocker.skip_reason:  # it is behind no sooner than the task that it lacks
             calendar = self.calendar_of(blocker.task)
         if calendar:

@@ -108,9 +108,12 @@ class Runner:
             self.submit_after_jitter(attempt)
 
     def submit_after_jitter(self, attempt: Attempt) -> None:
-        """A fire with no tick waits for its jitter as a pending row, so that a restart keeps it."""
+        """A fire that is late, or has no tick, waits for its jitter as a pending row.
+
+        A restart keeps such a row. A tick includes the jitter, so its fire has none left.
+        """
         run = attempt.run
-        if run.trigger in ("after", "reboot"):
+        if attempt.scheduled.jitter and not attempt.is_manual:
             remaining = min(run.due_at - self._context.now(), attempt.scheduled.jitter)
             if remaining > 0:
                 self._lifecycle.hold(attempt, RunState.WAITING, "waiting out its jitter")
@@ -403,10 +406,11 @@ class Runner:
 def _next_tick_after(attempt: Attempt) -> Instant | None:
     """The task's next tick, by which this fire's retries must be done. None if there is none."""
     scheduled, run = attempt.scheduled, attempt.run
-    calendar = scheduled.task.timing.calendar
+    calendar = scheduled.task.calendar
     if run.trigger == "once" or calendar is None or not scheduled.task_state.timing:
         return None
     after = run.scheduled_for
     if run.trigger == "catch_up" or attempt.is_manual:
         after = max(run.due_at, scheduled.task_state.cursor)
-    return calendar.first_after(after) + scheduled.jitter
+    fire = calendar.first_after(after)
+    return None if fire is None else fire + scheduled.jitter

@@ -22,7 +22,7 @@ def is_other_work(
 
 
 def _latest_fire(scheduled: ScheduledTask, now: Instant) -> Instant:
-    if calendar := scheduled.task.timing.calendar:
-        return calendar.last_until(now - scheduled.jitter)
+    if calendar := scheduled.task.calendar:
+        return calendar.last_until(now - scheduled.jitter) or now
     task_state = scheduled.task_state
     return task_state.latest_for_time or task_state.cursor

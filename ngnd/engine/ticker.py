@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from ngnd.core import policy
+from ngnd.core.blackout import without_blackout
 from ngnd.core.faults import BEHIND_AFTER_MS
 from ngnd.core.run import MISSED, SCHEDULED_REQUEST, Run, RunRequest
 from ngnd.core.timers import Timer
-from ngnd.core.timing import Instant
+from ngnd.core.timing import Calendar, Instant, TimeList
 from ngnd.core.triggers.registry import calendar_from_label
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.runner import Runner
@@ -72,7 +73,7 @@ class Ticker:
             state.cursor_before_correction = 0
         if state.cursor - now > BEHIND_AFTER_MS:
             self._context.held_until = max(self._context.held_until, state.cursor)
-        scheduled.next_fire = scheduled.task.timing.next_fire(state, running=bool(scheduled.fires))
+        scheduled.next_fire = _next_fire(scheduled)
         self._context.save_task_state(scheduled)
         if (due := scheduled.next_due) is not None:
             self._add_to_tick(scheduled, due, now)
@@ -161,13 +162,14 @@ class Ticker:
         """Move the cursor up to now, and account for each fire that it passes."""
         task, fire = scheduled.task, scheduled.next_fire
         assert fire is not None
-        if not on_time and (calendar := task.timing.calendar):
+        if not on_time and (calendar := task.calendar):
             due = fire + scheduled.jitter
             if (pause := self._context.pause_of(task.key)) and pause.until:
                 # Stop at the end of the pause, since later fires are not paused.
                 now = min(now, max(pause.until, due))
             backlog = policy.backlog(task, calendar, fire - 1, now - scheduled.jitter)
-            if backlog.late != (fire,) or not policy.within_grace(task, due, now):
+            is_only_delayed = backlog.late == (fire,) and policy.within_grace(task, due, now)
+            if not is_only_delayed or (scheduled.jitter and not scheduled.prepared):
                 return self._catch_up(scheduled, fire, backlog, now)
         attempt = scheduled.prepared or self._on_time_attempt(scheduled, fire)
         scheduled.prepared = None
@@ -181,21 +183,48 @@ class Ticker:
         scheduled.task_state.cursor = backlog.latest
         if backlog.missed:
             self._record_missed(scheduled, first, backlog)
+        task, jitter = scheduled.task, scheduled.jitter
+        # A fire that waits must leave the next one its turn.
+        following = task.calendar.first_after(backlog.latest) if jitter and task.calendar else None
+        room = task.jitter if following is None else (following + jitter - now) // 2
         if len(backlog.late) == 1:
             [fire] = backlog.late
-            if policy.within_grace(scheduled.task, fire + scheduled.jitter, now):
-                return [self._on_time_attempt(scheduled, fire)]
-        return [self._catch_up_attempt(scheduled, fire) for fire in backlog.late]
+            if policy.within_grace(task, fire + jitter, now):
+                attempt = self._on_time_attempt(scheduled, fire)
+                grace_left = fire + jitter + task.grace - now
+                if delay := policy.late_start_delay(task, jitter, min(room, grace_left)):
+                    attempt.run.due_at = self._context.now() + delay
+                return [attempt]
+        due = self._context.now() + policy.late_start_delay(task, jitter, room)
+        return [self._catch_up_attempt(scheduled, fire, due) for fire in backlog.late]
 
-    def record_missed_under_old_schedule(self, scheduled: ScheduledTask) -> None:
+    def change_schedule(self, scheduled: ScheduledTask, *, at_start: bool) -> list[Attempt]:
+        """Move the cursor up to now for a new schedule. Returns what is owed, for `fire_late`."""
+        task, state, now = scheduled.task, scheduled.task_state, self._context.now()
+        label, _, timezone = state.timing.rpartition(" ")
+        previous = calendar_from_label(label, timezone) if label else None
+        cursor, attempts = state.cursor, []
+        owed = task.timing.owed_after_change(previous, cursor, now) if task.enabled else []
+        if owed := [fire for fire in owed if not (task.blackout and task.blackout.covering(fire))]:
+            backlog = policy.backlog(task, TimeList(owed), owed[0] - 1, now)
+            attempts = self._catch_up(scheduled, owed[0], backlog, now)
+        elif at_start and task.enabled and (missed := without_blackout(previous, task.blackout)):
+            self._record_missed_under_old_schedule(scheduled, missed)
+        state.cursor = max(cursor, now)
+        return attempts
+
+    def fire_late(self, scheduled: ScheduledTask, attempts: list[Attempt]) -> None:
+        self.on_due([scheduled])
+        self._runner.fire_together(attempts)
+
+    def _record_missed_under_old_schedule(
+        self, scheduled: ScheduledTask, calendar: Calendar
+    ) -> None:
         """The schedule was edited while no scheduler ran. The old one's fires were still due."""
-        label, _, timezone = scheduled.task_state.timing.rpartition(" ")
-        calendar, cursor = calendar_from_label(label, timezone), scheduled.task_state.cursor
-        until = self._context.now() - scheduled.jitter
-        if calendar and cursor < until and (count := calendar.count(cursor, until)):
-            latest = calendar.last_until(until)
-            backlog = policy.Backlog(count, (), latest, latest)
-            self._record_missed(scheduled, calendar.first_after(cursor), backlog)
+        cursor, until = scheduled.task_state.cursor, self._context.now() - scheduled.jitter
+        if cursor < until and (count := calendar.count(cursor, until)):
+            first, latest = calendar.bounds(cursor, until)
+            self._record_missed(scheduled, first, policy.Backlog(count, (), latest, latest))
 
     def _record_missed(
         self, scheduled: ScheduledTask, first: Instant, backlog: policy.Backlog
@@ -211,8 +240,8 @@ class Ticker:
         run = self._context.new_run(scheduled, fire, fire + scheduled.jitter, SCHEDULED_REQUEST)
         return Attempt(scheduled, scheduled.task, run)
 
-    def _catch_up_attempt(self, scheduled: ScheduledTask, fire: Instant) -> Attempt:
-        run = self._context.new_run(scheduled, fire, self._context.now(), RunRequest("catch_up"))
+    def _catch_up_attempt(self, scheduled: ScheduledTask, fire: Instant, due: Instant) -> Attempt:
+        run = self._context.new_run(scheduled, fire, due, RunRequest("catch_up"))
         return Attempt(scheduled, scheduled.task, run)
 
     def _announce_overruns(self, scheduled: ScheduledTask, due: Instant) -> None:
@@ -251,3 +280,13 @@ class Ticker:
             fire = max(fire, previous + 2)
         scheduled.last_unscheduled_fire = fire
         return self._context.new_run(scheduled, fire, now, request)
+
+
+def _next_fire(scheduled: ScheduledTask) -> Instant | None:
+    task = scheduled.task
+    fire = task.timing.next_fire(scheduled.task_state, running=bool(scheduled.fires))
+    if fire is None or task.blackout is None:
+        return fire
+    if calendar := task.calendar:
+        return calendar.first_after(fire - 1)
+    return task.blackout.first_allowed(fire)  # it has no fixed time, so it is only put off

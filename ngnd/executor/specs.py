@@ -79,6 +79,8 @@ def build_spec(
         "NGN_SCHEDULED_FOR": str(run.for_time),
         "NGN_ATTEMPT": str(run.attempt),
     }
+    if run.request.file:
+        run_variables["NGN_FILE"] = run.request.file.path
     spec = RunSpec(
         key=task.key,
         run_id=run.id,

@@ -162,6 +162,7 @@ def _encode_range(skipped: SkippedRange) -> list[object]:
         skipped.schedule,
         skipped.timezone,
         skipped.settle_ms,
+        *([skipped.blackout] if skipped.blackout else ()),
     ]
 
 
@@ -177,6 +178,7 @@ def _decode_range(stored: Sequence[Any]) -> SkippedRange:
         schedule=stored[7],
         timezone=stored[8],
         settle_ms=stored[9],
+        blackout=stored[10] if len(stored) > 10 else None,
     )
 
 

@@ -28,10 +28,11 @@ class SkippedRange(NamedTuple):
     timezone: str
     # A row for several fires prevents claims to them, so it is sent only this long after the last.
     settle_ms: Millis
+    blackout: str | None = None  # as JSON
 
     @property
     def calendar(self) -> Calendar | None:
-        return calendar_from_label(self.schedule, self.timezone)
+        return calendar_from_label(self.schedule, self.timezone, self.blackout)
 
     def between(self, first: Instant, last: Instant) -> SkippedRange | None:
         """The part of it that lies in [first, last], if there is any."""
@@ -42,14 +43,14 @@ class SkippedRange(NamedTuple):
         fires = calendar.count(first - 1, last)
         if not fires:
             return None
-        first, last = calendar.first_after(first - 1), calendar.last_until(last)
+        first, last = calendar.bounds(first - 1, last)
         return self._replace(first=first, last=last, fires=fires)
 
 
 def last_fire(calendar: Calendar, first: Instant, fires: int, until: Instant) -> Instant:
     """The last of `fires` fires that begin at `first`, none of them after `until`."""
     if calendar.count(first - 1, until) <= fires:
-        return max(first, calendar.last_until(until))
+        return max(first, calendar.last_until(until) or first)
     times = range(first, until)
     return first + bisect.bisect_left(times, fires, key=lambda at: calendar.count(first - 1, at))
 
@@ -58,7 +59,8 @@ def merge(earlier: SkippedRange, later: SkippedRange) -> SkippedRange | None:
     """The two as one, if they are alike and no fire lies between them."""
 
     def must_match(part: SkippedRange) -> tuple[object, ...]:
-        return part.trigger, part.skip_reason, part.schedule, part.timezone, part.settle_ms
+        times = (part.schedule, part.timezone, part.blackout)
+        return part.trigger, part.skip_reason, times, part.settle_ms
 
     if must_match(earlier) != must_match(later) or later.trigger != "schedule":
         return None

@@ -63,8 +63,9 @@ class PendingUpdates:
             schedule=task.timing.label,
             timezone=task.timezone,
             settle_ms=self._settle_ms + task.jitter,
+            blackout=task.blackout.to_json() if task.blackout else None,
         )
-        if run.fires > 1 and (calendar := task.timing.calendar):
+        if run.fires > 1 and (calendar := task.calendar):
             last = skipped_ranges.last_fire(calendar, first, run.fires, run.ended_at or first)
             # One run stands for all the fires of a pause, and comes again each time that it grows.
             paused_run_id, queued_until = self._paused_runs.get(task.key, (0, 0))

@@ -29,6 +29,8 @@ from ngnd.engine.side_runs import is_other_work
 from ngnd.engine.state import EngineContext, ScheduledTask
 from ngnd.executor import discovery
 from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
+from ngnd.scheduler.except_files import ExceptFileMonitor
+from ngnd.scheduler.file_watches import FileWatches
 from ngnd.scheduler.null_store import NullStore
 from ngnd.sources.catalog import Catalog
 from ngnd.store.history_file import HistoryFile
@@ -76,6 +78,14 @@ class Scheduler:
             self._open_store(config.storage)
         self._engine = Engine(self._context, config.is_scheduled)
         self._engine.on_idle = lambda: self.observer.became_idle()
+        self._except_files = ExceptFileMonitor(self.sync_sources)
+        self.add_listener(self._except_files)
+        self._watches: FileWatches | None = None
+        if config.storage:
+            state_dir = config.storage.state_dir.path
+            self._watches = FileWatches(self._engine, state_dir, config.is_scheduled)
+            self.add_listener(self._watches)
+            self.add_health_check(self._watches.health_errors)
 
     # Starting
 
@@ -173,6 +183,8 @@ class Scheduler:
         self._clock_driver = ClockDriver(engine, busy_wait=self._config.busy_wait)
         last_boot = self._store.recovered.boot if self._store else ""
         engine.start(new_boot=last_boot not in ("", self._context.boot))
+        if self._watches:
+            self._watches.start()
 
     # Queries
 
@@ -380,6 +392,8 @@ class Scheduler:
 
     def halt(self, *, cancel_waiting: bool) -> None:
         """Fire no more. Fires that wait are cancelled, or else left for the next scheduler."""
+        if self._watches:
+            self._watches.stop()
         self._engine.stop(cancel_waiting=cancel_waiting)
 
     async def close(self) -> None:
@@ -394,6 +408,9 @@ class Scheduler:
                 cleanup.callback(self._catalog.close)
             if self._clock_driver:
                 cleanup.callback(self._clock_driver.close)
+            if self._watches:
+                cleanup.callback(self._watches.stop)
+            cleanup.callback(self._except_files.close)
 
 
 class _EndedRunFeed(EventListener):

@@ -37,10 +37,10 @@ def read_file(
         os.close(fd)
 
 
-def is_open_for_writing(file: str | int) -> bool:
+def is_open_for_writing(file: str | int, flags: int = 0) -> bool:
     """Tested by asking for a read lease, which the kernel then refuses. False if unknown."""
     try:
-        fd = file if isinstance(file, int) else os.open(file, _READ_FLAGS)
+        fd = file if isinstance(file, int) else os.open(file, _READ_FLAGS | flags)
     except OSError:
         return False
     try:

@@ -6,6 +6,7 @@ import grp
 import os
 import resource
 
+from ngnd.sources import except_files
 from ngnd.system import accounts, trust
 from ngnd.system.accounts import User
 
@@ -30,6 +31,9 @@ class HostLookups:
         """Whether it is a file that cannot be executed."""
         return os.path.isfile(path) and not os.access(path, os.X_OK)
 
+    def read_except_file(self, path: str, user: str | None) -> tuple[str, ...]:
+        return except_files.read_except_file(path, user)
+
     def max_open_files(self) -> int:
         """The most that an ordinary user may have."""
         return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], SERVICE_OPEN_FILES)
@@ -51,6 +55,9 @@ class OfflineLookups(HostLookups):
 
     def is_plain_file(self, path: str) -> bool:
         return False
+
+    def read_except_file(self, path: str, user: str | None) -> tuple[str, ...]:
+        return ()
 
     def max_open_files(self) -> int:
         return SERVICE_OPEN_FILES

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ngnd.core.channels import check_channel_name
 from ngnd.core.definitions.assemble import is_python_file
+from ngnd.core.definitions.blackout_kinds import add_entries
 from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import Defaults, build_task
 from ngnd.core.definitions.located import FieldError, ValuePath
@@ -87,7 +88,7 @@ class Loader:
 
     def build(self, definition: Definition, *, last_good: bool = False) -> Task:
         """Build a task. A `last_good` version stays valid even if its channel has gone."""
-        fields, file, line, key, handwritten, script = definition
+        fields, file, line, key, handwritten, script, _ = definition
 
         def finish(task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
             self._resolve_user_and_group(task)
@@ -97,7 +98,11 @@ class Loader:
             self._resolve_steps(task, own_fields)
             if not last_good:
                 self._check_references(task)
-            task["packed_definition"] = definition.pack()
+            stored = definition
+            if "except_files" in task:
+                entries = self._add_except_files(task, definition.except_files or {})
+                stored = definition._replace(except_files=entries)
+            task["packed_definition"] = stored.pack()
 
         task = build_task(
             fields,
@@ -144,6 +149,9 @@ class Loader:
 
     def _resolve_paths(self, task: TaskArguments) -> None:
         task["cwd"] = self._resolve_path(task, "cwd", task["cwd"]) if "cwd" in task else self._root
+        if task["timing"].file_watch:
+            resolve = functools.partial(self._resolve_path, task, task["timing"].field.name)
+            task["timing"] = task["timing"].with_full_paths(resolve)
         if "env_file" in task:
             task["env_file"] = tuple(
                 self._resolve_path(task, "env_file", path) for path in task["env_file"]
@@ -171,6 +179,25 @@ class Loader:
                 _refuse_if(barred, "target", _cannot_read_message(account, script))
             if self._lookups.is_plain_file(script):
                 task["target"] = FileTarget(("python3", *target.argv))
+
+    def _add_except_files(
+        self, task: TaskArguments, last_good: Mapping[str, Sequence[str]]
+    ) -> dict[str, Sequence[str]]:
+        """Add the files' dates to the task's blackout, and return them by path."""
+        paths = tuple(self._resolve_path(task, "except", path) for path in task["except_files"])
+        reader = task["user"] if self.source.users else None
+        found: dict[str, Sequence[str]] = {}
+        for path in paths:
+            try:
+                found[path] = self._lookups.read_except_file(path, reader)
+            except FieldError:
+                if path not in last_good:
+                    raise
+                found[path] = last_good[path]
+        entries = tuple(entry for entries in found.values() for entry in entries)
+        task["blackout"] = add_entries(task.get("blackout"), entries, task.get("timezone", "UTC"))
+        task["except_files"] = paths
+        return found
 
     def _resolve_path(self, task: TaskArguments, field: str, path: str) -> str:
         if path == "~" or path.startswith("~/"):

@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import Any
 
 from ngnd.core.definitions.definition import Definition, DefinitionError
@@ -130,6 +130,8 @@ def _column_value(name: str, value: Any) -> object:
     if isinstance(value, str):
         is_json = value.lstrip().startswith(_JSON_PREFIXES.get(name, ()))
         return read_json(value, MAX_COLUMN_PARTS) if is_json else value
+    if isinstance(value, date):
+        return value.isoformat()
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)}ms"
     return float(value) if type(value).__name__ == "Decimal" else value  # without importing decimal

@@ -28,7 +28,7 @@ _RUN_COLUMNS = (
     *("id", "task", "scheduled_for", "trigger", "attempt", "retry_of", "retried", "fires"),
     *("status", "reason", "detail", "skip_reason", "exit_code", "signal", "result"),
     *("due_at", "started_at", "ended_at", "unit", "executor", "cpu_ms", "memory_peak"),
-    *("for_time", "params", "side_run", "upstream_runs"),
+    *("for_time", "params", "side_run", "upstream_runs", "file"),
 )
 _FIXED_COLUMNS = ("id", "task", "trigger", "attempt", "for_time", "side_run", "upstream_runs")
 _UPDATED_COLUMNS = [name for name in _RUN_COLUMNS if name not in _FIXED_COLUMNS]
@@ -49,12 +49,13 @@ _SAVE_VERSION = """
 """
 _SAVE_TASK = """
     INSERT INTO tasks (key, enabled, description, schedule, timezone, source, file, line,
-                       created_at, grace_ms, defined, version_id)
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?11, 1,
+                       created_at, grace_ms, schedule_words, blackout, defined, version_id)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?11, ?12, ?13, 1,
             (SELECT id FROM task_versions WHERE task = ?1 AND digest = ?10))
     ON CONFLICT (key) DO UPDATE SET
         defined = 1, enabled = ?2, description = ?3, schedule = ?4, timezone = ?5, source = ?6,
-        file = ?7, line = ?8, grace_ms = ?11, version_id = excluded.version_id
+        file = ?7, line = ?8, grace_ms = ?11, schedule_words = ?12, blackout = ?13,
+        version_id = excluded.version_id
 """
 # A less trusted source that takes over a key must not read what its last owner stored.
 _DELETE_KEYS_OF_OTHER_SOURCE = """
@@ -222,7 +223,9 @@ def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
     origin = task.origin
     shown = (task.enabled, task.description, task.timing.label, task.timezone)
     place = (origin.source, _storable(origin.file), origin.line)
-    return task.key, *shown, *place, now, version, policy.missed_after(task)
+    blackout = task.blackout.to_json() if task.blackout else None
+    when = (policy.missed_after(task), task.schedule_words, blackout)
+    return task.key, *shown, *place, now, version, *when
 
 
 def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:
@@ -245,6 +248,7 @@ def _run_row(run: StoredRun, host: str) -> dict[str, object]:
         "detail": _storable(run["detail"]),
         "skip_reason": _storable(run["skip_reason"]),
         "result": _storable(run["result"]),
+        "file": _storable(run.get("file")),
         "host": host,
     }
 

@@ -16,6 +16,7 @@ from typing import Any, NotRequired, TypedDict
 from ngnd.core.faults import decode_faults, encode_fault
 from ngnd.core.run import Pause, Reason, ResumePoint, Run, RunCause, RunRequest, Status, TaskState
 from ngnd.core.timing import Instant
+from ngnd.core.watch import FinishedFile, WatchedFile
 from ngnd.store import chain_records
 from ngnd.store.chain_records import Stored
 
@@ -56,6 +57,7 @@ class StoredRun(TypedDict):
     params: str | None  # JSON
     side_run: bool
     upstream_runs: str | None  # JSON
+    file: str | None
 
 
 def encode_run(run: Run) -> StoredRun:
@@ -92,6 +94,7 @@ def encode_run(run: Run) -> StoredRun:
         "params": json.dumps(run.params, ensure_ascii=False) if run.params else None,
         "side_run": run.request.is_side_run,
         "upstream_runs": json.dumps(link.upstream_runs) if link and link.upstream_runs else None,
+        "file": run.request.file.path if run.request.file else None,
     }
 
 
@@ -121,6 +124,7 @@ class LedgerRun(StoredRun):
     requester_uid: NotRequired[int | None]
     given_params: NotRequired[Mapping[str, str] | None]
     alone: NotRequired[bool | None]
+    watched_file: NotRequired[Sequence[Any] | None]
     backfill_of: NotRequired[str | None]
     link: NotRequired[Stored | None]
     blocked_by: NotRequired[Stored | None]
@@ -136,6 +140,7 @@ def encode_ledger_run(run: Run) -> LedgerRun:
         "requester_uid": request.requester_uid,
         "given_params": request.params,
         "alone": request.alone or None,
+        "watched_file": request.file,
         "backfill_of": request.backfill_of,
         "link": chain_records.encode_link(request.link),
         "blocked_by": chain_records.encode_blocker(request.blocked_by),
@@ -159,6 +164,7 @@ def decode_run(stored: LedgerRun) -> Run:
         link=chain_records.decode_link(stored.get("link")),
         blocked_by=chain_records.decode_blocker(stored.get("blocked_by")),
         env=stored.get("env"),
+        file=WatchedFile(*file) if (file := stored.get("watched_file")) else None,
         resume=_decode_resume_point(stored.get("from_step")),
     )
     return Run(
@@ -209,6 +215,7 @@ class StoredTaskState(TypedDict):
     round: Stored | None
     side_rounds: Sequence[Stored] | None
     backfill: Stored | None
+    finished_files: NotRequired[Sequence[Any] | None]  # each is a file and the end of its run
     paused_row: Sequence[int]  # empty, or the run's id, its first fire and its count of fires
     faults: NotRequired[Sequence[Mapping[str, Any]] | None]
 
@@ -227,6 +234,7 @@ def encode_task_state(state: TaskState) -> StoredTaskState:
         "side_rounds": chain_records.encode_side_rounds(state.side_rounds),
         "backfill": chain_records.encode_backfill(state.backfill),
         "paused_row": state.paused_row,
+        "finished_files": state.finished_files or None,
         "faults": [encode_fault(fault) for fault in state.faults] if state.faults else None,
     }
 
@@ -244,6 +252,10 @@ def decode_task_state(stored: StoredTaskState) -> TaskState:
         round=chain_records.decode_round(stored.get("round"), stored.get("satisfied", ())),
         side_rounds=chain_records.decode_side_rounds(stored.get("side_rounds")),
         backfill=chain_records.decode_backfill(stored.get("backfill")),
+        finished_files=tuple(
+            FinishedFile(WatchedFile(*file), ended_at)
+            for file, ended_at in stored.get("finished_files") or ()
+        ),
         paused_row=tuple(stored["paused_row"]),
         faults=decode_faults(stored.get("faults") or ()),
     )

@@ -168,11 +168,10 @@ def _print_result(result: CheckResult, now: int, *, as_json: bool) -> None:
         print_json({"tasks": tasks, "errors": errors, "warnings": warnings})
         return
     if tasks and not result.errors:
-        schedule = cache(words.schedule)
         rows = [
             (
                 task["key"],
-                schedule(task["schedule"], task["timezone"]),
+                words.task_schedule(task),
                 words.relative(task["next_at"], now) if task["enabled"] else "disabled",
             )
             for task in tasks

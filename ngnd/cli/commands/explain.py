@@ -75,7 +75,7 @@ def _task_facts(task: Row, pause: Row | None, now: int) -> Iterator[tuple[str, s
     yield "About", task["description"]
     yield "State", task["state"]
     yield "Defined in", words.definition_location(task)
-    yield "Fires", words.schedule(task["schedule"], task["timezone"])
+    yield "Fires", words.task_schedule(task)
     if not task["enabled"]:
         yield "Next", "never, as it is disabled"
     elif pause:

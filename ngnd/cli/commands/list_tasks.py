@@ -16,7 +16,16 @@ from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, print_st
 from ngnd.core import words
 from ngnd.core.health import FAULT_STATES
 
-COLUMNS = ("key", "schedule", "timezone", "enabled", "next_at", "last_status", "last_ended_at")
+COLUMNS = (
+    "key",
+    "schedule",
+    "timezone",
+    "schedule_words",
+    "enabled",
+    "next_at",
+    "last_status",
+    "last_ended_at",
+)
 
 _STATE_STYLES = {
     **dict.fromkeys(FAULT_STATES, "red"),
@@ -59,11 +68,11 @@ def _table_rows(
     tasks: CurrentTasks, paused: Collection[str], running: Collection[str], now: int
 ) -> list[tuple[Cell, ...]]:
     # Many tasks share a schedule and a time, so each is put into words once.
-    describe_schedule = cache(words.schedule)
+    describe_label, for_reader = cache(words.schedule), cache(words.for_reader)
     relative = cache(lambda at: words.relative(at, now))
     state_of = tasks.states.state
     rows: list[tuple[Cell, ...]] = []
-    for key, schedule, timezone, enabled, next_at, status, ended_at in tasks.values(COLUMNS):
+    for key, label, zone, in_words, enabled, next_at, status, ended_at in tasks.values(COLUMNS):
         next_cell: Cell
         if not enabled:
             next_cell = ("disabled", "dim")
@@ -75,6 +84,6 @@ def _table_rows(
             status, ended_at = "running", None
         last_cell: Cell = (status, STATUS_STYLES.get(status)) if status else "-"
         state_cell = _STATE_CELLS[state_of(key, enabled)]
-        schedule = describe_schedule(schedule, timezone)
+        schedule = for_reader(in_words) if in_words else describe_label(label, zone)
         rows.append((key, schedule, next_cell, state_cell, last_cell, relative(ended_at)))
     return rows

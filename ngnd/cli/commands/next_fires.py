@@ -15,10 +15,11 @@ from ngnd.cli.current_tasks import CurrentTasks
 from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core import words
-from ngnd.core.cron.expression import parse_cron
-from ngnd.core.cron.zones import load_zone
+from ngnd.core.cron.zones import load_zone, resolve_zone
 from ngnd.core.dates import as_datetime
-from ngnd.core.triggers.registry import calendar_from_label
+from ngnd.core.problem import InvalidError
+from ngnd.core.timing import Calendar
+from ngnd.core.triggers.registry import TRIGGER_FIELDS, calendar_from_label, trigger_from_field
 
 _MAX_COUNT = 100_000
 
@@ -29,7 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("task", nargs="?", metavar="TASK", help="only this task's (default: all)")
     which.add_argument("--cron", metavar="EXPR", help="try out an expression; quote it")
-    parser.add_argument("--timezone", metavar="ZONE", help="the expression's time zone (UTC)")
+    which.add_argument("--calendar", metavar="EXPR", help="try out one of systemd's OnCalendar")
+    parser.add_argument(
+        "--timezone", metavar="ZONE", help="the expression's time zone, or local (UTC)"
+    )
     parser.add_argument(
         "--after",
         type=arguments.iso_time,
@@ -43,28 +47,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.timezone is not None and args.cron is None:
-        args.misuse("--timezone goes with --cron; a task has its own")
+    is_trial = args.cron is not None or args.calendar is not None
+    if args.timezone is not None and not is_trial:
+        args.misuse("--timezone goes with --cron or --calendar; a task has its own")
     if args.count > _MAX_COUNT:
         args.misuse(f"--count is at most {_MAX_COUNT:,}")
     now = times.now()
-    if args.cron is None:
+    if not is_trial:
         context = CommandContext(args.root)
         defined = CurrentTasks(context)
         fires = _fires_of_tasks(context, defined, args)
         if fires and not args.json:
             defined.warn_if_scheduler_down()
     else:
-        cron = parse_cron(args.cron, args.timezone or "UTC")
-        task = {"key": "", "schedule": cron.expression, "timezone": cron.timezone, "next_at": None}
-        fires = list(islice(_fires(task, _start_ms(args.after, cron.timezone, now)), args.count))
-        if not args.json:
-            print_stderr(words.schedule(cron.expression, cron.timezone))
+        fires = _fires_of_expression(args, now)
     if args.json:
         print_json([_iso(_as_datetime(at, zone)) for at, _, zone in fires])
     elif fires:
-        _print_fires(fires, now, show_keys=args.cron is None and args.task is None)
+        _print_fires(fires, now, show_keys=not is_trial and args.task is None)
     return 0
+
+
+def _fires_of_expression(args: argparse.Namespace, now: int) -> list[Fire]:
+    name, text = ("calendar", args.calendar) if args.cron is None else ("schedule", args.cron)
+    zone = resolve_zone(args.timezone or "UTC")
+    value = TRIGGER_FIELDS[name].kind.read(text, True)
+    trigger = trigger_from_field(name, {name: value, "timezone": zone})
+    if trigger.calendar is None:
+        raise InvalidError(f"{trigger.label} has no times on the calendar; give a cron expression")
+    zone = trigger.zone or zone
+    if not args.json:
+        print_stderr(words.schedule(trigger.label, zone))
+        for warning in trigger.warnings(now):
+            print_stderr(f"warning: {warning}")
+    task = {"key": "", "schedule": trigger.label, "timezone": zone, "next_at": None}
+    return list(islice(_fires(task, _start_ms(args.after, zone, now)), args.count))
 
 
 def _fires_of_tasks(
@@ -80,7 +97,7 @@ def _fires_of_tasks(
         resuming -= {task["key"] for task in tasks}
         tasks += [row for key in resuming if (row := context.history.task(key)) and row["defined"]]
     else:
-        names = ("key", "enabled", "schedule", "timezone", "next_at")
+        names = ("key", "enabled", "schedule", "timezone", "blackout", "next_at")
         tasks = [dict(zip(names, values, strict=True)) for values in defined.values(names)]
     streams = []
     for task in tasks:
@@ -95,24 +112,30 @@ def _fires_of_tasks(
 
 
 def _describe_task(task: Row, pause: Row | None, now: int) -> None:
-    print_stderr(f"{task['key']}: {words.schedule(task['schedule'], task['timezone'])}")
+    print_stderr(f"{task['key']}: {words.task_schedule(task)}")
     if not task["enabled"]:
         print_stderr("it is disabled, so it does not fire")
     elif pause:
         print_stderr(f"it is paused {times.describe_pause(pause, now)}")
-    elif not (calendar := calendar_from_label(task["schedule"], task["timezone"])):
+    elif not (calendar := _calendar_of(task)):
         print_stderr("its fires have no fixed times")
+    elif calendar.first_after(now) is None:
+        print_stderr("it has no fire left")
     elif (due := task["next_at"]) and due > now and calendar.last_until(due) != due:
         print_stderr(
             f"with its jitter, the next run starts at {times.absolute_and_relative(due, now)}"
         )
 
 
+def _calendar_of(task: Row) -> Calendar | None:
+    return calendar_from_label(task["schedule"], task["timezone"], task.get("blackout"))
+
+
 def _fires(task: Row, at: int) -> Iterator[Fire]:
-    if calendar := calendar_from_label(task["schedule"], task["timezone"]):
-        while True:
-            at = calendar.first_after(at)
-            yield at, task["key"], task["timezone"]
+    if calendar := _calendar_of(task):
+        while (fire := calendar.first_after(at)) is not None:
+            yield fire, task["key"], task["timezone"]
+            at = fire
     elif task["next_at"] and task["next_at"] > at:
         yield task["next_at"], task["key"], task["timezone"]
 

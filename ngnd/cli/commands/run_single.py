@@ -35,6 +35,6 @@ def run(args: argparse.Namespace) -> int:
         return 1
     if not task.enabled:
         raise RefusedError(f"{args.file} says enabled: false, so it would never run")
-    when = words.schedule(task.timing.label, task.timezone)
+    when = words.for_reader(task.schedule_words)
     headline = f"Scheduling {args.file} {when}; nothing is recorded"
     return foreground(settings, lambda _: headline, fixed_tasks=[task])

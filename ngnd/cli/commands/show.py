@@ -80,6 +80,7 @@ def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
     if run["for_time"] not in (None, run["scheduled_for"]):
         yield "For", times.absolute_and_relative(run["for_time"], now)
     params = json.loads(run["params"] or "{}")
+    yield "File", run["file"] or ""
     yield "Parameters", "\n".join(f"{name}={value}" for name, value in params.items())
     if run["side_run"]:
         yield "Side run", "for another time or with other parameters, so it changes no state"

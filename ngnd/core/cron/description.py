@@ -15,8 +15,17 @@ _WEEKS = {"1": "first", "2": "second", "3": "third", "4": "fourth", "5": "fifth"
 def describe(expression: str) -> str:
     """As in `at 09:00, Monday to Friday`. Raises InvalidError for what is not an expression."""
     second, minute, hour, date, month, weekday = split_expression(expression.strip())
-    times, is_listed = _time_words(second, minute, hour)
-    if days := _day_words(date, month, weekday):
+    return _join_times_and_days(
+        *_time_words(second, minute, hour), _day_words(date, month, weekday)
+    )
+
+
+def describe_fields(fields: CronFields) -> str:
+    return _join_times_and_days(*_describe_times(fields), _describe_days(fields))
+
+
+def _join_times_and_days(times: str, is_listed: bool, days: str) -> str:
+    if days:
         return f"{times}, {days}"
     return f"every day {times}" if is_listed else times
 
@@ -26,8 +35,11 @@ def describe(expression: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _time_words(second: str, minute: str, hour: str) -> tuple[str, bool]:
+    return _describe_times(parse_fields(f"{second} {minute} {hour} * * *"))
+
+
+def _describe_times(fields: CronFields) -> tuple[str, bool]:
     """The times of day in words, and whether they are listed one by one."""
-    fields = parse_fields(f"{second} {minute} {hour} * * *")
     listed = _listed_times(fields)
     return listed or ", ".join(_repeating_times(fields)), bool(listed)
 
@@ -96,6 +108,11 @@ def _describe_hours(hours: bytes) -> str:
 
 
 def _describe_days(fields: CronFields) -> str:
+    years = f"in {_describe_values(fields.years, str)}" if fields.years else ""
+    return ", ".join(filter(None, [_describe_days_of_year(fields), years]))
+
+
+def _describe_days_of_year(fields: CronFields) -> str:
     months = ""
     if len(fields.months) < 12:
         months = _describe_values(fields.months, lambda month: MONTHS[month - 1])
@@ -112,10 +129,18 @@ def _describe_days(fields: CronFields) -> str:
 
 
 def _describe_dates(terms: Sequence[str]) -> str:
-    plain = [int(term) for term in terms if term != "L"]
+    plain = [int(term) for term in terms if term.isdigit()]
     parts = _range_names(plain, _ordinal)
-    if "L" in terms:
+    from_end = [int(term[1:]) for term in terms if term.startswith("~")]
+    if "L" in terms or from_end == [1]:
         parts.append("last day")
+    elif from_end:
+        parts.append(f"{_describe_values(from_end, _ordinal)} day from the end")
+    for term in terms:
+        if term == "LW":
+            parts.append("last weekday")
+        elif term.endswith("W"):
+            parts.append(f"weekday nearest the {_ordinal(int(term[:-1]))}")
     return f"the {_join_with_and(parts)}" if parts else ""
 
 

@@ -6,6 +6,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from ngnd.core.cron.dialects import dialect_advice
 from ngnd.core.problem import InvalidError
 
 MAX_EXPRESSION_CHARS = 1000
@@ -46,17 +47,18 @@ WEEKDAY = CronField("day of week", 0, 6, "d", WEEKDAYS)
 class CronFields(NamedTuple):
     """A parsed cron expression: what each of its positions allows.
 
-    Numbers are sorted bytes. Days are terms as croniter spells them, and no terms means any day.
+    Numbers are sorted bytes. Days are terms, and no terms means any day.
     """
 
     seconds: bytes
     minutes: bytes
     hours: bytes
-    dates: tuple[str, ...]  # 13, L
+    dates: tuple[str, ...]  # 13, L, 15W, LW, and ~3 for the third from the month's end
     months: bytes
     weekdays: tuple[str, ...]  # 5, 5#2, L5
     either_day: bool  # a day need match only one of `dates` and `weekdays`
     follows_clock: bool  # a wildcard time: it skips and repeats as the clock does, like cron's
+    years: tuple[int, ...] = ()  # none means any year
 
 
 def parse_fields(expression: str) -> CronFields:
@@ -86,6 +88,8 @@ def split_expression(expression: str) -> list[str]:
         )
     if expression.startswith("@"):
         expression = _expand_macro(expression)
+    if ("?" in expression or "(" in expression) and (advice := dialect_advice(expression)):
+        raise InvalidError(advice)
     parts = expression.split()
     if len(parts) == 5:
         return ["0", *parts]
@@ -93,7 +97,7 @@ def split_expression(expression: str) -> list[str]:
         return parts
     hint = "write five (minute hour day month weekday), or six with seconds first"
     if len(parts) == 7 and re.fullmatch(r"\*|[0-9]{4}.*", parts[6]):
-        hint = "there is no field for the year, so drop the last"
+        hint = "there is no field for the year, so drop the last; active sets a first and last day"
     elif re.fullmatch(r"(every )?[0-9]+ ?[a-z]+", expression):
         hint = f"for an interval, write every: {expression.removeprefix('every ')}"
     noun = "field" if len(parts) == 1 else "fields"
@@ -122,8 +126,10 @@ def _day_terms(field: CronField, text: str) -> tuple[str, ...]:
     plain: set[int] = set()
     special = set()
     for item in text.upper().split(","):
-        if field is DATE and item == "L":
-            special.add("L")
+        if field is DATE and item in ("L", "LW"):
+            special.add(item)
+        elif field is DATE and re.fullmatch("[0-9]+W", item):
+            special.add(f"{parse_value(field, item[:-1])}W")
         elif field is WEEKDAY and (last := re.fullmatch(r"L(\w+)|(\w+?)#?L", item)):
             special.add(f"L{parse_value(field, last[1] or last[2]) % 7}")
         elif field is WEEKDAY and "#" in item:
@@ -193,3 +199,22 @@ def parse_value(field: CronField, text: str) -> int:
     if field.names:
         allowed += f" or {field.names[0][:3]} to {field.names[-1][:3]}"
     raise InvalidError(f"{text!r} is not a valid {field.name}; use {allowed}")
+
+
+def weekday_of_month_advice(expression: str) -> str | None:
+    """Advice if the expression seems meant as, say, a month's first Monday, which it is not."""
+    *_, date, _, weekday = split_expression(expression)
+    week = re.fullmatch("([0-9]+)-([0-9]+)", date)
+    if not week or int(week[2]) - int(week[1]) != 6 or weekday.startswith("*"):
+        return None
+    days = [int(term) for term in _day_terms(WEEKDAY, weekday) if term.isdigit()]
+    weeks_before, days_over = divmod(int(week[1]) - 1, 7)
+    if not days or (days_over and week[1] != "25"):
+        return None
+    nth = "L" if days_over else weeks_before + 1
+    names = " and ".join(WEEKDAYS[day] for day in days)
+    terms = ",".join(f"{WEEKDAYS[day][:3].upper()}#{nth}" for day in days)
+    return (
+        f"fires on each of the days {date}, and also on every {names};"
+        f" for one a month, write * for the day and {terms} for the weekday"
+    )

@@ -8,7 +8,7 @@ for the first. A time's index is its place among the times that the expression a
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date, datetime, timedelta
 from functools import cache, lru_cache
 from operator import attrgetter
@@ -19,8 +19,10 @@ DAY_S = 86_400
 _EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
 
 MonthShape = tuple[int, int]  # the weekday of a month's first day, and its length in days
-DayFields = tuple[tuple[str, ...], bytes, tuple[str, ...], bool]  # as `_day_fields` gives them
-_day_fields = attrgetter("dates", "months", "weekdays", "either_day")
+# As `_day_fields` gives them.
+DayFields = tuple[tuple[str, ...], bytes, tuple[str, ...], bool, tuple[int, ...]]
+_day_fields = attrgetter("dates", "months", "weekdays", "either_day", "years")
+_SATURDAY, _SUNDAY = 5, 6
 
 
 def first(fields: CronFields, start: int, end: int) -> int | None:
@@ -74,6 +76,30 @@ def count(fields: CronFields, start: int, end: int) -> int:
     return in_whole_days - before_start + on_end_day
 
 
+def second_mask(fields: CronFields, start: int, end: int) -> int:
+    """The matching wall times in a range of a day or two, as bits. Bit 0 is for `start`."""
+    if end <= start:
+        return 0
+    first_day, before_start = divmod(start, DAY_S)
+    mask = 0
+    for day in range(first_day, (end - 1) // DAY_S + 1):
+        if _first_day(_day_fields(fields), day, day + 1) is not None:
+            times = _mask_of_one_day(fields.hours, fields.minutes, fields.seconds)
+            mask |= times << (day - first_day) * DAY_S
+    return (mask >> before_start) & _range_mask(0, end - start)
+
+
+@lru_cache(maxsize=64)
+def _mask_of_one_day(hours: bytes, minutes: bytes, seconds: bytes) -> int:
+    one_minute = sum(1 << second for second in seconds)
+    one_hour = sum(one_minute << minute * 60 for minute in minutes)
+    return sum(one_hour << hour * 3600 for hour in hours)
+
+
+def as_naive(wall: int) -> datetime:
+    return datetime.fromordinal(_EPOCH_ORDINAL) + timedelta(seconds=wall)
+
+
 def _times_per_day(fields: CronFields) -> int:
     return len(fields.hours) * len(fields.minutes) * len(fields.seconds)
 
@@ -105,13 +131,13 @@ def _matching_days(
     days: DayFields, start: int, end: int, *, backward: bool = False
 ) -> Iterator[tuple[int, int]]:
     """The matching days from `start` to `end`: each month's first day, and its mask."""
-    date_terms, months, weekday_terms, either_day = days
+    date_terms, months, weekday_terms, either_day, years = days
     day = end - 1 if backward else start
     while start <= day < end:
-        month_start, month, shape = _month_of(day)
-        if month in months:
-            dates = _terms_mask("0 0 {} * *", date_terms, shape)
-            weekdays = _terms_mask("0 0 * * {}", weekday_terms, shape)
+        month_start, month, shape, year = _month_of(day)
+        if month in months and (not years or year in years):
+            dates = _terms_mask(_date_mask, date_terms, shape)
+            weekdays = _terms_mask(_weekday_mask, weekday_terms, shape)
             mask = dates | weekdays if either_day else dates & weekdays
             in_range = _range_mask(max(start - month_start, 0), min(end - month_start, 31))
             yield month_start, mask & in_range
@@ -123,22 +149,44 @@ def _range_mask(low: int, high: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _month_of(day: int) -> tuple[int, int, MonthShape]:
-    """The first day, the number and the shape of the month that `day` is in."""
+def _month_of(day: int) -> tuple[int, int, MonthShape, int]:
+    """The first day, the number, the shape and the year of the month that `day` is in."""
     start = date.fromordinal(day + _EPOCH_ORDINAL).replace(day=1)
     next_start = (start + timedelta(days=31)).replace(day=1)
     length = (next_start - start).days
-    return start.toordinal() - _EPOCH_ORDINAL, start.month, (start.weekday(), length)
+    return start.toordinal() - _EPOCH_ORDINAL, start.month, (start.weekday(), length), start.year
 
 
 @lru_cache(maxsize=4096)
-def _terms_mask(template: str, terms: tuple[str, ...], shape: MonthShape) -> int:
+def _terms_mask(
+    mask_of: Callable[[str, MonthShape], int], terms: tuple[str, ...], shape: MonthShape
+) -> int:
     if not terms:
         return _range_mask(0, shape[1])
     mask = 0
     for term in terms:
-        mask |= _croniter_mask(template.format(term), shape)
+        mask |= mask_of(term, shape)
     return mask
+
+
+def _date_mask(term: str, shape: MonthShape) -> int:
+    """The one day that a term names, if the month has it. croniter lacks `W` and `~`."""
+    first_weekday, length = shape
+    number = term.removesuffix("W").replace("L", "~1")
+    day = length + 1 - int(number[1:]) if number.startswith("~") else int(number)
+    if day > length:
+        return 0
+    if term.endswith("W"):  # the nearest day from Monday to Friday in the same month
+        weekday = (first_weekday + day - 1) % 7
+        if weekday == _SATURDAY:
+            day += 2 if day == 1 else -1
+        elif weekday == _SUNDAY:
+            day += -2 if day == length else 1
+    return 1 << (day - 1)
+
+
+def _weekday_mask(term: str, shape: MonthShape) -> int:
+    return _croniter_mask(f"0 0 * * {term}", shape)
 
 
 @cache

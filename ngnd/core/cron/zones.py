@@ -68,6 +68,26 @@ def _zone_links(folders: tuple[str, ...]) -> dict[str, str]:
     return {}
 
 
+def resolve_zone(name: str) -> str:
+    """The IANA name of a zone as a person may give it, where `local` is the host's."""
+    if name.lower() != "local":
+        return check_zone(name)
+    if zone := host_zone():
+        return zone
+    raise InvalidError("cannot tell this host's time zone; name it, as in Europe/Berlin")
+
+
+def host_zone() -> str | None:
+    """The zone that cron and systemd use, whatever TZ says. None if it has no name."""
+    if not os.path.exists("/etc/localtime"):
+        return "UTC"
+    with contextlib.suppress(OSError, InvalidError):
+        return check_zone(os.readlink("/etc/localtime").rpartition("zoneinfo/")[2])
+    with contextlib.suppress(OSError, ValueError), open("/etc/timezone") as file:
+        return check_zone(file.readline().strip())
+    return None
+
+
 def _suggest_zone(name: str) -> str:
     import difflib
     import zoneinfo

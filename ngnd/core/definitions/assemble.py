@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ngnd.core.definitions.blackout_kinds import take_blackout
 from ngnd.core.definitions.located import FieldError
 from ngnd.core.definitions.param_kinds import check_params
 from ngnd.core.definitions.steps import check_step_variables, given_steps
@@ -83,6 +84,10 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         task["limits"] = intern_value(Limits(**task["limits"]))
     if "notify" in task:
         task["notify"] = intern_value(Notify(**task["notify"] or {"to": ()}))
+    if "active" in task or "except" in task:
+        take_blackout(task)
+    if timing.default_catch_up and "grace" not in own and "catch_up" not in own:
+        task["catch_up"] = timing.default_catch_up
     task.update(timing.implied_fields)
     return task
 

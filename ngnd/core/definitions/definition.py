@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ngnd.core.definitions.located import LocatedDict
@@ -21,6 +21,8 @@ class Definition(NamedTuple):
     key: str | None = None  # unless the fields have one
     handwritten: bool = False  # not a row, so a bare number is no duration
     script: PythonTarget | None = None
+    # In a last good version: the entries that each `except` file had.
+    except_files: Mapping[str, Sequence[str]] | None = None
 
     def with_schedule(self, schedule: str) -> Definition:
         """This definition with `schedule` in place of its own trigger."""
@@ -46,12 +48,13 @@ class Definition(NamedTuple):
                 self.handwritten,
                 [script.path, script.code, script.redacted_code] if script else None,
                 lines if any(lines.values()) else None,
+                *([self.except_files] if self.except_files else ()),
             ]
         )
 
     @classmethod
     def unpack(cls, packed: str) -> Definition:
-        values, file, line, key, handwritten, packed_script, lines = json.loads(packed)
+        values, file, line, key, handwritten, packed_script, lines, *more = json.loads(packed)
         fields = LocatedDict(line)
         fields.update(values)
         fields.lines = lines or {}
@@ -59,7 +62,7 @@ class Definition(NamedTuple):
         if packed_script:
             path, code, redacted_code = packed_script
             script = PythonTarget(path=path, code=code, redacted_code=redacted_code)
-        return cls(fields, file=file, line=line, key=key, handwritten=handwritten, script=script)
+        return cls(fields, file, line, key, handwritten, script, more[0] if more else None)
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ngnd.core.cron.expression import check_zone
+from ngnd.core.cron.zones import resolve_zone
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.located import FieldError
 from ngnd.core.definitions.values import ValueType
@@ -84,7 +84,7 @@ def _read_sandbox_word(raw: object, handwritten: bool) -> Sandbox | None:
     return None if word == "none" else Sandbox(strict=word == "strict")
 
 
-ZONE = v.LINE.then(str.strip).then(check_zone).cached()
+ZONE = v.LINE.then(str.strip).then(resolve_zone)
 
 _TEXT_LIST_SCHEMA = {"type": "array", "items": v.TEXT.schema}
 COMMAND = ValueType(_read_command, {"anyOf": [v.TEXT.schema, _TEXT_LIST_SCHEMA | {"minItems": 1}]})

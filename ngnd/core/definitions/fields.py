@@ -9,6 +9,7 @@ from ngnd.core.definitions import field_kinds as kinds
 from ngnd.core.definitions import steps
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.assemble import EXCLUSIVE_GROUPS, assemble
+from ngnd.core.definitions.blackout_kinds import ACTIVE, EXCEPT
 from ngnd.core.definitions.definition import DefinitionError
 from ngnd.core.definitions.keys import KEY, check_key
 from ngnd.core.definitions.located import FieldError, LocatedDict
@@ -43,7 +44,9 @@ FIELDS: Mapping[str, Field] = {
     "description": Field(v.TEXT, "What the task is for"),
     "enabled": Field(v.FLAG, "False keeps the task known but unscheduled", "true"),
     **{name: Field(field.kind, field.summary) for name, field in TRIGGER_FIELDS.items()},
-    "timezone": Field(kinds.ZONE, "The IANA time zone of the schedule", "UTC"),
+    "timezone": Field(kinds.ZONE, "The IANA time zone of the schedule, or local", "UTC"),
+    "active": Field(ACTIVE, "The span outside which it does not fire"),
+    "except": Field(EXCEPT, "Dates, spans, weekly windows and files of them that have no fires"),
     "jitter": Field(_DURATION_OR_ZERO, "A delay up to this long, fixed per task and host", "0s"),
     "grace": Field(_DURATION_OR_ZERO, "How late the latest fire may still run", "60s"),
     "catch_up": Field(v.choice("none", "last", "all"), "Which older missed fires run", "none"),
@@ -109,6 +112,9 @@ _NAMES_ELSEWHERE = {
     "key": ("name", "id"),
     "schedule": ("cron", "when"),
     "every": ("interval",),
+    "calendar": ("oncalendar", "on_calendar", "OnCalendar"),
+    "except": ("exclude", "holidays", "blackout"),
+    "active": ("start_date", "end_date"),
     "command": ("run", "cmd", "exec", "script"),
     "timezone": ("tz",),
     "env": ("environment",),

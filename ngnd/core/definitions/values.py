@@ -214,12 +214,12 @@ def items(
     return tuple(found)
 
 
-def one_or_many(kind: ValueType) -> ValueType:
+def one_or_many(kind: ValueType, maximum: int = MAX_ITEMS) -> ValueType:
     """One value or a list of them, read as a tuple without duplicates."""
 
     def read(raw: object, handwritten: bool) -> tuple[Any, ...]:
         if isinstance(raw, list | tuple):
-            return tuple(dict.fromkeys(items(kind, raw, handwritten)))
+            return tuple(dict.fromkeys(items(kind, raw, handwritten, maximum)))
         return (kind.read(raw, handwritten),)
 
     return ValueType(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema}]})

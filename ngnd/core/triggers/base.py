@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     from ngnd.core.definitions.values import ValueType
     from ngnd.core.run import Run, RunCause, TaskState
     from ngnd.core.timing import Calendar, Instant, Millis
+    from ngnd.core.watch import FileWatch
 
 
 class TriggerField(NamedTuple):
@@ -33,8 +34,8 @@ class Trigger(ABC):
     field: ClassVar[TriggerField]
     # Fields whose value this kind decides, whatever the definition says.
     implied_fields: ClassVar[Mapping[str, object]] = {}
-    # What it cannot work without remembering across restarts, in words for an error message.
-    must_remember: ClassVar[str | None] = None
+    # Its `catch_up`, unless the definition itself sets that or `grace`. None leaves the usual one.
+    default_catch_up: ClassVar[str | None] = None
     # Whether each of its fires can be given values, so that a parameter may be `required`.
     can_be_given_params: ClassVar[bool] = False
 
@@ -50,6 +51,19 @@ class Trigger(ABC):
 
     def why_ineffective(self, name: str, value: Any) -> str | None:
         """Why another field's value would have no effect with this trigger, if it would not."""
+        return None
+
+    def warnings(self, now: Instant) -> Iterable[str]:
+        """What is valid, but unlikely to be what its author meant."""
+        return ()
+
+    def with_full_paths(self, resolve: Callable[[str], str]) -> Trigger:
+        """This trigger, with any path in it made a full one by `resolve`."""
+        return self
+
+    @property
+    def must_remember(self) -> str | None:
+        """What it cannot work without remembering across restarts, in words for an error."""
         return None
 
     # Labels and words
@@ -68,6 +82,11 @@ class Trigger(ABC):
         """The trigger in words, for people."""
         return self.label
 
+    @property
+    def zone(self) -> str | None:
+        """The time zone that `describe` needs named beside it, if it needs one."""
+        return None
+
     # Planning
 
     @property
@@ -82,6 +101,17 @@ class Trigger(ABC):
         """
         calendar = self.calendar
         return None if calendar is None else calendar.first_after(state.cursor)
+
+    def owed_after_change(
+        self, previous: Calendar | None, cursor: Instant, now: Instant
+    ) -> list[Instant]:
+        """Past fires that are still due, although the task is new or has had another trigger."""
+        return []
+
+    @property
+    def file_watch(self) -> FileWatch | None:
+        """The files whose arrival fires it."""
+        return None
 
     @property
     def gap_after_run_ms(self) -> Millis | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ngnd.core.triggers.base import Trigger
-from ngnd.core.triggers.cron import SCHEDULE_FIELD
+from ngnd.core.triggers.cron import SCHEDULE_FIELD, is_only
 
 _LABEL = "@manual"
 
@@ -19,8 +19,8 @@ class ManualTrigger(Trigger):
     field = SCHEDULE_FIELD
 
     @classmethod
-    def from_field(cls, value: str, fields: Mapping[str, Any]) -> Trigger | None:
-        return cls() if value.lower() == _LABEL else None
+    def from_field(cls, value: tuple[str, ...], fields: Mapping[str, Any]) -> Trigger | None:
+        return cls() if is_only(_LABEL, value) else None
 
     @property
     def label(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ngnd.core.triggers.base import Trigger
-from ngnd.core.triggers.cron import SCHEDULE_FIELD
+from ngnd.core.triggers.cron import SCHEDULE_FIELD, is_only
 
 if TYPE_CHECKING:
     from ngnd.core.run import RunCause, TaskState
@@ -23,8 +23,8 @@ class RebootTrigger(Trigger):
     must_remember = "the last boot"
 
     @classmethod
-    def from_field(cls, value: str, fields: Mapping[str, Any]) -> Trigger | None:
-        return cls() if value.lower() == _LABEL else None
+    def from_field(cls, value: tuple[str, ...], fields: Mapping[str, Any]) -> Trigger | None:
+        return cls() if is_only(_LABEL, value) else None
 
     def why_ineffective(self, name: str, value: Any) -> str | None:
         if name == "each_host" and not value:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from ngnd.core.blackout import Blackout, without_blackout
 from ngnd.core.problem import InvalidError
 from ngnd.core.timing import Calendar
 from ngnd.core.triggers.after import AfterTrigger
+from ngnd.core.triggers.at import AtTrigger
 from ngnd.core.triggers.base import Trigger, TriggerField
 from ngnd.core.triggers.cron import CronTrigger
 from ngnd.core.triggers.interval import IntervalTrigger
 from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
 from ngnd.core.triggers.manual import ManualTrigger
+from ngnd.core.triggers.on_calendar import OnCalendarTrigger
 from ngnd.core.triggers.reboot import RebootTrigger
+from ngnd.core.triggers.watch import WatchTrigger
 
 _KINDS: list[type[Trigger]] = []
 TRIGGER_FIELDS: dict[str, TriggerField] = {}  # by name; a definition has exactly one of them
@@ -29,9 +34,12 @@ def register(kind: type[Trigger]) -> None:
 register(RebootTrigger)
 register(ManualTrigger)
 register(CronTrigger)
+register(OnCalendarTrigger)
+register(AtTrigger)
 register(IntervalTrigger)
 register(IntervalFromEndTrigger)
 register(AfterTrigger)
+register(WatchTrigger)
 
 
 def trigger_field_names() -> set[str]:
@@ -50,16 +58,23 @@ def trigger_from_field(name: str, fields: Mapping[str, Any]) -> Trigger:
 
 def trigger_from_label(label: str, timezone: str = "UTC") -> Trigger | None:
     """The trigger that has a stored label, or None if only a later release knows its kind."""
-    for kind in _KINDS:
-        if trigger := kind.from_label(label, timezone):
-            return trigger
+    with contextlib.suppress(InvalidError):  # such as a zone that this host lacks
+        for kind in _KINDS:
+            if trigger := kind.from_label(label, timezone):
+                return trigger
     return None
 
 
-def calendar_from_label(label: str, timezone: str = "UTC") -> Calendar | None:
-    """The fixed times of the trigger with this label, if it has any that this host can work out."""
+def calendar_from_label(
+    label: str, timezone: str = "UTC", blackout: str | None = None
+) -> Calendar | None:
+    """The fixed times of the trigger with this label, if it has any that this host can work out.
+
+    `blackout` is the JSON of the task's `Blackout`, whose fires are then left out.
+    """
     trigger = trigger_from_label(label, timezone)
     try:
-        return trigger.calendar if trigger else None
+        calendar = trigger.calendar if trigger else None
     except InvalidError:  # such as a zone that this host lacks
         return None
+    return without_blackout(calendar, Blackout.from_json(blackout) if blackout else None)

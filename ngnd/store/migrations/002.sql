@@ -57,3 +57,7 @@ BEGIN
         new.fires - (old.status = 'skipped') * old.fires
     );
 END;
+
+ALTER TABLE tasks ADD COLUMN schedule_words TEXT;  -- so that a reader need load no trigger
+ALTER TABLE tasks ADD COLUMN blackout TEXT;  -- JSON; see core/blackout.py
+ALTER TABLE task_runs ADD COLUMN file TEXT;  -- the one that a `watch` found
