@@ -91,9 +91,8 @@ def test_ten_years_of_seconds_are_counted():
     assert parse_cron("* * * * * *").count(end, start) == 0
 
 
-def test_the_end_of_the_calendar_is_an_error_not_a_crash():
-    with pytest.raises(InvalidError, match="no fire"):
-        parse_cron("@daily", "Asia/Tokyo").first_after(instant("9999-12-31T00:00Z"))
+def test_the_end_of_the_calendar_has_no_fire():
+    assert parse_cron("@daily", "Asia/Tokyo").first_after(instant("9999-12-31T00:00Z")) is None
 
 
 def random_field(rng, low, high):

@@ -147,6 +147,16 @@ GOOD = [
 ]
 
 BAD = [
+    ("at: tomorrow", "at", "write 2030-01-31 09:00"),
+    (f"at: {['2030-01-01'] * 101}", "at", "over 100 items"),
+    ("calendar: 0 3 * * *", "calendar", "goes in schedule"),
+    (f"schedule: {['@daily'] * 51}", "schedule", "over 50 items"),
+    ("schedule: ['@daily', '@reboot']", "schedule", "cannot be in a list"),
+    ("watch: in/.*", "watch", "dot-file"),
+    ("watch: in/*\noverlap: replace", "overlap", "would kill"),
+    ("active: {from: 2030-02-01, until: 2030-01-01}", "active", "ends before it starts"),
+    ("except: 24.12.2030", "except", "write YYYY-MM-DD"),
+    ("except: Mon..Sun", "except", "whole week"),
     ("timout: 5m", "timout", "did you mean timeout?"),
     ("Timeout: 5m", "Timeout", "did you mean timeout?"),
     ("cron: x", "cron", "did you mean schedule?"),

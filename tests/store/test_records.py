@@ -13,6 +13,7 @@ from ngnd.core.backfill import Backfill
 from ngnd.core.chains import Blocker, ChainLink, Round, SideChain, SideRound, UpstreamOutcome
 from ngnd.core.faults import Fault
 from ngnd.core.run import Pause, ResumePoint, Run, RunRequest, TaskState
+from ngnd.core.watch import FinishedFile, WatchedFile
 from ngnd.store import records
 from ngnd.store.ledger import Ledger
 
@@ -49,6 +50,7 @@ def with_distinct_values(record_class, **given):
                     for_time=7,
                     link=ChainLink((1, 2), "a", True, SideChain("b", 3), 4),
                     blocked_by=BLOCKER,
+                    file=WatchedFile("/a", 1, 2, 3),
                 ),
                 params={"DB": "é"},
                 resume=ResumePoint("d", (("E", "f"),), "digest"),
@@ -63,6 +65,7 @@ def with_distinct_values(record_class, **given):
                 round=Round({"a": OUTCOME}, {"b": OUTCOME._replace(task="b")}, ("c",), [OUTCOME]),
                 side_rounds={SideChain("a", 1): SideRound({"a": OUTCOME}, "b")},
                 backfill=with_distinct_values(Backfill),
+                finished_files=(FinishedFile(WatchedFile("/a", 1, 2, 3), 4),),
             ),
             records.encode_task_state,
             records.decode_task_state,
