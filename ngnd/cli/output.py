@@ -94,8 +94,9 @@ def hint_about_defaults(history: History, run: Row) -> None:
     if not version:
         return
     fields = field_values(version)
-    command = fields.get("command")
-    piped = isinstance(command, str) and "|" in command and "shell" not in fields
+    commands = [step.get("command") for step in (fields, *fields.get("steps", ()))]
+    has_pipe = any(isinstance(command, str) and "|" in command for command in commands)
+    piped = has_pipe and "shell" not in fields
     if piped and run["exit_code"] == _SIGPIPE_EXIT_CODE:
         print_stderr(
             "hint: a reader such as head left a pipe early, and any failure in a pipe fails the"

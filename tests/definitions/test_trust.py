@@ -115,6 +115,30 @@ def test_a_row_gets_nothing_that_its_user_lacks(service, app):
     assert (fine.exclusive, fine.origin.trusted) == (("db@app",), False)
 
 
+def test_a_step_gets_nothing_that_its_own_user_lacks(service, app):
+    private = service.write("private/token", "hunter2")
+    private.parent.chmod(0o700)
+
+    def with_step(**parts):
+        return {"command": None, "steps": [{"name": "a", "command": ["true"], **parts}]}
+
+    refused = {
+        "steps.user": with_step(user="daemon"),
+        "steps.secrets.T": with_step(user="nobody", secrets={"T": str(private)}),
+        "steps.secrets.U": with_step(user="nobody") | {"secrets": {"U": str(private)}},
+        "steps.cwd": with_step(user="nobody", cwd=str(private.parent)),
+        "steps.command": with_step(user="nobody", command=[str(private)]),
+        "steps.nice": with_step(user="nobody") | {"nice": -1},
+        "finally.user": {"finally": {"command": ["true"], "user": "daemon"}},
+    }
+    fine = with_step(user="nobody", cwd="~")
+    app(source={"users": ["root", "nobody"]}, fine=fine, **refused)
+    service.start().reload()
+    assert {problem.key: problem.field for problem in service.problems} == {k: k for k in refused}
+    (step,) = service.tasks["fine"].target.steps
+    assert (step.user, step.cwd) == ("nobody", os.path.expanduser("~nobody"))
+
+
 def test_an_edit_is_checked_against_current_permissions(service, app):
     (shared := service.write("shared.env", "A=b")).chmod(0o644)
     app(early={"env_file": str(shared)})

@@ -167,6 +167,15 @@ async def test_file_targets_give_their_stdout_and_are_killed_as_a_tree(tmp_path)
 
 
 @on_a_loop
+async def test_steps_and_finally_run_under_a_schedule():
+    steps = [{"name": "a", "command": "echo 1", "output": "A"}, {"name": "b", "command": "echo $A"}]
+    app = App({"key": "job", "every": "1s", "steps": steps, "finally": "echo $NGN_STATUS"})
+    async with app.chain.executor("process")():
+        event = await app.wait_for_event()
+    assert (event.ok, event.raw) == (True, "1\n1\nsuccess")
+
+
+@on_a_loop
 async def test_api_targets_give_their_body_and_fail_outside_2xx():
     class Endpoint(BaseHTTPRequestHandler):
         def do_POST(self):

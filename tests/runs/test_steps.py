@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from ngnd.sources.rows import RowParser
 from ngnd.supervisor.output import RunLog
 from ngnd.supervisor.step_output import MAX_OUTPUT_BYTES, CapturedStdout
 from ngnd.system import control
@@ -342,6 +343,20 @@ def test_show_has_a_table_of_steps_and_logs_picks_one(job):
     assert ngn("logs", "job", "--step", "first", "-n", 1).stdout == "value\n"
     wrong = ngn("logs", "job", "--step", "secnod")
     assert wrong.returncode == 1 and "did you mean second?" in wrong.stderr
+
+
+def test_show_explains_a_broken_pipe_in_a_step(job):
+    job.run(steps=[step("a", "yes | head -n 1")])
+    assert "left a pipe early" in job.project.ngn("show", "job").stderr
+
+
+def test_a_column_holds_steps_as_json_and_finally_as_json_or_shell_text():
+    def parse(**columns):
+        return RowParser().parse(columns).fields
+
+    assert parse(steps='[{"name": "a"}]') == {"steps": [{"name": "a"}]}
+    assert parse(**{"finally": '{"command": "a"}'}) == {"finally": {"command": "a"}}
+    assert parse(**{"finally": "{ a; }"}) == {"finally": "{ a; }"}
 
 
 def test_a_thousand_steps_run(job):
