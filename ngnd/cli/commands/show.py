@@ -77,7 +77,7 @@ def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
     yield "Why", words.run_explanation(run)
     cause = "" if run["trigger"] == "schedule" else f", trigger: {run['trigger']}"
     yield "Scheduled", times.absolute_and_relative(run["scheduled_for"], now) + cause
-    if run["for_time"] not in (None, run["scheduled_for"]):
+    if run["for_time"] and times.local(run["for_time"]) != times.local(run["scheduled_for"]):
         yield "For", times.absolute_and_relative(run["for_time"], now)
     params = json.loads(run["params"] or "{}")
     yield "File", run["file"] or ""
