@@ -27,6 +27,7 @@ from ngnd.core.triggers.interval import IntervalTrigger
 from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
 from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.core.triggers.reboot import RebootTrigger
+from ngnd.core.triggers.registry import trigger_field_names
 
 BASE = {"schedule": '"0 1 * * *"', "command": "[x]"}
 SETTINGS = "handlers: app:registry\nchannels: {ops: {command: cat}}\n"
@@ -37,7 +38,7 @@ HANDLER = "target: {type: handler, key: k}"
 def with_base(text):
     """The text, and whichever of a schedule and a command it lacks."""
     names = {line.partition(":")[0] for line in text.split("\n")}
-    when = names & {"schedule", "every", "after", "timing", "expression"}
+    when = names & trigger_field_names()
     lines = [text, "" if when else f"schedule: {BASE['schedule']}"]
     return "\n".join([*lines, "" if names & {"command", "steps", "target"} else "command: [x]"])
 
