@@ -1,6 +1,7 @@
 # Dumps a database and uploads it, as one run: see ngn-steps(7). Copy to /etc/ngn.d/.
 # postgres must be able to write in /srv/nas, and ngn in the repository.
 schedule: "30 2 * * *"
+timezone: local
 exclusive: shop-db
 env: {RESTIC_REPOSITORY: /srv/nas/repo}
 secrets: {RESTIC_PASSWORD: /etc/restic-password}
