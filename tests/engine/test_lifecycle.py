@@ -9,6 +9,7 @@ import pytest
 
 from ngnd.core.fleet import ClaimResult
 from ngnd.core.task import FileTarget, Retry, Task
+from ngnd.core.triggers.interval import IntervalTrigger
 from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.engine import lifecycle
 from ngnd.engine.lifecycle import TRANSITIONS, IllegalTransitionError, Lifecycle
@@ -96,6 +97,24 @@ def test_a_recovered_run_can_be_killed_before_the_engine_starts():
     assert [row.status for row in kill_a_recovered_run().rows()] == ["failure", "skipped"]
 
 
+def lose_a_supervisor_at_the_tick():
+    """The engine starts a job, and only then hears that its supervisor had died."""
+    sim = Simulation()
+    sim.define(replace(JOB, timing=IntervalTrigger(1000)))
+    sim.start().advance(999)
+    [job] = sim.jobs.values()
+    job.gone = True
+    sim.advance(2)
+    job.events.prepare_failed(job.run.id)
+    sim.advance(500)
+    return sim
+
+
+def test_a_run_whose_supervisor_died_at_the_tick_still_runs_once():
+    sim = lose_a_supervisor_at_the_tick()
+    assert [row.status for row in sim.rows()] == ["success"] and len(sim.starts) == 1
+
+
 def test_an_illegal_transition_is_refused_and_changes_nothing():
     sim = Simulation()
     sim.define(JOB)
@@ -140,5 +159,6 @@ def test_every_transition_in_the_table_can_happen(monkeypatch):
         run_faults(FaultInjector(seed))
         run_faults(FleetFaultInjector(seed))
     kill_a_recovered_run()
+    lose_a_supervisor_at_the_tick()
     allowed = {(old, new) for old, targets in TRANSITIONS.items() for new in targets}
     assert allowed - set(taken) == set()

@@ -44,7 +44,7 @@ async def test_racing_hosts_make_the_tables_and_each_fire_has_one_winner(url):
     answers = await asyncio.gather(*(host.claim_all(pairs) for host in hosts))
     for results in zip(*answers, strict=True):
         assert Counter(result.kind for result in results) == {"won": 1, "taken": 5}
-    assert select(url, "SELECT version FROM ngn_schema") == [(1,)]
+    assert select(url, "SELECT version FROM ngn_schema ORDER BY 1") == [(1,), (2,)]
 
 
 @on_a_loop
