@@ -16,6 +16,7 @@ from ngnd.cli import times
 from ngnd.core.definitions.lint import Mistake, commands_of, find_mistakes, shell_of, steps_by_field
 from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, parse_env_file
 from ngnd.core.problem import InvalidError, Problem
+from ngnd.core.requirements import is_path
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.sources.files import read_file
@@ -94,6 +95,10 @@ def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
     for field, what, path in paths:
         if path.startswith("/") and _is_missing(path):
             yield Mistake(field, f"{task.key} cannot start yet: {what} {path} does not exist")
+    for path in filter(is_path, task.requires):
+        if (real_path := os.path.realpath(path)) != path:
+            message = f"{path} is behind a symbolic link, so is no mount point; write {real_path}"
+            yield Mistake("requires", message, fails_every_run=True)
     for path in task.env_file:
         if error := _env_file_error(path, in_project=settings.locations.root is not None):
             yield Mistake("env_file", error, fails_every_run=True)

@@ -178,6 +178,8 @@ class Task:
     sandbox: Sandbox | None = None
     allow_setuid: bool = True
     overlap: Literal["skip", "allow", "queue", "replace"] = "skip"
+    requires: tuple[str, ...] = ()  # units and mount points
+    wait: Millis = 600_000
     exclusive: tuple[str, ...] = ()
     lock_wait: Millis = 0
     retry: Retry = Retry()

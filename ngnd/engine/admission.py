@@ -16,6 +16,7 @@ from ngnd.core.run import (
     lock_held,
 )
 from ngnd.engine.locks import Locks
+from ngnd.engine.requirements import Requirements
 from ngnd.engine.slots import RunSlots
 from ngnd.engine.state import Attempt, EngineContext, RunState
 
@@ -37,6 +38,11 @@ class Enqueue:
 
 
 @dataclass(frozen=True, slots=True)
+class WaitForRequirements:
+    """The run waits until the host has what it `requires`, for `wait` at most."""
+
+
+@dataclass(frozen=True, slots=True)
 class WaitForLock:
     """The run waits for one of its `exclusive` locks, for `lock_wait` at most."""
 
@@ -49,13 +55,16 @@ class WaitForSlot:
     """The run waits until fewer than `max_running` others are running."""
 
 
-AdmissionDecision = Skip | Enqueue | WaitForLock | WaitForSlot
+AdmissionDecision = Skip | Enqueue | WaitForRequirements | WaitForLock | WaitForSlot
 
 
 class Admission:
     """Decides whether a run may go on. Each check returns None if it has no objection."""
 
-    def __init__(self, context: EngineContext, locks: Locks, slots: RunSlots) -> None:
+    def __init__(
+        self, context: EngineContext, locks: Locks, slots: RunSlots, requirements: Requirements
+    ) -> None:
+        self._requirements = requirements
         self._context = context
         self._locks = locks
         self._slots = slots
@@ -71,7 +80,9 @@ class Admission:
         return self._check_pause(attempt) or _check_breaker(attempt)
 
     def check_resources(self, attempt: Attempt) -> AdmissionDecision | None:
-        """Whether its locks and a slot are free. A retry may hold its locks already."""
+        """Whether it has what it requires, its locks and a slot. A retry may hold its locks."""
+        if self._requirements.are_unchecked(attempt):
+            return WaitForRequirements()
         task = attempt.task
         needs_locks = task.exclusive and not attempt.run.held_locks
         if needs_locks and (name := self._locks.first_held(task.exclusive)) is not None:

@@ -6,12 +6,13 @@ these ports, and answered later, on that thread, by a callback.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ngnd.core.chains import UpstreamFire
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
+from ngnd.core.requirements import Unmet
 from ngnd.core.run import Outcome, Pause, Run, TaskState
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
@@ -38,6 +39,15 @@ class Adopter(Protocol):
 
     def adopt(self, run: Run, events: AdoptionEvents) -> RunHandle:
         """Find a claimed run. `resumed`, `ended` or `prepare_failed` follows."""
+
+
+class RequirementProbe(Protocol):
+    """Looks at the host's units and mount points."""
+
+    def find_unmet(
+        self, requirements: Collection[str], done: Callable[[Mapping[str, Unmet]], None]
+    ) -> None:
+        """`done` always follows, later, with those that are not met."""
 
 
 class KeyStore(Protocol):

@@ -27,12 +27,14 @@ from ngnd.engine.admission import (
     Enqueue,
     Skip,
     WaitForLock,
+    WaitForRequirements,
     WaitForSlot,
 )
 from ngnd.engine.claims import ClaimBatcher
 from ngnd.engine.job_requests import JobRequestHandler
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.locks import Locks
+from ngnd.engine.requirements import Requirements, RequirementWait
 from ngnd.engine.slots import RunSlots
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 
@@ -61,7 +63,8 @@ class Runner:
         self._on_fire_closed = on_fire_closed
         self.locks = Locks(context)
         self.slots = RunSlots(context, self._acquire_resources)
-        self._admission = Admission(context, self.locks, self.slots)
+        self._requirements = Requirements(context)
+        self._admission = Admission(context, self.locks, self.slots, self._requirements)
         self._claims = ClaimBatcher(context, self._apply_claim_result)
         self._job_requests = JobRequestHandler(context, self.locks)
         self._unannounced: list[Attempt] | None = None  # a list only during `fire_together`
@@ -157,10 +160,40 @@ class Runner:
         self.slots.take(attempt)
         if task.exclusive and not run.held_locks:
             self.locks.take_exclusive(task.exclusive, run)
-        if self._context.coordinator_of(task, run.trigger):
+        if self._requirements.are_stale(attempt):
+            self._wait_for_requirements(attempt)
+        else:
+            self._admit_or_coordinate(attempt)
+
+    def _admit_or_coordinate(self, attempt: Attempt) -> None:
+        if self._context.coordinator_of(attempt.task, attempt.run.trigger):
             self._ask_coordinator(attempt)
         else:
             self._admit(attempt)
+
+    def _wait_for_requirements(self, attempt: Attempt) -> None:
+        """A run that has its locks and slot keeps them only if the first answer is good."""
+
+        def on_met() -> None:
+            if self.slots.is_held_by(attempt):
+                self._admit_or_coordinate(attempt)
+            else:
+                self._acquire_resources(attempt)
+
+        def on_unmet(detail: str) -> None:
+            is_retry = attempt.run.attempt > 1
+            if not is_retry:
+                attempt.cancel_timers()  # it no longer waits for a lock
+            self._lifecycle.hold(attempt, RunState.WAITING, detail)
+            self.release_resources(attempt, keep_locks=is_retry)
+
+        def on_timeout(detail: str) -> None:
+            attempt.unmet_detail = detail  # in a fleet, another host may have run the fire
+            self._admit_or_coordinate(attempt)
+
+        attempt.unmet_detail = None
+        self._lifecycle.hold(attempt, RunState.WAITING, "checking what it requires")
+        self._requirements.wait(attempt, RequirementWait(on_met, on_unmet, on_timeout))
 
     def _bind_params(self, attempt: Attempt) -> bool:
         """Check its values again, as they may be inherited or predate an edit. Skips it if bad."""
@@ -183,6 +216,8 @@ class Runner:
                 hold(attempt, RunState.QUEUED, f"waiting for run {behind.run.id}")
                 for earlier in reversed(replaces):
                     self.kill(earlier, f"{drops.REPLACED_BY_RUN} {attempt.run.id}")
+            case WaitForRequirements():
+                self._wait_for_requirements(attempt)
             case WaitForLock(name, detail):
                 hold(attempt, RunState.WAITING, f"{lock_held(name)} {detail}")
                 self.locks.wait(name, attempt, lambda: self._acquire_resources(attempt))
@@ -242,6 +277,11 @@ class Runner:
 
     def _admit(self, attempt: Attempt) -> None:
         self._lifecycle.admit(attempt)
+        if detail := attempt.unmet_detail:
+            outcome = Outcome(status="failure", reason="spawn", detail=detail)
+            self._lifecycle.finish(attempt, outcome)
+            self._retry_or_close(attempt, outcome)
+            return
         if attempt.claimed:
             self._start(attempt)
             return
@@ -387,6 +427,10 @@ class Runner:
             lifecycle.end_fire(attempt, attempt.run, outcome)
             return
         del lifecycle.at_executor[run_id]
+        self._retry_or_close(attempt, outcome)
+
+    def _retry_or_close(self, attempt: Attempt, outcome: Outcome) -> None:
+        lifecycle = self._lifecycle
         if due := self._retry_time(attempt, outcome):
             retry = lifecycle.open_retry(attempt, outcome, due)
             self.locks.take(retry.run.held_locks, retry.run)

@@ -22,6 +22,9 @@ class RunSlots:
         limit = self._context.max_running
         return limit is None or len(self._holders) < limit
 
+    def is_held_by(self, attempt: Attempt) -> bool:
+        return attempt in self._holders
+
     def take(self, attempt: Attempt) -> None:
         self._holders.add(attempt)
 

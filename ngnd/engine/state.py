@@ -23,7 +23,7 @@ from ngnd.core.run import (
 from ngnd.core.task import Task
 from ngnd.core.timers import Timer, TimerQueue
 from ngnd.core.timing import Instant, Millis
-from ngnd.engine.ports import ClaimCoordinator, Executor, Store
+from ngnd.engine.ports import ClaimCoordinator, Executor, RequirementProbe, Store
 
 log = logging.getLogger("ngnd")
 
@@ -33,7 +33,7 @@ class RunState(enum.Enum):
 
     PLANNED = enum.auto()  # its tick has not come; it may already be prepared and claimed
     RECOVERED = enum.auto()  # read from the ledger, and not yet back in admission
-    WAITING = enum.auto()  # for its time, for a lock, or for a free slot under max_running
+    WAITING = enum.auto()  # for its time, what it requires, a lock, or a slot under max_running
     QUEUED = enum.auto()  # behind an earlier fire of its task
     COORDINATING = enum.auto()  # the coordinator is deciding which host runs it
     ADMITTED = enum.auto()  # it starts as soon as it is prepared and claimed
@@ -84,6 +84,9 @@ class Attempt:
     kill_detail: str | None = None  # why it was killed, in case it turns out not to have started
     lingering_outcome: Outcome | None = None  # its outcome, if its work could not be stopped
     latest_fire: Instant | None = None  # if its row stands for several missed fires, the last
+    requirements_met: tuple[str, ...] = ()  # its `requires`, as last seen to be met
+    requirements_met_at: Instant = 0
+    unmet_detail: str | None = None  # why it fails, if the coordinator gives it to this host
     prepare_failures: int = 0
     timer: Timer | None = None  # takes it to its next step
     deadline: Timer | None = None  # skips it, if it has waited too long
@@ -127,6 +130,8 @@ class EngineContext:
     host: str
     listeners: Sequence[EventListener] = ()
     coordinator: ClaimCoordinator | None = None
+    probe: RequirementProbe | None = None  # needed for `requires`, and with `has_systemd`
+    has_systemd: bool = False
     max_running: int | None = None
     boot: str = ""
     timers: TimerQueue = field(default_factory=TimerQueue)

@@ -136,6 +136,8 @@ class Ticker:
         task, context = scheduled.task, self._context
         if scheduled.prepared or context.pause_of(task.key) or context.coordinator_of(task):
             return False
+        if task.requires:  # its folder and files may be on a mount that is not there yet
+            return False
         # An overlap or the breaker that skipped the last fire is likely to skip this one too.
         may_skip_again = scheduled.fires or scheduled.task_state.failures
         return not (scheduled.last_fire_skipped and may_skip_again)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import RefusedError
+from ngnd.core.requirements import is_path
 from ngnd.core.steps import steps_and_finally
 from ngnd.core.task import Task
 from ngnd.system import cgroup, landlock
+from ngnd.system.identity import booted_with_systemd
 from ngnd.system.scope import SystemdManager
 
 _BUBBLEWRAP_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -47,6 +49,8 @@ class HostCapabilities:
                 f"secrets: without Landlock, every task that runs as {SERVICE_USER} could read"
                 " them; give this task a `user` of its own"
             )
+        if not all(map(is_path, task.requires)) and not booted_with_systemd():
+            return "requires: names a unit, but systemd is not running here; use `condition`"
         if task.nice and task.nice < 0 and os.getuid() != 0:
             return "nice: only root can give a job a negative one"
         return None
@@ -66,7 +70,7 @@ def probe_host(executor: str = "auto") -> HostCapabilities:
     try:
         if executor == "process":
             raise OSError("the settings say `executor: process`")
-        if not os.path.isdir("/run/systemd/system"):
+        if not booted_with_systemd():
             raise OSError("systemd is not running here")
         if not os.path.exists(f"{cgroup.ROOT}/cgroup.controllers"):
             raise OSError("there is no cgroup v2; boot with systemd.unified_cgroup_hierarchy=1")

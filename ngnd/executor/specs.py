@@ -13,6 +13,7 @@ from ngnd.core import policy
 from ngnd.core.launch import Launch
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import RefusedError
+from ngnd.core.requirements import is_path
 from ngnd.core.run import Run
 from ngnd.core.run_times import iso_time
 from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec, StepSpec
@@ -28,7 +29,7 @@ from ngnd.core.task import (
     Task,
 )
 from ngnd.executor.shares import cpu_weight
-from ngnd.system.scope import SLICE, Property
+from ngnd.system.scope import SLICE, Property, mount_unit_name
 
 _RUNTIME_SCRIPT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
 _DEFAULT_TAIL_CHARS = 2000
@@ -255,6 +256,9 @@ def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Pro
     stop_ms = task.kill_after
     if task.final_step:
         stop_ms += (task.final_step.timeout or 0) + task.kill_after
+    # At shutdown, these outlast the job.
+    required = (mount_unit_name(name) if is_path(name) else name for name in task.requires)
+    after = ["network.target", *filter(None, required)]
     properties: dict[str, Property] = {
         "Description": f"{task.key}, run {launch.run.id}",
         "PIDs": [pid],
@@ -262,12 +266,12 @@ def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Pro
         "CPUWeight": cpu_weight(task),  # so a job's share does not grow with its processes
         "DelegateControllers": controllers,
         "CollectMode": "inactive-or-failed",  # or failed scopes pile up
-        "After": ["network.target"],  # at shutdown, the network outlasts the job
+        "After": after,
         "TimeoutStopUSec": (stop_ms + _STOP_MARGIN_MS) * 1000,
     }
     if slice_name != SLICE:  # it still stops with the others
         properties["Requires"] = [SLICE]
-        properties["After"] = ["network.target", SLICE]
+        properties["After"] = [*after, SLICE]
     if task.timeout is not None:
         properties["RuntimeMaxUSec"] = (task.timeout + stop_ms + _TIMEOUT_MARGIN_MS) * 1000
     if limits.memory:

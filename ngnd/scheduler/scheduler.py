@@ -31,12 +31,13 @@ from ngnd.executor import discovery
 from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
 from ngnd.scheduler.except_files import ExceptFileMonitor
 from ngnd.scheduler.file_watches import FileWatches
+from ngnd.scheduler.host_probe import HostProbe
 from ngnd.scheduler.null_store import NullStore
 from ngnd.sources.catalog import Catalog
 from ngnd.store.history_file import HistoryFile
 from ngnd.store.sqlite_store import SqliteStore
 from ngnd.system import clock
-from ngnd.system.identity import boot_id
+from ngnd.system.identity import boot_id, booted_with_systemd
 
 if TYPE_CHECKING:
     from ngnd.fleet.coordinator import DatabaseCoordinator
@@ -65,12 +66,15 @@ class Scheduler:
         self._fleet: DatabaseCoordinator | None = None
         self._catalog: Catalog | None = None
         self._clock_driver: ClockDriver | None = None
+        self._probe = HostProbe()
         self._context = EngineContext(
             now=clock.now,
             executor=config.executor,
             store=NullStore(),
             host=self.host_name,
             listeners=[self._ended_runs],
+            probe=self._probe,
+            has_systemd=booted_with_systemd(),
             max_running=config.max_running,
             timers=TimerQueue(config.tick_step_ms),
         )
@@ -408,6 +412,7 @@ class Scheduler:
                 cleanup.callback(self._catalog.close)
             if self._clock_driver:
                 cleanup.callback(self._clock_driver.close)
+            cleanup.callback(self._probe.close)
             if self._watches:
                 cleanup.callback(self._watches.stop)
             cleanup.callback(self._except_files.close)

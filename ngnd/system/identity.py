@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import os
+
 
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
+
+
+def booted_with_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
 
 
 def process_identity(pid: int) -> str | None:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ngnd.core.requirements import MAX_UNIT_CHARS
 from ngnd.system import cgroup
 
 SLICE = "ngn.slice"
@@ -44,9 +45,19 @@ class BusError(Exception):
 
 def unit_name(key: str, *numbers: int) -> str:
     """`ngn-<key>-<run id>.scope`, with the key as systemd-escape would have it."""
-    escaped = re.sub(rb"^\.|[^\w:./]", _hex_escape, key.encode()).decode().replace("/", "-")
+    escaped = _escape(key)
     escaped = re.sub(r"\\x?.?$", "", escaped[:_MAX_KEY_CHARS])  # drop an escape that was cut in two
     return "-".join(("ngn", escaped, *map(str, numbers))) + ".scope"
+
+
+def mount_unit_name(path: str) -> str | None:
+    """The unit of a mount point. None if the name would be longer than systemd allows."""
+    name = f"{_escape(path.lstrip('/') or '/')}.mount"
+    return name if len(name) <= MAX_UNIT_CHARS else None
+
+
+def _escape(text: str) -> str:
+    return re.sub(rb"^\.|[^\w:./]", _hex_escape, text.encode()).decode().replace("/", "-")
 
 
 def _hex_escape(match: re.Match[bytes]) -> bytes:

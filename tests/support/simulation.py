@@ -108,7 +108,7 @@ class FakeJob:
 
 
 class Simulation:
-    """Drives an engine through simulated time. It is also that engine's executor and adopter.
+    """Drives an engine through simulated time. It is also its executor, adopter and probe.
 
     `behave` gives each job's length in ms and whether it succeeds. `on_start` sees each start.
     """
@@ -120,6 +120,7 @@ class Simulation:
         self.tasks, self.jobs, self.starts, self.answers = {}, {}, [], []
         self.disk, self.engine, self.claim_error = Disk(), None, None
         self.coordinator = None
+        self.has_systemd, self.unmet, self.probes = False, {}, 0
         self.prepare_times, self.write_times = [10], [2]
         self.behave = lambda start: (100, True)
         self.on_start = lambda start: None
@@ -159,6 +160,11 @@ class Simulation:
         self.later(self.random.choice(self.prepare_times), job.become_ready)
         return job
 
+    def find_unmet(self, requirements, done):
+        self.probes += 1
+        answer = {name: self.unmet[name] for name in requirements if name in self.unmet}
+        self.later(5, lambda: done(answer))
+
     def adopt(self, run, events):
         job = self.jobs.get(run.address)
         if job is None:
@@ -189,6 +195,8 @@ class Simulation:
             boot=self.boot,
             listeners=listeners,
             coordinator=self.coordinator,
+            probe=self,
+            has_systemd=self.has_systemd,
             max_running=self.max_running,
             last_id=self.disk.last_id,
             task_states=disk.task_states,

@@ -204,13 +204,15 @@ class Vm(Host):
         link = ["-i", self.folder / "key", "-S", self.folder / "link", "-p", str(port)]
         return ["ssh", "-F", "none", *link, *flags, "root@127.0.0.1", script]
 
-    def reboot(self):
+    def reboot(self, *, until_booted=True):
+        """Without `until_booted`, it returns while units may still be starting."""
         boot_id = "cat /proc/sys/kernel/random/boot_id"
         before = self.sh(boot_id)
         self.run("systemctl reboot")
         self._hang_up()
         wait_for(lambda: self._once(boot_id) not in ("", before), "the next boot", seconds=600)
-        self._wait_for_boot()
+        if until_booted:
+            self._wait_for_boot()
 
     def cut_power(self):
         """Lose whatever the guest has not written to its disk, and boot from that disk again."""

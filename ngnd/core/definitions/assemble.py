@@ -152,6 +152,8 @@ def _why_ineffective(name: str, values: Values, timing: Trigger, target: Target)
             return "is only for a command, a file target or a task file"
         case "stdin" if isinstance(target, ApiTarget):
             return "is not sent by an api target; use the target's body"
+        case "wait" if value and not values.get("requires"):
+            return "has nothing to wait for; name a unit or a mount point in requires"
         case "lock_wait" if value and not values.get("exclusive"):
             return "has no lock to wait for; name one in exclusive"
     return timing.why_ineffective(name, value)

@@ -10,6 +10,7 @@ from ngnd.core.definitions import values as v
 from ngnd.core.definitions.located import FieldError
 from ngnd.core.definitions.values import ValueType
 from ngnd.core.problem import InvalidError
+from ngnd.core.requirements import parse_requirement
 from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
 
 _RESERVED_VARIABLES = ("NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT")
@@ -120,6 +121,7 @@ SECRETS = v.mapping(*VARIABLE_NAME_RULE, v.LINE).then(_refuse_reserved)
 OUTPUT_NAME = ValueType(
     _read_output_name, {"type": "string", "pattern": f"^{VARIABLE_NAME_RULE[0]}$"}
 )
+REQUIRES = v.one_or_many(v.LINE.then(parse_requirement))
 SUCCESS_CODES = v.one_or_many(v.integer(0, 255)).then(v.not_empty)
 UMASK = ValueType(_read_umask, {"type": ["string", "integer"]})
 

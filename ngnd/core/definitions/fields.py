@@ -93,6 +93,8 @@ FIELDS: Mapping[str, Field] = {
         "What a fire does while the last one is still running",
         "skip",
     ),
+    "requires": Field(kinds.REQUIRES, "Units that must be active, and paths that must be mounted"),
+    "wait": Field(_DURATION_OR_ZERO, "How long a fire waits for what it requires", "10m"),
     "exclusive": Field(v.one_or_many(v.LINE), "Locks to hold for the whole fire"),
     "lock_wait": Field(_DURATION_OR_ZERO, "How long a fire waits for its locks", "0s"),
     "retry": Field(kinds.RETRY, "Extra tries, or attempts, delay, resume and breaker", "0"),
