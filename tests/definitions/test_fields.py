@@ -44,6 +44,10 @@ def with_base(text):
 
 
 GOOD = [
+    ("requires: db", "requires", ("db.service",)),
+    ("requires: [pg@15-a.service, //srv/nas/]", "requires", ("pg@15-a.service", "/srv/nas")),
+    ("requires: php8.2-fpm", "requires", ("php8.2-fpm.service",)),
+    ("wait: 1h\nrequires: /srv", "wait", 3_600_000),
     ("key: Büro 1", "key", "Büro 1"),
     ("description: no", "description", "no"),
     ("enabled: No", "enabled", False),
@@ -148,13 +152,18 @@ GOOD = [
 ]
 
 BAD = [
+    ("requires: db web", "requires", "write several as"),
+    ("requires: db*", "requires", "one unit or one path"),
+    ("requires: postgresql@.service", "requires", "name an instance"),
+    ("requires: srv/nas", "requires", "must be a full path"),
+    ("wait: 5m", "wait", "has nothing to wait for"),
     ("at: tomorrow", "at", "write 2030-01-31 09:00"),
     (f"at: {['2030-01-01'] * 101}", "at", "over 100 items"),
     ("calendar: 0 3 * * *", "calendar", "goes in schedule"),
     (f"schedule: {['@daily'] * 51}", "schedule", "over 50 items"),
     ("schedule: ['@daily', '@reboot']", "schedule", "cannot be in a list"),
     ("watch: in/.*", "watch", "dot-file"),
-    ("watch: in/*\noverlap: replace", "overlap", "would kill"),
+    ("overlap: replace\nwatch: in/*", "overlap", "would kill"),
     ("active: {from: 2030-02-01, until: 2030-01-01}", "active", "ends before it starts"),
     ("except: 24.12.2030", "except", "write YYYY-MM-DD"),
     ("except: Mon..Sun", "except", "whole week"),

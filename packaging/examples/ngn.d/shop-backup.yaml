@@ -3,6 +3,7 @@
 schedule: "30 2 * * *"
 timezone: local
 exclusive: shop-db
+requires: [postgresql@15-main.service, /srv/nas]
 env: {RESTIC_REPOSITORY: /srv/nas/repo}
 secrets: {RESTIC_PASSWORD: /etc/restic-password}
 params:
