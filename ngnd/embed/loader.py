@@ -100,6 +100,8 @@ def _why_refused(task: Task, options: ScheduleOptions) -> str | None:
         for name in PROCESS_ONLY_FIELDS.intersection(json.loads(task.redacted_fields)):
             return f"{name}: cannot be enforced on a handler inside the program; use a file target"
     field = timing.field.name
+    if timing.file_watch and isinstance(task.target, HandlerTarget):
+        return f"{field}: a handler inside the program is not told of NGN_FILE; use a file target"
     if timing.must_remember and not options.history:
         return f"{field}: {timing.label} must remember {timing.must_remember}; add .history(path)"
     has_own_coordinator = not isinstance(options.coordinator, str | None)

@@ -160,7 +160,7 @@ class Engine:
         owed: list[Attempt] = []
         if timing != task_state.timing:
             owed = self._ticker.change_schedule(scheduled, at_start=at_start)
-            if timing and not task_state.timing:
+            if task.enabled:
                 for warning in task.timing.warnings(self.context.now()):
                     log.warning("%s: %s: %s", task.key, task.timing.field.name, warning)
             task_state.timing = timing

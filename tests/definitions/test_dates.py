@@ -1,5 +1,6 @@
 """The fields that name dates and times, and files of dates as people save them."""
 
+import json
 import os
 import random
 import time
@@ -115,6 +116,7 @@ def test_a_file_of_dates_loads_the_same_however_it_was_saved(task, tmp_path, con
         (b"2030-12-24 Eve\n", "a # before any note"),
         (b"2030-12-26..2030-12-24\n", "ends before it starts"),
         (b"Dec 24\n2030-12-25\n", "line 1"),
+        (b"Name,Date\nEve,2030-12-24\n", "must be in the first column"),
         (b"47841\n", "is not a date"),
         ("2030-12-24\n".encode("utf-16"), "UTF-16"),
         (b"", "is empty"),
@@ -173,3 +175,25 @@ def test_listing_tasks_imports_no_trigger(project):
     assert "at 09:00, on Monday" in result.stdout
     assert "ngnd.core.words" in result.stderr
     assert "ngnd.core.triggers" not in result.stderr
+
+
+def test_next_tries_a_calendar_expression_that_ends(project):
+    when = [
+        "--calendar",
+        "2030-12-24,25 09:00",
+        "--timezone",
+        "Asia/Tokyo",
+        "--after",
+        "2030-01-01",
+    ]
+    fires = json.loads(project.ngn("next", *when, "--json", check=True).stdout)
+    assert fires == ["2030-12-24T09:00:00+09:00", "2030-12-25T09:00:00+09:00"]
+
+
+def test_check_warns_of_schedules_that_mislead(project):
+    project.write("tasks/monday.yaml", "command: 'true'\nschedule: 0 0 9 1-7 * MON\n")
+    project.write("tasks/past.yaml", "command: 'true'\nat: 2020-01-01 09:00\n")
+    warnings = project.ngn("check", check=True).stderr
+    assert "also on every Monday" in warnings
+    assert "MON#1" in warnings
+    assert "past.yaml:2: at: 2020-01-01 09:00 (UTC) is past" in warnings

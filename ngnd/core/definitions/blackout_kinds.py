@@ -23,6 +23,7 @@ _ANY_DATE = re.compile(r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{1,4}")
 _CLOCK = r"([0-9]{1,2}):([0-9]{2})"
 _TO = r" ?(?:-|\.\.) ?"
 _WEEKLY = re.compile(rf"([a-z][a-z,. -]*?)?(?:(?:^| ){_CLOCK}{_TO}{_CLOCK})?", re.IGNORECASE)
+_HEADING = re.compile("dates?|days?|holidays?", re.IGNORECASE)
 _MIDNIGHT = re.compile(r"[T ]00:00(:00)?$")
 _FORMS = "write 2030-12-24, 2030-12-24..2030-12-26 or Sat 02:00-06:00"
 _DASHES = str.maketrans("\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}\N{NON-BREAKING HYPHEN}", "----")
@@ -160,10 +161,14 @@ def entries_in_file(text: str) -> list[str]:
             if any(_ANY_DATE.search(cell) for cell in cells[1:]):
                 raise InvalidError("has a second date; give one a line, or a span with .. between")
         except InvalidError as error:
-            if may_be_heading and re.fullmatch(r"dates?|days?|holidays?", cells[0], re.IGNORECASE):
+            if may_be_heading and _HEADING.fullmatch(cells[0]):
                 may_be_heading = False
                 continue
-            raise InvalidError(f"line {number}: {line[:40]!r}: {error}") from None
+            is_misplaced = not _ANY_DATE.search(entry) and any(
+                _ANY_DATE.search(cell) or _HEADING.fullmatch(cell) for cell in cells[1:]
+            )
+            cause = "the date must be in the first column" if is_misplaced else error
+            raise InvalidError(f"line {number}: {line[:40]!r}: {cause}") from None
         may_be_heading = False
         entries.append(entry)
         if len(entries) > MAX_FILE_ENTRIES:
