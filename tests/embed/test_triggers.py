@@ -30,7 +30,7 @@ async def test_a_watch_runs_a_command_and_refuses_a_handler(tmp_path):
     command = {"key": "command", "watch": watch, "command": 'rm "$NGN_FILE"'}
     app = App(command, {"key": "job", "watch": watch, "target": HANDLER}, job=lambda: None)
     async with app.chain.history(tmp_path / "history.db")() as schedule:
-        assert (await app.wait_for_event()).ok
+        assert (await app.wait_for_event("command")).ok
         assert list(tasks(schedule)) == ["command"]
     assert not (tmp_path / "in/a").exists()
     assert "NGN_FILE" in str(app.errors)
