@@ -225,7 +225,8 @@ def tools_host(boot, deb, suite):
     if suite != "bookworm" and not SOAK:
         pytest.skip("only in a soak")
     mail = ["exim4-daemon-light", "bsd-mailx", "php-cli"]
-    host = boot(testbed.Box, suite, [deb, *mail, "iputils-ping", "openssh-client", "rsync", "git"])
+    others = ["iputils-ping", "libcap2-bin", "openssh-client", "rsync", "git"]
+    host = boot(testbed.Box, suite, [deb, *mail, *others])
     yield host
     host.down()
 
@@ -238,8 +239,8 @@ def tools(tools_host):
 
 
 def test_programs_that_need_privileges_work_or_get_a_hint(tools):
-    # Without this, ping needs no privileges on Debian 13.
-    tools.sh("setcap cap_net_raw+ep /usr/bin/ping; echo '# sample' | crontab -u ngn -")
+    # As on Debian 12. Debian 13 relies on a sysctl instead, which a container does not get.
+    tools.sh("setcap cap_net_raw+ep /usr/bin/ping && echo '# sample' | crontab -u ngn -")
     tools.write("/etc/sudoers.d/ngn", "ngn ALL=(root) NOPASSWD: /usr/bin/true\n", mode=0o440)
     for command in ("ping -c 1 127.0.0.1", "crontab -l", "sudo -n true"):
         tools.define("job", command=command)
