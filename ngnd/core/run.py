@@ -28,6 +28,8 @@ RunCause = Literal[
 ]
 
 MANUAL_CAUSES = ("manual", "once", "live", "rerun", "backfill")
+# These arise on one host, so no coordinator hears of them, even once their task is gone.
+HOST_CAUSES = ("reboot", "watch", "live")
 
 # Reasons for a skip, as the history shows them.
 STILL_RUNNING = "previous run still in progress"

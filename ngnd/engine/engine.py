@@ -220,7 +220,7 @@ class Engine:
         self._running = True
         self.faults.start(self.tasks.values())
         for attempt in self.open_attempts:
-            if attempt.run.trigger == "after" and not attempt.run.request.is_side_run:
+            if not (attempt.is_manual or attempt.run.request.is_side_run):
                 attempt.shared_upstream = self._followers.shared_upstream(attempt.scheduled)
         self._recovery.complete()
         for key, task_state in self.context.task_states.items():

@@ -12,6 +12,7 @@ from ngnd.core.launch import RunHandle
 from ngnd.core.params import default_values
 from ngnd.core.run import (
     ALL_TASKS,
+    HOST_CAUSES,
     MANUAL_CAUSES,
     Outcome,
     Pause,
@@ -165,7 +166,7 @@ class EngineContext:
 
     def coordinator_of(self, task: Task, cause: RunCause = "schedule") -> ClaimCoordinator | None:
         """The coordinator, if there is one and it decides which host runs such a fire."""
-        shared = not task.each_host and cause not in ("reboot", "live")
+        shared = not task.each_host and cause not in HOST_CAUSES
         return self.coordinator if shared else None
 
     def save_task_state(self, scheduled: ScheduledTask) -> None:
