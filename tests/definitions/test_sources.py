@@ -487,7 +487,7 @@ def test_a_line_file_is_never_read_half_written(watched):
 
 
 def built(definition):
-    fields, file, line, key, handwritten, _ = definition
+    fields, file, line, key, handwritten, *_ = definition
     return build_task(fields, Origin("", file, line), key=key, handwritten=handwritten)
 
 
