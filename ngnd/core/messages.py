@@ -50,6 +50,7 @@ if TYPE_CHECKING:
         success_codes: list[int]
         retry_until: int | None  # a failure before this time would be retried
         secrets: list[str]  # the variables that an api target may use as ${NAME}
+        file_secrets: list[str]  # those of them that hold the path of a file
         data_folder: str  # where the task's databases go; it exists
         database: str  # the name of the task's own database in that folder
 

@@ -55,6 +55,13 @@ class LimitsSpec(TypedDict):
     output: int
 
 
+class SyscallsSpec(TypedDict):
+    """A task's `sandbox.syscalls`, with its groups written out."""
+
+    is_allow_list: bool
+    calls: list[str]
+
+
 class SandboxSpec(TypedDict):
     """A task's `sandbox`."""
 
@@ -63,6 +70,7 @@ class SandboxSpec(TypedDict):
     readable: list[str]
     network: bool
     hidden: list[str]  # the scheduler's own folders
+    syscalls: NotRequired[SyscallsSpec | None]
 
 
 class StepSpec(TypedDict, total=False):
@@ -74,6 +82,7 @@ class StepSpec(TypedDict, total=False):
     cwd: str | None
     env: dict[str, str]  # on top of the run's, as are `secrets`
     secrets: dict[str, str]
+    file_secrets: list[str]
     stdin: str | None
     timeout: int | None
     success_codes: list[int]
@@ -112,6 +121,7 @@ class RunSpec(TypedDict):
     env_files: list[tuple[str, bool]]  # path, and whether it must exist
     env: dict[str, str]
     secrets: dict[str, str]
+    file_secrets: NotRequired[list[str]]  # those of `secrets` that the job gets as files
     stdin: str | None
     umask: int
     nice: int | None
@@ -136,4 +146,6 @@ def spec_for_step(spec: RunSpec, step: StepSpec) -> RunSpec:
     own["cwd"] = step.get("cwd") or spec["cwd"]
     own["env"] = spec["env"] | step.get("env", {})
     own["secrets"] = spec["secrets"] | step.get("secrets", {})
+    inherited = set(spec.get("file_secrets", ())) - step.get("secrets", {}).keys()
+    own["file_secrets"] = [*inherited, *step.get("file_secrets", ())]
     return own

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ngnd.core.blackout import Blackout, without_blackout
 from ngnd.core.params import Param
+from ngnd.core.syscalls import SyscallFilter
 from ngnd.core.timing import Calendar, Millis
 from ngnd.core.triggers.base import Trigger
 from ngnd.core.units import DAY_MS
@@ -58,6 +59,7 @@ class Step:
     cwd: str | None = None
     env: Pairs = ()  # on top of the task's, as are `secrets`
     secrets: Pairs = ()
+    file_secrets: tuple[str, ...] = ()
     timeout: Millis | None = None
     success_codes: tuple[int, ...] = (0,)
     allow_failure: bool = False
@@ -95,6 +97,8 @@ class Sandbox:
     writable: tuple[str, ...] = ()
     readable: tuple[str, ...] = ()
     network: bool = False
+    syscalls: tuple[str, ...] = ()  # the lines of the filter, as written
+    syscall_filter: SyscallFilter | None = None  # what those mean on this host
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +175,7 @@ class Task:
     nice: int | None = None
     python: str | None = None
     secrets: Pairs = ()  # variable, file
+    file_secrets: tuple[str, ...] = ()  # those variables that hold a copy's path, not the value
     timeout: Millis | None = DAY_MS
     kill_after: Millis = 10_000
     leftovers: Literal["kill", "wait"] = "kill"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 from dataclasses import dataclass
@@ -44,16 +45,24 @@ class HostCapabilities:
                 return f"limits.{field}: cannot be enforced without {missing}; see `ngn doctor`"
         if task.sandbox and not self.bubblewrap:
             return "sandbox: bubblewrap is not installed; install it, or drop the sandbox"
+        if task.sandbox and task.sandbox.syscalls and not importlib.util.find_spec("seccomp"):
+            return "sandbox.syscalls: needs libseccomp's binding; apt install python3-seccomp"
+        if os.getuid() != 0 and not task.sandbox and _has_file_secrets(task):
+            return "secrets: without root, `as: file` needs a sandbox; add `sandbox: system`"
         if _gives_shared_user_secrets(task) and not landlock.is_available():
             return (
                 f"secrets: without Landlock, every task that runs as {SERVICE_USER} could read"
-                " them; give this task a `user` of its own"
+                " them; give this task a `user` of its own, such as `private`"
             )
         if not all(map(is_path, task.requires)) and not booted_with_systemd():
             return "requires: names a unit, but systemd is not running here; use `condition`"
         if task.nice and task.nice < 0 and os.getuid() != 0:
             return "nice: only root can give a job a negative one"
         return None
+
+
+def _has_file_secrets(task: Task) -> bool:
+    return bool(task.file_secrets) or any(step.file_secrets for step in steps_and_finally(task))
 
 
 def _gives_shared_user_secrets(task: Task) -> bool:

@@ -16,8 +16,9 @@ from ngnd.core.problem import RefusedError
 from ngnd.core.requirements import is_path
 from ngnd.core.run import Run
 from ngnd.core.run_times import iso_time
-from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec, StepSpec
+from ngnd.core.spec import LimitsSpec, RunSpec, SandboxSpec, StepSpec, SyscallsSpec
 from ngnd.core.steps import starting_point, steps_digest, steps_of
+from ngnd.core.syscalls import SyscallFilter
 from ngnd.core.task import (
     PROGRAM_TARGETS,
     ApiTarget,
@@ -105,6 +106,7 @@ def build_spec(
         env_files=_env_files(task, config),
         env=time_variables | dict(task.env) | run_variables,
         secrets=dict(task.secrets),
+        file_secrets=list(task.file_secrets),
         stdin=task.stdin,
         umask=task.umask,
         nice=task.nice,
@@ -127,6 +129,7 @@ def build_spec(
             readable=list(sandbox.readable),
             network=sandbox.network,
             hidden=list(config.hidden),
+            syscalls=_syscalls_spec(sandbox.syscall_filter),
         ),
         allow_setuid=task.allow_setuid,
         shared_user=SERVICE_USER if config.data_root else None,
@@ -137,6 +140,12 @@ def build_spec(
     if task.final_step:
         spec["final_step"] = step_spec(task.final_step)
     return spec
+
+
+def _syscalls_spec(found: SyscallFilter | None) -> SyscallsSpec | None:
+    if found is None:
+        return None
+    return SyscallsSpec(is_allow_list=found.is_allow_list, calls=list(found.calls))
 
 
 def _add_steps(spec: RunSpec, task: Task, run: Run) -> None:
@@ -168,6 +177,7 @@ def step_spec(step: Step) -> StepSpec:
         cwd=step.cwd,
         env=dict(step.env),
         secrets=dict(step.secrets),
+        file_secrets=list(step.file_secrets),
         timeout=step.timeout,
         success_codes=list(step.success_codes),
         allow_failure=step.allow_failure,
@@ -243,6 +253,7 @@ def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
         "success_codes": list(task.success_codes),
         "retry_until": launch.retry_until,
         "secrets": [name for name, _ in task.secrets],
+        "file_secrets": list(task.file_secrets),
         "database": f"{name}.db",
     }
 

@@ -54,6 +54,9 @@ class SupervisorClient:
         while not (messages := self._read()):
             pass
         self.secrets = {name: os.environ.get(name, "") for name in messages[0]["secrets"]}
+        for name in messages[0].get("file_secrets", ()):
+            with open(self.secrets[name], encoding="utf-8-sig", errors="surrogateescape") as file:
+                self.secrets[name] = file.read().strip()
         return messages[0]  # type: ignore[return-value]
 
     def send(self, message: Message) -> None:

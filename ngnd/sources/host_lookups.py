@@ -6,9 +6,12 @@ import grp
 import os
 import resource
 
+from ngnd.core.problem import InvalidError
+from ngnd.core.syscalls import CallGroups, parse_groups
 from ngnd.sources import except_files
 from ngnd.system import accounts, trust
 from ngnd.system.accounts import User
+from ngnd.system.programs import run_systemd_program
 
 SERVICE_OPEN_FILES = 524_288  # the hard limit that systemd gives every user, and the service
 
@@ -34,6 +37,13 @@ class HostLookups:
     def read_except_file(self, path: str, user: str | None) -> tuple[str, ...]:
         return except_files.read_except_file(path, user)
 
+    def syscall_groups(self) -> CallGroups | None:
+        """The installed systemd's groups of system calls. None if they cannot be known here."""
+        try:
+            return parse_groups(run_systemd_program(["systemd-analyze", "syscall-filter"]))
+        except OSError as error:
+            raise InvalidError(f"needs systemd's lists of calls: {error}") from None
+
     def max_open_files(self) -> int:
         """The most that an ordinary user may have."""
         return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], SERVICE_OPEN_FILES)
@@ -58,6 +68,9 @@ class OfflineLookups(HostLookups):
 
     def read_except_file(self, path: str, user: str | None) -> tuple[str, ...]:
         return ()
+
+    def syscall_groups(self) -> None:
+        return None
 
     def max_open_files(self) -> int:
         return SERVICE_OPEN_FILES

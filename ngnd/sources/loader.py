@@ -15,13 +15,15 @@ from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import Defaults, build_task
 from ngnd.core.definitions.located import FieldError, ValuePath
 from ngnd.core.definitions.reconcile import Entry, Rejected, build_entry, rejected_entry
-from ngnd.core.locations import SERVICE_USER
+from ngnd.core.locations import PRIVATE_USER, SERVICE_USER
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings, SourceSettings
+from ngnd.core.syscalls import SyscallFilter, resolve_filter
 from ngnd.core.task import FileTarget, HandlerTarget, Origin, Step, StepsTarget, Task
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.host_lookups import HostLookups
 from ngnd.system.accounts import User
+from ngnd.system.private_accounts import future_account, private_account_name
 
 # Returns why this host cannot run a task, as "field: message" or just a message, or else None.
 HostCheck = Callable[[Task], str | None]
@@ -54,7 +56,10 @@ class Loader:
         )
         self._defaults = _defaults_for(source, settings.defaults)
         self._lookups = lookups = lookups or HostLookups()
-        self._find_user = functools.cache(lookups.find_user)
+        self._find_user = functools.cache(self._find_present_or_future_user)
+        self._private_accounts: set[str] = set()
+        self._syscall_groups = functools.cache(lookups.syscall_groups)
+        self._syscall_filter = functools.lru_cache(64)(self._resolve_filter)
         self._find_group = lookups.find_group
         self._is_barred = functools.lru_cache(256)(lookups.is_barred)
         self._uid = os.geteuid()
@@ -93,6 +98,7 @@ class Loader:
         def finish(task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
             self._resolve_user_and_group(task)
             self._resolve_paths(task)
+            self._resolve_syscalls(task)
             if self.source.users:
                 self._confine(task, own_fields)
             self._resolve_steps(task, own_fields)
@@ -125,13 +131,43 @@ class Loader:
             else task
         )
 
+    def _find_present_or_future_user(self, name: str) -> User:
+        try:
+            return self._lookups.find_user(name)
+        except InvalidError:
+            if name not in self._private_accounts:
+                raise
+            return future_account(name)
+
+    def _account_for(self, user: str, key: str) -> str:
+        """The name of the account that a value of `user` stands for."""
+        if user != PRIVATE_USER:
+            return self._find_user(user).name
+        if self._root is not None:
+            raise InvalidError("only the service makes private accounts; leave this out here")
+        name = private_account_name(key, self.source.name if self.source.users else None)
+        self._private_accounts.add(name)
+        return name
+
+    def _resolve_syscalls(self, task: TaskArguments) -> None:
+        if (sandbox := task.get("sandbox")) and sandbox.syscalls:
+            found = _look_up("sandbox.syscalls", self._syscall_filter, sandbox.syscalls)
+            task["sandbox"] = replace(sandbox, syscall_filter=found)
+
+    def _resolve_filter(self, lines: tuple[str, ...]) -> SyscallFilter | None:
+        groups = self._syscall_groups()
+        return None if groups is None else resolve_filter(lines, groups)
+
     def _resolve_user_and_group(self, task: TaskArguments) -> None:
+        account_for = functools.partial(self._account_for, key=task["key"])
         if "user" in task:
             if self.source.users and task["user"] not in self.source.users:
                 allowed = ", ".join(self.source.users)
                 message = f"this source's tasks may only run as {allowed}; see its `users`"
                 raise FieldError(("user",), message)
-            task["user"] = _look_up("user", self._find_user, task["user"]).name
+            task["user"] = _look_up("user", account_for, task["user"])
+        elif self._default_user == PRIVATE_USER:
+            task["user"] = _look_up("user", account_for, PRIVATE_USER)
         else:
             task["user"] = self._default_user
         if "group" in task:
@@ -227,7 +263,7 @@ class Loader:
         as_task = task | {"target": FileTarget(step.argv)}
         try:
             if step.user:
-                own_user = {"user": step.user}
+                own_user = {"user": step.user, "key": task["key"]}
                 self._resolve_user_and_group(own_user)
                 step = replace(step, user=own_user["user"])
                 if step.user != task["user"]:
@@ -335,7 +371,7 @@ def _refuse_if(condition: object, field: str, message: str) -> None:
         raise FieldError(field.split("."), message)
 
 
-def _look_up(field: str, find: Callable[[str], Any], name: str) -> Any:
+def _look_up(field: str, find: Callable[[Any], Any], name: object) -> Any:
     """Call `find`, and attribute its error to `field`."""
     try:
         return find(name)

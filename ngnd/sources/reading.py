@@ -11,6 +11,7 @@ from typing import Any
 
 from ngnd.core.definitions.definition import Definition
 from ngnd.core.definitions.reconcile import Entry
+from ngnd.core.locations import PRIVATE_USER, SERVICE_USER
 from ngnd.core.problem import InvalidError
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
 from ngnd.sources.lines import FileSource, LineParser
@@ -101,7 +102,8 @@ def _read_sqlite(loader: Loader) -> list[Any]:
     source = loader.source
     database = SqliteSource(source.location, source.query, source.timeout)
     if source.users and os.geteuid() == 0:
-        return database.read_as_owner(source.users[0])
+        accounts = (user for user in source.users if user != PRIVATE_USER)
+        return database.read_as_owner(next(accounts, SERVICE_USER))
     has_root_privileges = loader.settings.locations.root is None and not source.users
     if has_root_privileges and (reason := only_root_can_change(source.location)):
         raise InvalidError(reason)

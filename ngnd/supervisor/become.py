@@ -10,7 +10,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from ngnd.core.spec import RunSpec
-from ngnd.supervisor import oom
+from ngnd.supervisor import oom, secret_files
 from ngnd.supervisor.environment import JobEnvironment, SetupError
 from ngnd.supervisor.tree import ProcessTree
 from ngnd.system import keyring, landlock, libc
@@ -30,8 +30,11 @@ def start_as_job(
     """
     credentials = environment.credentials
     separate = _needs_landlock(spec)
+    needs_mounts = bool(environment.secret_files) and not spec["sandbox"]
 
     def create() -> int:
+        if needs_mounts:
+            _mount_secret_files(environment)
         if credentials.switches_user:
             # Made as root, so that it does not count against the user's small quota of keys.
             keyring.join_new_session_keyring()
@@ -42,8 +45,8 @@ def start_as_job(
         with credentials.assume(real_ids=True):
             return create_process()
 
-    # Those three changes cannot be undone, but they apply only to the thread that makes them.
-    needs_thread = credentials.switches_user or separate or not spec["allow_setuid"]
+    # Those changes cannot be undone, but they apply only to the thread that makes them.
+    needs_thread = needs_mounts or credentials.switches_user or separate or not spec["allow_setuid"]
     with _umask(spec["umask"]), _core_limit(spec):
         pid = _call_in_new_thread(create) if needs_thread else create()
     try:
@@ -55,6 +58,13 @@ def start_as_job(
         os.kill(pid, signal.SIGKILL)
         raise SetupError(f"its limits or `nice` could not be set: {error.strerror}") from None
     return pid
+
+
+def _mount_secret_files(environment: JobEnvironment) -> None:
+    try:
+        secret_files.mount_for_this_thread(environment.secret_files, environment.credentials)
+    except OSError as error:
+        raise SetupError(f"secrets: the job cannot have its own mounts: {error.strerror}") from None
 
 
 def _needs_landlock(spec: RunSpec) -> bool:

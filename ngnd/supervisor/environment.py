@@ -8,7 +8,9 @@ import stat
 from collections.abc import Iterator, Mapping
 
 from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, parse_env_file
+from ngnd.core.locations import PRIVATE_ACCOUNT_PREFIX
 from ngnd.core.spec import RunSpec
+from ngnd.supervisor import secret_files
 from ngnd.system.credentials import Credentials, find_credentials
 from ngnd.system.trust import only_root_can_change
 
@@ -31,16 +33,28 @@ class JobEnvironment:
         self._spec = spec
         self._strict_sandbox = spec["sandbox"] is not None and spec["sandbox"]["strict"]
         try:
-            self.credentials = find_credentials(spec["user"], spec["group"])
+            self.credentials = _credentials_of(spec)
         except LookupError as error:
             raise SetupError(str(error)) from None
         self.data_folder = self._make_data_folder()
         self.cwd = self._enter_cwd()
-        self.secrets = {
-            name: _read_secret(spec, self.credentials, name, path)
-            for name, path in spec["secrets"].items()
-        }
-        self.variables = self._build_variables(outputs)
+        self.secrets: dict[str, str] = {}  # the values to mask
+        self.secret_files: dict[str, bytes] = {}  # by the path at which the job finds each
+        self.variables = self._build_variables(outputs) | self._read_secrets()
+
+    def _read_secrets(self) -> dict[str, str]:
+        """Returns their variables."""
+        spec, variables = self._spec, {}
+        for name, path in spec["secrets"].items():
+            data = _read_secret(spec, self.credentials, name, path)
+            variables[name] = self.secrets[name] = _as_text(data)
+            if name in spec.get("file_secrets", ()):
+                variables[name] = os.path.join(secret_files.prepare_folder(spec), name)
+                self.secret_files[variables[name]] = data
+            elif b"\0" in data:
+                fault = f"{path} has a NUL byte, which no variable can hold; use `as: file`"
+                raise SetupError(f"secrets: {name}: {fault}")
+        return variables
 
     def _make_data_folder(self) -> str:
         spec, user = self._spec, self.credentials
@@ -99,7 +113,7 @@ class JobEnvironment:
                 # As with dotenv's own tools, a `.env` only fills in what the caller has not set.
                 variables = self._read_env_file(path)
                 env |= {name: variables[name] for name in variables if name not in inherited}
-        return {**env, **spec["env"], **outputs, **self.secrets}
+        return {**env, **spec["env"], **outputs}
 
     def _read_env_file(self, path: str) -> dict[str, str]:
         data = _read_as_user(self._spec, self.credentials, "env_file", path, MAX_ENV_FILE_BYTES)
@@ -110,17 +124,27 @@ class JobEnvironment:
             raise SetupError(f"env_file: {error}") from None
 
 
+def _credentials_of(spec: RunSpec) -> Credentials:
+    if spec["data_root"] and (spec["user"] or "").startswith(PRIVATE_ACCOUNT_PREFIX):
+        # Imported here, since it would make every supervisor larger.
+        from ngnd.system.private_accounts import make_if_private
+
+        make_if_private(spec["user"])
+    return find_credentials(spec["user"], spec["group"])
+
+
 def readable_secrets(spec: RunSpec) -> Iterator[str]:
     """The values of those secrets that can be read now. An earlier step may yet write others."""
     for name, path in spec["secrets"].items():
-        with contextlib.suppress(SetupError, LookupError):
-            yield _read_secret(spec, find_credentials(spec["user"], spec["group"]), name, path)
+        with contextlib.suppress(SetupError, LookupError, OSError):
+            yield _as_text(_read_secret(spec, _credentials_of(spec), name, path))
 
 
-def _read_secret(spec: RunSpec, user: Credentials, name: str, path: str) -> str:
-    data = _read_as_user(spec, user, f"secrets: {name}", path, _MAX_SECRET_BYTES)
-    if b"\0" in data:
-        raise SetupError(f"secrets: {name}: {path} has a NUL byte, which no variable can hold")
+def _read_secret(spec: RunSpec, user: Credentials, name: str, path: str) -> bytes:
+    return _read_as_user(spec, user, f"secrets: {name}", path, _MAX_SECRET_BYTES)
+
+
+def _as_text(data: bytes) -> str:
     return data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 

@@ -24,6 +24,7 @@ from ngnd.system.processes import send_signal
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
+    from ngnd.supervisor.syscall_filter import SyscallRefuser
 
 _RECORD_BATCH_DELAY_S = 0.05
 _JOURNAL_RETRY_S = 0.01
@@ -73,6 +74,7 @@ class JobMonitor:
 
         # The current command
         self.channel: JobChannel | None = None
+        self.refuser: SyscallRefuser | None = None
         self.stdout = OutputStream("stdout", "info", log)
         self.stderr = OutputStream("stderr", "warning", log)
         self.stop_cause: StopCause | None = None
@@ -109,6 +111,7 @@ class JobMonitor:
         self.has_children = True
         self.stdout, self.stderr = stdout, stderr
         self._pipes = {process.stdout: stdout, process.stderr: stderr}
+        self.refuser = process.refuser
         if process.channel:
             self.channel = JobChannel(process.channel, self._link, self._log)
 
@@ -116,8 +119,10 @@ class JobMonitor:
         """Forget the finished job, whose pid may be reused before a late `kill` arrives."""
         if self.channel:
             self.channel.socket.close()
+        if self.refuser:
+            self.refuser.close()
         self._pid = 0
-        self.channel = None
+        self.channel = self.refuser = None
         self._cancel_command_timers()
 
     def _cancel_command_timers(self) -> None:
@@ -188,6 +193,8 @@ class JobMonitor:
 
         for descriptor in self._pipes.keys() & ready:
             self._read_pipe(descriptor)
+        if (refuser := self.refuser) and refuser.descriptor in ready:
+            refuser.serve(ready[refuser.descriptor], self._log)
         if channel and channel.socket.fileno() in ready:
             channel.writer.flush()
             self._read_channel()
@@ -209,6 +216,8 @@ class JobMonitor:
         poller = select.poll()
         for descriptor in (self._signal_fd, *self._pipes):
             poller.register(descriptor, select.POLLIN)
+        if self.refuser and self.refuser.descriptor is not None:
+            poller.register(self.refuser.descriptor, select.POLLIN)
         if link.daemon:
             poller.register(link.daemon, _poll_mask(read=True, write=link.unsent_bytes > 0))
         if link.listener and link.can_replay:

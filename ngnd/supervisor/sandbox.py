@@ -21,7 +21,7 @@ def files_to_copy(environment: JobEnvironment) -> dict[str, bytes]:
     In a user's sandbox, root's files appear to be `nobody`'s, and ssh refuses to include such a
     file. Mapping root into the sandbox instead would let the user become root.
     """
-    files = {}
+    files = dict(environment.secret_files)
     if environment.credentials.uid != 0 and os.path.isdir(_SSH_INCLUDES):
         with environment.credentials.assume(), contextlib.suppress(PermissionError):
             for name in os.listdir(_SSH_INCLUDES):
@@ -70,12 +70,17 @@ def options(
     ]
     mounts += [(path, ["--ro-bind", path, path]) for path in sandbox["readable"]]
     mounts += [(path, ["--bind", path, path]) for path in writable]
-    mounts += [(path, ["--ro-bind-data", str(copy), path]) for path, copy in copies.items()]
+    secret_folders = {os.path.dirname(path) for path in environment.secret_files}
+    mounts += [(path, ["--tmpfs", path]) for path in secret_folders]
+    mounts += [
+        (path, ["--perms", "0400", "--ro-bind-data", str(copy), path])
+        for path, copy in copies.items()
+    ]
     # Outer paths first, so that the more particular rule is the one on top.
     for _, mount in sorted(mounts, key=lambda mount: _depth(mount[0])):
         args += mount
     granted = {os.path.normpath(path) for path in (*writable, *sandbox["readable"])}
-    for path in (*hidden, *scheduler_folders):
+    for path in (*hidden, *scheduler_folders, *secret_folders):
         if path not in granted:
             args += ["--remount-ro", path]
     for name, value in environment.variables.items():

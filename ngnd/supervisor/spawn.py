@@ -11,7 +11,8 @@ import functools
 import os
 import signal
 import socket
-from typing import Any, NamedTuple
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ngnd
 from ngnd.core.messages import CHANNEL_FD, GATE_FD, helper_folder
@@ -21,6 +22,9 @@ from ngnd.supervisor.become import start_as_job
 from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
 from ngnd.supervisor.stdio import put_in_foreground, use_callers_stdio
 from ngnd.supervisor.tree import ProcessTree
+
+if TYPE_CHECKING:
+    from ngnd.supervisor.syscall_filter import SyscallRefuser
 
 _LAUNCHER_NAME = "ngn-gate"  # its $0, with which its error messages begin
 _LAUNCHER_FD = 5  # the launcher execs the command once it has read a line from this
@@ -33,6 +37,7 @@ _SHELL_VARIABLES = ("LD_", "GCONV_PATH", "BASH_ENV", "SHELLOPTS", "IFS", "OPTIND
 # The supervisor may ignore these, and a job must not inherit that.
 _RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _PACKAGE_FOLDER = os.path.dirname(ngnd.__file__)
+_FILTER_LOADER = os.path.join(_PACKAGE_FOLDER, "supervisor", "filter_loader.py")
 
 
 class JobCommand(NamedTuple):
@@ -51,6 +56,7 @@ class JobProcess(NamedTuple):
     stdout: int
     stderr: int
     channel: socket.socket | None  # only to ngnd's job runtime
+    refuser: SyscallRefuser | None  # only with a filter of system calls
 
 
 def spawn(
@@ -64,12 +70,21 @@ def spawn(
         init = f"unset BASH_ENV; exec {_BASH_INIT_FD}<&-; {command.bash_init}"
         child_fds[_BASH_INIT_FD] = _memory_file(init.encode())
         environment.variables["BASH_ENV"] = f"/proc/self/fd/{_BASH_INIT_FD}"
+    refuser = None
     if spec["sandbox"]:
+        code_paths = _code_paths(spec, argv[0])
+        if syscalls := spec["sandbox"].get("syscalls"):
+            from ngnd.supervisor.syscall_filter import SyscallRefuser  # its library is optional
+
+            refuser = SyscallRefuser(syscalls)
+            child_fds[refuser.loader_fd] = refuser.loader_fd
+            code_paths += _python_paths(sys.executable)
+            argv = [sys.executable, "-IS", _FILTER_LOADER, *refuser.loader_arguments(), *argv]
         # The job's variables must not reach bubblewrap's loader, nor be seen in its arguments.
         files = sandbox.files_to_copy(environment)
         copies = {path: _memory_file(data) for path, data in files.items()}
         child_fds |= {descriptor: descriptor for descriptor in copies.values()}
-        options = sandbox.options(spec["sandbox"], environment, _code_paths(spec, argv[0]), copies)
+        options = sandbox.options(spec["sandbox"], environment, code_paths, copies)
         packed = b"".join(os.fsencode(option) + b"\0" for option in options)
         child_fds[_SANDBOX_ARGS_FD] = _memory_file(packed)
         argv = [_find_bubblewrap(), "--args", str(_SANDBOX_ARGS_FD), "--", *argv]
@@ -100,7 +115,7 @@ def spawn(
     if release_launcher is not None:
         os.write(release_launcher, b"\n")
         os.close(release_launcher)
-    return JobProcess(pid, stdout, stderr, channel)
+    return JobProcess(pid, stdout, stderr, channel, refuser)
 
 
 def launch_error(stderr: bytes, returncode: int, *, sandboxed: bool) -> str | None:
@@ -159,13 +174,19 @@ def _find_bubblewrap() -> str:
     raise SetupError("sandbox: bubblewrap is not installed")
 
 
+def _python_paths(python: str) -> list[str]:
+    """The paths that this interpreter needs in order to run ngnd's code."""
+    paths = [_PACKAGE_FOLDER]
+    for interpreter in (python, os.path.realpath(python)):
+        paths.append(os.path.dirname(os.path.dirname(interpreter)))  # PREFIX of PREFIX/bin/python
+    return paths
+
+
 def _code_paths(spec: RunSpec, program: str) -> list[str]:
     """The paths that a sandbox must leave readable for the program to run."""
     if spec["brief"] is None:
         return [program] if os.path.isabs(program) else []
-    paths = [_PACKAGE_FOLDER]
-    for interpreter in (program, os.path.realpath(program)):
-        paths.append(os.path.dirname(os.path.dirname(interpreter)))  # PREFIX of PREFIX/bin/python
+    paths = _python_paths(program)
     target = spec["brief"]["target"]
     if target["type"] == "python":
         paths.append(helper_folder(target))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
 _RUNTIME_READY_TIMEOUT_S = 60
+_REFUSED_CALLS_IN_DETAIL = 3  # the log names them all
 _SIGTERM_WAIT_S = 0.05  # systemd may signal the job a moment before the supervisor
 
 
@@ -116,6 +117,10 @@ class StepRunner:
     def outcome_of(self, step: StepSpec) -> Message:
         """The outcome of the step that has just ended. It has `output`, if the step has one."""
         outcome = self._outcome_of_process(step)
+        refuser = self._monitor.refuser
+        if refuser and refuser.refused and outcome["status"] == "failure":
+            calls = ", ".join(refuser.refused[-_REFUSED_CALLS_IN_DETAIL:])
+            outcome["detail"] = f"{outcome.get('detail')}; sandbox.syscalls refused {calls}"
         stdout = self._monitor.stdout
         if not isinstance(stdout, CapturedStdout):
             return outcome

@@ -5,6 +5,10 @@ from __future__ import annotations
 import ctypes
 import os
 
+TYPE_CHECKING = False  # spares the start of a sandboxed job the import of typing
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -20,6 +24,24 @@ def syscall(number: int, *arguments: int | bytes | None) -> int:
     """Bytes are passed as a pointer to them, and None as a null pointer."""
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     return _checked(_syscall(ctypes.c_long(number), *words))
+
+
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags))
+
+
+def mount(file_system: str | None, target: str, flags: int, options: str = "") -> None:
+    """Mount a file system that has no device, or with None change an existing mount."""
+    kind = file_system and file_system.encode()
+    _checked(_libc.mount(kind, os.fsencode(target), kind, ctypes.c_ulong(flags), options.encode()))
+
+
+def execvpe(argv: list[bytes], variables: list[bytes]) -> NoReturn:
+    """Unlike Python's, it opens no file, and it gives a script with no #! line to the shell."""
+    arguments = (ctypes.c_char_p * (len(argv) + 1))(*argv)
+    environment = (ctypes.c_char_p * (len(variables) + 1))(*variables)
+    _libc.execvpe(argv[0], arguments, environment)
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _checked(result: int) -> int:

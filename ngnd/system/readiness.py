@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import subprocess
 from collections.abc import Collection, Sequence
 
 from ngnd.core.requirements import Unmet, is_path
+from ngnd.system.programs import run_systemd_program
 
 _ACTIVE_STATES = ("active", "reloading", "refreshing")
-_SYSTEMCTL_TIMEOUT_S = 20
 _MOUNT_POINT_COLUMN = 4
-_BUS_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SYSTEM_BUS_ADDRESS", "DBUS_SESSION_BUS_ADDRESS")
 
 
 def find_unmet(requirements: Collection[str]) -> dict[str, Unmet]:
@@ -65,23 +63,7 @@ def _show(units: Sequence[str], manager: str) -> dict[str, dict[str, str]]:
     if not units:
         return {}
     argv = ["systemctl", manager, "show", "--property=LoadState,ActiveState,Job", "--", *units]
-    # Not NOTIFY_SOCKET, to which systemctl would report its exit status as the daemon's.
-    env = {name: os.environ[name] for name in _BUS_VARIABLES if name in os.environ}
-    try:
-        done = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            env=env,
-            timeout=_SYSTEMCTL_TIMEOUT_S,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        raise OSError(f"no answer in {_SYSTEMCTL_TIMEOUT_S}s") from None
-    blocks = done.stdout.strip().split("\n\n")
-    if done.returncode or len(blocks) != len(units):
-        raise OSError(done.stderr.partition("\n")[0])
+    blocks = run_systemd_program(argv).strip().split("\n\n")
     return {
         unit: dict(line.split("=", 1) for line in block.splitlines())
         for unit, block in zip(units, blocks, strict=True)

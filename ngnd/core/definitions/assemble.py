@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ngnd.core.definitions.blackout_kinds import take_blackout
+from ngnd.core.definitions.field_kinds import secret_arguments
 from ngnd.core.definitions.located import FieldError
 from ngnd.core.definitions.param_kinds import check_params
 from ngnd.core.definitions.steps import check_step_variables, given_steps
@@ -72,9 +73,10 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
             task["target"] = FileTarget((task["python"], *target.argv))
     elif isinstance(target, ApiTarget | HandlerTarget):
         task.setdefault("timeout", _CALL_TIMEOUT_MS)
-    for name in ("env", "secrets"):
-        if name in task:
-            task[name] = tuple(task[name].items())
+    if "env" in task:
+        task["env"] = tuple(task["env"].items())
+    if "secrets" in task:
+        task.update(secret_arguments(task["secrets"]))
     if task.get("sandbox"):
         task["allow_setuid"] = False
     if "params" in task:
@@ -175,7 +177,7 @@ def _check_combinations(values: Values, target: Target) -> None:
         raise FieldError(("allow_setuid",), "cannot go with a sandbox; turn one of them off")
     if (notify := values.get("notify")) is not None and "to" not in notify:
         raise FieldError(("notify",), "needs `to`, the channels to tell")
-    secrets = values.get("secrets", ())
+    secrets = values.get("secrets", {})
     for name in secrets:
         if name in values.get("env", ()):
             raise FieldError(("secrets", name), "is in env too; keep one")
@@ -187,3 +189,5 @@ def _check_combinations(values: Values, target: Target) -> None:
         for name in re.findall(r"\$\{(\w{1,64})\}", text):
             if name not in secrets:
                 raise FieldError(("target",), f"uses ${{{name}}}, which is not in secrets; add it")
+            if secrets[name].as_file:
+                raise FieldError(("secrets", name), "is sent by the target; leave out `as: file`")

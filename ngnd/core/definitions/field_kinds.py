@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ngnd.core.cron.zones import resolve_zone
 from ngnd.core.definitions import values as v
@@ -11,6 +12,7 @@ from ngnd.core.definitions.located import FieldError
 from ngnd.core.definitions.values import ValueType
 from ngnd.core.problem import InvalidError
 from ngnd.core.requirements import parse_requirement
+from ngnd.core.syscalls import check_filter_line
 from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
 
 _RESERVED_VARIABLES = ("NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT")
@@ -19,6 +21,21 @@ _SPECIAL_VARIABLES = (
     r"(NGN_|ngn_|LD_|LC_|BASH|PYTHON)\w*"
     r"|HOME|USER|LOGNAME|PATH|LANG|PWD|IFS|SHELLOPTS|CDPATH|GCONV_PATH|PS[0-4]"
 )
+
+
+class Secret(NamedTuple):
+    """One of `secrets`, as it was read."""
+
+    path: str
+    as_file: bool = False
+
+
+def secret_arguments(secrets: Mapping[str, Secret]) -> dict[str, Any]:
+    """The arguments of a `Task` or a `Step` for its `secrets`."""
+    return {
+        "secrets": tuple((name, secret.path) for name, secret in secrets.items()),
+        "file_secrets": tuple(name for name, secret in secrets.items() if secret.as_file),
+    }
 
 
 def _read_command(raw: object, handwritten: bool) -> str | tuple[str, ...]:
@@ -78,6 +95,13 @@ def _read_api_url(raw: object, handwritten: bool) -> str:
     return v.line(raw) if isinstance(raw, str) and raw.startswith("${") else v.web_url(raw)
 
 
+def _read_filter_lines(raw: object, handwritten: bool) -> tuple[str, ...]:
+    """Repeats are kept, since a line can undo an earlier one."""
+    if isinstance(raw, list | tuple):
+        return v.items(_FILTER_LINE, raw, handwritten)
+    return (_FILTER_LINE.read(raw, handwritten),)
+
+
 def _read_sandbox_word(raw: object, handwritten: bool) -> Sandbox | None:
     if raw is False or (isinstance(raw, str) and raw.lower() in ("off", "false", "no")):
         return None
@@ -117,7 +141,13 @@ TARGET = v.variants(
 
 VARIABLE_NAME_RULE = (r"[A-Za-z_][A-Za-z0-9_]{0,255}", "letters, digits and _, and no digit first")
 ENV = v.mapping(*VARIABLE_NAME_RULE, v.TEXT).then(_refuse_reserved)
-SECRETS = v.mapping(*VARIABLE_NAME_RULE, v.LINE).then(_refuse_reserved)
+_SECRET = v.either(
+    v.LINE.then(Secret),
+    v.record({"path": v.LINE, "as": v.choice("variable", "file")}, ["path"]).then(
+        lambda parts: Secret(parts["path"], parts.get("as") == "file")
+    ),
+)
+SECRETS = v.mapping(*VARIABLE_NAME_RULE, _SECRET).then(_refuse_reserved)
 OUTPUT_NAME = ValueType(
     _read_output_name, {"type": "string", "pattern": f"^{VARIABLE_NAME_RULE[0]}$"}
 )
@@ -135,7 +165,14 @@ LIMIT_PARTS = {
 }
 
 _PATHS = v.one_or_many(v.LINE)
-SANDBOX_PARTS = {"writable": _PATHS, "readable": _PATHS, "network": v.FLAG}
+_FILTER_LINE = v.LINE.then(check_filter_line)
+_FILTER_LINES = ValueType(_read_filter_lines, v.one_or_many(_FILTER_LINE).schema).then(v.not_empty)
+SANDBOX_PARTS = {
+    "writable": _PATHS,
+    "readable": _PATHS,
+    "network": v.FLAG,
+    "syscalls": _FILTER_LINES,
+}
 SANDBOX = v.either(
     ValueType(_read_sandbox_word, {"enum": ["system", "strict", "none"]}),
     v.record(SANDBOX_PARTS).then(lambda parts: Sandbox(True, **parts)),

@@ -63,7 +63,7 @@ FIELDS: Mapping[str, Field] = {
     "shell": Field(v.LINE, "The shell that runs text, with -c", "bash -e -o pipefail"),
     "success_codes": Field(kinds.SUCCESS_CODES, "Exit codes that count as success", "[0]"),
     "condition": Field(kinds.COMMAND, "A command that runs first; exit 1 skips the fire"),
-    "user": Field(v.LINE, "The account to run as", "ngn, or the project's starter"),
+    "user": Field(v.LINE, "The account to run as, or private", "ngn, or the project's starter"),
     "group": Field(v.LINE, "The main group to run with", "the user's own"),
     "cwd": Field(v.LINE, "The working directory", "the project, or the user's home"),
     "env": Field(kinds.ENV, "Variables for the job", redact=hide_values),

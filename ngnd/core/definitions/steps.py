@@ -35,11 +35,8 @@ class StepFields(NamedTuple):
         self, to_argv: Callable[[Command], tuple[str, ...]], success_codes: tuple[int, ...] = (0,)
     ) -> Step:
         """`success_codes` applies unless the step has its own."""
-        pairs = {
-            field: tuple(self.options[field].items())
-            for field in ("env", "secrets")
-            if field in self.options
-        }
+        pairs = kinds.secret_arguments(self.options.get("secrets", {}))
+        pairs["env"] = tuple(self.options.get("env", {}).items())
         return Step(
             self.name,
             to_argv(self.command),

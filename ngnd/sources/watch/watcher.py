@@ -16,6 +16,7 @@ from ngnd.core.watch import FilePattern, FileWatch, FinishedFile, WatchedFile
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.watch.backlog import MAX_WAITING_FILES, FileBacklog
 from ngnd.sources.watch.tree import WatchedTree
+from ngnd.system.private_accounts import make_if_private
 from ngnd.system.thread_rights import limit_this_thread
 
 log = logging.getLogger("ngnd")
@@ -94,6 +95,7 @@ class FolderWatcher:
 
     def _run(self) -> None:
         try:
+            make_if_private(self._config.user)
             limit_this_thread(self._config.user, self._config.group)
             while not self._stopped:
                 self._work()
