@@ -45,7 +45,6 @@ SERVICE = Locations(
 )
 SERVICE_USER = "ngn"
 PRIVATE_USER = "private"  # as a `user`, it stands for an account of the task's own
-PRIVATE_ACCOUNT_PREFIX = "ngn-"
 SERVICE_DATA = "/var/lib/ngn-data"
 SERVICE_DEFINITIONS_DB = "/var/lib/ngn/definitions.sqlite"
 

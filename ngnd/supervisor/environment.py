@@ -8,10 +8,10 @@ import stat
 from collections.abc import Iterator, Mapping
 
 from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, parse_env_file
-from ngnd.core.locations import PRIVATE_ACCOUNT_PREFIX
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor import secret_files
 from ngnd.system.credentials import Credentials, find_credentials
+from ngnd.system.private_accounts import make_if_private
 from ngnd.system.trust import only_root_can_change
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -125,10 +125,7 @@ class JobEnvironment:
 
 
 def _credentials_of(spec: RunSpec) -> Credentials:
-    if spec["data_root"] and (spec["user"] or "").startswith(PRIVATE_ACCOUNT_PREFIX):
-        # Imported here, since it would make every supervisor larger.
-        from ngnd.system.private_accounts import make_if_private
-
+    if spec["data_root"]:  # only the service has one
         make_if_private(spec["user"])
     return find_credentials(spec["user"], spec["group"])
 

@@ -1,6 +1,7 @@
 """Runs inside a sandbox, by its path: loads the filter of system calls, and execs the command.
 
 Its arguments are a socket to the supervisor, the number of the call seccomp(2), and the command.
+They must stay so, since a supervisor of an earlier release may start this file.
 bubblewrap can load a filter too, but not one whose refusals the supervisor hears of.
 """
 

@@ -12,7 +12,7 @@ import os
 import signal
 import socket
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import ngnd
 from ngnd.core.messages import CHANNEL_FD, GATE_FD, helper_folder
@@ -21,10 +21,8 @@ from ngnd.supervisor import sandbox
 from ngnd.supervisor.become import start_as_job
 from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
 from ngnd.supervisor.stdio import put_in_foreground, use_callers_stdio
+from ngnd.supervisor.syscall_filter import SyscallRefuser
 from ngnd.supervisor.tree import ProcessTree
-
-if TYPE_CHECKING:
-    from ngnd.supervisor.syscall_filter import SyscallRefuser
 
 _LAUNCHER_NAME = "ngn-gate"  # its $0, with which its error messages begin
 _LAUNCHER_FD = 5  # the launcher execs the command once it has read a line from this
@@ -74,8 +72,6 @@ def spawn(
     if spec["sandbox"]:
         code_paths = _code_paths(spec, argv[0])
         if syscalls := spec["sandbox"].get("syscalls"):
-            from ngnd.supervisor.syscall_filter import SyscallRefuser  # its library is optional
-
             refuser = SyscallRefuser(syscalls)
             child_fds[refuser.loader_fd] = refuser.loader_fd
             code_paths += _python_paths(sys.executable)

@@ -13,8 +13,7 @@ import os
 import select
 import socket
 import struct
-
-import seccomp
+from typing import Any
 
 from ngnd.core.spec import SyscallsSpec
 from ngnd.supervisor.output import RunLog
@@ -36,6 +35,7 @@ class SyscallRefuser:
         self.descriptor: int | None = ours.fileno()  # to poll; later it is the filter's listener
 
     def loader_arguments(self) -> list[str]:
+        seccomp = _libseccomp()
         return [str(self.loader_fd), str(seccomp.resolve_syscall(seccomp.Arch.NATIVE, "seccomp"))]
 
     def serve(self, events: int, log: RunLog) -> None:
@@ -76,8 +76,18 @@ class SyscallRefuser:
         self._loader_socket = self.descriptor = None
 
 
+def _libseccomp() -> Any:
+    """It is optional, and would make every supervisor larger."""
+    try:
+        import seccomp
+    except ImportError:
+        raise OSError("sandbox.syscalls: python3-seccomp is not installed") from None
+    return seccomp
+
+
 def _compile(spec: SyscallsSpec) -> bytes:
     """The filter as a BPF program."""
+    seccomp = _libseccomp()
     listed, others = seccomp.NOTIFY, seccomp.ALLOW
     if spec["is_allow_list"]:
         listed, others = others, listed
@@ -94,6 +104,7 @@ def _compile(spec: SyscallsSpec) -> bytes:
 
 
 def _name_of(number: int) -> str | None:
+    seccomp = _libseccomp()
     try:
         name: bytes = seccomp.resolve_syscall(seccomp.Arch.NATIVE, number)
     except ValueError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from collections.abc import Sequence
 
 _TIMEOUT_S = 20
@@ -12,6 +11,8 @@ _BUS_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SYSTEM_BUS_ADDRESS", "DBUS_SESSION_BU
 
 def run_systemd_program(argv: Sequence[str]) -> str:
     """Returns its output. Raises OSError, with its message, if it fails or does not end."""
+    import subprocess  # here, since every supervisor loads this module, and few use it
+
     # Not NOTIFY_SOCKET, to which the program would report its exit status as the daemon's.
     env = {name: os.environ[name] for name in _BUS_VARIABLES if name in os.environ}
     try:

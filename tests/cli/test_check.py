@@ -207,13 +207,15 @@ FOR_ANOTHER_HOST = """\
 schedule: "@daily"
 command: [/opt/shop/bin/backup]
 user: shop-backup
+requires: [shop-db.service, /srv/nas]
+finally: {command: "true", user: private}
 group: shop-data
 cwd: ~/dumps
 env_file: /etc/shop/env
 secrets: {TOKEN: /etc/shop/token}
 limits: {cpu: 50%, io_weight: 10}
 nice: -5
-sandbox: strict
+sandbox: {syscalls: "@of-a-newer-systemd"}
 notify: {to: ops}
 """
 

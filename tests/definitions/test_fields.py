@@ -44,6 +44,7 @@ def with_base(text):
 
 
 GOOD = [
+    ("secrets: {A: {path: /a, as: file}, B: {path: /b}, C: /c}", "file_secrets", ("A",)),
     ("requires: db", "requires", ("db.service",)),
     ("requires: [pg@15-a.service, //srv/nas/]", "requires", ("pg@15-a.service", "/srv/nas")),
     ("requires: php8.2-fpm", "requires", ("php8.2-fpm.service",)),
@@ -152,6 +153,14 @@ GOOD = [
 ]
 
 BAD = [
+    ("user: private", "user", "only the service makes private accounts"),
+    ("secrets: {A: {as: file}}", "secrets.A", "needs `path`"),
+    ("secrets: {A: {path: /a, as: fil}}", "secrets.A.as", "did you mean file?"),
+    ("sandbox: {syscalls: ~@mont}", "sandbox.syscalls", "did you mean @mount?"),
+    ("sandbox: {syscalls: '@mount ~reboot'}", "sandbox.syscalls", "a ~ in front of them all"),
+    ("sandbox: {syscalls: '~mount:EROFS'}", "sandbox.syscalls", "takes no error number"),
+    ("sandbox: {syscalls: ~execve}", "sandbox.syscalls", "no job can start"),
+    ("sandbox: {syscalls: []}", "sandbox.syscalls", "is an empty list"),
     ("requires: db web", "requires", "write several as"),
     ("requires: db*", "requires", "one unit or one path"),
     ("requires: postgresql@.service", "requires", "name an instance"),

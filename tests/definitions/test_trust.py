@@ -139,6 +139,27 @@ def test_a_step_gets_nothing_that_its_own_user_lacks(service, app):
     assert (step.user, step.cwd) == ("nobody", os.path.expanduser("~nobody"))
 
 
+def test_a_source_must_be_granted_private_accounts_and_gets_its_own(service, app):
+    service.write("tasks/job.yaml", f"{TASK.format('true')}\nuser: private")
+    roots = service.start().tasks["job"].user
+    app(job={"user": "private"}, other={"user": "private"})
+    service.reload()
+    assert "may only run as nobody" in service.wait_problem("may only run as").message
+
+    (service.root / "tasks/job.yaml").write_text("# gone")
+    (closed := service.write("closed", "x")).chmod(0o640)
+    secrets = {"KEY": {"path": str(closed), "as": "file"}}
+    rows = {"job": {}, "other": {}, "greedy": {"secrets": secrets}, "thief": {"user": roots}}
+    app(source={"users": ["private"]}, **rows)
+    service.reload()
+    assert {(problem.key, problem.field) for problem in service.problems} == {
+        ("greedy", "secrets.KEY"),
+        ("thief", "user"),
+    }
+    users = {roots, service.tasks["job"].user, service.tasks["other"].user}
+    assert len(users) == 3 and all(user.startswith("ngn-") and len(user) < 32 for user in users)
+
+
 def test_an_edit_is_checked_against_current_permissions(service, app):
     (shared := service.write("shared.env", "A=b")).chmod(0o644)
     app(early={"env_file": str(shared)})
