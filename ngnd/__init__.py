@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from ngnd.runtime.database import Database as Database
     from ngnd.runtime.locks import LockBusyError as LockBusyError
     from ngnd.runtime.queue.job import Job as Job
+    from ngnd.runtime.queue.job import NewJob as NewJob
     from ngnd.runtime.queue.queue import Queue as Queue
     from ngnd.runtime.queue.session import Handle as Handle
     from ngnd.runtime.queue.work import Summary as Summary
     from ngnd.runtime.registry import Registry as Registry
+    from ngnd.runtime.standalone import open_queue as open_queue
     from ngnd.sources.folder import FolderParser as FolderParser
     from ngnd.sources.folder import FolderSource as FolderSource
     from ngnd.sources.http import HttpSource as HttpSource
@@ -49,11 +51,12 @@ else:  # hidden from type checkers, which would otherwise accept any name
         "runtime.context": "TaskContext",
         "runtime.database": "Database",
         "runtime.locks": "LockBusyError",
-        "runtime.queue.job": "Job",
+        "runtime.queue.job": "Job NewJob",
         "runtime.queue.queue": "Queue",
         "runtime.queue.session": "Handle",
         "runtime.queue.work": "Summary",
         "runtime.registry": "Registry",
+        "runtime.standalone": "open_queue",
         "sources.folder": "FolderParser FolderSource",
         "sources.http": "HttpSource",
         "sources.lines": "FileSource LineParser",

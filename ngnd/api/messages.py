@@ -204,6 +204,39 @@ class JobSetupRequest(ControlRequest[JobSetupReply]):
     step: str | None = wire_field("step", str, default=None)
 
 
+QUEUE_ACTIONS = ("stats", "show", "retry", "prune")
+
+
+class QueueReply(WireMessage):
+    """A queue's counts after a request, with the jobs that it showed or the number it changed."""
+
+    stats: dict[str, Any] = wire_field("stats", dict)  # as from `Queue.stats`
+    # The latest first. `payload` is JSON text, which is incomplete if `payload_is_cut`.
+    jobs: list[dict[str, Any]] = wire_field("jobs", list)
+    changed: int = wire_field("changed", int)
+
+
+class QueueRequest(ControlRequest[QueueReply]):
+    """Count, show, retry or prune the jobs of a queue that a task has opened.
+
+    It applies to the jobs that match all the fields from `status` on that are given.
+    """
+
+    OP = "queue"
+    REPLY = QueueReply
+
+    task: str = wire_field("task", str)
+    name: str = wire_field("name", str)
+    path: str = wire_field("path", str)
+    action: str = wire_field("action", str)  # one of QUEUE_ACTIONS
+    limit: int = wire_field("limit", int, default=20)  # for `show`
+    status: str | None = wire_field("status", str, default=None)  # `retry` and `prune` need it
+    job_ids: list[int] | None = wire_field("job_ids", list, default=None)
+    keys: list[str] | None = wire_field("keys", list, default=None)
+    groups: list[str] | None = wire_field("groups", list, default=None)
+    older_than_ms: int | None = wire_field("older_than", int, default=None)
+
+
 class KillReply(WireMessage):
     """The runs that were killed. They have all ended."""
 

@@ -36,6 +36,7 @@ GROUPS = {
         "pause": ("pause", "hold back the fires of a task, or of all"),
         "resume": ("resume", "end a pause"),
         "ack": ("ack", "acknowledge a task's fault, so that it counts no more"),
+        "queue": ("queue", "list job queues, and show, retry or prune their jobs"),
         "reload": ("reload", "read the settings and all sources again"),
     },
     "Work in a project": {

@@ -14,6 +14,9 @@ FAILING = "failing"
 BEHIND = "behind"
 STALE = "stale"
 OVERDUE = "overdue"  # a run has outlasted its task's next fire
+DEAD = "dead"  # a queue has dead jobs
+INCOMPLETE = "incomplete"  # its latest success left work undone, as when a hook raised
+LOST_WORK = (DEAD, INCOMPLETE)  # a task may have these while all its runs succeed
 
 BEHIND_AFTER_MS = 15 * MINUTE_MS
 

@@ -13,7 +13,8 @@ reads exactly one byte from GATE_FD: a byte means start, and end of file means e
     lock       id, name, wait (ms or null)  answered by {id, value: true or false}
     unlock     id (the lock's)              also gives up a wait
     vet        id, path (of a helper)       answered by {id, value: why others can change it}
-    outcome    status, and any of reason, detail, skip_reason, result, retry
+    queue      path, name, dead, died_at, at   a queue's dead jobs, as counted then
+    outcome    status, and any of reason, detail, skip_reason, result, retry, undone
 
 An answer may instead be {id, error}. The last `outcome` counts; without one, the exit status does.
 Nothing that a job sends is trusted.
@@ -26,14 +27,15 @@ import os
 
 TYPE_CHECKING = False  # spares each job the import of typing
 if TYPE_CHECKING:
-    from typing import Any, TypedDict
+    from typing import Any, NotRequired, TypedDict
 
     Message = dict[str, Any]
 
     class JobContext(TypedDict):
         """What a job is told about its run."""
 
-        # {type: python, path, code, root_only: whether its helpers must be root's alone},
+        # {type: python, path, code, root_only: whether its helpers must be root's alone,
+        #  and perhaps top and project: folders from which it may import too},
         # {type: api, url, method, headers: [[name, value]], body},
         # or {type: handler, key, registry: "module:attribute", path: its folder, root_only}
         target: dict[str, Any]
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
         file_secrets: list[str]  # those of them that hold the path of a file
         data_folder: str  # where the task's databases go; it exists
         database: str  # the name of the task's own database in that folder
+        reports_queues: bool  # whether the supervisor takes `queue` messages
+        inline: NotRequired[bool]  # for `ngn run:once --inline`: its log goes to stderr
 
 
 GATE_FD = 3
@@ -74,6 +78,11 @@ def helper_folder(target: dict[str, Any]) -> str:
     """The folder from which a JobContext's Python or handler target imports its own modules."""
     path: str = target["path"]
     return os.path.dirname(path) if target["type"] == "python" else path
+
+
+def package_folder(target: dict[str, Any]) -> str:
+    """The highest folder that a target's relative imports can reach."""
+    return target.get("top") or helper_folder(target)
 
 
 class Decoder:

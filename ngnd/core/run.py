@@ -9,6 +9,7 @@ from typing import Literal
 from ngnd.core.backfill import Backfill
 from ngnd.core.chains import Blocker, ChainLink, Round, SideChain, SideRound
 from ngnd.core.faults import Fault
+from ngnd.core.queues import QueueCount
 from ngnd.core.timing import Instant
 from ngnd.core.watch import FinishedFile, WatchedFile
 
@@ -78,6 +79,7 @@ class Outcome:
     raw: object = None  # for an embedding program: what a handler returned or raised
     tail: str = ""  # the last lines of output, masked, for alerts
     resume: ResumePoint | None = None  # where a retry could take over
+    undone: str | None = None  # what a success has left undone, such as a hook that raised
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +196,7 @@ class TaskState:
     finished_files: tuple[FinishedFile, ...] = ()  # of a `watch`, and not yet in its own store
     paused_row: tuple[int, ...] = ()  # id, first fire and count of the row that paused fires share
     faults: tuple[Fault, ...] = ()  # only `FaultTracker` changes these
+    queues: tuple[QueueCount, ...] = ()  # that its runs have opened
 
 
 @dataclass(frozen=True, slots=True)

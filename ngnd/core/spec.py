@@ -25,7 +25,7 @@ From the supervisor:
     unstarted                      the job was lost before its start
     hello      started_at, timeout, run
                                    the first message to a daemon that adopts the run
-    records    items               `log`, `timing`, `step` and `kv_set` messages, each with a `seq`
+    records    items               `log`, `timing`, `step`, `queue` and `kv_set`, each with a `seq`
     lock, unlock, kv_get           as from the job; a lock replayed after `hello` may be `held`
     end        status, and the other keys that executor/wire.py reads
     idle                           it can take another run
@@ -120,6 +120,7 @@ class RunSpec(TypedDict):
     callers_env: dict[str, str] | None  # of whoever asked for the run, in place of the daemon's
     env_files: list[tuple[str, bool]]  # path, and whether it must exist
     env: dict[str, str]
+    python_folder: NotRequired[str]  # of the task's `python`, for its PATH
     secrets: dict[str, str]
     file_secrets: NotRequired[list[str]]  # those of `secrets` that the job gets as files
     stdin: str | None

@@ -17,6 +17,8 @@ from ngnd.api.messages import (
     HandOverRequest,
     JobSetupReply,
     JobSetupRequest,
+    QueueReply,
+    QueueRequest,
     ReloadReply,
     ReloadRequest,
     RunCodeRequest,
@@ -35,6 +37,7 @@ from ngnd.daemon.draft import draft_task
 from ngnd.daemon.job_setup import describe_job
 from ngnd.daemon.journal_entries import JournalEntries
 from ngnd.daemon.metrics_endpoint import MetricsEndpoint
+from ngnd.daemon.queue_requests import serve_queue_request
 from ngnd.daemon.reporting import DaemonReporter, HealthErrorFile
 from ngnd.daemon.status_line import StatusLine
 from ngnd.executor.host import HostCapabilities
@@ -196,6 +199,7 @@ class Daemon:
         dispatcher.register(ReloadRequest, self._handle_reload)
         dispatcher.register(RunCodeRequest, self._handle_run_code)
         dispatcher.register(JobSetupRequest, self._handle_job_setup)
+        dispatcher.register(QueueRequest, self._handle_queue)
         dispatcher.register(StopRequest, self._handle_stop)
         dispatcher.register(HandOverRequest, self._handle_hand_over)
         return dispatcher
@@ -225,6 +229,10 @@ class Daemon:
             open_files=self._pool.open_files_limit,
             on_demand=self._mode.on_demand,
         )
+
+    async def _handle_queue(self, request: QueueRequest, uid: int) -> QueueReply:
+        setup = await self._handle_job_setup(JobSetupRequest(task=request.task), uid)
+        return await serve_queue_request(request, self.scheduler, setup)
 
     async def _handle_stop(self, request: StopRequest, uid: int) -> EmptyReply:
         self.drain()

@@ -99,6 +99,7 @@ def executor_config(settings: Settings) -> ExecutorConfig:
         inherit_env=not is_service,
         env_file=settings.env_file,
         definitions=locations.definitions,
+        project=locations.root,
         data_root=SERVICE_DATA if is_service else None,
         hidden=hidden,
         handlers=handlers,

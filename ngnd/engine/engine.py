@@ -47,6 +47,7 @@ class Engine:
         self._should_schedule = should_schedule
         self._lifecycle = lifecycle = Lifecycle(context)
         self.faults = lifecycle.faults
+        self.dead_jobs = lifecycle.dead_jobs
         self._runner = Runner(context, lifecycle, self._on_fire_closed)
         self._recovery = Recovery(context, lifecycle, self._runner)
         self._ticker = Ticker(context, lifecycle, self._runner)
@@ -105,6 +106,7 @@ class Engine:
         self._followers.add(scheduled)
         self.context.publish(lambda listener: listener.defined(task))
         self.faults.task_defined(scheduled, was_enabled=was_enabled)
+        self.dead_jobs.task_defined(scheduled)
         if self._running:
             self._plan(scheduled)
         if was_enabled and not task.enabled:

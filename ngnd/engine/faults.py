@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from ngnd.core import drops, words
-from ngnd.core.faults import BEHIND, FAILING, OVERDUE, REJECTED, STALE, Fault, behind_at
+from ngnd.core.faults import BEHIND, FAILING, INCOMPLETE, OVERDUE, REJECTED, STALE, Fault, behind_at
 from ngnd.core.health import TaskFacts, active_faults
 from ngnd.core.run import Run
 from ngnd.core.timers import Timer
@@ -36,14 +36,14 @@ class FaultTracker:
 
     def put(self, scheduled: ScheduledTask, fault: Fault) -> None:
         """Give a task a fault, in place of any that it has of that kind."""
-        replaced = _find(scheduled, fault.kind)
+        replaced = find_fault(scheduled, fault.kind)
         self._store(scheduled, fault.kind, fault)
         if replaced and fault.at > self._context.now():
             self._announce_cleared(scheduled, replaced)
         self._announce_when_due(scheduled, fault.kind)
 
     def clear(self, scheduled: ScheduledTask, kind: str) -> None:
-        if fault := _find(scheduled, kind):
+        if fault := find_fault(scheduled, kind):
             self._store(scheduled, kind, None)
             if timer := self._timers.pop((scheduled.task.key, kind), None):
                 timer.cancel()
@@ -73,7 +73,7 @@ class FaultTracker:
         self._context.save_task_state(scheduled)
 
     def _announce_when_due(self, scheduled: ScheduledTask, kind: str) -> None:
-        task, fault = scheduled.task, _find(scheduled, kind)
+        task, fault = scheduled.task, find_fault(scheduled, kind)
         is_scheduled = self._started and scheduled.defined and task.enabled
         if fault is None or fault.is_acknowledged or not is_scheduled:
             return
@@ -140,7 +140,7 @@ class FaultTracker:
         self._update_rejected(scheduled)
         task, state = scheduled.task, scheduled.task_state
         period = task.notify.stale if task.notify and task.enabled else None
-        fault = _find(scheduled, STALE)
+        fault = find_fault(scheduled, STALE)
         if not period:
             self.clear(scheduled, STALE)
         elif fault is None:
@@ -168,7 +168,7 @@ class FaultTracker:
                 self._update_rejected(scheduled)
 
     def _update_rejected(self, scheduled: ScheduledTask) -> None:
-        detail, fault = self._rejections.get(scheduled.task.key), _find(scheduled, REJECTED)
+        detail, fault = self._rejections.get(scheduled.task.key), find_fault(scheduled, REJECTED)
         if detail is None:
             self.clear(scheduled, REJECTED)
         elif fault is None or fault.detail != detail:
@@ -187,6 +187,15 @@ class FaultTracker:
         elif drops.is_dropped(run):
             self._dropped(scheduled, run, latest_fire)
 
+    def work_checked(self, scheduled: ScheduledTask, run: Run, undone: str | None) -> None:
+        """A run has succeeded, and `undone` is what it has left undone, if anything."""
+        if undone is None:
+            self.clear(scheduled, INCOMPLETE)
+            return
+        fault, now = find_fault(scheduled, INCOMPLETE), self._context.now()
+        since = fault.since if fault and not fault.is_acknowledged else now
+        self.put(scheduled, Fault(INCOMPLETE, since, now, f"run {run.id}: {undone}", run.id))
+
     def remote_fire_ended(
         self, scheduled: ScheduledTask, failures: int, last_success_at: Instant | None
     ) -> None:
@@ -199,9 +208,11 @@ class FaultTracker:
 
     def _succeeded(self, scheduled: ScheduledTask, at: Instant) -> None:
         # An adopted run, or one on another host, may have ended before the dropped fire was due.
-        if (behind := _find(scheduled, BEHIND)) and not self._is_before(at, behind.latest_fire):
+        if (behind := find_fault(scheduled, BEHIND)) and not self._is_before(
+            at, behind.latest_fire
+        ):
             self.clear(scheduled, BEHIND)
-        if (stale := _find(scheduled, STALE)) and at > stale.since:
+        if (stale := find_fault(scheduled, STALE)) and at > stale.since:
             since = min(at, self._context.now())
             self.put(scheduled, _stale_fault(since, stale.at - stale.since))
 
@@ -233,7 +244,7 @@ class FaultTracker:
         self._add_drop(scheduled, _behind_fault(run, since, at, latest_fire, outage=is_outage))
 
     def _add_drop(self, scheduled: ScheduledTask, fault: Fault) -> None:
-        earlier = _find(scheduled, BEHIND)
+        earlier = find_fault(scheduled, BEHIND)
         if earlier and not earlier.is_acknowledged:
             fault = fault._replace(
                 since=min(earlier.since, fault.since),
@@ -245,7 +256,7 @@ class FaultTracker:
 
     def run_overdue(self, scheduled: ScheduledTask, run: Run) -> None:
         """The task's next fire has come, and this run is still going or has yet to start."""
-        fault = _find(scheduled, OVERDUE)
+        fault = find_fault(scheduled, OVERDUE)
         if fault is None or run.id > (fault.run_id or 0):
             now = self._context.now()
             since = fault.since if fault and not fault.is_acknowledged else now
@@ -253,13 +264,13 @@ class FaultTracker:
 
     def fire_closed(self, scheduled: ScheduledTask) -> None:
         """`overdue` covers the open runs up to the one that it names, and ends with the last."""
-        if fault := _find(scheduled, OVERDUE):
+        if fault := find_fault(scheduled, OVERDUE):
             newest_id = fault.run_id or 0
             if all(attempt.run.id > newest_id for attempt in scheduled.fires):
                 self.clear(scheduled, OVERDUE)
 
 
-def _find(scheduled: ScheduledTask, kind: str) -> Fault | None:
+def find_fault(scheduled: ScheduledTask, kind: str) -> Fault | None:
     for fault in scheduled.task_state.faults:
         if fault.kind == kind:
             return fault

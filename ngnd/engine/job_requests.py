@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ngnd.core.queues import decode_queue
 from ngnd.core.run import Outcome
 from ngnd.core.timers import Timer
+from ngnd.engine.dead_jobs import DeadJobTracker
 from ngnd.engine.locks import Locks, private_lock_name
 from ngnd.engine.state import Attempt, EngineContext
 
@@ -27,7 +29,8 @@ class _LockRequest:
 class JobRequestHandler:
     """Serves the logs, `ctx.kv` and `ctx.lock` of running jobs."""
 
-    def __init__(self, context: EngineContext, locks: Locks) -> None:
+    def __init__(self, context: EngineContext, locks: Locks, dead_jobs: DeadJobTracker) -> None:
+        self._dead_jobs = dead_jobs
         self._context = context
         self._locks = locks
         self._lock_requests: dict[int, dict[int, _LockRequest]] = {}  # by run id and request id
@@ -38,7 +41,11 @@ class JobRequestHandler:
             return
         last_seq = records[-1]["seq"]
         self._write_keys(attempt, [record for record in records if record["op"] == "kv_set"])
-        others = [record for record in records if record["op"] != "kv_set"]
+        for record in records:
+            if record["op"] == "queue":
+                queue = decode_queue(record)
+                self._dead_jobs.counted(attempt.scheduled, queue, record["at"], attempt.run.id)
+        others = [record for record in records if record["op"] not in ("kv_set", "queue")]
         self._context.store.record(attempt.run, others, lambda: handle.stored(last_seq))
         if lines := [record for record in records if record["op"] == "log"]:
             task, run = attempt.task, attempt.run

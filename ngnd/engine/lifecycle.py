@@ -8,6 +8,7 @@ from dataclasses import replace
 from ngnd.core.launch import Launch, RunEvents, RunHandle
 from ngnd.core.run import PAUSED, Outcome, Run
 from ngnd.core.timing import Instant
+from ngnd.engine.dead_jobs import DeadJobTracker
 from ngnd.engine.faults import FaultTracker
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 
@@ -69,6 +70,7 @@ class Lifecycle:
     def __init__(self, context: EngineContext) -> None:
         self._context = context
         self.faults = FaultTracker(context)
+        self.dead_jobs = DeadJobTracker(context, self.faults)
         self.open_attempts: set[Attempt] = set()  # past their tick, and not closed
         self.at_executor: dict[int, Attempt] = {}  # by run id
         # Told of each fire that `record_missed` ends, since no such fire is ever opened or closed.
@@ -252,6 +254,8 @@ class Lifecycle:
             run = replace(run, status="failure", reason=outcome.reason, detail=detail)
         if not run.request.is_side_run:
             self._count_outcome(attempt, run)
+            if run.status == "success":
+                self.faults.work_checked(attempt.scheduled, run, outcome.undone)
         if attempt.lingering_outcome is None:
             self.report_to_coordinator(attempt, run, outcome)
         self.announce_end(attempt, run, outcome)

@@ -66,7 +66,7 @@ class Runner:
         self._requirements = Requirements(context)
         self._admission = Admission(context, self.locks, self.slots, self._requirements)
         self._claims = ClaimBatcher(context, self._apply_claim_result)
-        self._job_requests = JobRequestHandler(context, self.locks)
+        self._job_requests = JobRequestHandler(context, self.locks, lifecycle.dead_jobs)
         self._unannounced: list[Attempt] | None = None  # a list only during `fire_together`
 
     # Preparation
@@ -420,6 +420,7 @@ class Runner:
         if (attempt := lifecycle.at_executor.get(run_id)) is None:
             return
         self._job_requests.release_locks(run_id)
+        lifecycle.dead_jobs.run_ended(attempt.scheduled, run_id)
         outcome = self._job_requests.storable_outcome(run_id, outcome)
         lifecycle.finish(attempt, outcome)
         if lingers:

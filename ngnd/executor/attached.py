@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ngnd.core.problem import RefusedError
@@ -31,9 +31,17 @@ class AttachedJob:
     """One command under a supervisor of its own, which ends it if the caller goes away."""
 
     def __init__(
-        self, spec: RunSpec, scope_properties: Mapping[str, scope.Property] | None
+        self,
+        spec: RunSpec,
+        scope_properties: Mapping[str, scope.Property] | None,
+        read_key: Callable[[str], str | None] = lambda key: None,
     ) -> None:
-        """Without `scope_properties` it gets no scope, as under the process executor."""
+        """Without `scope_properties` it gets no scope, as under the process executor.
+
+        A Python job's `ctx.kv` starts as `read_key` has it, and its locks are always granted.
+        """
+        self._read_key = read_key
+        self._written_keys: dict[str, str | None] = {}
         self.warnings: list[str] = []  # the supervisor's
         self._spec = spec
         self._scope_properties = scope_properties
@@ -74,9 +82,23 @@ class AttachedJob:
             if message["op"] == op:
                 return message
             if message["op"] == "records":
-                records = wire.decode_records(message)
-                self.warnings += [record["value"] for record in records if record["op"] == "log"]
+                self._take_records(wire.decode_records(message))
+            elif message["op"] in ("kv_get", "lock"):
+                value = message["op"] == "lock" or self._value_of(message["key"])
+                self._connection.send({"op": "answer", "id": message["id"], "value": value})
         raise RefusedError("its supervisor has died")
+
+    def _take_records(self, records: Sequence[Message]) -> None:
+        for record in records:
+            if record["op"] == "log":
+                self.warnings.append(record["value"])
+            elif record["op"] == "kv_set":
+                self._written_keys[record["key"]] = record["value"]
+        if records:
+            self._connection.send({"op": "stored", "seq": records[-1]["seq"]})
+
+    def _value_of(self, key: str) -> str | None:
+        return self._written_keys[key] if key in self._written_keys else self._read_key(key)
 
     def _on_disconnect(self) -> None:
         self._connection.stop_reading()

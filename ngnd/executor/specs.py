@@ -54,6 +54,7 @@ class ExecutorConfig:
     inherit_env: bool = True
     env_file: str | None = None
     definitions: str | None = None  # the folder whose layout the data folders follow
+    project: str | None = None  # its folder, from which task files may import
     data_root: str | None = None  # None: a task's data lies beside its file
     hidden: tuple[str, ...] = ()  # folders that a strict sandbox hides
     handlers: tuple[str, str] | None = None  # module:attribute, and where to import it from
@@ -137,6 +138,8 @@ def build_spec(
     )
     if isinstance(target, StepsTarget):
         _add_steps(spec, task, run)
+    if task.python and os.path.isabs(task.python):
+        spec["python_folder"] = os.path.dirname(task.python)
     if task.final_step:
         spec["final_step"] = step_spec(task.final_step)
     return spec
@@ -229,6 +232,7 @@ def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
             target = {"type": "python", "path": path, "code": code}
             # Only the system service has a data root.
             target["root_only"] = bool(config.data_root and task.origin.source)
+            target |= _import_folders(task, path, config)
             name = os.path.splitext(os.path.basename(path))[0]
         case ApiTarget(url, method, headers, body):
             target = {"type": "api", "url": url, "method": method, "headers": headers, "body": body}
@@ -255,7 +259,16 @@ def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
         "secrets": [name for name, _ in task.secrets],
         "file_secrets": list(task.file_secrets),
         "database": f"{name}.db",
+        "reports_queues": True,
     }
+
+
+def _import_folders(task: Task, path: str, config: ExecutorConfig) -> dict[str, str | None]:
+    """Where a task file may import from, besides its own folder, unless it is confined to that."""
+    if task.sandbox and task.sandbox.strict:
+        return {}
+    is_inside = config.definitions is not None and path.startswith(f"{config.definitions}/")
+    return {"top": config.definitions if is_inside else None, "project": config.project}
 
 
 def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Property]:

@@ -13,7 +13,7 @@ from ngnd.core.run import Outcome, ResumePoint
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-_RECORD_OPS = ("log", "timing", "step", "kv_set")
+_RECORD_OPS = ("log", "timing", "step", "queue", "kv_set")
 
 
 def decode_outcome(message: Message) -> Outcome:
@@ -31,6 +31,7 @@ def decode_outcome(message: Message) -> Outcome:
         cpu_ms=message.get("cpu_ms"),
         memory_peak=message.get("memory_peak"),
         retry=message.get("retry", True),
+        undone=message.get("undone"),
         tail=message.get("tail", ""),
         resume=_decode_resume_point(message.get("resume")),
     )
@@ -43,5 +44,5 @@ def _decode_resume_point(point: Message | None) -> ResumePoint | None:
 
 
 def decode_records(message: Message) -> list[Message]:
-    """The log lines, timings, steps and stored keys in a `records` message."""
+    """The log lines, timings, steps, queues and stored keys in a `records` message."""
     return [record for record in message["items"] if record["op"] in _RECORD_OPS]

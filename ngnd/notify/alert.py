@@ -18,6 +18,8 @@ AlertEvent = Literal[
     "slow",
     "overrun",
     "stale",
+    "dead",
+    "incomplete",
     "output",
     "rejected",
     "history",

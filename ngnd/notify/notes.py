@@ -16,6 +16,7 @@ ProblemId = tuple[str, str]  # a problem's file, and its task's key or ""
 
 _TASK_PREFIX = "task "
 _INCIDENT_PREFIX = "incident "
+_FAULT_PREFIX = "fault "
 _PROBLEMS_KEY = "problems"
 
 
@@ -42,6 +43,13 @@ class Incident(NamedTuple):
     sent_to: tuple[str, ...] = ()  # the channels that are owed its recovery
     shared: bool = False  # it was reported together with other tasks'
     silenced: bool = False  # acknowledged, or over without a success
+
+
+class ReportedFault(NamedTuple):
+    """A fault that outlasts a success, and that people have been told of."""
+
+    since: int  # the fault's own, which tells it from a later one
+    at: int  # of its latest alert
 
 
 class AlertNotes:
@@ -112,6 +120,14 @@ class AlertNotes:
             "silenced": incident.silenced,
         }
         self._outbox.set_note(_INCIDENT_PREFIX + key, stored)
+
+    def reported_fault(self, key: str, kind: str) -> ReportedFault | None:
+        stored = self._outbox.get_note(f"{_FAULT_PREFIX}{kind} {key}")
+        return ReportedFault(stored[0], stored[1]) if stored else None
+
+    def set_reported_fault(self, key: str, kind: str, fault: ReportedFault | None) -> None:
+        stored = [fault.since, fault.at] if fault else None
+        self._outbox.set_note(f"{_FAULT_PREFIX}{kind} {key}", stored)
 
     def reported_problems(self) -> dict[ProblemId, int | None]:
         """Each with the time of its latest alert, or None if it has been acknowledged."""

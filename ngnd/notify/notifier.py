@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from ngnd.core.events import EventListener
-from ngnd.core.faults import BEHIND, REJECTED, STALE, Fault
+from ngnd.core.faults import BEHIND, LOST_WORK, REJECTED, STALE, Fault
 from ngnd.core.problem import Problem
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.settings import Settings
@@ -146,7 +146,8 @@ class Notifier(EventListener):
         self._submit(
             lambda worker: worker.run_ended(watched, snapshot, outcome.tail, failures, dropped)
         )
-        if run.status == "success" and not dropped:
+        has_lost_work = any(fault.kind in LOST_WORK for fault in task_state.faults)
+        if run.status == "success" and not dropped and not has_lost_work:
             self._end_root_mail(task.key)
 
     def overran(self, task: Task, run: Run) -> None:
@@ -172,7 +173,7 @@ class Notifier(EventListener):
     # Faults
 
     def fault_raised(self, task: Task, fault: Fault) -> None:
-        if fault.kind == BEHIND:
+        if fault.kind in (BEHIND, *LOST_WORK):
             self._begin_root_mail(task.key)
         if task.key in self._watched_keys or (fault.kind == REJECTED and self._thread):
             self._submit(lambda worker: worker.fault_raised(task, fault))
@@ -180,6 +181,8 @@ class Notifier(EventListener):
     def fault_cleared(self, task: Task, fault: Fault) -> None:
         if fault.kind == STALE and task.key in self._watched_keys:
             self._submit(lambda worker: worker.no_longer_stale(task.key))
+        elif fault.kind in LOST_WORK and task.key in self._watched_keys:
+            self._submit(lambda worker: worker.lost_work_cleared(task.key, fault.kind))
 
     def acknowledged(self, task: Task, faults: Sequence[Fault]) -> None:
         if self._thread:

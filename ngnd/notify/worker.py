@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import urlsplit
 
-from ngnd.core.faults import BEHIND, REJECTED, STALE, Fault
+from ngnd.core.faults import BEHIND, LOST_WORK, REJECTED, STALE, Fault
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.run import Run
 from ngnd.core.settings import Settings
@@ -22,6 +22,7 @@ from ngnd.notify.channels import find_channel
 from ngnd.notify.channels.base import DeliveryContext
 from ngnd.notify.dispatcher import PING_PREFIX, RECIPIENT_SEPARATOR, Dispatcher, Route
 from ngnd.notify.errors import DeliveryError
+from ngnd.notify.lost_work import LostWorkRules
 from ngnd.notify.notes import Component
 from ngnd.notify.outbox import PING_KIND, AlertOutbox
 from ngnd.notify.ping import Ping, PingSignal
@@ -70,6 +71,9 @@ class AlertWorker:
             chains,
             self._scheduler_rules.told_of_coordinator_outage,
         )
+        self._lost_work_rules = LostWorkRules(
+            self._outbox, self._alerts, self._send_alert, self._task_rules.tasks
+        )
         self._ping_urls: dict[str, str] = {}  # by task
         self._retried_runs: dict[str, tuple[Run, str]] = {}  # by task: the latest, with its output
         self._internal_error: str | None = None  # the latest; a reload clears it
@@ -110,7 +114,11 @@ class AlertWorker:
         steps: list[Callable[[], int | None]] = []
         # A success that is still in the inbox may be what keeps a task from being stale.
         if self._inbox.empty():
-            steps += [self._task_rules.check, self._scheduler_rules.check]
+            steps += [
+                self._task_rules.check,
+                self._lost_work_rules.check,
+                self._scheduler_rules.check,
+            ]
         steps += [self._sync_outbox, self._dispatcher.send_due]
         wake_times = []
         for step in steps:
@@ -160,6 +168,7 @@ class AlertWorker:
 
     def task_removed(self, key: str) -> None:
         self._task_rules.task_removed(key)
+        self._lost_work_rules.task_removed(key)
         self._ping_urls.pop(key, None)
         self._retried_runs.pop(key, None)
         self._dispatcher.forget_if_empty(PING_PREFIX + key)
@@ -203,12 +212,18 @@ class AlertWorker:
             self._task_rules.went_stale(task.key, fault)
         elif fault.kind == REJECTED:
             self._scheduler_rules.rejection_raised(task)
+        elif fault.kind in LOST_WORK:
+            self._lost_work_rules.raised(task.key, fault)
+
+    def lost_work_cleared(self, key: str, kind: str) -> None:
+        self._lost_work_rules.cleared(key, kind)
 
     def no_longer_stale(self, key: str) -> None:
         self._task_rules.no_longer_stale(key)
 
     def acknowledged(self, task: Task, kinds: Sequence[str]) -> None:
         self._task_rules.acknowledged(task.key, kinds)
+        self._lost_work_rules.acknowledged(task.key, kinds)
         if REJECTED in kinds:
             self._scheduler_rules.rejection_acknowledged(task)
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
 import time
 from _thread import allocate_lock
 
 from ngnd.core.messages import MAX_NAME_CHARS, MAX_VALUE_CHARS
+from ngnd.runtime.results import trace
 from ngnd.runtime.run_info import LEASE, LOCK_TTL, RunInfo, duration_ms, now
 
 TYPE_CHECKING = False
@@ -19,6 +22,22 @@ if TYPE_CHECKING:
     from ngnd.runtime.queue.queue import Queue
     from ngnd.runtime.run_info import Duration
     from ngnd.runtime.supervisor_client import SupervisorClient
+
+# As for the % operator, but with no space flag: "100% done" has no placeholder.
+_PLACEHOLDER = r"%(\([^)]*\))?[#0+-]*\d*(\.\d+)?[diouxXeEfFgGcrsa%]"
+
+
+def _log_line(values: tuple[object, ...]) -> str:
+    """As `logging` formats them if the first has placeholders for the rest, or else joined."""
+    template, arguments = values[0] if values else None, values[1:]
+    if isinstance(template, str) and arguments and "%" in template:
+        is_by_name = "%(" in template and len(arguments) == 1
+        if "%" not in re.sub(_PLACEHOLDER, "", template):
+            try:
+                return template % (arguments[0] if is_by_name else arguments)
+            except (TypeError, ValueError, LookupError, OverflowError):
+                pass
+    return " ".join(map(str, values))
 
 
 def _checked_text(value: object, what: str, limit: int = MAX_NAME_CHARS) -> str:
@@ -33,7 +52,7 @@ def _checked_text(value: object, what: str, limit: int = MAX_NAME_CHARS) -> str:
 
 
 class TaskLog:
-    """Lines for the run's log. Several values are joined by spaces, as by `print`."""
+    """Lines for the run's log. Several values are formatted as by `logging`, or by `print`."""
 
     def __init__(self, supervisor: SupervisorClient) -> None:
         self._supervisor = supervisor
@@ -47,8 +66,13 @@ class TaskLog:
     def error(self, *values: object) -> None:
         self._write("error", values)
 
+    def exception(self, *values: object) -> None:
+        """An error, followed by the traceback of the exception that is being handled."""
+        error = sys.exc_info()[1]
+        self.error(f"{_log_line(values)}\n{trace(error) if error else ''}".strip("\n"))
+
     def _write(self, status: str, values: tuple[object, ...]) -> None:
-        self._supervisor.log(status, " ".join(map(str, values)))
+        self._supervisor.log(status, _log_line(values))
 
 
 class Stopwatch:
@@ -124,6 +148,8 @@ class TaskMeta:
 class TaskContext:
     """What a task can use: see ngn-tasks(7)."""
 
+    _of_this_run: TaskContext | None = None  # in a task file's process, for `open_queue`
+
     def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
         self.log: TaskLog = TaskLog(supervisor)
         self.timing: Timings = Timings(supervisor)
@@ -134,6 +160,8 @@ class TaskContext:
         self.run: RunInfo = RunInfo(context)
         self._supervisor = supervisor
         self._database_name = context["database"]
+        # A supervisor of release 0.1 would end the run at a message that it does not know.
+        self._report_queue = supervisor.send if context.get("reports_queues") else None
         self._sqlite: TaskDatabase | None = None
         self._open_lock = allocate_lock()
 
@@ -165,7 +193,7 @@ class TaskContext:
         self,
         name: str,
         db: Database | None = None,
-        max_attempts: int = 3,
+        max_attempts: int | None = None,
         backoff: Duration | Mapping[str, Duration] = "next-tick",
         lease: Duration = LEASE,
     ) -> Queue:
@@ -180,13 +208,12 @@ class TaskContext:
             max_attempts=max_attempts,
             backoff=backoff,
             lease=lease,
+            report=self._report_queue,
         )
 
-    def _roll_back_open_transactions(self) -> None:
-        if self._sqlite is None:
-            return
-        for path in self._sqlite._roll_back_all():
-            self.log.error(f"a transaction on {path} was never committed, so it was rolled back")
+    def _roll_back_open_transactions(self) -> list[str]:
+        """Returns the files that had one."""
+        return [] if self._sqlite is None else self._sqlite._roll_back_all()
 
     def _flush(self) -> None:
         if self._sqlite is not None:

@@ -36,8 +36,9 @@ class QueryResult:
 class Database:
     """One database file. Each thread and each process that uses it gets its own connection."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, sync_each_commit: bool = False) -> None:
         self.path = path
+        self._sync_each_commit = sync_each_commit
         self._clients: dict[tuple[int, int], sqlite3.Connection] = {}
         self._spares: dict[int, sqlite3.Connection] = {}  # by process
         self._borrowed: set[sqlite3.Connection] = set()
@@ -72,7 +73,8 @@ class Database:
         client.execute("PRAGMA page_size = 1024")
         client.execute("PRAGMA wal_autocheckpoint = 4000")
         _enter_wal(client)
-        client.execute("PRAGMA synchronous = NORMAL")  # and one sync as the run ends: see _flush
+        # A run syncs once, as it ends: see _flush.
+        client.execute(f"PRAGMA synchronous = {'FULL' if self._sync_each_commit else 'NORMAL'}")
         return client
 
     def _borrow(self) -> sqlite3.Connection:
@@ -125,7 +127,8 @@ class Database:
             with contextlib.suppress(FileNotFoundError), open(self.path + "-wal", "rb") as log:
                 os.fdatasync(log.fileno())
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Close every thread's connection. The next use opens a new one."""
         self._borrowed.clear()
         for clients in (self._clients, self._spares):
             while clients:
@@ -145,7 +148,7 @@ class TaskDatabase(Database):
     ) -> Database:
         """Open `file`, below the task's folder, and run each {"id":, "up":} that has not run."""
         path, steps = self._resolve_inside_folder(file), _checked_migrations(migrations)
-        database = self._opened.setdefault(path, Database(path))
+        database = self._open(path)
         database.client  # noqa: B018 - makes the file
         if steps:
             database._migrate(steps)
@@ -155,13 +158,16 @@ class TaskDatabase(Database):
         """Delete a database, by default the task's own. It need not exist."""
         path = self.path if file is None else self._resolve_inside_folder(file)
         if path in self._opened:
-            self._opened[path]._close()
+            self._opened[path].close()
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as content:
             if content.read(16) not in (b"", b"SQLite format 3\0"):
                 raise ValueError(f"{path} is not a SQLite database, so it is left alone")
         for suffix in ("-wal", "-shm", "-journal", ""):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path + suffix)
+
+    def _open(self, path: str) -> Database:
+        return self._opened.setdefault(path, Database(path))
 
     def _resolve_inside_folder(self, file: str | os.PathLike[str]) -> str:
         path = os.path.realpath(os.path.join(self._folder, file))

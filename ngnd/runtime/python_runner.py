@@ -54,7 +54,9 @@ class PythonRunner:
             try:
                 self.outcome["result"] = storable(result)
             except Exception as error:
-                self.supervisor.log("warning", f"the result was not kept: {describe(error)}")
+                # The work was done, and nothing depends on its result: it is still a success.
+                self.outcome["detail"] = f"the result was not kept: {describe(error)}"
+                self.supervisor.log("warning", self.outcome["detail"])
         self.report(status="success")
 
     def fail(self, error: BaseException, **fields: object) -> None:

@@ -48,7 +48,24 @@ def _to_json_value(value: Any, depth_left: int) -> Any:
             field.name: _to_json_value(getattr(value, field.name), depth_left - 1)
             for field in fields(value)
         }
+    plain = _from_library_type(value)
+    if type(plain) is not kind:
+        return _to_json_value(plain, depth_left - 1)
     return printable(value.isoformat() if hasattr(kind, "isoformat") else str(value))
+
+
+def _from_library_type(value: Any) -> Any:
+    """A value of NumPy's or pydantic's as plain Python, and any other as it is."""
+    kind = type(value)
+    if hasattr(kind, "tolist"):
+        # `tolist` would turn a time in nanoseconds into a bare number.
+        is_time = getattr(getattr(value, "dtype", None), "kind", None) == "M"
+        return (value.astype(str) if is_time else value).tolist()
+    if hasattr(kind, "model_dump"):
+        return value.model_dump()
+    if hasattr(kind, "__fields__") and hasattr(kind, "dict"):  # pydantic 1
+        return value.dict()
+    return value
 
 
 def _to_json_key(key: object) -> str:

@@ -9,8 +9,9 @@ from _thread import allocate_lock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Generator
     from datetime import timedelta
-    from typing import Literal
+    from typing import Any, Literal
 
     from ngnd.core.messages import JobContext
 
@@ -58,6 +59,7 @@ class AbortSignal:
         self._terminated = False
         self._wakeup = allocate_lock()  # held until TERM; an Event could deadlock in a handler
         self._wakeup.acquire()
+        self._on_terminate: set[Callable[[], object]] = set()  # these wake async waiters
 
     @property
     def reason(self) -> Literal["terminated", "deadline"] | None:
@@ -83,10 +85,39 @@ class AbortSignal:
                 self._wakeup.release()
         return self.aborted
 
+    def __await__(self) -> Generator[Any, None, str]:
+        """`await signal` waits for the abort without blocking the loop, and gives its reason."""
+        return self._wait_on_loop().__await__()
+
+    async def _wait_on_loop(self) -> str:
+        import asyncio
+
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(woken.set)
+
+        self._on_terminate.add(wake)
+        try:
+            while (reason := self.reason) is None:
+                left_s = float("inf") if self._deadline is None else (self._deadline - now()) / 1000
+                timer = loop.call_later(min(left_s, _LONGEST_SLEEP_S), woken.set)
+                try:
+                    await woken.wait()
+                finally:
+                    timer.cancel()
+                woken.clear()
+            return reason
+        finally:
+            self._on_terminate.discard(wake)
+
     def _terminate(self, *_: object) -> None:
         if not self._terminated:
             self._terminated = True
             self._wakeup.release()
+            for wake in list(self._on_terminate):
+                wake()
 
 
 class RunInfo:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from _thread import RLock
 from itertools import count
 
@@ -31,6 +32,7 @@ class SupervisorClient:
         self._descriptor = descriptor
         self._decoder = Decoder()
         self.secrets: dict[str, str] = {}
+        self._logs_to_stderr = False
         self._pid = os.getpid()
         self._send_lock = RLock()
         self._has_forked = False
@@ -57,6 +59,7 @@ class SupervisorClient:
         for name in messages[0].get("file_secrets", ()):
             with open(self.secrets[name], encoding="utf-8-sig", errors="surrogateescape") as file:
                 self.secrets[name] = file.read().strip()
+        self._logs_to_stderr = messages[0].get("inline", False)
         return messages[0]  # type: ignore[return-value]
 
     def send(self, message: Message) -> None:
@@ -76,6 +79,9 @@ class SupervisorClient:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
     def log(self, status: str, text: str) -> None:
+        if self._logs_to_stderr:
+            print(text, file=sys.stderr, flush=True)
+            return
         if len(text) > _LOG_CHUNK_CHARS:  # the supervisor cannot mask a secret split across chunks
             for secret in filter(None, self.secrets.values()):
                 text = text.replace(secret, "***")

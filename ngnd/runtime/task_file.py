@@ -6,12 +6,12 @@ import os
 import sys
 from types import ModuleType
 
-from ngnd.core.messages import helper_folder
+from ngnd.core.messages import helper_folder, package_folder
 from ngnd.runtime import imports
 from ngnd.runtime.calling import fit_arguments
 from ngnd.runtime.context import TaskContext
 from ngnd.runtime.python_runner import PythonRunner
-from ngnd.runtime.results import trace
+from ngnd.runtime.results import describe, trace
 from ngnd.runtime.run_info import abort_on_term, now
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ngnd.core.messages import JobContext
     from ngnd.runtime.supervisor_client import SupervisorClient
 
-PACKAGE = "ngn_tasks"  # the task's folder, for `from . import helper`
+PACKAGE = "ngn_tasks"  # the folder of definitions, for `from . import helper`
 _SKIP_REASON = "should_skip returned true"
 _SKIPPED = object()  # in place of a result, when the task was not called
 
@@ -34,7 +34,8 @@ class TaskFileRunner(PythonRunner):
         super().__init__(context, supervisor)
         path = context["target"]["path"]
         source = context["target"]["code"].removeprefix("\ufeff")
-        self._ctx = TaskContext(context, supervisor)
+        self._ctx = TaskContext._of_this_run = TaskContext(context, supervisor)
+        self._undone: list[str] = []  # what has gone wrong since `task` ended
         self._module = _new_module(context["target"], supervisor)
         self._code: CodeType | Exception
         # The compiler's warnings quote their line, which may be the one with `env` in it.
@@ -95,22 +96,34 @@ class TaskFileRunner(PythonRunner):
         would_retry = failure is not None and now() < (self.context["retry_until"] or 0)
         if would_retry and not self._run_hook("should_retry", failure):
             self.report(retry=False)
-        self._ctx._roll_back_open_transactions()
+        for path in self._ctx._roll_back_open_transactions():
+            self._undone.append(f"a transaction on {path} was never committed")
+            self.supervisor.log("error", f"{self._undone[-1]}, so it was rolled back")
+        self._report_undone()
         self._flush()
 
     def _run_hook(self, name: str, *arguments: object) -> bool:
         """Call a hook if it is defined. Returns False only if should_retry answers no."""
         if not hasattr(self._module, name):
             return True
+        self._report_undone(f"{name} did not finish")  # in case the process ends in it
         try:
             answer = self._call(name, *arguments)
             agrees = name != "should_retry" or bool(answer)
         except BaseException as error:
             self.exit_if_forked(error)
             self.supervisor.log("error", f"{name} failed:\n{trace(error)}")
+            if not (isinstance(error, SystemExit) and not error.code):
+                self._undone.append(f"{name} failed: {describe(error)}")
             return True
         self.exit_if_forked()
         return agrees
+
+    def _report_undone(self, *more: str) -> None:
+        """A success stays one, so that it is not retried, but the task gets a fault."""
+        undone = "; ".join([*self._undone, *more]) or None
+        if self.outcome["status"] == "success" and undone != self.outcome.get("undone"):
+            self.report(undone=undone)
 
     def _call(self, name: str, *arguments: object) -> object:
         function = getattr(self._module, name)
@@ -127,18 +140,40 @@ class TaskFileRunner(PythonRunner):
 def _new_module(target: dict[str, Any], supervisor: SupervisorClient) -> ModuleType:
     path, folder = target["path"], helper_folder(target)
     name = os.path.splitext(os.path.basename(path))[0]
-    imports.disable_bytecode_cache(folder, supervisor if target.get("root_only") else None)
+    top, project = package_folder(target), target.get("project")
+    imports.disable_bytecode_cache(top, supervisor if target.get("root_only") else None)
+    package = _add_packages(top, folder)
+    # A task in redis.py still has to find the real redis, and one in shop.py the project's shop/.
+    if project and _has_modules(os.path.join(project, name)):
+        sys.path.append(project)
     if "." in name or imports.is_importable(name):
-        # A task in redis.py still has to find the real redis.
-        name = f"{PACKAGE}.{name.replace('.', '_')}"
+        name = f"{package}.{name.replace('.', '_')}"
         sys.path.append(folder)
     else:
         imports.add_to_search_path(folder)
-    package = sys.modules[PACKAGE] = ModuleType(PACKAGE)
-    package.__path__ = [folder]
+    if project and project not in sys.path:
+        sys.path.append(project)
     module = sys.modules[name] = ModuleType(name)
-    module.__file__, module.__package__ = path, PACKAGE
+    module.__file__, module.__package__ = path, package
     return module
+
+
+def _add_packages(top: str, folder: str) -> str:
+    """Make a package of each folder from `top` down to `folder`, and return the last one's name."""
+    name, path = PACKAGE, top
+    for part in ["", *filter(None, folder.removeprefix(top).split("/"))]:
+        if part:
+            name, path = f"{name}.{part.replace('.', '_')}", os.path.join(path, part)
+        package = sys.modules[name] = ModuleType(name)
+        package.__path__ = [path]
+    return name
+
+
+def _has_modules(folder: str) -> bool:
+    try:
+        return any(name.endswith(".py") for name in os.listdir(folder))
+    except OSError:
+        return False
 
 
 def _remember_source(path: str, source: str) -> None:

@@ -16,6 +16,7 @@ from ngnd.core.definitions.reconcile import TaskChanges
 from ngnd.core.events import EventListener
 from ngnd.core.faults import Fault
 from ngnd.core.problem import Problem, RefusedError, refuse_if_rejected
+from ngnd.core.queues import QueueCount
 from ngnd.core.run import Outcome, Pause, Run, RunRequest, TaskState
 from ngnd.core.settings import Retention, Settings
 from ngnd.core.suggest import did_you_mean
@@ -23,6 +24,7 @@ from ngnd.core.task import Task
 from ngnd.core.timers import TimerQueue
 from ngnd.core.timing import Instant
 from ngnd.engine.clock_driver import ClockDriver
+from ngnd.engine.dead_jobs import find_queue
 from ngnd.engine.engine import Engine
 from ngnd.engine.ports import ClaimCoordinator
 from ngnd.engine.side_runs import is_other_work
@@ -324,6 +326,21 @@ class Scheduler:
         faults = {key: engine.faults.acknowledge(engine.tasks[key], reason) for key in keys}
         await self.flush()
         return {key: cleared for key, cleared in faults.items() if cleared}
+
+    def has_queue(self, key: str, queue: QueueCount) -> bool:
+        """Whether a run of the task has opened the queue."""
+        scheduled = self._engine.tasks.get(key)
+        return scheduled is not None and find_queue(scheduled, queue) is not None
+
+    async def queue_counted(self, key: str, queue: QueueCount, at: Instant) -> None:
+        if scheduled := self._engine.tasks.get(key):
+            self._engine.dead_jobs.counted(scheduled, queue, at)
+        await self.flush()
+
+    async def forget_queue(self, key: str, queue: QueueCount) -> None:
+        if scheduled := self._engine.tasks.get(key):
+            self._engine.dead_jobs.forget(scheduled, queue)
+        await self.flush()
 
     # Waiting
 

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from ngnd.core.faults import decode_faults, encode_fault
+from ngnd.core.queues import decode_queue, encode_queue
 from ngnd.core.run import Pause, Reason, ResumePoint, Run, RunCause, RunRequest, Status, TaskState
 from ngnd.core.timing import Instant
 from ngnd.core.watch import FinishedFile, WatchedFile
@@ -218,6 +219,7 @@ class StoredTaskState(TypedDict):
     finished_files: NotRequired[Sequence[Any] | None]  # each is a file and the end of its run
     paused_row: Sequence[int]  # empty, or the run's id, its first fire and its count of fires
     faults: NotRequired[Sequence[Mapping[str, Any]] | None]
+    queues: NotRequired[Sequence[Mapping[str, Any]] | None]  # api/queues.py reads these too
 
 
 def encode_task_state(state: TaskState) -> StoredTaskState:
@@ -236,6 +238,7 @@ def encode_task_state(state: TaskState) -> StoredTaskState:
         "paused_row": state.paused_row,
         "finished_files": state.finished_files or None,
         "faults": [encode_fault(fault) for fault in state.faults] if state.faults else None,
+        "queues": [encode_queue(queue) for queue in state.queues] if state.queues else None,
     }
 
 
@@ -258,6 +261,7 @@ def decode_task_state(stored: StoredTaskState) -> TaskState:
         ),
         paused_row=tuple(stored["paused_row"]),
         faults=decode_faults(stored.get("faults") or ()),
+        queues=tuple(map(decode_queue, stored.get("queues") or ())),
     )
 
 

@@ -123,6 +123,8 @@ class JobChannel:
                 self._on_lock(message)
             case "unlock":
                 self._on_unlock(message)
+            case "queue":
+                self._on_queue(message)
             case "vet":
                 problem = self._check_helper_module(_text(message, "path", _MAX_PATH_CHARS))
                 self.send({"id": _number(message, "id"), "value": problem})
@@ -143,6 +145,12 @@ class JobChannel:
             self._link.queue_record({"op": "timing", "label": label, **times})
         elif self._timing_count == messages.MAX_TIMINGS + 1:
             self._log.warn(f"only {messages.MAX_TIMINGS} timings a run are kept")
+
+    def _on_queue(self, message: Message) -> None:
+        mask = self._log.masker.mask_text
+        path, name = _text(message, "path", _MAX_PATH_CHARS), _text(message, "name")
+        numbers = {each: int(_number(message, each)) for each in ("dead", "died_at", "at")}
+        self._link.queue_record({"op": "queue", "path": mask(path), "name": mask(name), **numbers})
 
     def _on_kv_set(self, message: Message) -> None:
         key, value = _text(message, "key"), message.get("value")
@@ -210,15 +218,18 @@ class JobChannel:
         if status == "failure":
             reason = message.get("reason")
             outcome["reason"] = reason if reason in _REASONS_A_JOB_MAY_GIVE else "unknown"
-        for name in ("detail", "skip_reason"):
+        for name in ("detail", "skip_reason", "undone"):
             if message.get(name) is not None:
                 text = _text(message, name, messages.MAX_MESSAGE_BYTES)
                 outcome[name] = self._log.masker.mask_text(text)[:_MAX_DETAIL_CHARS]
+        if undone := outcome.get("undone"):
+            outcome.setdefault("detail", undone)
         if message.get("result") is not None:
             try:
                 outcome["result"] = self._encode_result(message["result"])
             except (ValueError, RecursionError) as error:
-                self._log.warn(f"the result was not kept: {error}")
+                outcome["detail"] = f"the result was not kept: {error}"
+                self._log.warn(outcome["detail"])
         return outcome
 
     def _encode_result(self, result: object) -> str:

@@ -113,6 +113,8 @@ class JobEnvironment:
                 # As with dotenv's own tools, a `.env` only fills in what the caller has not set.
                 variables = self._read_env_file(path)
                 env |= {name: variables[name] for name in variables if name not in inherited}
+        if (folder := spec.get("python_folder")) and folder not in env["PATH"].split(":"):
+            env["PATH"] = f"{folder}:{env['PATH']}"
         return {**env, **spec["env"], **outputs}
 
     def _read_env_file(self, path: str) -> dict[str, str]:

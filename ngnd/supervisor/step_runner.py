@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ngnd.core.messages import helper_folder
+from ngnd.core.messages import package_folder
 from ngnd.core.spec import CONDITION, GO, TARGET, RunSpec, StepSpec, spec_for_step
 from ngnd.supervisor.environment import JobEnvironment, SetupError, readable_secrets
 from ngnd.supervisor.failed_line import ERR_TRAP, ScriptStderr, script_to_trace
@@ -57,6 +57,8 @@ class StepRunner:
         if not spec.get("stdio"):  # `ngn shell` runs a command of its own, just as it is
             context = spec["brief"] if step["name"] == TARGET else None
             script = script_to_trace(step["argv"])
+        elif spec["brief"] and spec["brief"].get("inline"):
+            context = spec["brief"]
         command = JobCommand(step["argv"], step.get("stdin"), context, script and ERR_TRAP)
         try:
             environment = JobEnvironment(spec, outputs)
@@ -79,7 +81,7 @@ class StepRunner:
         monitor, channel = self._monitor, self._monitor.channel
         assert channel
         if context["target"].get("root_only"):
-            channel.root_only_folder = helper_folder(context["target"])
+            channel.root_only_folder = package_folder(context["target"])
         channel.send({**context, "data_folder": environment.data_folder})
         deadline = time.monotonic() + _RUNTIME_READY_TIMEOUT_S
         while not channel.ready and monitor.returncode is None and not monitor.discarded:

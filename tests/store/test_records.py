@@ -12,6 +12,7 @@ import pytest
 from ngnd.core.backfill import Backfill
 from ngnd.core.chains import Blocker, ChainLink, Round, SideChain, SideRound, UpstreamOutcome
 from ngnd.core.faults import Fault
+from ngnd.core.queues import QueueCount
 from ngnd.core.run import Pause, ResumePoint, Run, RunRequest, TaskState
 from ngnd.core.watch import FinishedFile, WatchedFile
 from ngnd.store import records
@@ -61,6 +62,7 @@ def with_distinct_values(record_class, **given):
         (
             with_distinct_values(
                 TaskState,
+                queues=(QueueCount("/a.db", "q", 2, 3),),
                 faults=(Fault(*range(len(Fault._fields))),),
                 round=Round({"a": OUTCOME}, {"b": OUTCOME._replace(task="b")}, ("c",), [OUTCOME]),
                 side_rounds={SideChain("a", 1): SideRound({"a": OUTCOME}, "b")},

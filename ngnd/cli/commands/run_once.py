@@ -32,7 +32,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "pattern", metavar="PATTERN", help="a key, a task's file, or a glob of either; quote it"
     )
-    add_json_flag(parser)
+    form = parser.add_mutually_exclusive_group()
+    add_json_flag(form)
+    form.add_argument(
+        "--inline",
+        action="store_true",
+        help="run one Python task on this terminal, where breakpoint() works, and record nothing",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,10 +55,30 @@ def run(args: argparse.Namespace) -> int:
             args.pattern, send_or_start(context, MatchRequest(pattern="**")).keys
         )
     _refuse_rejected_edits(context, keys, problems)
+    if args.inline:
+        return _run_inline(context, keys)
     last_runs = [_run_to_end(context, key, quiet=args.json) for key in keys]
     if args.json:
         print_json(last_runs)
     return 1 if any(map(fire_failed, last_runs)) else 0
+
+
+def _run_inline(context: CommandContext, keys: list[str]) -> int:
+    from ngnd.cli.attached import run_inline  # it loads asyncio
+
+    key, *others = keys
+    if others:
+        raise RefusedError(f"--inline runs one task, and {len(keys)} match, such as {key}")
+    outcome = run_inline(context, key)
+    why = outcome.skip_reason or outcome.detail
+    print_stderr(f"{key}: {outcome.status}" + (f" ({why})" if why else ""))
+    _print_result(outcome.result)
+    return 1 if outcome.status == "failure" else 0
+
+
+def _print_result(result: str | None) -> None:
+    if result is not None:
+        print_stderr(f"result: {result}")  # stdout is for the job's own output
 
 
 def _refuse_rejected_edits(
@@ -81,9 +107,12 @@ def _run_to_end(context: CommandContext, key: str, *, quiet: bool) -> Row:
     same_user = context.locations.root and os.stat(context.locations.socket).st_uid == os.getuid()
     env = dict(os.environ) if same_user else None
     try:
-        return watcher.trigger(TriggerRequest(task=key, cause="once", env=env))
+        last_run = watcher.trigger(TriggerRequest(task=key, cause="once", env=env))
     except (KeyboardInterrupt, BrokenPipeError):
         if watcher.run_id:
             with contextlib.suppress(RefusedError):
                 scheduler.send(context, KillRequest(run_id=watcher.run_id))
         raise
+    if not quiet:
+        _print_result(last_run.get("result"))
+    return last_run

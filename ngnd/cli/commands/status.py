@@ -23,13 +23,15 @@ from ngnd.cli.terminal import (
     styled_for_stdout,
 )
 from ngnd.core import words
-from ngnd.core.faults import BEHIND, FAILING, OVERDUE, STALE, Fault, encode_fault
+from ngnd.core.faults import BEHIND, DEAD, FAILING, OVERDUE, STALE, Fault, encode_fault
 from ngnd.core.health import describe_acknowledgement, describe_fault
 from ngnd.core.problem import SOURCE_KEY, RefusedError
 
 MAX_SECTION_ROWS = 10  # JSON has them all
 UPCOMING_ROWS = 3
 OUTPUT_LINES = 2  # pg_dump, rsync and sudo give the cause in the last line but one
+
+_FAULT_NAMES = {DEAD: "with dead jobs"}  # where the kind alone would mislead
 
 T = TypeVar("T")
 
@@ -147,7 +149,7 @@ def _print_summary(context: CommandContext, report: StatusReport) -> None:
         )
     sources = "failing source" if health.failing_sources == 1 else "failing sources"
     faults = {
-        **{kind: len(tasks) for kind, tasks in report.faults.items()},
+        **{_FAULT_NAMES.get(kind, kind): len(tasks) for kind, tasks in report.faults.items()},
         "rejected": health.rejected_definitions,
         sources: health.failing_sources,
     }
@@ -189,7 +191,9 @@ def _print_faults(context: CommandContext, report: StatusReport, failing: list[R
     for kind, faults in report.faults.items():
         if kind == OVERDUE:  # those runs are marked under Running and Waiting
             continue
-        shown = _start_section(kind.capitalize(), list(faults.items()), "red")
+        shown = _start_section(
+            _FAULT_NAMES.get(kind, kind).capitalize(), list(faults.items()), "red"
+        )
         if kind == FAILING:
             for task in failing:
                 _print_failing_task(context, task)
@@ -302,6 +306,8 @@ def _next_steps(
     if unfinished and state.is_up:
         key, fault = unfinished[0]
         yield "To run it now", context.command("trigger", fault.upstream or key)
+    if DEAD in report.faults:
+        yield "To see the jobs", context.command("queue", "show", "QUEUE")
     if state.is_up and report.health.faults:
         yield "To acknowledge", context.command("ack", next(iter(report.health.faults)))
     if state.is_up and report.overdue:

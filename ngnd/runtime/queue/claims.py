@@ -6,10 +6,10 @@ The highest priority goes first. Among equals, groups take turns, and a group's 
 from __future__ import annotations
 
 import heapq
-import os
 from itertools import count, islice
 
 from ngnd.runtime.queue import counts
+from ngnd.runtime.queue.holders import ABANDONED
 from ngnd.runtime.queue.job import COLUMNS, from_row
 
 TYPE_CHECKING = False
@@ -36,7 +36,9 @@ _WAKE = f"""
     UPDATE _ngn_jobs SET wake_at = NULL, lease = NULL,
         status = CASE WHEN status != 'leased' THEN status
                       WHEN attempts < max_attempts THEN 'ready' ELSE 'dead' END,
-        last_error = CASE status WHEN 'leased' THEN 'the lease ran out' ELSE last_error END,
+        last_error = CASE WHEN status != 'leased' THEN last_error
+                          WHEN wake_at = {ABANDONED} THEN 'its worker ended while it held the job'
+                          ELSE 'the lease ran out' END,
         updated_at = CASE status WHEN 'leased' THEN :now ELSE updated_at END
     WHERE id IN ({_DUE})
 """
@@ -47,14 +49,18 @@ _FREE_GROUPS = """
         WHERE group_id = line.group_id AND status = 'leased' AND group_key != ''
     ) ORDER BY priority DESC, turn
 """
+# The parameter is the working side's `max_attempts`, or null.
+_MAX_ATTEMPTS_SQL = "coalesce(CASE WHEN takes_default THEN ? END, max_attempts)"
 _RUNNABLE = f"""
-    SELECT {COLUMNS} FROM _ngn_jobs INDEXED BY _ngn_jobs_ready
+    SELECT {COLUMNS.replace("max_attempts", _MAX_ATTEMPTS_SQL)}
+    FROM _ngn_jobs INDEXED BY _ngn_jobs_ready
     WHERE group_id = ? AND status = 'ready' AND wake_at IS NULL
     ORDER BY priority DESC, id LIMIT ? OFFSET ?
 """
-_LEASE = """
+_LEASE = f"""
     UPDATE _ngn_jobs SET status = 'leased', attempts = attempts + 1, lease = ?, wake_at = ?,
-    fresh = 0, updated_at = ? WHERE id IN (SELECT value FROM json_each(?))
+    fresh = 0, updated_at = ?, max_attempts = {_MAX_ATTEMPTS_SQL}
+    WHERE id IN (SELECT value FROM json_each(?))
 """
 _LAST_TURN = 1 << 62  # above every turn in the table
 
@@ -71,9 +77,10 @@ def wake(db: Connection, queue: str, now: int, tally: Counter[str]) -> bool:
     return woken < WAKE_BATCH_JOBS
 
 
-def lease(db: Connection, rows: list[Row], now: int, lease_ms: int) -> list[Job]:
+def lease(
+    db: Connection, rows: list[Row], token: int, now: int, lease_ms: int, max_attempts: int | None
+) -> list[Job]:
     """Lease the chosen rows under one new token. A row that cannot be read is marked dead."""
-    token = int.from_bytes(os.urandom(7), "big") + 1
     jobs, ids = [], []
     for row in rows:
         try:
@@ -87,18 +94,20 @@ def lease(db: Connection, rows: list[Row], now: int, lease_ms: int) -> list[Job]
         else:
             ids.append(row[_ID])
     if ids:
-        db.execute(_LEASE, (token, now + lease_ms, now, str(ids)))
+        db.execute(_LEASE, (token, now + lease_ms, now, max_attempts, str(ids)))
     return jobs
 
 
 class _GroupReader:
     """A group's runnable jobs, read a few at a time."""
 
-    def __init__(self, db: Connection, group_id: int, name: str, room: int) -> None:
+    def __init__(
+        self, db: Connection, group_id: int, name: str, room: int, max_attempts: int | None
+    ) -> None:
         self.id = group_id
         self.name = name
         self.room = room  # how many more jobs may be taken from it
-        self._rows = self._read(db)
+        self._rows = self._read(db, max_attempts)
         self.head: Row | None = next(self._rows, None)
 
     def take(self) -> Row:
@@ -106,10 +115,10 @@ class _GroupReader:
         self.room -= 1
         return row
 
-    def _read(self, db: Connection) -> Iterator[Row]:
+    def _read(self, db: Connection, max_attempts: int | None) -> Iterator[Row]:
         offset, size = 0, 2
         while True:
-            rows = db.execute(_RUNNABLE, (self.id, size, offset)).fetchall()
+            rows = db.execute(_RUNNABLE, (max_attempts, self.id, size, offset)).fetchall()
             yield from rows
             if len(rows) < size:
                 return
@@ -125,6 +134,7 @@ def choose(
     *,
     sequential: bool,
     one_group: bool,
+    max_attempts: int | None,
 ) -> list[Row]:
     """Up to `limit` jobs, and `room(group)` of each free group. Moves their groups to the back.
 
@@ -145,7 +155,7 @@ def choose(
         negated_priority, turn, group_id, name = heapq.heappop(heap)
         group = groups.get(name)
         if group is None:
-            group = groups[name] = _GroupReader(db, group_id, name, room(name))
+            group = groups[name] = _GroupReader(db, group_id, name, room(name), max_attempts)
             for entry in islice(line, 1):
                 heapq.heappush(heap, entry)
         if group.head is not None and -group.head[_PRIORITY] == negated_priority:

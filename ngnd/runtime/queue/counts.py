@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ngnd.runtime.queue.job import STATUSES, each_status
+from ngnd.runtime.queue.schema import ENDED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ _STATS = f"""
         FROM _ngn_jobs NOT INDEXED WHERE id > (SELECT through FROM _ngn_filed) AND queue = :queue
     )
 """
+_LATEST_DEATH = f"""
+    SELECT coalesce(max(updated_at), 0) FROM _ngn_jobs INDEXED BY _ngn_jobs_ended
+    WHERE queue = ? AND status = 'dead' AND {ENDED}
+"""
 _ADVANCE = f"UPDATE _ngn_queues SET first_fresh = {_FIRST_FRESH} WHERE name = ?"
 
 
@@ -39,6 +44,11 @@ def stats(db: Connection, queue: str, now: int) -> dict[str, Any]:
 def dead(db: Connection, queue: str) -> int:
     rows = db.execute("SELECT dead FROM _ngn_queues WHERE name = ?", (queue,)).fetchall()
     return int(rows[0][0]) if rows else 0
+
+
+def latest_death(db: Connection, queue: str) -> int:
+    """When the latest of the dead jobs died, or 0."""
+    return int(db.execute(_LATEST_DEATH, (queue,)).fetchall()[0][0])
 
 
 def advance_first_fresh(db: Connection, queue: str) -> None:

@@ -5,21 +5,38 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
+from ngnd.runtime.generic import Generic, Payload
 from ngnd.runtime.run_info import duration_ms
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any
+    from typing import Any, TypedDict
 
+    from ngnd.runtime.run_info import Duration
+
+    class NewJob(TypedDict, Generic[Payload], total=False):
+        """A job as `add` takes it."""
+
+        key: str | int | None
+        group: str | int | None
+        payload: Payload
+        priority: int | None
+        delay: Duration | None
+        max_attempts: int | None
+else:
+    NewJob = dict
+
+DEFAULT_MAX_ATTEMPTS = 3
 MAX_PAYLOAD_BYTES = 16 << 20  # as JSON
 FIELDS = ("key", "group", "payload", "priority", "delay", "max_attempts")
 STATUSES = ("ready", "leased", "done", "dead", "parked")
 
 INSERT = """
-    INSERT INTO _ngn_jobs
-    (queue, key, group_key, payload, priority, max_attempts, wake_at, created_at, updated_at)
-    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING
+    INSERT INTO _ngn_jobs (
+        queue, key, group_key, payload, priority, max_attempts, takes_default,
+        wake_at, created_at, updated_at
+    ) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING
 """
 COLUMNS = """
     priority, id, attempts, max_attempts, key, group_key, payload, last_error, created_at, status
@@ -29,7 +46,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _from_json = json.JSONDecoder().decode
 
 
-class Job(dict[str, "Any"]):
+class Job(dict[str, "Any"], Generic[Payload]):
     """A job as a dict, whose items are attributes as well."""
 
     __slots__ = ("_id", "_lease")
@@ -40,7 +57,7 @@ class Job(dict[str, "Any"]):
     id: int
     key: str | None
     group: str | None
-    payload: Any
+    payload: Payload
     priority: int
     status: str
     attempts: int  # including the current one
@@ -60,7 +77,7 @@ class Job(dict[str, "Any"]):
 def from_row(row: Sequence[Any], lease: int | None = None) -> Job:
     """The job in a row of COLUMNS; with `lease`, as it is once it has been claimed."""
     priority, job_id, attempts, max_attempts, key, group, payload, error, created_at, status = row
-    job = Job(
+    job: Job = Job(
         id=job_id,
         key=key,
         group=group or None,
@@ -76,7 +93,9 @@ def from_row(row: Sequence[Any], lease: int | None = None) -> Job:
     return job
 
 
-def to_row(job: Mapping[str, Any], queue: str, max_attempts: int, now: int) -> tuple[object, ...]:
+def to_row(
+    job: Mapping[str, Any], queue: str, max_attempts: int | None, now: int
+) -> tuple[object, ...]:
     """The arguments of INSERT."""
     if type(job) is not dict and not isinstance(job, Mapping):
         raise TypeError(f'a job is a dict such as {{"payload": ...}}, not a {type(job).__name__}')
@@ -91,15 +110,16 @@ def to_row(job: Mapping[str, Any], queue: str, max_attempts: int, now: int) -> t
     if len(payload) > MAX_PAYLOAD_BYTES:
         raise ValueError(f"a payload is over {MAX_PAYLOAD_BYTES} bytes as JSON; keep it in a table")
     delay_ms = 0 if delay is None else duration_ms(delay, "delay")
+    if own_max_attempts is not None:
+        max_attempts = checked_integer(own_max_attempts, "max_attempts", 1)
     return (
         queue,
         None if key is None else checked_name(key, "key"),
         "" if group is None else checked_name(group, "group"),
         payload,
         0 if priority is None else checked_integer(priority, "priority", -(1 << 62)),
-        max_attempts
-        if own_max_attempts is None
-        else checked_integer(own_max_attempts, "max_attempts", 1),
+        max_attempts or DEFAULT_MAX_ATTEMPTS,
+        0 if max_attempts else 1,
         now + delay_ms if delay_ms else None,
         now,
         now,

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
+from ngnd.runtime.database import transaction
 from ngnd.runtime.queue import claims, counts, schema
+from ngnd.runtime.queue.holders import LeaseHolder, holder_for
 from ngnd.runtime.run_info import MAX_BACKOFF, duration_ms, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections import Counter
     from collections.abc import Callable
     from sqlite3 import Connection
 
+    from ngnd.core.messages import Message
     from ngnd.runtime.database import Database
     from ngnd.runtime.queue.job import Job
     from ngnd.runtime.run_info import Duration, RunInfo
@@ -37,7 +40,13 @@ class Leaser:
         *,
         backoff: Duration | Mapping[str, Duration],
         lease: Duration,
+        max_attempts: int | None,
+        report: Callable[[Message], None] | None,
     ) -> None:
+        """`report` sends a message to the supervisor."""
+        self._max_attempts = max_attempts
+        self._report = report
+        self._reported: Message | None = None
         self.db = db
         self.queue_name = queue_name
         self.run = run
@@ -61,17 +70,52 @@ class Leaser:
 
         None means: commit, then call again. Jobs that are found dead are counted in `tally`.
         """
-        name = self.queue_name
-        db.execute(schema.FILE_NEW_JOBS)
-        if not claims.wake(db, name, now(), tally):
+        name, holder, max_attempts = self.queue_name, holder_for(self.db.path), self._max_attempts
+        if not self._wake(db, holder, tally):
             return None
-        chosen = claims.choose(db, name, limit, room, sequential=sequential, one_group=one_group)
+        chosen = claims.choose(
+            db,
+            name,
+            limit,
+            room,
+            sequential=sequential,
+            one_group=one_group,
+            max_attempts=max_attempts,
+        )
         if not chosen:
             return []
-        jobs = claims.lease(db, chosen, now(), self.lease_ms)
+        token = holder.new_token(db, name, self.lease_ms)
+        jobs = claims.lease(db, chosen, token, now(), self.lease_ms, max_attempts)
         counts.advance_first_fresh(db, name)
         tally["dead"] += len(chosen) - len(jobs)
         return jobs or None
+
+    def end_leases_that_are_over(self) -> None:
+        """As a claim does before it chooses."""
+        is_done = False
+        while not is_done:
+            with transaction(self.db.client) as db:
+                is_done = self._wake(db, holder_for(self.db.path), Counter())
+
+    def _wake(self, db: Connection, holder: LeaseHolder, tally: Counter[str]) -> bool:
+        db.execute(schema.FILE_NEW_JOBS)
+        holder.end_abandoned_leases(db, self.queue_name, now())
+        return claims.wake(db, self.queue_name, now(), tally)
+
+    def count_dead(self, db: Connection | None = None) -> Message:
+        db, name = db or self.db.client, self.queue_name
+        dead = counts.dead(db, name)
+        died_at = counts.latest_death(db, name) if dead else 0
+        return {"path": self.db.path, "name": name, "dead": dead, "died_at": died_at}
+
+    def report_dead(self, db: Connection | None = None) -> None:
+        """Tell the scheduler of the queue and its dead jobs, unless it has been told the same."""
+        if self._report is None:
+            return
+        counted_at, count = now(), self.count_dead(db)
+        if count != self._reported:
+            self._reported = count
+            self._report({"op": "queue", "at": counted_at, **count})
 
     def retry_at(self, job: Job, now_ms: int) -> int | None:
         """When a failed job may run again. None if that is the next tick, and none is ahead."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from sqlite3 import Connection
+    from sqlite3 import Connection, Cursor
 
     from ngnd.runtime.queue.job import Job
 
@@ -13,15 +13,23 @@ MAX_ERROR_CHARS = 4000
 
 _HELD = "status = 'leased' AND lease = :lease AND id IN (SELECT value FROM json_each(:ids))"
 _END = "UPDATE _ngn_jobs SET lease = NULL, updated_at = :now, wake_at = :wake_at"
+_PAUSED_GROUPS = """
+    SELECT name, wake_at FROM _ngn_line AS line WHERE queue = ? AND wake_at <= ? AND EXISTS (
+        SELECT 1 FROM _ngn_jobs INDEXED BY _ngn_jobs_ready
+        WHERE group_id = line.group_id AND status = 'ready' AND wake_at IS NULL
+    ) ORDER BY wake_at
+"""
 
 
 def complete(db: Connection, jobs: Sequence[Job], now: int) -> int:
     return _update(db, f"{_END}, status = 'done'", jobs, now=now, wake_at=None)
 
 
-def fail(db: Connection, job: Job, error: str, now: int, wake_at: int | None) -> str | None:
+def fail(
+    db: Connection, job: Job, error: str, now: int, wake_at: int | None, *, final: bool = False
+) -> str | None:
     """The job's new status, or None if its lease has been lost."""
-    status = "ready" if job["attempts"] < job["max_attempts"] else "dead"
+    status = "ready" if job["attempts"] < job["max_attempts"] and not final else "dead"
     wake_at = wake_at if status == "ready" else None
     change = f"{_END}, status = :status, last_error = :error"
     failed = _update(
@@ -43,9 +51,15 @@ def pause_group(db: Connection, queue: str, group: str, until: int) -> None:
     db.execute(
         "INSERT INTO _ngn_line (group_id, queue, name, priority, wake_at)"
         " SELECT id, queue, name, 0, ? FROM _ngn_groups WHERE queue = ? AND name = ?"
-        " ON CONFLICT (group_id) DO UPDATE SET wake_at = excluded.wake_at",
+        " ON CONFLICT (group_id)"
+        " DO UPDATE SET wake_at = max(coalesce(wake_at, 0), excluded.wake_at)",
         (until, queue, group),
     )
+
+
+def paused_groups(db: Connection, queue: str, until: int) -> Cursor:
+    """The name and `wake_at` of each group with a job to take by then, the soonest first."""
+    return db.execute(_PAUSED_GROUPS, (queue, until))
 
 
 def _update(db: Connection, change: str, jobs: Sequence[Job], **values: object) -> int:

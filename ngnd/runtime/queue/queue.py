@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from ngnd.runtime.database import Database, transaction
+from ngnd.runtime.generic import Generic, Payload
 from ngnd.runtime.queue import counts, leases, schema
 from ngnd.runtime.queue import job as rows
 from ngnd.runtime.queue.job import Job, checked_integer
@@ -20,15 +21,19 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from ngnd.core.messages import Message
+    from ngnd.runtime.queue.job import NewJob
+    from ngnd.runtime.queue.session import Handle
     from ngnd.runtime.queue.work import Summary, Until
     from ngnd.runtime.run_info import Duration, RunInfo
 
     Filter = Mapping[str, Any]
 
+REOPEN = "UPDATE _ngn_jobs SET status = 'ready', attempts = 0, wake_at = NULL, updated_at = :now"
 _FILTER_SQL = {"group": "{} IN", "group_not_in": "{} NOT IN", "key": "key IN"}
 
 
-class Queue:
+class Queue(Generic[Payload]):
     """A named queue of jobs in a SQLite database: see ngn-queues(7)."""
 
     def __init__(
@@ -38,19 +43,32 @@ class Queue:
         run: RunInfo,
         log: Callable[[str, str], None],
         *,
-        max_attempts: int,
+        max_attempts: int | None,
         backoff: Duration | Mapping[str, Duration],
         lease: Duration,
+        report: Callable[[Message], None] | None = None,
     ) -> None:
         if not isinstance(db, Database):
             raise TypeError('db must be a database, such as ctx.sqlite.init_db("jobs.db") gives')
         self.name = name
         self.db = db
-        self._max_attempts = checked_integer(max_attempts, "max_attempts", 1)
-        self._leaser = Leaser(db, name, run, log, backoff=backoff, lease=lease)
+        if max_attempts is not None:
+            checked_integer(max_attempts, "max_attempts", 1)
+        self._max_attempts = max_attempts
+        self._leaser = Leaser(
+            db,
+            name,
+            run,
+            log,
+            backoff=backoff,
+            lease=lease,
+            max_attempts=max_attempts,
+            report=report,
+        )
         schema.prepare(db)
+        self._leaser.report_dead()
 
-    def add(self, jobs: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> int:
+    def add(self, jobs: NewJob[Payload] | Iterable[NewJob[Payload]]) -> int:
         """Add a job or several, all or none. Returns how many had a key that was not there yet."""
         now_ms = now()
         if isinstance(jobs, (dict, Mapping)):  # the check for dict is much faster
@@ -59,11 +77,11 @@ class Queue:
         with transaction(self.db.client) as db:
             return max(db.executemany(rows.INSERT, added).rowcount, 0)
 
-    def add_statement(self, job: Mapping[str, Any]) -> dict[str, Any]:
+    def add_statement(self, job: NewJob[Payload]) -> dict[str, Any]:
         """What `add` would run, for `db.batch`."""
         return {"sql": rows.INSERT, "args": self._row(job, now())}
 
-    def claim(self, limit: int = 1) -> list[Job]:
+    def claim(self, limit: int = 1) -> list[Job[Payload]]:
         """Lease up to `limit` jobs, one at most of each group."""
         checked_integer(limit, "limit", 1)
         tally = Counter[str]()
@@ -72,6 +90,8 @@ class Queue:
             with transaction(self.db.client) as db:
                 jobs = self._leaser.claim(db, limit, lambda group: 1 if group else limit, tally)
         self._leaser.log_setbacks(tally)
+        if tally["dead"]:
+            self._leaser.report_dead()
         return jobs
 
     def complete(self, job: Job) -> bool:
@@ -83,7 +103,10 @@ class Queue:
         text = describe(error) if isinstance(error, BaseException) else str(error)
         now_ms = now()
         wake_at = self._leaser.retry_at(_checked_claimed(job), now_ms)
-        return bool(leases.fail(self.db.client, job, text, now_ms, wake_at))
+        status = leases.fail(self.db.client, job, text, now_ms, wake_at)
+        if status == "dead":
+            self._leaser.report_dead()
+        return bool(status)
 
     def release(self, job: Job, delay: Duration = 0) -> bool:
         """Put the job back, without counting the attempt."""
@@ -102,10 +125,7 @@ class Queue:
 
     def reopen(self, filter: Filter | None = None, from_: Iterable[str] = ("parked",)) -> int:
         """Make the jobs that match ready again, with all their attempts. Returns how many."""
-        change = (
-            "UPDATE _ngn_jobs SET status = 'ready', attempts = 0, wake_at = NULL, updated_at = :now"
-        )
-        return self._change_matching(change, filter, _checked_statuses(from_, "from_"))
+        return self._change_matching(REOPEN, filter, _checked_statuses(from_, "from_"))
 
     def prune(
         self,
@@ -118,7 +138,7 @@ class Queue:
         chosen = _checked_statuses(statuses, "statuses")
         return self._change_matching("DELETE FROM _ngn_jobs", filter, chosen, before=before)
 
-    def get(self, key: str | int) -> Job | None:
+    def get(self, key: str | int) -> Job[Payload] | None:
         sql = f"SELECT {rows.COLUMNS} FROM _ngn_jobs WHERE queue = ? AND key = ?"
         found = self.db.execute(sql, (self.name, rows.checked_name(key, "key"))).rows
         return rows.from_row(found[0]) if found else None
@@ -129,18 +149,30 @@ class Queue:
 
     def work(
         self,
-        handler: Callable[..., object],
+        handler: Callable[[Job[Payload]], object] | Callable[[Job[Payload], Handle], object],
         concurrency: int = 1,
         max: int | None = None,
         per_group: int | None = None,
         until: Until | None = None,
         worker: object = None,
+        group_interval: Duration = 0,
+        timeout: Duration | None = None,
     ) -> Summary:
         """Call `handler(job)` or `handler(job, handle)` on job after job. Await it in async code.
 
         A handler returns to complete its job, and raises to fail the attempt.
         """
-        return work(self._leaser, handler, concurrency, max, per_group, until, worker)
+        return work(
+            self._leaser,
+            handler,
+            concurrency,
+            max,
+            per_group,
+            until,
+            worker,
+            group_interval,
+            timeout,
+        )
 
     def _row(self, job: Mapping[str, Any], now_ms: int) -> tuple[object, ...]:
         return rows.to_row(job, self.name, self._max_attempts, now_ms)
@@ -181,7 +213,8 @@ class Queue:
             sql = f"{change} WHERE {where} AND status = "
             changed = sum(db.execute(f"{sql}'{each}'", values).rowcount for each in statuses)
             counts.advance_first_fresh(db, self.name)
-            return changed
+        self._leaser.report_dead()
+        return changed
 
 
 def _checked_claimed(job: Job) -> Job:

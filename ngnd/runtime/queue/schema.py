@@ -183,6 +183,22 @@ END;
 """,
 }
 
+# Changes that release 0.1 can ignore. They are listed in a table that it does not read, so that
+# its jobs, which outlive an upgrade, do not refuse the queue.
+_ADDITIONS = {
+    "1": """
+-- 1 if the job was added without `max_attempts`, so that the working side's applies.
+ALTER TABLE _ngn_jobs ADD COLUMN takes_default INTEGER NOT NULL DEFAULT 0;
+
+CREATE TABLE _ngn_holders (  -- see holders.py
+    queue    TEXT NOT NULL,
+    number   INTEGER NOT NULL,
+    lease_ms INTEGER NOT NULL,
+    PRIMARY KEY (queue, number, lease_ms)
+) WITHOUT ROWID;
+""",
+}
+
 
 def prepare(database: Database) -> None:
     """Create the tables, or migrate them."""
@@ -190,3 +206,4 @@ def prepare(database: Database) -> None:
         raise RuntimeError(
             f"the queues in {database.path} were laid out by a later release; upgrade ngnd"
         )
+    database._migrate(_ADDITIONS, "_ngn_queue_additions")

@@ -12,6 +12,7 @@ import threading
 import time
 from collections import Counter, deque
 
+from ngnd.core.text import printable
 from ngnd.runtime.database import transaction
 from ngnd.runtime.queue import counts, leases
 from ngnd.runtime.results import describe, trace
@@ -30,16 +31,20 @@ _MAX_BATCH_JOBS = 256
 _BATCH_TARGET_S = 0.005  # of work in one batch
 SLOW_BATCH_S = 0.05  # a batch this old has its done jobs recorded, and the rest put back
 _MAX_LOGGED_FAILURES = 20  # in one call; each is in its job's last_error
+_LONGEST_WAIT_S = 1  # of an idle worker, before it looks at the queue and the deadline again
 UNLIMITED = 1 << 62
 
 
 class _PutBack:
     """A handler's request to return its job to the queue."""
 
-    def __init__(self, delay_ms: int, *, refund: bool, stop_group: bool) -> None:
+    def __init__(
+        self, delay_ms: int, *, refund: bool, stop_group: bool, give_up: str | None = None
+    ) -> None:
         self.delay_ms = delay_ms
         self.refund = refund  # do not count the attempt
         self.stop_group = stop_group
+        self.give_up = give_up  # the reason, if the job is to be dead
 
 
 class Handle:
@@ -58,6 +63,11 @@ class Handle:
     def stop_group(self, delay: Duration = 0, refund: bool = True) -> None:
         """Like `release`, and take no more of the job's group: in this call, nor within `delay`."""
         self._put_back = _PutBack(duration_ms(delay, "delay"), refund=refund, stop_group=True)
+
+    def give_up(self, reason: object = None) -> None:
+        """When the handler ends, make its job dead, whatever attempts it has left."""
+        text = printable(str(reason or "its handler gave up"))
+        self._put_back = _PutBack(0, refund=False, stop_group=False, give_up=text)
 
 
 class WorkerBatch:
@@ -92,6 +102,7 @@ class WorkSession:
         workers: int,
         max_jobs: int,
         per_group: int,
+        group_interval_ms: int,
         should_stop: Callable[[], bool],
     ) -> None:
         self.leaser = leaser
@@ -104,6 +115,8 @@ class WorkSession:
         self._db = leaser.db._borrow()
         self._jobs_left = max_jobs
         self._per_group = per_group
+        self._group_interval_ms = group_interval_ms
+        self._reported_deaths = 0
         self._should_stop = should_stop
         self._taken_by_group: Counter[str] = Counter()
         self._stopped_groups: dict[str, None] = {}  # a set that keeps its order
@@ -122,13 +135,14 @@ class WorkSession:
     def next_from_queue(self, batch: WorkerBatch) -> Job | None:
         """Claim a new batch, waiting while another worker may free a job. None ends the worker."""
         with self._lock:
-            size = batch.next_size()
+            size = 1 if self._group_interval_ms else batch.next_size()
             while not self._refill(batch, size):
                 busy = any(other.busy for other in self.batches)
-                if self._is_stopping() or not busy:
+                pause_s = self._time_until_a_group_is_free()
+                if self._is_stopping() or not (busy or pause_s is not None):
                     self._changed.notify_all()
                     return None
-                self._changed.wait(1)
+                self._changed.wait(_LONGEST_WAIT_S if pause_s is None else pause_s)
             batch.current = batch.waiting.popleft()
             return batch.current
 
@@ -163,6 +177,9 @@ class WorkSession:
                     now_ms, held = now(), [batch.current, *batch.waiting, *batch.done]
                     leases.renew(self._db, held, now_ms + self.leaser.lease_ms)
                     batch.renewed_at = now_ms
+            if self._tally["dead"] != self._reported_deaths:  # the call may never return
+                self.leaser.report_dead(self._db)
+                self._reported_deaths = self._tally["dead"]
 
     def halt(self, error: BaseException) -> None:
         """Start no more jobs. The first such error is raised once the workers have ended."""
@@ -186,6 +203,7 @@ class WorkSession:
         finally:
             self.leaser.db._return_borrowed(self._db)
         self.leaser.log_setbacks(self._tally)
+        self.leaser.report_dead()
         del self._tally["lost"]
         stats = counts.stats(self.leaser.db.client, self.leaser.queue_name, now())
         return {
@@ -200,6 +218,25 @@ class WorkSession:
         if self.stopped_by != "deadline" and self._should_stop():
             self.stopped_by = "deadline"
         return self.stopped_by == "deadline" or self.error is not None
+
+    def _time_until_a_group_is_free(self) -> float | None:
+        """Seconds to wait for a group's `group_interval` to pass. None if no job waits for one."""
+        if not self._group_interval_ms or self._jobs_left <= 0:
+            return None
+        now_ms = now()
+        until = now_ms + self._group_interval_ms
+        paused = leases.paused_groups(self._db, self.leaser.queue_name, until)
+        with contextlib.closing(paused):
+            for group, wake_at in paused:
+                if self._room(group) > 0:
+                    return min(max(int(wake_at) - now_ms, 1) / 1000, _LONGEST_WAIT_S)
+        return None
+
+    def _begin_group_interval(self, jobs: list[Job], now_ms: int) -> None:
+        for job in jobs if self._group_interval_ms else ():
+            if job["group"]:
+                until = now_ms + self._group_interval_ms
+                leases.pause_group(self._db, self.leaser.queue_name, job["group"], until)
 
     def _refill(self, batch: WorkerBatch, size: int) -> bool:
         """Write the batch back and claim another. Returns whether there were any jobs."""
@@ -243,6 +280,7 @@ class WorkSession:
         now_ms = now()
         unstarted = list(batch.waiting)
         done = leases.complete(self._db, batch.done, now_ms)
+        self._begin_group_interval(batch.done, now_ms)
         leases.release(self._db, unstarted, now_ms)
         self._tally.update(done=done, lost=len(batch.done) - done)
         self._count_taken(unstarted, -1)
@@ -265,10 +303,12 @@ class WorkSession:
         if put_back.refund and error is None:
             outcome = "released" if leases.release(self._db, [job], now_ms, wake_at) else "lost"
         else:
-            text = describe(error) if error is not None else "its group was stopped"
-            status = leases.fail(self._db, job, text, now_ms, wake_at)
+            reason = put_back.give_up or "its group was stopped"
+            text = describe(error) if error is not None else reason
+            status = leases.fail(self._db, job, text, now_ms, wake_at, final=bool(put_back.give_up))
             outcome = {"ready": "failed", "dead": "dead", None: "lost"}[status]
         self._tally[outcome] += 1
+        self._begin_group_interval([job], now_ms)
         if put_back.stop_group and job["group"]:
             self._stopped_groups[job["group"]] = None
             self._write_back(batch)

@@ -71,6 +71,8 @@ def work(
     per_group: int | None,
     until: Until | None,
     worker: object,
+    group_interval: Duration,
+    timeout: Duration | None,
 ) -> Summary:
     if checked_integer(concurrency, "concurrency", 1) > MAX_CONCURRENCY:
         raise ValueError(f"concurrency: {concurrency} is over the limit of {MAX_CONCURRENCY}")
@@ -78,9 +80,15 @@ def work(
         raise RuntimeError("work cannot run inside a transaction; commit it first")
     max_jobs = UNLIMITED if max_jobs is None else checked_integer(max_jobs, "max", 0)
     per_group = UNLIMITED if per_group is None else checked_integer(per_group, "per_group", 1)
-    pool = WorkerPool(handler, worker)
+    interval_ms = duration_ms(group_interval, "group_interval")
+    pool = WorkerPool(handler, worker, None if timeout is None else duration_ms(timeout, "timeout"))
     session = WorkSession(
-        leaser, concurrency, max_jobs, per_group, _stop_condition(leaser.run.signal, until)
+        leaser,
+        concurrency,
+        max_jobs,
+        per_group,
+        interval_ms,
+        _stop_condition(leaser.run.signal, until),
     )
     summary = Summary()
     if running_loop():  # the caller is async, so the work starts when it awaits the summary

@@ -26,10 +26,12 @@ if TYPE_CHECKING:
 class WorkerPool:
     """Runs a handler on a session's jobs, with each worker's setup and teardown around it."""
 
-    def __init__(self, handler: Callable[..., object], worker: object) -> None:
+    def __init__(
+        self, handler: Callable[..., object], worker: object, timeout_ms: int | None
+    ) -> None:
         if not callable(handler):
             raise TypeError("work takes a function of (job) or (job, handle)")
-        self._handler = handler
+        self._handler = handler if timeout_ms is None else _with_timeout(handler, timeout_ms)
         self._setup, self._teardown = _setup_and_teardown(worker)
         self._takes_handle = len(fit_arguments(handler, (None, None), 1)) == 2
         self.is_async = any(map(is_async, (handler, self._setup, self._teardown)))
@@ -135,6 +137,29 @@ class WorkerPool:
             with _halt_on_error(session):
                 arguments = fit_arguments(self._teardown, (handle.resource,), 1)
                 await result_of(self._teardown(*arguments))
+
+
+def _with_timeout(handler: Callable[..., object], timeout_ms: int) -> AsyncFunction:
+    """A handler that cancels this one after that long, and then fails."""
+    if not is_async(handler):
+        raise TypeError("timeout: only an async handler can be stopped; a thread cannot")
+    if not timeout_ms:
+        raise ValueError('timeout: it must be longer than 0; write one like "30s", or None')
+    import asyncio
+
+    from ngnd.core.units import format_duration
+
+    async def limited(*arguments: object) -> None:
+        loop = asyncio.get_running_loop()
+        end = loop.time() + timeout_ms / 1000
+        try:
+            await asyncio.wait_for(resolve(handler(*arguments)), timeout_ms / 1000)
+        except asyncio.TimeoutError as error:  # noqa: UP041 - another class before Python 3.11
+            if loop.time() < end:  # the handler's own
+                raise
+            raise TimeoutError(f"timed out after {format_duration(timeout_ms)}") from error
+
+    return limited
 
 
 @contextlib.contextmanager
