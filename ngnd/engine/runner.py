@@ -278,7 +278,7 @@ class Runner:
     def _admit(self, attempt: Attempt) -> None:
         self._lifecycle.admit(attempt)
         if detail := attempt.unmet_detail:
-            outcome = Outcome(status="failure", reason="spawn", detail=detail)
+            outcome = Outcome(status="failure", reason="spawn", detail=detail, retry=False)
             self._lifecycle.finish(attempt, outcome)
             self._retry_or_close(attempt, outcome)
             return

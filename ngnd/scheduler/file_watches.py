@@ -74,10 +74,17 @@ class FileWatches(EventListener):
         if run.request.file is None or run.request.by_hand or run.retried:
             return
         finished = None
-        if run.status != "skipped" or run.started_at is not None:
+        if _may_have_seen_its_file(run):
             finished = FinishedFile(run.request.file, run.ended_at or 0)
             if finished not in task_state.finished_files:
                 task_state.finished_files += (finished,)
                 self._engine.context.save_task_state(self._engine.tasks[run.task])
         if watch := self._watches.get(run.task):
             watch.fire_ended(run, finished)
+
+
+def _may_have_seen_its_file(run: Run) -> bool:
+    """False if its fire was skipped, or failed with no start, as for lack of what it requires."""
+    if run.started_at is not None or run.attempt > 1:
+        return True
+    return run.status != "skipped" and run.reason != "spawn"

@@ -75,7 +75,7 @@ class TaskWatch:
             self._watcher.stop()
 
     def fire_ended(self, run: Run, finished: FinishedFile | None) -> None:
-        """`finished` is None if the fire was skipped before its job could start."""
+        """`finished` is None if the fire ended before its job could start."""
         if self._watcher is None or run.request.file is None:
             return
         if finished:

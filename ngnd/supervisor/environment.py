@@ -11,7 +11,7 @@ from ngnd.core.env_file import MAX_ENV_FILE_BYTES, EnvFileError, is_dotenv, pars
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor import secret_files
 from ngnd.system.credentials import Credentials, find_credentials
-from ngnd.system.private_accounts import make_if_private
+from ngnd.system.private_accounts import is_private_account, make_if_private
 from ngnd.system.trust import only_root_can_change
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -62,6 +62,8 @@ class JobEnvironment:
         needed = spec["brief"] is not None or self._strict_sandbox
         if spec["data_root"]:
             user_folder = os.path.join(spec["data_root"], user.name)
+            if is_private_account(user.name):  # its one task keeps its data if its file moves
+                folder = "."
             folder = os.path.normpath(os.path.join(user_folder, folder))
             if (needed or user_folder == user.home) and not os.path.exists(user_folder):
                 self._make_user_folder(spec["data_root"], user_folder)

@@ -32,9 +32,13 @@ def future_account(name: str) -> User:
     return User(name, _UNUSED_ID, _UNUSED_ID, (_UNUSED_ID,), _home(name))
 
 
+def is_private_account(name: str) -> bool:
+    return name.startswith(_PREFIX) and re.fullmatch(_NAME, name) is not None
+
+
 def make_if_private(name: str | None) -> None:
     """If this is a private account that does not exist yet, make it. Raises OSError."""
-    if name is None or not name.startswith(_PREFIX) or not re.fullmatch(_NAME, name):
+    if name is None or not is_private_account(name):
         return
     try:
         pwd.getpwnam(name)

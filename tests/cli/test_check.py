@@ -203,6 +203,13 @@ def test_a_task_file_that_parses_but_does_not_compile_is_an_error(project, in_pr
     assert error.startswith("job.py:3: None: not valid Python: 'await' outside async")
 
 
+def test_a_required_mount_behind_a_link_is_an_error(project, in_project):
+    (project.root / "link").symlink_to("/proc")
+    project.write("tasks/job.yaml", f"{JOB}requires: {project.root}/link")
+    [error], _ = in_project()
+    assert error.startswith("job.yaml:3: requires:") and error.endswith("write /proc")
+
+
 FOR_ANOTHER_HOST = """\
 schedule: "@daily"
 command: [/opt/shop/bin/backup]

@@ -63,14 +63,20 @@ def test_it_fails_after_its_wait_and_names_what_it_lacks(wait, detail):
     assert (sim.starts, sim.engine.tasks["job"].task_state.failures) == ([], 1)
 
 
-def test_a_retry_waits_again():
-    sim = started(task(requires=(DB,), wait=MINUTE, retry=Retry(2), exclusive=("lock",)))
+@pytest.mark.parametrize(
+    ("comes_back", "reasons"), [(True, ["exit"] * 3), (False, ["exit", "spawn"])]
+)
+def test_a_retry_waits_too_and_a_wait_that_runs_out_is_not_retried(comes_back, reasons):
+    sim = started(task(requires=(DB,), retry=Retry(3), exclusive=("lock",)), unmet={})
+    sim.behave = lambda start: (100, False)
     sim.engine.trigger("job")
-    sim.advance(90 * SECOND)
-    assert [row.status for row in sim.rows()] == ["failure", "pending"]
-    sim.unmet.clear()
-    sim.advance(2 * SECOND)
-    assert [row.status for row in sim.rows()] == ["failure", "success"]
+    sim.advance(50)
+    sim.unmet = DOWN
+    sim.advance(MINUTE)
+    assert states(sim)[1:] == [("pending", "waiting: db is down")]
+    sim.unmet = {} if comes_back else DOWN
+    sim.advance(HOUR)
+    assert [row.reason for row in sim.rows()] == reasons
 
 
 def test_a_waiting_fire_holds_no_lock_or_slot_and_looks_again_once_it_gets_them():

@@ -72,6 +72,15 @@ def test_each_file_of_a_flood_gets_one_run_and_none_is_read_half_written(project
     assert Counter(seen(project)) == Counter([*((name, "whole") for name in names), ("last", "x")])
 
 
+def test_a_file_outlasts_a_fire_that_lacks_what_it_requires(project):
+    folder = watching(project, requires="/no/such/mount", wait="0s", retry=1)
+    project.start()
+    (folder / "early").write_text("x")
+    wait_for(lambda: project.runs("job", "failure"))
+    watching(project, requires="/proc")
+    wait_for(lambda: seen(project) == [("early", "x")])
+
+
 def test_names_stay_text_and_only_ordinary_matching_files_fire(project):
     folder = watching(project, watch="in/**/*.{csv,txt}")
     project.start()
