@@ -29,6 +29,14 @@ def find_user(name: str) -> User:
     return User(user.pw_name, user.pw_uid, user.pw_gid, groups, user.pw_dir)
 
 
+def is_user(name: str) -> bool:
+    """Whether an account has this name. A number is not a name."""
+    try:
+        return find_user(name).name == name
+    except InvalidError:
+        return False
+
+
 def own_user() -> User:
     """The user that this process runs as. A container's user may have no account."""
     uid, gid = os.getuid(), os.getgid()

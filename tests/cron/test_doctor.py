@@ -11,6 +11,8 @@ def doctor(project, tmp_path, monkeypatch, capsys):
     for name in ("SYSTEM", "DROP_INS", "SPOOL"):
         monkeypatch.setattr(crontabs, name, str(project.root / name.lower()))
     monkeypatch.setattr(crontabs, "DAEMONS", [tmp_path])
+    monkeypatch.setattr(crontabs, "is_user", lambda name: name in ("root", "app"))
+    monkeypatch.setattr(crontabs, "_why_untrusted", lambda path, user: None)  # see tests/e2e
     project.write("spool/app", "")
 
     def run(*flags):
@@ -60,6 +62,17 @@ def test_commands_that_cron_also_runs(doctor, project):
         {"key": "date", "file": "crontab of app", "line": 2},
     ]
     assert "line 2 in crontab -e -u app" in doctor()[1]
+
+
+def test_a_script_that_run_parts_also_runs_but_not_a_file_that_cron_ignores(doctor, project):
+    project.write("daily/tidy", "")
+    script = project.root / "daily/tidy"
+    script.chmod(0o755)
+    project.write("system", f"@daily root cd / && run-parts --report {script.parent}\n")
+    project.write("drop_ins/broken", "@daily root report\n61 * * * * root x\n")
+    project.write("tasks/tidy.yaml", f"{{every: 1d, command: {script}}}")
+    project.write("tasks/report.yaml", "{every: 1d, command: report}")
+    assert [found["key"] for found in doctor("--json")[1]["also_in_cron"]] == ["tidy"]
 
 
 @pytest.mark.parametrize(

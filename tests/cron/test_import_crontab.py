@@ -16,6 +16,7 @@ from tests.support.project import BIN
 @pytest.fixture
 def convert(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(crontabs, "PAM_FILES", [tmp_path / "locale"])
+    monkeypatch.setattr(crontabs, "PAM_CONF", tmp_path / "pam_env.conf")
     monkeypatch.setattr(crontabs, "PAM_SESSION", tmp_path / "session")
     monkeypatch.setattr(crontabs, "LOGIN_DEFS", tmp_path / "login.defs")
 
@@ -28,6 +29,8 @@ def convert(tmp_path, capsys, monkeypatch):
         tasks = yaml.safe_load(out)
         ours = yaml_definitions(out.encode(), "out", "out")
         assert [one.fields["command"] for one in ours] == [task["command"] for task in tasks]
+        assert [one.fields["env"] for one in ours] == [task["env"] for task in tasks]
+        run.text = out
         return tasks
 
     return run
@@ -100,6 +103,65 @@ def test_mailto(convert):
     assert two["notify"] == "none"
 
 
+@pytest.mark.parametrize("command", ["job | grep x || true", "grep x log | mail ops", "sync now"])
+def test_no_remark_on_a_line_that_is_fine(convert, command):
+    convert(f"@daily {command}")
+    assert "tab:1" not in convert.remarks
+
+
+def test_a_mailto_that_is_no_address_loses_no_job(convert):
+    one, two = convert("MAILTO=/dev/null\n@daily one\nMAILTO=a,<b>\n@daily two")
+    assert (one["notify"], two["notify"]["to"]) == ("none", ["mailto:a"])
+    assert "tab:2" not in convert.remarks
+    assert "tab:4: <b> in MAILTO is not a mail address" in convert.remarks
+
+
+def test_jobs_beside_a_line_that_cron_rejects_are_disabled(convert):
+    (task,) = convert("@daily good\n61 * * * * bad", status=1)
+    assert task["enabled"] is False
+    assert (
+        "# Disabled, because cron ignored its whole file: line 2 has a bad minute" in convert.text
+    )
+    assert "enabled" not in convert("@daily good\n0 0 30 2 * never", status=1)[0]
+
+
+def test_shared_values_stand_once(convert):
+    lines = [f"{minute} 1 * * * job{minute}" for minute in range(30)]
+    tasks = convert("\n".join(["A=1", *lines[:20], "B=2", *lines[20:]]))
+    assert [task["env"].get("B") for task in tasks] == [None] * 20 + ["2"] * 10
+    assert convert.text.count("PATH") == convert.text.count("timeout") == 1
+    assert len(convert.text.splitlines()) < 180
+
+
+def test_sharing_changes_no_value(convert):
+    rng = random.Random(0)
+    for _ in range(20):
+        settings = rng.choices(["A=1", "A=2", "B=1", "MAILTO=a", "HOME=/srv", "#"], k=6)
+        jobs = [
+            f"{rng.choice(['@daily', '@reboot'])} {rng.choice(['root', 'nobody'])} job{number}"
+            for number in range(6)
+        ]
+        lines = [line for pair in zip(settings, jobs, strict=True) for line in pair]
+        together = convert("\n".join(lines), "--system")
+        index = rng.randrange(6)
+        assert convert("\n".join([*settings[: index + 1], jobs[index]]), "--system") == [
+            together[index]
+        ]
+
+
+def test_a_task_for_each_script_of_a_folder(convert, tmp_path):
+    folder = tmp_path / "cron.daily"
+    folder.mkdir()
+    for name, mode in {"b": 0o755, "a": 0o755, "a.dpkg-old": 0o755, "off": 0o644}.items():
+        (folder / name).touch(mode)
+    line = f"25 6 * * * root test -x /no || {{ cd / && run-parts --report {folder}; }}"
+    tasks = convert(line, "--system", "--split")
+    assert {task["key"]: task["command"] for task in tasks} == {
+        f"cron.daily/{name}": f"test -x /no || {{ cd / && {folder}/{name}; }}" for name in "ab"
+    }
+    assert {task["exclusive"] for task in tasks} == {str(folder)}
+
+
 def test_keys_do_not_depend_on_order(convert):
     blocks = ["A=1\n@daily a", "A=2\n@daily a", "A=1\n@hourly a", "A=1\n@daily cd /x && nice b.sh"]
 
@@ -121,6 +183,13 @@ def test_keys_do_not_depend_on_order(convert):
         ("@daily test -e /run/systemd/system || scrub", "@daily", "looks for systemd"),
         ("0 0 * jul * [ -x /j ] && /j", "0 0 * jul *", "counts as failed"),
         ("@daily root backup", "@daily", "give --system"),
+        ("@daily www-data php cron.php", "@daily", "give --system"),
+        ("@daily nobody php cron.php", "@daily", "give --system"),
+        ("@daily ! test -e flag && run", "@daily", "move the test to `condition`"),
+        ("@daily pgrep app && reload", "@daily", "move the test to `condition`"),
+        ("@daily job 2>&1 | grep -v 'a|b' >> log 2>&1", "@daily", "`success_codes: [0, 1]`"),
+        ("@daily /usr/bin/flock -n /run/x.lock job", "@daily", "`success_codes: [0, 1]`"),
+        ("@daily run-parts /etc/cron.daily", "@daily", "--split"),
     ],
 )
 def test_remarks(convert, text, schedule, remark):

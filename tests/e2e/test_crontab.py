@@ -1,8 +1,10 @@
 """The same lines under Debian's cron and as imported tasks, on one tick."""
 
 import json
+import shlex
 
 import pytest
+import yaml
 
 PROBE = """\
 #!/usr/bin/python3 -I
@@ -28,9 +30,12 @@ SENDMAIL = """\
 { echo "$@"; cat; } > /srv/test/.message$$ && mv /srv/test/.message$$ /srv/test/message$$
 """
 SYSTEM = """\
+MAILTO=/dev/null
+* * * * * app /srv/test/probe discarded; echo "word from discarded"
 MAILTO=""
 *\t*  * *\t0-7\tapp\t/srv/test/probe tabs
 * * * * * root /srv/test/probe root
+* * * * * app cd / && run-parts --report /srv/test/parts
 SHELL=/bin/bash
 HOME=/srv/test
 PATH=/srv/test:/bin
@@ -57,18 +62,73 @@ CRON_TZ=Asia/Tokyo
 TZ=Asia/Tokyo
 * * * * * /srv/test/probe unexpanded "$A"
 """
-CASES = "tabs root bash plain mailed silent input escapes cut comment background quoted unexpanded"
+CASES = """tabs root bash plain mailed discarded silent input escapes cut comment background quoted
+    unexpanded script"""
+ENVIRONMENT = """\
+FROM_PAM="a b"
+PW=abc#def
+QUOTED_HASH="a#b"
+export EXPORTED='a b'
+  INDENTED=a"b"c
+JOINED=a\\
+b
+LITERAL=a\\nb$HOME
+BAD NAME=1
+IN_BOTH=environment
+"""
+PAM_CONF = r"""
+PLAIN DEFAULT=one
+FALLBACK DEFAULT="a b" OVERRIDE=${UNSET}
+EXPANDED DEFAULT=x OVERRIDE=${PLAIN}:${PW}:@{HOME}:@{PAM_USER}:@{SHELL}
+EMPTY DEFAULT=""
+ESCAPED DEFAULT=\$a\@b
+IN_BOTH DEFAULT=conf
+"""
+# Each of these shares a file with a good line. Cron says whether that line then runs.
+NEIGHBOURS = [
+    "61 * * * * root x",
+    "* * * * x",
+    "* * * * * * root x",
+    "5/20 * * * * root x",
+    "*/0 * * * * root x",
+    "*/90 0 1 1 * root x",
+    "0 0 L * * root x",
+    "0 0 ? * * root x",
+    "0 0 1 1 5#2 root x",
+    "0 0 * * 1, root x",
+    "0 0 * * monday root x",
+    "0 0 * * sat-sun root x",
+    "0 0 30 2 * root x",
+    "@YEARLY root x",
+    "@yearly ghost x",
+    "@yearly root " + "x" * 998,
+    "@yearly root " + "x" * 999,
+    'A="x" y',
+    "A=",
+    "A B=1",
+    "\r",
+]
+# And each of these is done to a file that has only a good line.
+CHANGES = [
+    "chmod 664 $f",
+    "chmod 600 $f",
+    "chown app $f",
+    "ln $f /srv/test/link-$f",
+    "mv $f /srv/test/target-$f && ln -s /srv/test/target-$f $f",
+    "mv $f /srv/test/target-$f && ln -s /srv/test/target-$f $f && chown -h app $f",
+    "truncate -s -1 $f",
+    r"sed -i '1i \\xef\xbb\xbf# note' $f",
+]
 
 SET_UP = """
 useradd -m -G users app
-cp -a /etc/environment /srv/test/environment
-echo 'FROM_PAM="a b"' >> /etc/environment
+cp -a /etc/environment /etc/security/pam_env.conf /srv/test
 test ! -e /usr/sbin/sendmail && ln -s /srv/test/sendmail /usr/sbin/sendmail
 """
 TEAR_DOWN = """
 systemctl stop cron; rm -f /etc/ngn.d/*; systemctl stop ngn.slice
-crontab -r -u app; rm -f /etc/cron.d/cases; userdel -rf app
-cp -a /srv/test/environment /etc/environment
+crontab -r -u app; crontab -r -u daemon; rm -f /etc/cron.d/case*; userdel -rf app
+cp -a /srv/test/environment /etc; cp -a /srv/test/pam_env.conf /etc/security
 [ "$(readlink /usr/sbin/sendmail)" != /srv/test/sendmail ] || rm /usr/sbin/sendmail
 """
 
@@ -78,16 +138,44 @@ def host(box):
     box.write("/srv/test/probe", PROBE, 0o755)
     box.write("/srv/test/sendmail", SENDMAIL, 0o755)
     box.sh(SET_UP)
+    box.sh("cat >> /etc/environment", stdin=ENVIRONMENT)
+    box.sh("cat >> /etc/security/pam_env.conf", stdin=PAM_CONF)
     box.timeout_s = 180
     yield box
     box.run(TEAR_DOWN)
 
 
+def add_doubtful_files(host):
+    """Returns what is special about each, by the name of the file that its good line makes."""
+    cases = {f"case{number}": case for number, case in enumerate([*NEIGHBOURS, *CHANGES])}
+    script = "cd /etc/cron.d; mkdir -m 777 /srv/test/ran\n"
+    for name, case in cases.items():
+        script += f"f={name}; echo '* * * * * root touch /srv/test/ran/{name}' > $f\n"
+        script += f"{case}\n" if case in CHANGES else f"echo {shlex.quote(case)} >> $f\n"
+    script += """echo '* * * * * touch /srv/test/ran/spool' | crontab -u daemon -
+        chmod 644 /var/spool/cron/crontabs/daemon"""
+    host.sh("sh -e", stdin=script)
+    return cases | {"spool": "a user's crontab of mode 644"}
+
+
+def assert_enabled_only_if_cron_ran_it(host, cases):
+    imports = "ngn import-crontab --system; ngn import-crontab --user daemon"
+    enabled = {}
+    for command in imports.split("; "):
+        for task in yaml.safe_load(host.run(command).stdout):
+            enabled[task["command"].removeprefix("touch /srv/test/ran/")] = "enabled" not in task
+    ran = host.sh("ls /srv/test/ran").split()
+    assert 0 < len(ran) < len(cases)
+    assert {name: case for name, case in cases.items() if enabled[name] != (name in ran)} == {}
+
+
 def test_a_job_cannot_tell_the_difference(host):
     host.write("/etc/cron.d/cases", SYSTEM)
     host.sh("crontab -u app -", stdin=USERS)
+    host.write("/srv/test/parts/one", "#!/bin/sh\nexec /srv/test/probe script\n", 0o755)
+    doubtful = add_doubtful_files(host)
     host.sh("""set -e; systemctl unmask -q cron; systemctl restart cron
-        ngn import-crontab /etc/cron.d/cases > /etc/ngn.d/system.yaml
+        ngn import-crontab --split /etc/cron.d/cases > /etc/ngn.d/system.yaml
         ngn import-crontab --user app > /etc/ngn.d/app.yaml
         echo '@reboot /srv/test/probe boot &' | ngn import-crontab > /etc/ngn.d/boot.yaml
         ngn reload""")
@@ -101,6 +189,7 @@ def test_a_job_cannot_tell_the_difference(host):
         cron["env"] = {"USER": cron["env"]["LOGNAME"], "LANG": "C"} | cron["env"]
         assert ngn == cron, case
     assert not host.sh("ls /srv/test | grep -E 'retired|boot' || true")
+    assert_enabled_only_if_cron_ran_it(host, doubtful)
 
     mails = {"cron": set(), "ngn": set()}
     host.wait_until("[ $(ls /srv/test/message* | wc -l) -ge 5 ]")

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from ngnd.cli import crontabs, preflight
+from ngnd.cli import crontabs, preflight, systemd_units
 from ngnd.cli.preflight import run_briefly
 from ngnd.cli.table import wrap
 from ngnd.cli.terminal import add_json_flag, print_json, styled_for_stdout
@@ -16,9 +16,11 @@ from ngnd.core.channels import MAILTO
 from ngnd.core.definitions.redaction import without_passwords
 from ngnd.core.env_file import is_dotenv, names_that_dotenv_reads_differently
 from ngnd.core.importers.crontab import CrontabJob
-from ngnd.core.importers.crontab_tasks import also_run_by_cron
+from ngnd.core.importers.crontab_tasks import job_per_script
+from ngnd.core.importers.duplicates import also_run_elsewhere
+from ngnd.core.importers.timer_commands import exec_lines, to_command
 from ngnd.core.locations import SERVICE_USER
-from ngnd.core.problem import InvalidError
+from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.executor.host import HostCapabilities, probe_host
@@ -48,7 +50,7 @@ class Finding(NamedTuple):
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Changes nothing. Exits 1 if the settings or a task need what this host lacks,\n"
-        "or if cron runs a task's command too."
+        "or if cron or a timer runs a task's command too."
     )
     add_json_flag(parser)
 
@@ -58,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
     host = probe_host("process" if settings.executor == "process" else "auto")
     tasks, _ = check(settings)
     duplicates = _also_in_cron(tasks)
+    timer_duplicates = _also_in_timers(tasks)
     findings = [
         *_check_enforcement(settings, host, tasks),
         _check_sandbox(host, needed=any(task.sandbox for task in tasks)),
@@ -68,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
         *_check_default_alerts(settings, tasks),
         *_check_clock(),
         *_check_cron(duplicates),
+        *_check_timers(timer_duplicates),
     ]
     ok = all(finding.state != "fault" for finding in findings)
     if args.json:
@@ -79,6 +83,9 @@ def run(args: argparse.Namespace) -> int:
                 "also_in_cron": [
                     {"key": task.key, "file": job.file, "line": job.line}
                     for task, job in duplicates
+                ],
+                "also_in_timers": [
+                    {"key": task.key, "timer": timer} for task, timer in timer_duplicates or ()
                 ],
             }
         )
@@ -232,7 +239,42 @@ def _also_in_cron(tasks: Sequence[Task]) -> list[tuple[Task, CrontabJob]]:
     if not any(map(os.path.exists, crontabs.DAEMONS)):
         return []
     items = (item for crontab in crontabs.installed() for item in crontab.read())
-    return list(also_run_by_cron(tasks, [item for item in items if isinstance(item, CrontabJob)]))
+    commands = []
+    for job in items:
+        if isinstance(job, CrontabJob) and not job.ignored_because:
+            parts = []
+            with contextlib.suppress(OSError):
+                parts = job_per_script(job, crontabs.scripts_in)
+            texts = {job.command, *(part.command for part in parts)}
+            texts |= {part.script for part in parts if part.script}
+            commands += [(text, job.user, job) for text in texts]
+    return list(also_run_elsewhere(tasks, commands))
+
+
+def _also_in_timers(tasks: Sequence[Task]) -> list[tuple[Task, str]] | None:
+    """None if there is no systemd to ask."""
+    commands = []
+    try:
+        for timer in systemd_units.timers_in_use():
+            service = systemd_units.properties_of(systemd_units.properties_of(timer)["Unit"])
+            variables = dict(pair.split("=", 1) for pair in service.get("Environment", ()))
+            user = None if service.get("DynamicUser") else service.get("User") or "root"
+            for line in exec_lines(service, "ExecStart"):
+                with contextlib.suppress(InvalidError):
+                    commands.append((to_command(line, variables), user, timer))
+    except RefusedError:
+        return None
+    return list(also_run_elsewhere(tasks, commands))
+
+
+def _check_timers(duplicates: Sequence[tuple[Task, str]] | None) -> Iterator[Finding]:
+    for task, timer in duplicates or ():
+        fix = f"systemctl disable --now {timer}"
+        if systemd_units.properties_of(timer)["UnitFileState"] == "static":
+            fix = f"systemctl mask --now {timer}"  # a package starts it, so it cannot be disabled
+        yield Finding("timers", "fault", f"{timer} also runs the command of {task.key}", fix)
+    if duplicates == []:
+        yield Finding("timers", "ok", "no task's command is also run by a timer of the system")
 
 
 def _check_cron(duplicates: Sequence[tuple[Task, CrontabJob]]) -> Iterator[Finding]:

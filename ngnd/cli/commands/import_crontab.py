@@ -9,17 +9,18 @@ import stat
 import sys
 from collections.abc import Iterator
 
-import yaml
-
 from ngnd.cli import crontabs
 from ngnd.cli.crontabs import Crontab
-from ngnd.cli.terminal import one_line, print_stderr
+from ngnd.cli.imported import ImportedTask, make_output_private, print_tasks, with_shared_values
+from ngnd.cli.terminal import print_stderr
 from ngnd.core import words
 from ngnd.core.cron.expression import check_zone
 from ngnd.core.importers import crontab_tasks
-from ngnd.core.importers.crontab import CrontabJob, ImportRemark
+from ngnd.core.importers.crontab import CrontabJob
+from ngnd.core.importers.remarks import ImportRemark
 from ngnd.core.problem import InvalidError
 
+_OWN_FIELDS = ("key", "enabled", "schedule", "command", "stdin")  # the others may be shared
 _MAX_COMMENT_LINES = 5  # a longer block is about the file, not the job
 _COMMENTED_OUT_JOB = re.compile(r"#+\s*(@[a-z]+\s|[0-9*]\S*\s+[0-9*]|m\s+h\s)")
 
@@ -30,6 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     whose.add_argument("--system", action="store_true", help="each line names its user")
     whose.add_argument("--user", metavar="NAME", help="whose crontab it is (default: yours)")
     parser.add_argument("--timezone", metavar="ZONE", help="cron's zone (default: this host's)")
+    parser.add_argument(
+        "--split",
+        action="store_true",
+        help="a task for each script of /etc/cron.daily and the like",
+    )
     parser.epilog = (
         "With no FILE, reads what is piped in, or else what is installed: the user's\n"
         "crontab, or with --system /etc/crontab and /etc/cron.d. Prints YAML, and\n"
@@ -41,18 +47,23 @@ def run(args: argparse.Namespace) -> int:
     tabs = list(_chosen_crontabs(args))
     found = [item for tab in tabs for item in tab.read()]
     jobs = [item for item in found if isinstance(item, CrontabJob)]
+    if args.split:
+        jobs = [
+            part for job in jobs for part in crontab_tasks.job_per_script(job, crontabs.scripts_in)
+        ]
     remarks = [item for item in found if isinstance(item, ImportRemark)]
     host = crontab_tasks.CronHost(
         timezone=check_zone(args.timezone) if args.timezone else crontabs.timezone(),
-        variables=crontabs.pam_variables(),
+        pam_files=crontabs.pam_files(),
         accounts=crontabs.accounts(job.user for job in jobs),
+        mistaken_users=crontabs.mistaken_users(jobs),
         mailer=os.path.exists("/usr/sbin/sendmail"),
         anacron=os.path.exists("/usr/sbin/anacron"),
     )
-    texts = []
+    tasks = []
     for job, key in zip(jobs, crontab_tasks.task_keys(jobs), strict=True):
         try:
-            texts.append(_job_as_yaml(job, crontab_tasks.task_fields(job, key, host)))
+            tasks.append(ImportedTask(crontab_tasks.task_fields(job, key, host), _comments(job)))
         except InvalidError as error:
             remarks.append(ImportRemark(job.file, job.line, str(error), fatal=True))
         else:
@@ -61,14 +72,14 @@ def run(args: argparse.Namespace) -> int:
                 for text in crontab_tasks.remarks_on(job, host)
             )
     if not all(tab.public for tab in tabs):
-        _make_output_private()
-    sys.stdout.buffer.write(("\n".join(texts) or "[]\n").encode())
-    for item in sorted(remarks):
+        make_output_private()
+    print_tasks(with_shared_values(tasks, _OWN_FIELDS))
+    for item in sorted(set(remarks)):
         print_stderr(str(item))
-    if not host.mailer and any(job.variables.get("MAILTO") for job in jobs):
+    if not host.mailer and any(isinstance(task.fields.get("notify"), dict) for task in tasks):
         print_stderr("There is no /usr/sbin/sendmail for MAILTO; install one, or use a channel.")
     failed = sum(item.fatal for item in remarks)
-    print_stderr(_summary(jobs, len(texts), failed, host.timezone))
+    print_stderr(_summary(jobs, len(tasks), failed, host.timezone))
     return 1 if failed else 0
 
 
@@ -97,34 +108,18 @@ def _chosen_crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
             yield crontabs.from_file(path, user(path))
 
 
-class _Dumper(yaml.SafeDumper):
-    """Writes YAML, and escapes any string that has a line break or an unprintable character."""
-
-    def represent_text(self, text: str) -> yaml.Node:
-        style = None if text.isprintable() else '"'  # on one line, and with nothing hidden
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def _job_as_yaml(job: CrontabJob, fields: dict[str, object]) -> str:
+def _comments(job: CrontabJob) -> list[str]:
     comments = job.comments if len(job.comments) <= _MAX_COMMENT_LINES else ()
-    kept = [line for line in comments if line.strip("# \t") and not _COMMENTED_OUT_JOB.match(line)]
-    head = "".join(f"{one_line(line)}\n" for line in kept if line.replace("\t", "").isprintable())
-    return head + yaml.dump(
-        [fields], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30
-    )
-
-
-def _make_output_private() -> None:
-    """Crontabs hold passwords, and a shell's `>` makes a file that anyone can read."""
-    status = os.fstat(sys.stdout.fileno())
-    if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077 and status.st_uid == os.geteuid():
-        os.fchmod(sys.stdout.fileno(), status.st_mode & 0o700)
-        print_stderr(
-            "The output file is now readable by you alone, since a crontab may hold secrets."
-        )
+    kept = [
+        line
+        for line in comments
+        if line.strip("# \t")
+        and not _COMMENTED_OUT_JOB.match(line)
+        and line.replace("\t", "").isprintable()
+    ]
+    if job.ignored_because:
+        kept.append(f"# Disabled, because cron ignored its whole file: {job.ignored_because}.")
+    return kept
 
 
 def _summary(jobs: list[CrontabJob], imported: int, failed: int, timezone: str) -> str:

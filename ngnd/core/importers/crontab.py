@@ -8,19 +8,20 @@ from typing import NamedTuple
 
 from ngnd.core.cron import fields
 from ngnd.core.cron.expression import parse_cron
+from ngnd.core.importers.remarks import ImportRemark
 from ngnd.core.problem import InvalidError
 
 MAX_LINES = 10_000  # cron's own limit
 MAX_LINE_CHARS = 10_000
 MAX_VARIABLES = 200
-_FIELDS = (
+TIME_FIELDS = (
     fields.MINUTE,
     fields.HOUR,
     fields.DATE,
     fields.MONTH,
     fields.WEEKDAY,
 )
-_ASSIGNMENT = re.compile(r"""("[^"=]*"|'[^'=]*'|[^\s="']+)\s*=\s*(.*)""", re.ASCII)
+ASSIGNMENT = re.compile(r"""("[^"=]*"|'[^'=]*'|[^\s="']+)\s*=\s*(.*)""", re.ASCII)
 _CRON_IGNORES_FILE = "Debian's cron ignores a whole file for this"
 _VARIABLE_NOTES = {
     "CRON_TZ": "Debian's cron ignores CRON_TZ and cronie obeys it; Debian's was assumed."
@@ -45,19 +46,8 @@ class CrontabJob(NamedTuple):
     cut: bool  # a % ended the command
     variables: Mapping[str, str]
     comments: tuple[str, ...]  # the lines right above it
-
-
-class ImportRemark(NamedTuple):
-    """A warning about a line of a crontab, for the person who imports it."""
-
-    file: str
-    line: int
-    text: str
-    fatal: bool = False  # the line is not carried over
-
-    def __str__(self) -> str:
-        prefix = "not imported: " if self.fatal else ""
-        return f"{self.file}:{self.line}: {prefix}{self.text}"
+    ignored_because: str | None = None  # why cron ignores its whole file
+    script: str | None = None  # the one script of a run-parts folder that it stands for
 
 
 def read_crontab(text: str, file: str, user: str | None) -> Iterator[CrontabJob | ImportRemark]:
@@ -65,7 +55,7 @@ def read_crontab(text: str, file: str, user: str | None) -> Iterator[CrontabJob 
 
     With no `user`, it is a system crontab: each line names its own.
     """
-    lines = text.replace("\r\n", "\n").split("\n")
+    lines = with_plain_line_ends(text).split("\n")
     if fault := _why_unreadable(text, lines):
         yield ImportRemark(file, 1, fault, fatal=True)
         return
@@ -88,7 +78,7 @@ def read_crontab(text: str, file: str, user: str | None) -> Iterator[CrontabJob 
             notes.append(f"the last line has no line end; {_CRON_IGNORES_FILE}")
         try:
             _check_text(line)
-            if assignment := _ASSIGNMENT.fullmatch(line):
+            if assignment := ASSIGNMENT.fullmatch(line):
                 variables = _with_variable(
                     variables, assignment[1].strip("'\""), assignment[2], notes
                 )
@@ -98,6 +88,11 @@ def read_crontab(text: str, file: str, user: str | None) -> Iterator[CrontabJob 
             yield ImportRemark(file, number, str(error), fatal=True)
         else:
             yield from (ImportRemark(file, number, note) for note in notes)
+
+
+def with_plain_line_ends(text: str) -> str:
+    """Without what an editor on Windows adds."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
 def _why_unreadable(text: str, lines: list[str]) -> str | None:
@@ -123,7 +118,7 @@ def _with_variable(
     """The variables after an assignment. Adds to `notes` whatever may surprise its author."""
     value = text.rstrip(" \t")
     if not value:
-        notes.append(f'{name}= is read as empty; {_CRON_IGNORES_FILE}, and wants {name}=""')
+        notes.append(f'{name}= is read as empty; the cron of Debian 12 wants {name}=""')
     elif value[0] in "'\"":
         if value.find(value[0], 1) != len(value) - 1:
             raise InvalidError(
@@ -157,8 +152,6 @@ def _parse_job(line: str, user: str | None, notes: list[str]) -> tuple[str, str,
     command, stdin, cut = split_input(rest)
     if not command.strip():
         raise InvalidError("there is no command before the %")
-    if user and command.split()[0] == "root":
-        notes.append("the command starts with `root`; if that is its user, give --system")
     return schedule, user or head[-1], command, stdin, cut
 
 
@@ -186,7 +179,8 @@ def _convert_schedule(texts: list[str], notes: list[str]) -> str:
         return "@reboot"
     if len(texts) > 1:
         texts = [
-            _convert_field(field, text, notes) for field, text in zip(_FIELDS, texts, strict=True)
+            _convert_field(field, text, notes)
+            for field, text in zip(TIME_FIELDS, texts, strict=True)
         ]
     return parse_cron(" ".join(texts)).expression
 
