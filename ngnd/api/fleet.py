@@ -31,10 +31,16 @@ def _connect(settings: Settings) -> contextlib.closing[FleetClient]:
 
 
 def runs(
-    settings: Settings, *, task: str | None, status: str | None, since: int | None, limit: int
+    settings: Settings,
+    *,
+    task: str | None,
+    status: str | None,
+    since: int | None,
+    until: int | None,
+    limit: int,
 ) -> list[Row]:
     with _connect(settings) as client:
-        return client.runs(task=task, status=status, since=since, limit=limit)
+        return client.runs(task=task, status=status, since=since, until=until, limit=limit)
 
 
 def status(settings: Settings) -> Row:

@@ -11,8 +11,9 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from ngnd.api.log_rows import in_current_form
 from ngnd.core.problem import Problem
 from ngnd.system.identity import boot_id, process_identity
 
@@ -26,6 +27,15 @@ MAX_ID = (1 << 63) - 1  # SQLite's largest integer
 _TIME_SAMPLE_ROWS = 2000  # more fires than are ever prepared ahead of an earlier one
 _LOG_PAGE_ROWS = 500
 _LOG_OF_RUN = "task_run_id = :run AND (:step IS NULL OR step = :step)"
+
+
+class RunSpan(NamedTuple):
+    """A range of times, and the ids between which the runs that were scheduled in it lie."""
+
+    since: int | None
+    until: int | None
+    first_id: int
+    last_id: int
 
 
 class History:
@@ -79,23 +89,38 @@ class History:
         task: str | None = None,
         status: str | None = None,
         since: int | None = None,
+        until: int | None = None,
         before: int | None = None,
         limit: int = 20,
         columns: str = "*",
     ) -> list[Row]:
-        """Runs, newest first: those scheduled for `since` or later, with an id below `before`."""
-        values = {"task": task, "status": status, "since": since, "before": before, "limit": limit}
+        """Runs, newest first: scheduled in [`since`, `until`), with an id below `before`."""
+        span = self.run_span(since, until)
+        rows = self.stream_runs(
+            span, task=task, status=status, before=before, limit=limit, columns=columns
+        )
+        return list(rows)
+
+    def stream_runs(
+        self,
+        span: RunSpan,
+        *,
+        task: str | None,
+        status: str | None,
+        before: int | None,
+        columns: str,
+        limit: int = -1,
+    ) -> Iterator[Row]:
+        last_id = span.last_id if before is None else min(span.last_id, before - 1)
+        values = span._asdict() | {"task": task, "status": status, "last_id": last_id}
         filters = {
             "task": "task = :task",
             "status": "status = :status",
-            "since": "scheduled_for >= :since AND id >= :first_id",
-            "before": "id < :before",
+            "since": "scheduled_for >= :since",
+            "until": "scheduled_for < :until",
         }
         conditions = [sql for name, sql in filters.items() if values[name] is not None]
-        if since is not None:
-            values["first_id"] = self.first_id_since(since)
-            if values["first_id"] is None:
-                return []
+        conditions.append("id BETWEEN :first_id AND :last_id")
         if status is None:
             index = "NOT INDEXED" if task is None else "INDEXED BY runs_by_task"
         elif task is None or status in OPEN_STATUSES:
@@ -103,9 +128,28 @@ class History:
         else:
             index = "INDEXED BY runs_by_outcome"
             conditions.append("status NOT IN ('pending', 'running')")  # the index's own condition
-        where = " AND ".join(conditions) or "true"
+        where = " AND ".join(conditions)
         sql = f"SELECT {columns} FROM task_runs {index} WHERE {where} ORDER BY id DESC LIMIT :limit"
-        return self.select(sql, values)
+        return self.stream(sql, values | {"limit": limit})
+
+    def run_span(self, since: int | None, until: int | None) -> RunSpan:
+        first_id = 0 if since is None else self.first_id_since(since) or MAX_ID
+        last_id = MAX_ID if until is None else self._last_id_before(until)
+        return RunSpan(since, until, first_id, last_id)
+
+    def _last_id_before(self, until: int) -> int:
+        """No run that was scheduled before `until` has a higher id.
+
+        The highest is among the last fires before then, or among the retries of the last retried.
+        """
+        values = {"until": until, "sample": _TIME_SAMPLE_ROWS}
+        sql = """SELECT max(id) FROM (SELECT id FROM task_runs WHERE scheduled_for < :until
+            ORDER BY scheduled_for DESC LIMIT :sample)"""
+        last_fire: int = self.db.execute(sql, values).fetchone()[0] or 0
+        sql = """SELECT max(id) FROM (SELECT id FROM task_runs INDEXED BY runs_by_fire
+            WHERE retry_of <= :last_fire ORDER BY retry_of DESC LIMIT :sample)"""
+        last_retry: int = self.db.execute(sql, values | {"last_fire": last_fire}).fetchone()[0] or 0
+        return max(last_fire, last_retry)
 
     def first_id_since(self, since: int) -> int | None:
         """The lowest id of a run scheduled for `since` or later, or None if there is none.
@@ -151,7 +195,8 @@ class History:
     ) -> list[Row]:
         """A run's log in order, from beyond `seq` = `after`. A row may hold several lines."""
         sql = f"SELECT * FROM logs WHERE {_LOG_OF_RUN} AND seq > :after ORDER BY seq LIMIT :limit"
-        return self.select(sql, {"run": run_id, "step": step, "after": after, "limit": limit})
+        rows = self.stream(sql, {"run": run_id, "step": step, "after": after, "limit": limit})
+        return [in_current_form(row) for row in rows]
 
     def iter_logs(
         self,
@@ -168,14 +213,22 @@ class History:
 
     def log_tail(self, run_id: int, lines: int, *, step: str | None = None) -> list[Row]:
         """The rows that hold a run's last `lines` lines, in order, the first cut to fit."""
-        sql = f"SELECT * FROM logs WHERE {_LOG_OF_RUN} ORDER BY seq DESC LIMIT :limit"
-        tail = []
-        for row in self.select(sql, {"run": run_id, "step": step, "limit": lines}):
+        sql = f"SELECT * FROM logs WHERE {_LOG_OF_RUN} ORDER BY seq DESC"
+        tail: list[Row] = []
+        for row in map(in_current_form, self.stream(sql, {"run": run_id, "step": step})):
+            is_piece = bool(tail and row["continued"] and not tail[-1]["left_out"])
+            if is_piece:  # of a line that has been counted
+                tail.append(row)
+                continue
             if lines <= 0:
                 break
             kept = row["value"].split("\n")[-lines:]
-            tail.append(row | {"value": "\n".join(kept)})
+            styled = row["styled"] and "\n".join(row["styled"].split("\n")[-lines:])
+            tail.append(row | {"value": "\n".join(kept), "styled": styled})
+            is_cut = row["value"].count("\n") >= lines
             lines -= len(kept)
+            if is_cut:
+                break
         return tail[::-1]
 
     def steps(self, run_id: int) -> list[Row]:
@@ -240,9 +293,16 @@ class History:
     def version(self, version_id: int | None) -> Row | None:
         return self.select_one("SELECT * FROM task_versions WHERE id = ?", [version_id])
 
+    def previous_version(self, version: Row) -> Row | None:
+        """The version that this one replaced, unless retention has removed it."""
+        if version["previous_id"] is not None:
+            return self.version(version["previous_id"])
+        earlier = self.versions(version["task"], version["id"], 1)  # release 0.1.0 did not say
+        return self.version(earlier[0]["id"]) if earlier else None
+
     def versions(self, task: str, before: int, limit: int) -> list[Row]:
         """A task's versions with an id below `before`, newest first, without their texts."""
-        sql = """SELECT id, digest, created_at FROM task_versions WHERE id IN (
+        sql = """SELECT id, digest, created_at, hidden_changes FROM task_versions WHERE id IN (
             SELECT id FROM task_versions WHERE task = ? AND id < ? ORDER BY id DESC LIMIT ?
         ) ORDER BY id DESC"""
         return self.select(sql, [task, before, limit])

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ngnd.api.history import MAX_ID, History, Row
+from ngnd.api.log_rows import in_current_form
 from ngnd.api.task_states import TaskStates
 from ngnd.core.faults import REJECTED
 from ngnd.core.health import FAULT_STATES, assess_health
@@ -175,4 +176,4 @@ def run_log(history: History, run_id: int, seq: int, *, backwards: bool) -> Iter
     """One run's log rows after `seq`, or before it if `backwards`, nearest first."""
     direction = "seq < :seq ORDER BY seq DESC" if backwards else "seq > :seq ORDER BY seq"
     sql = f"SELECT * FROM logs WHERE task_run_id = :run AND {direction}"
-    return history.stream(sql, {"run": run_id, "seq": seq})
+    return map(in_current_form, history.stream(sql, {"run": run_id, "seq": seq}))

@@ -18,6 +18,7 @@ from ngnd.core import words
 from ngnd.core.events import EventListener
 from ngnd.core.run import Outcome, Run, TaskState
 from ngnd.core.task import Task
+from ngnd.core.terminal_text import plain_text
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -93,7 +94,7 @@ class LiveLines(EventListener):
         )
         if run.status == "failure" and not self._all_output:
             for output_line in (
-                output.strip_colours(outcome.tail).rstrip().splitlines()[-_FAILURE_TAIL_LINES:]
+                plain_text(outcome.tail).rstrip().splitlines()[-_FAILURE_TAIL_LINES:]
             ):
                 line += f"{' ' * 11}{styled_for_stdout(output_line, 'dim')}\n"
         self._enqueue(line)

@@ -74,8 +74,8 @@ class RunWatcher:
         self.run_id = run["id"]
         if run["status"] == "pending" and run["detail"]:
             print_stderr(output.summary(run))
-        emit = None if self._quiet else output.print_rows
-        follower = output.LogFollower(self._context.history, emit)
+        printer = None if self._quiet else output.LivePrinter()
+        follower = output.LogFollower(self._context.history, printer)
         follower.watch(run["id"])
         interval_s = output.POLL_INTERVAL_S / 16  # so that a short run is seen to end soon
         follower.poll()

@@ -153,6 +153,8 @@ class Task:
     origin: Origin = Origin("", "")
     # JSON for the history, {field: [value as written, where it was set]}, with secrets left out.
     redacted_fields: str = "{}"
+    # For each field that has a part left out: a checksum of its whole value. Never stored as it is.
+    hidden_checksums: tuple[tuple[str, int], ...] = ()
     description: str = ""
     enabled: bool = True
     timezone: str = "UTC"

@@ -13,7 +13,7 @@ from ngnd.core.run import Outcome, ResumePoint
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-_RECORD_OPS = ("log", "timing", "step", "queue", "kv_set")
+_RECORD_OPS = ("log", "log_preview", "log_cut", "log_rewrite", "timing", "step", "queue", "kv_set")
 
 
 def decode_outcome(message: Message) -> Outcome:

@@ -57,6 +57,7 @@ class FleetClient:
         task: str | None = None,
         status: str | None = None,
         since: Instant | None = None,
+        until: Instant | None = None,
         limit: int,
     ) -> list[Row]:
         """Fires, newest first, each with its last attempt's outcome."""
@@ -64,13 +65,16 @@ class FleetClient:
             "key = :task": task,
             "status = :status": status,
             "scheduled_for >= :since": since,
+            "scheduled_for < :until": until,
         }
         conditions = [condition for condition, value in filters.items() if value is not None]
         where = " AND ".join(conditions) or "true"
         query = (
             f"{_SELECT_RUN} FROM ngn_fires f WHERE {where} ORDER BY scheduled_for DESC LIMIT :limit"
         )
-        return self._exchange([], [query], task=task, status=status, since=since, limit=limit)[0]
+        return self._exchange(
+            [], [query], task=task, status=status, since=since, until=until, limit=limit
+        )[0]
 
     def status(self) -> Row:
         """The hosts, the open fires, and the tasks whose latest fire failed."""

@@ -82,12 +82,10 @@ class SupervisorClient:
         if self._logs_to_stderr:
             print(text, file=sys.stderr, flush=True)
             return
-        if len(text) > _LOG_CHUNK_CHARS:  # the supervisor cannot mask a secret split across chunks
-            for secret in filter(None, self.secrets.values()):
-                text = text.replace(secret, "***")
         for start in range(0, len(text) or 1, _LOG_CHUNK_CHARS):
             chunk = printable(text[start : start + _LOG_CHUNK_CHARS])
-            self.send({"op": "log", "status": status, "value": chunk})
+            continued = start + _LOG_CHUNK_CHARS < len(text)
+            self.send({"op": "log", "status": status, "value": chunk, "continued": continued})
 
     def ask(self, message: Message) -> int:
         """Send a request, and return the id to await its `answer` by."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ngnd.core.timing import Instant
 from ngnd.store.history_batch import HistoryBatch, RunRecords
 from ngnd.store.keys import KeyName, KeyWrite
+from ngnd.store.log_rows import LOG_OPS
 from ngnd.store.records import StoredRun
 
 # Together, the 64 MB that ngnd(8) promises.
@@ -18,7 +19,7 @@ MAX_KEY_BYTES = 16 << 20
 _BATCH_OVERHEAD_BYTES = 2000
 _CALLBACK_OVERHEAD_BYTES = 2000  # each may keep a run's handle alive
 _MAX_TRANSACTION_BYTES = 2 << 20  # this is how far the WAL can overshoot its limit
-_OUTPUT_OPS = ("log", "timing")
+_OUTPUT_OPS = (*LOG_OPS, "timing")
 _OUTPUT_DROPPED = {
     "op": "log",
     "stream": "ngn",

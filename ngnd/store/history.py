@@ -56,11 +56,13 @@ class HistoryWriter:
         retention: Retention,
         backlog: Backlog,
         *,
+        version_key: bytes,
         on_written: Callable[[list[HistoryBatch]], None],
         on_delayed: Callable[[list[Callable[[], None]]], None],
         on_health_error: Callable[[str | None], None],
     ) -> None:
         self._file = file
+        self._version_key = version_key
         self._on_written = on_written
         self._on_delayed = on_delayed
         self._on_health_error = on_health_error
@@ -241,10 +243,10 @@ class HistoryWriter:
             if not self._registered:
                 self._register(db)
             for batch in batches:
-                batch.write(db, host)
+                batch.write(db, host, self._version_key)
             if self._needs_current_state and empties_backlog:
                 db.execute("DELETE FROM locks")
-                self._current_state.write(db, host)
+                self._current_state.write(db, host, self._version_key)
         self._registered = True
         if empties_backlog:
             self._needs_current_state = False
@@ -280,7 +282,7 @@ class HistoryWriter:
             if run_id not in self._recovered_ids:
                 db.execute(_MARK_LOST, (clock.now(), run_id))
         if self._needs_current_state:
-            self._current_state.write(db, file.host)
+            self._current_state.write(db, file.host, self._version_key)
 
     def _write_failed(self, error: Exception) -> None:
         now = time.monotonic()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import sqlite3
 import sys
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,12 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from ngnd.core import policy
 from ngnd.core.faults import Fault, encode_fault
 from ngnd.core.problem import Problem
-from ngnd.core.task import PythonTarget, Task
+from ngnd.core.task import Task
 from ngnd.core.text import storable
 from ngnd.core.timing import Instant
 from ngnd.store.keys import KeyName, KeyWrite
+from ngnd.store.log_rows import save_log_record
 from ngnd.store.records import StoredPause, StoredRun, StoredTaskState
 from ngnd.store.step_rows import close_lost_steps, save_step
+from ngnd.store.versions import save_version
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -36,22 +37,18 @@ _UPDATED_COLUMNS = [name for name in _RUN_COLUMNS if name not in _FIXED_COLUMNS]
 _SAVE_RUN = f"""
     INSERT INTO task_runs ({", ".join(_RUN_COLUMNS)}, host, version_id)
     VALUES ({", ".join(f":{name}" for name in _RUN_COLUMNS)}, :host,
-            (SELECT id FROM task_versions WHERE task = :task AND digest = :version))
+            (SELECT max(id) FROM task_versions WHERE task = :task AND digest = :version))
     ON CONFLICT (id) DO UPDATE SET
         {", ".join(f"{name} = excluded.{name}" for name in _UPDATED_COLUMNS)},
-        version_id = excluded.version_id
+        version_id = CASE status WHEN 'running' THEN coalesce(version_id, excluded.version_id)
+            ELSE coalesce(excluded.version_id, version_id) END
     WHERE status IN ('pending', 'running') OR excluded.fires > fires
 """
 _SAVE_FOLLOWER = "INSERT OR IGNORE INTO run_followers SELECT value, ?1 FROM json_each(?2)"
-_SAVE_VERSION = """
-    INSERT OR IGNORE INTO task_versions (task, digest, definition, code, created_at)
-    VALUES (?, ?, ?, ?, ?)
-"""
 _SAVE_TASK = """
     INSERT INTO tasks (key, enabled, description, schedule, timezone, source, file, line,
                        created_at, grace_ms, schedule_words, blackout, defined, version_id)
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?11, ?12, ?13, 1,
-            (SELECT id FROM task_versions WHERE task = ?1 AND digest = ?10))
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?11, ?12, ?13, 1, ?10)
     ON CONFLICT (key) DO UPDATE SET
         defined = 1, enabled = ?2, description = ?3, schedule = ?4, timezone = ?5, source = ?6,
         file = ?7, line = ?8, grace_ms = ?11, schedule_words = ?12, blackout = ?13,
@@ -66,12 +63,10 @@ _SAVE_TASK_STATE = """
         fault_at = ?6, _state = ?7
     WHERE key = ?1
 """
-_SAVE_RECORD = {
-    "log": """INSERT OR IGNORE INTO logs (task_run_id, seq, status, stream, value, created_at, step)
-              VALUES (:run, :seq, :status, :stream, :value, :at, :step)""",
-    "timing": """INSERT OR IGNORE INTO timings (task_run_id, seq, label, started_at, duration_ms)
-                 VALUES (:run, :seq, :label, :started_at, :duration_ms)""",
-}
+_SAVE_TIMING = """
+    INSERT OR IGNORE INTO timings (task_run_id, seq, label, started_at, duration_ms)
+    VALUES (:run, :seq, :label, :started_at, :duration_ms)
+"""
 _SAVE_LOCK = "REPLACE INTO locks (name, task, task_run_id, acquired_at) VALUES (?, ?, ?, ?)"
 _SAVE_PAUSE = """
     REPLACE INTO pauses (task, since, until, reason) VALUES (:task, :since, :until, :reason)
@@ -80,16 +75,6 @@ _SAVE_PROBLEM = "INSERT INTO problems (file, line, field, message, key) VALUES (
 
 _OVERHEAD_BYTES = 500  # the memory that a record takes besides its text
 _RUN_BYTES = 1200
-
-
-def task_digest(task: Task) -> str:
-    """Identifies a version. It covers only what the history shows, so it reveals no secret."""
-    text = f"{task.redacted_fields}\0{_shown_code(task)}".encode(errors="replace")
-    return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"  # hashlib would load all of OpenSSL
-
-
-def _shown_code(task: Task) -> str | None:
-    return task.target.redacted_code if isinstance(task.target, PythonTarget) else None
 
 
 class TaskStateRow(NamedTuple):
@@ -144,7 +129,11 @@ class HistoryBatch:
     def size_bytes(self) -> int:
         """An estimate of the memory that its runs and records take."""
         texts = [run["result"] for run in self.runs.values()]
-        texts += [record.get("value") for group in self.records for record in group.records]
+        texts += [
+            record.get("styled", "") + record.get("value", "")
+            for group in self.records
+            for record in group.records
+        ]
         texts += [write.value for write in self.keys.values()]
         text_bytes = sum(sys.getsizeof(text) + _OVERHEAD_BYTES for text in texts)
         return text_bytes + _RUN_BYTES * len(self.runs)
@@ -164,9 +153,9 @@ class HistoryBatch:
         if later.problems is not None:
             self.problems = later.problems
 
-    def write(self, db: sqlite3.Connection, host: str) -> None:
+    def write(self, db: sqlite3.Connection, host: str, version_key: bytes) -> None:
         """Execute the changes, within the caller's transaction."""
-        self._write_tasks(db)
+        self._write_tasks(db, version_key)
         db.executemany(_SAVE_RUN, (_run_row(run, host) for run in self.runs.values()))
         if followers := [run for run in self.runs.values() if run["upstream_runs"]]:
             db.executemany(_SAVE_FOLLOWER, ((run["id"], run["upstream_runs"]) for run in followers))
@@ -187,25 +176,26 @@ class HistoryBatch:
             db.execute("DELETE FROM problems")
             db.executemany(_SAVE_PROBLEM, map(_problem_row, self.problems))
 
-    def _write_tasks(self, db: sqlite3.Connection) -> None:
+    def _write_tasks(self, db: sqlite3.Connection, version_key: bytes) -> None:
         if tasks := [*self.replaced_tasks, *self.tasks.values()]:
             confined = [(task.key, task.origin.source) for task in tasks if not task.origin.trusted]
             db.executemany(_DELETE_KEYS_OF_OTHER_SOURCE, confined)
-            versions = [(task, task_digest(task)) for task in tasks]
-            db.executemany(_SAVE_VERSION, (_version_row(*pair, self.now) for pair in versions))
-            db.executemany(_SAVE_TASK, (_task_row(*pair, self.now) for pair in versions))
+            for task in tasks:
+                version_id = save_version(db, task, version_key, self.now)
+                db.execute(_SAVE_TASK, _task_row(task, version_id, self.now))
         for key in self.removed_keys:
             db.execute("UPDATE tasks SET defined = 0, next_at = NULL WHERE key = ?", (key,))
         db.executemany(_SAVE_TASK_STATE, (_state_row(*pair) for pair in self.task_states.items()))
 
     def _write_records(self, db: sqlite3.Connection) -> None:
-        for run_id, task, records in self.records:
-            common = {"step": None, "run": run_id, "task": task, "now": self.now}
+        for run_id, _, records in self.records:
             for record in records:
                 if record["op"] == "step":
                     save_step(db, run_id, record)
+                elif record["op"] == "timing":
+                    db.execute(_SAVE_TIMING, record | {"run": run_id})
                 else:
-                    db.execute(_SAVE_RECORD[record["op"]], common | record)
+                    save_log_record(db, run_id, record)
 
     def _write_keys(self, db: sqlite3.Connection) -> None:
         for name, (value, written_at, _) in self.keys.items():
@@ -215,17 +205,13 @@ class HistoryBatch:
                 db.execute("REPLACE INTO kvs VALUES (?, ?, ?, ?)", (*name, value, written_at))
 
 
-def _version_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
-    return task.key, version, _storable(task.redacted_fields), _shown_code(task), now
-
-
-def _task_row(task: Task, version: str, now: Instant) -> tuple[object, ...]:
+def _task_row(task: Task, version_id: int, now: Instant) -> tuple[object, ...]:
     origin = task.origin
     shown = (task.enabled, task.description, task.timing.label, task.timezone)
     place = (origin.source, _storable(origin.file), origin.line)
     blackout = task.blackout.to_json() if task.blackout else None
     when = (policy.missed_after(task), task.schedule_words, blackout)
-    return task.key, *shown, *place, now, version, *when
+    return task.key, *shown, *place, now, version_id, *when
 
 
 def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:

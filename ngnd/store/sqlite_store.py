@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
@@ -17,7 +18,7 @@ from ngnd.core.task import Task
 from ngnd.core.timing import Instant
 from ngnd.store.backlog import MAX_KEY_BYTES, Backlog
 from ngnd.store.history import HistoryWriter
-from ngnd.store.history_batch import HistoryBatch, LockRow, RunRecords, TaskStateRow, task_digest
+from ngnd.store.history_batch import HistoryBatch, LockRow, RunRecords, TaskStateRow
 from ngnd.store.history_file import HistoryFile
 from ngnd.store.keys import KeyName, KeyWrite, PendingKeys
 from ngnd.store.ledger import MAX_INLINE_RESULT_CHARS, Ledger, LedgerBatch
@@ -30,6 +31,7 @@ from ngnd.store.records import (
     encode_run,
     encode_task_state,
 )
+from ngnd.store.versions import load_version_key, task_digest
 from ngnd.system import clock, threads
 from ngnd.system.write_behind import WriteBehind
 
@@ -92,6 +94,7 @@ class SqliteStore:
             history_file,
             retention,
             self._backlog,
+            version_key=load_version_key(os.path.dirname(ledger_path)),
             on_written=functools.partial(self._call_on_loop, self._history_written),
             on_delayed=functools.partial(self._call_on_loop, _call_all),
             on_health_error=functools.partial(

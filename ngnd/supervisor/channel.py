@@ -12,7 +12,7 @@ from ngnd.core import messages
 from ngnd.core.text import storable
 from ngnd.supervisor.journal_output import PRIORITIES
 from ngnd.supervisor.link import DaemonLink
-from ngnd.supervisor.output import RunLog
+from ngnd.supervisor.output import OutputStream, RunLog
 from ngnd.system.socket_writer import SocketWriter
 from ngnd.system.trust import only_root_can_change
 
@@ -48,6 +48,7 @@ class JobChannel:
         self._log = log
         self._decoder = messages.Decoder(messages.MAX_MESSAGE_BYTES)
         self._kv_reads: deque[Message] = deque()
+        self._log_streams: dict[str, OutputStream] = {}  # by status, in the middle of a text
         self._timing_count = 0
         self._key_hashes: set[int] = set()
         self._window_end = 0.0
@@ -135,7 +136,13 @@ class JobChannel:
         status = _text(message, "status")
         line = _text(message, "value", messages.MAX_MESSAGE_BYTES).encode()
         status = status if status in PRIORITIES else "info"
-        self._log.add("log", status, self._log.masker.mask_bytes(line) + b"\n")
+        stream = self._log_streams.pop(status, None) or OutputStream("log", status, self._log)
+        if message.get("continued"):  # a secret may run on into the next message
+            stream.feed(line)
+            self._log_streams[status] = stream
+        else:
+            stream.feed(line + b"\n")
+            stream.close()
 
     def _on_timing(self, message: Message) -> None:
         self._timing_count += 1

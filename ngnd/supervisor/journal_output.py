@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from ngnd.core.terminal_text import without_colours
 from ngnd.supervisor.lines import MAX_ROW_BYTES, character_boundary
 from ngnd.system import journal
 
@@ -30,11 +31,18 @@ class JournalOutput:
     def set_step(self, name: str | None) -> None:
         self._step_field = journal.fields(NGN_STEP=name) if name else b""
 
-    def add_lines(self, stream: str, status: str, data: bytes) -> None:
+    def wants_lines(self) -> bool:
+        """False while the rate limit holds. Call this before each `add_lines`."""
         if (now := time.monotonic()) > self._window_end:
             self._window_end = now + _WINDOW_S
             self._lines_left, self._bytes_left = _MAX_LINES_PER_WINDOW, _MAX_BYTES_PER_WINDOW
             self._suppressed = False
+        return not self._suppressed
+
+    def add_lines(self, stream: str, status: str, data: bytes) -> None:
+        if b"\x1b" in data:
+            plain = without_colours(data.decode(errors="surrogateescape"))
+            data = plain.encode(errors="surrogateescape")
         start = 0
         while start < len(data) and not self._suppressed:
             if self._lines_left == 0 or self._bytes_left < 0:

@@ -20,6 +20,7 @@ from ngnd.supervisor.output import OutputStream, RunLog
 from ngnd.supervisor.spawn import JobProcess
 from ngnd.supervisor.tree import ProcessTree, describe_processes
 from ngnd.supervisor.usage import UsageSampler
+from ngnd.supervisor.write_order import WriteOrder
 from ngnd.system.processes import send_signal
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _KILL_INTERVAL_S = 0.1
 _MAX_POLL_S = 1e6  # poll() takes milliseconds in 32 bits
 _LARGE_PIPE_BYTES = 1 << 20
 _READ_BYTES = 1 << 16
+_MAX_UNSTORED_BYTES = 256 << 10  # past this, the log's tail waits here, where its size is bounded
 
 
 class StopCause(NamedTuple):
@@ -84,6 +86,7 @@ class JobMonitor:
         self.returncode: int | None = None  # of its main process; negative for a signal
         self._pid = 0
         self._pipes: dict[int, OutputStream] = {}
+        self._write_order: WriteOrder | None = None
 
         # The whole run
         self.tree = ProcessTree()
@@ -114,6 +117,14 @@ class JobMonitor:
         self.refuser = process.refuser
         if process.channel:
             self.channel = JobChannel(process.channel, self._link, self._log)
+        self._write_order = WriteOrder(self._output_descriptors())
+
+    def _output_descriptors(self) -> list[int]:
+        return [*self._pipes, self.channel.socket.fileno()] if self.channel else [*self._pipes]
+
+    def _in_order_written(self) -> list[int]:
+        descriptors = self._output_descriptors()
+        return self._write_order.sort(descriptors) if self._write_order else descriptors
 
     def detach(self) -> None:
         """Forget the finished job, whose pid may be reused before a late `kill` arrives."""
@@ -121,14 +132,17 @@ class JobMonitor:
             self.channel.socket.close()
         if self.refuser:
             self.refuser.close()
+        if self._write_order:
+            self._write_order.close()
         self._pid = 0
+        self._write_order = None
         self.channel = self.refuser = None
         self._cancel_command_timers()
 
     def _cancel_command_timers(self) -> None:
-        """The timer for records stays, or a run of quick steps would send none until its end."""
-        send_records = self._link.send_records
-        self._timers = {action: at for action, at in self._timers.items() if action == send_records}
+        """The timers for output stay, or a run of quick steps would send none until its end."""
+        kept = (self._link.send_records, self._log.flush)
+        self._timers = {action: at for action, at in self._timers.items() if action in kept}
 
     def cpu_ms(self) -> int:
         """From the cgroup, or from the reaped processes where it did not count them all."""
@@ -164,7 +178,10 @@ class JobMonitor:
 
     def _drain(self) -> None:
         """Read what the finished command has left in its pipes and its channel."""
-        for descriptor, stream in list(self._pipes.items()):
+        for descriptor in self._in_order_written():
+            if (stream := self._pipes.get(descriptor)) is None:
+                self._drain_channel()
+                continue
             os.set_blocking(descriptor, False)
             # Bounded, since a process that has left the job may hold the pipe and keep writing.
             with contextlib.suppress(BlockingIOError):
@@ -175,6 +192,9 @@ class JobMonitor:
         for descriptor in self._pipes:
             os.close(descriptor)
         self._pipes.clear()
+        self._drain_channel()
+
+    def _drain_channel(self) -> None:
         while self.channel and self.channel.open and self._read_channel():
             pass
 
@@ -191,13 +211,14 @@ class JobMonitor:
             poller.register(self.tree.events_fd, select.POLLPRI)
         ready = dict(poller.poll(timeout_ms))
 
-        for descriptor in self._pipes.keys() & ready:
-            self._read_pipe(descriptor)
+        for descriptor in filter(ready.__contains__, self._in_order_written()):
+            if descriptor in self._pipes:
+                self._read_pipe(descriptor)
+            elif channel:
+                channel.writer.flush()
+                self._read_channel()
         if (refuser := self.refuser) and refuser.descriptor in ready:
             refuser.serve(ready[refuser.descriptor], self._log)
-        if channel and channel.socket.fileno() in ready:
-            channel.writer.flush()
-            self._read_channel()
         if link.daemon and (events := ready.get(link.daemon.fileno())):
             link.flush()
             if events & ~select.POLLOUT:
@@ -247,7 +268,10 @@ class JobMonitor:
                 action()
 
     def _schedule_flushes(self) -> None:
-        link, journal_output = self._link, self._log.journal_output
+        link, log, journal_output = self._link, self._log, self._log.journal_output
+        is_keeping_up = link.started_at is not None and link.unstored_bytes < _MAX_UNSTORED_BYTES
+        if log.needs_flush and is_keeping_up and log.flush not in self._timers:
+            self._call_later(log.flush_delay_s, log.flush)
         if link.queued_records and link.send_records not in self._timers:
             self._call_later(_RECORD_BATCH_DELAY_S, link.send_records)
         journal = journal_output.journal if journal_output else None

@@ -28,6 +28,6 @@ class CapturedStdout(OutputStream):
             raise ValueError(f"is over {MAX_OUTPUT_BYTES >> 10}K; pass on a file's name instead")
         if b"\0" in line:
             raise ValueError("has a NUL byte, which no variable can hold")
-        if self._log.masker.mask_bytes(line) != line:
+        if self._log.masker.has_secret(line):
             raise ValueError("has a secret, which the history must not hold")
         return os.fsdecode(line)

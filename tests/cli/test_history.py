@@ -126,7 +126,9 @@ def test_logs_of_a_task_are_those_of_its_latest_run_that_started(project, report
     add_run(status="skipped")
     assert project.ngn("logs", "job").stdout == "one\ntwo\nthree\n"
     assert project.ngn("logs", run, "-n", 2).stdout == "two\nthree\n"
-    assert report("logs", run) == project.rows("SELECT * FROM logs WHERE task_run_id = ?", run)
+    first, second = project.rows("SELECT * FROM logs WHERE task_run_id = ?", run)
+    as_of_today = {"value": "three", "styled": "\x1b[1;31mthree\x1b[0m", "continued": 0}
+    assert report("logs", run) == [first | {"continued": 0}, second | as_of_today]
     stamped = project.ngn("logs", run, "-t").stdout.splitlines()
     assert [line.split()[2] for line in stamped] == ["one", "two", "three"]
 

@@ -12,22 +12,9 @@ from ngnd.supervisor.channel import JobChannel
 from ngnd.supervisor.lines import MAX_ROW_BYTES
 from ngnd.supervisor.link import DaemonLink
 from ngnd.supervisor.mask import Masker
-from ngnd.supervisor.output import OutputStream, RunLog
+from ngnd.supervisor.output import RunLog
 from ngnd.system.scope import unit_name
-
-
-def logged(data, rng, *, limit=1 << 20, secrets=(), sizes=(1, 2, 7, 100, 70_000)):
-    records = []
-    output = RunLog(limit, records.append, None)
-    output.masker = Masker(secrets)
-    stream, at = OutputStream("stdout", "info", output), 0
-    while at < len(data):
-        size = rng.choice(sizes)
-        stream.feed(data[at : at + size])
-        at += size
-    stream.close()
-    output.close(100)
-    return records
+from tests.support.logs import logged
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -37,7 +24,7 @@ def test_no_way_of_cutting_the_output_lets_a_secret_through(seed):
     pieces = [*secrets, *(secret[:-1] for secret in secrets), "a", " ", "\n"]
     data = "".join(rng.choices(pieces, k=200)).encode() + b"."
     text = "\n".join(r["value"] for r in logged(data, rng, secrets=secrets, sizes=(1, 2, 5)))
-    assert text == Masker(secrets).mask_bytes(data).decode()
+    assert text == Masker(secrets).mask_text(data.decode())
     assert not any(secret in text for secret in secrets)
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import json
 import time
 from collections.abc import Iterable
-from functools import partial
 
 from ngnd.api.history import Row
+from ngnd.api.log_rows import whole_lines
 from ngnd.cli import arguments, output, times
 from ngnd.cli.context import CommandContext, parse_run_id
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(list(rows))
         return 0
-    output.print_rows(rows, stamped=args.times)
+    output.print_rows(whole_lines(rows), stamped=args.times)
     if found and not context.history.logs(found["id"], limit=1, step=args.step):
         print_stderr(f"no output; {output.summary(found)}")
     elif found and found["status"] != "success":
@@ -83,17 +82,12 @@ def _logged_rows(
     return context.history.log_tail(run["id"], lines, step=step)
 
 
-def _print_json_lines(rows: Iterable[Row]) -> None:
-    for row in rows:
-        print(json.dumps(row))
-
-
 def _follow(
     context: CommandContext, args: argparse.Namespace, first: Row | None, task: str | None
 ) -> None:
     history = context.history
-    emit = _print_json_lines if args.json else partial(output.print_rows, stamped=args.times)
-    follower = output.LogFollower(history, emit, args.step)
+    printer = output.JsonPrinter() if args.json else output.LivePrinter(stamped=args.times)
+    follower = output.LogFollower(history, printer, args.step)
     recent = history.runs(task=task, limit=_RECENT_RUNS) if task else []
     # Runs that are older than `first` and have ended are not shown; all others are.
     newest = first["id"] if first else 0
@@ -103,7 +97,9 @@ def _follow(
         tail = []
         if args.lines is not None:
             tail = history.log_tail(first["id"], args.lines or 1, step=args.step)
-        emit(tail if args.lines else [])
+        for row in tail if args.lines else []:
+            printer.add(row)
+        printer.caught_up()
         follower.watch(first["id"], tail[-1]["seq"] if tail else -1)
     if not context.scheduler_is_alive():
         print_stderr("the scheduler is not running, so nothing new will show until it is")

@@ -11,6 +11,7 @@ from ngnd.cli.context import CommandContext, NoHistoryError
 from ngnd.cli.table import Cell, print_table
 from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, print_stderr
 from ngnd.core import words
+from ngnd.core.problem import RefusedError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +31,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="WHEN",
         help="only those scheduled since then: 2h, 7d, or 2030-01-31T02:30",
     )
+    parser.add_argument(
+        "--until",
+        type=arguments.past_instant,
+        metavar="WHEN",
+        help="only those scheduled before then",
+    )
     parser.add_argument("--fleet", action="store_true", help="all hosts', from the coordinator")
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
-    empty_message = "no runs match" if args.status or args.since else "no runs yet"
+    if args.since is not None and args.until is not None and args.until <= args.since:
+        raise RefusedError(
+            f"--until ({times.local(args.until)}) is not after --since ({times.local(args.since)})"
+        )
+    is_filtered = any(value is not None for value in (args.status, args.since, args.until))
+    empty_message = "no runs match" if is_filtered else "no runs yet"
     try:
         rows = _find_runs(context, args)
     except NoHistoryError as error:
@@ -48,13 +60,28 @@ def run(args: argparse.Namespace) -> int:
         print_runs(shown, context.now, hosts=args.fleet)
     if not rows:
         print_stderr(empty_message)
-    elif len(rows) > args.limit and not args.json and (args.since or args.status):
-        print_stderr(f"these are the newest {args.limit}; --limit shows more")
+    elif len(rows) > args.limit and not args.json and is_filtered:
+        print_stderr(
+            f"these are the newest {args.limit}{_total(context, args)}; --limit shows more"
+        )
     return 0
 
 
+def _total(context: CommandContext, args: argparse.Namespace) -> str:
+    if args.fleet:
+        return ""
+    from ngnd.api import run_search  # not at start-up: seldom needed
+
+    keys = None if args.task is None else [args.task]
+    wanted = run_search.RunFilter(keys, args.status, args.since, args.until)
+    count = run_search.count_runs(context.history, wanted)
+    if count.is_exact:
+        return f" of {count.number:,}"
+    return f" of over {count.number:,}" if count.number > args.limit else ""
+
+
 def _find_runs(context: CommandContext, args: argparse.Namespace) -> list[Row]:
-    filters = {"task": args.task, "status": args.status, "since": args.since}
+    filters = {"task": args.task, "status": args.status, "since": args.since, "until": args.until}
     if args.fleet:
         from ngnd.api import fleet
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ngnd.api.chains import whole_chain
 from ngnd.api.history import Row, field_values
+from ngnd.api.log_rows import whole_lines
 from ngnd.cli import output, times
 from ngnd.cli.commands.runs import print_runs
 from ngnd.cli.context import CommandContext
@@ -166,12 +167,12 @@ def _print_timings(timings: list[Row]) -> None:
 
 def _print_tail(context: CommandContext, run: Row, tail: list[Row]) -> None:
     def shortened(text: str) -> str:
-        return "\n".join(
-            cut(line, MAX_TEXT_CHARS) for line in output.strip_colours(text).split("\n")
-        )
+        return "\n".join(cut(line, MAX_TEXT_CHARS) for line in text.split("\n"))
 
     is_complete = context.history.logs(run["id"], limit=1) == tail[:1]
     print_heading("Output" if is_complete else "End of the output")
-    output.print_rows((row | {"value": shortened(row["value"])} for row in tail), indent="  ")
+    output.print_rows(
+        (row | {"value": shortened(row["value"])} for row in whole_lines(tail)), indent="  "
+    )
     if not is_complete:
         print_stderr(f"\nAll of it: {context.command('logs', run['id'])}")

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from ngnd.api.history import Row
+from ngnd.api.output import last_lines
 from ngnd.api.status import StatusReport, failed_on_this_host, scheduler_state
-from ngnd.cli import output, scheduler, times
+from ngnd.cli import scheduler, times
 from ngnd.cli.context import CommandContext
 from ngnd.cli.table import Cell, print_heading, print_table, wrap
 from ngnd.cli.terminal import (
@@ -29,7 +30,6 @@ from ngnd.core.problem import SOURCE_KEY, RefusedError
 
 MAX_SECTION_ROWS = 10  # JSON has them all
 UPCOMING_ROWS = 3
-OUTPUT_LINES = 2  # pg_dump, rsync and sudo give the cause in the last line but one
 
 _FAULT_NAMES = {DEAD: "with dead jobs"}  # where the kind alone would mislead
 
@@ -275,12 +275,8 @@ def _print_failing_task(context: CommandContext, task: Row) -> None:
     max_width = (columns() or 200) - 4
     why = words.run_explanation(run).partition("\n")[0]
     print("    " + cut(one_line(words.failure_cause(run["reason"], why)), max_width))
-    tail = [row for row in context.history.log_tail(run["id"], 5) if row["stream"] != "ngn"]
-    text = output.strip_colours("\n".join(row["value"] for row in tail))
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    if lines and lines[-1] not in why and not lines[-1].endswith(why):
-        for line in lines[-OUTPUT_LINES:]:
-            print("    " + styled_for_stdout(cut(one_line(f"> {line}"), max_width), "dim"))
+    for line in last_lines(context.history, run):
+        print("    " + styled_for_stdout(cut(one_line(f"> {line}"), max_width), "dim"))
 
 
 def _next_steps(

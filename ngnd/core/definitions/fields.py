@@ -16,9 +16,11 @@ from ngnd.core.definitions.located import FieldError, LocatedDict
 from ngnd.core.definitions.param_kinds import PARAMS
 from ngnd.core.definitions.redaction import (
     ShownField,
+    hidden_checksum,
     hide,
     hide_in_target,
     hide_values,
+    passwords_checksum,
     redacted_json,
 )
 from ngnd.core.definitions.values import ValueType
@@ -140,6 +142,7 @@ class FieldDefault(NamedTuple):
 
     value: Any
     shown: ShownField
+    checksum: int | None  # if a part of it is hidden
 
 
 Defaults = Mapping[str, FieldDefault]
@@ -152,6 +155,7 @@ class _ParsedFields(NamedTuple):
     shown: dict[str, ShownField]  # what the history may hold of each
     aliases_used: dict[str, str]  # the name as written, where that was an alias
     errors: list[FieldError]
+    checksums: dict[str, int]  # of those that have a hidden part
 
 
 def build_task(
@@ -169,7 +173,9 @@ def build_task(
     `key` is used if the fields have none. `script` is a task file's code. `finish` gets the task's
     arguments and the values of its own fields, to amend them or raise FieldError.
     """
-    own, shown, aliases_used, errors = _read_fields(fields, origin.file, origin.line, handwritten)
+    own, shown, aliases_used, errors, checksums = _read_fields(
+        fields, origin.file, origin.line, handwritten
+    )
     if "key" not in own and not any(error.path == ("key",) for error in errors):
         try:
             own["key"] = _fallback_key(key)
@@ -184,6 +190,13 @@ def build_task(
             if defaults:
                 for name in shown.keys() - values.keys():  # defaults that would have no effect
                     del shown[name]
+            for name, default in (defaults or {}).items():
+                is_used = name in shown and (name not in own or isinstance(own[name], dict))
+                if is_used and default.checksum is not None:
+                    checksums[name] = checksums.get(name, 0) + default.checksum
+            if script and script.code != script.redacted_code:
+                checksums["code"] = passwords_checksum(script.code)
+            arguments["hidden_checksums"] = tuple(sorted(checksums.items()))
             return Task(origin=origin, redacted_fields=redacted_json(shown), **arguments)
         except FieldError as error:
             error.path = tuple(aliases_used.get(str(step), step) for step in error.path)
@@ -195,19 +208,24 @@ def build_task(
 
 def parse_defaults(fields: Mapping[str, Any], file: str, handwritten: bool = False) -> Defaults:
     """Check the `defaults` of the settings."""
-    values, shown, _, errors = _read_fields(fields, f"defaults in {file}", None, handwritten)
+    values, shown, _, errors, checksums = _read_fields(
+        fields, f"defaults in {file}", None, handwritten
+    )
     if "key" in values:
         errors.append(FieldError(("key",), "cannot have a default, since each task needs its own"))
     if errors:
         raise DefinitionError(error.problem(fields, file, None) for error in errors)
-    return {name: FieldDefault(value, shown[name]) for name, value in values.items()}
+    return {
+        name: FieldDefault(value, shown[name], checksums.get(name))
+        for name, value in values.items()
+    }
 
 
 def _read_fields(
     fields: Mapping[str, Any], file: str, line: int | None, handwritten: bool
 ) -> _ParsedFields:
-    parsed = _ParsedFields({}, {}, {}, [])
-    values, shown, aliases_used, errors = parsed
+    parsed = _ParsedFields({}, {}, {}, [], {})
+    values, shown, aliases_used, errors, checksums = parsed
     if len(fields) > MAX_FIELDS:
         errors.append(FieldError((), f"this is not a task: it has over {MAX_FIELDS} fields"))
         return parsed
@@ -241,6 +259,8 @@ def _read_fields(
             field.redact(raw) if field.redact else raw,
             f"{file}:{number}" if number else file,
         )
+        if (checksum := hidden_checksum(raw, shown[name][0])) is not None:
+            checksums[name] = checksum
     return parsed
 
 
@@ -280,7 +300,7 @@ def _with_defaults(
             group = EXCLUSIVE_GROUPS.get(name, ())
             is_own_target = script is not None and "command" in group
             if not is_own_target and not any(other in own for other in group):
-                values[name], shown[name] = default
+                values[name], shown[name] = default.value, default.shown
         elif isinstance(own[name], dict) and isinstance(default.value, dict):
             values[name] = default.value | own[name]
             own_value, own_place = shown[name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,20 @@ def _in_each_text(value: Any) -> Any:
 def without_passwords(text: str) -> str:
     """The text, less the password of any URL in it."""
     return _PASSWORD_OPTION.sub(rf"\1{HIDDEN}", _USER_PASSWORD.sub(rf"\1{HIDDEN}@", text))
+
+
+def hidden_checksum(raw: object, shown: object) -> int | None:
+    """Tells whether a field's value has changed, if the history does not show all of it."""
+    if shown is raw and not (isinstance(raw, str | list | dict) and "://" in str(raw)):
+        return None
+    parts = sorted(map(_encode, raw.items())) if isinstance(raw, dict) else [_encode(raw)]
+    return zlib.crc32("".join(parts).encode())
+
+
+def passwords_checksum(code: str) -> int:
+    """The same for the passwords that `without_passwords` takes out of a task file."""
+    found = (*_USER_PASSWORD.finditer(code), *_PASSWORD_OPTION.finditer(code))
+    return zlib.crc32(ascii([each[0] for each in found]).encode())
 
 
 def hide(raw: object) -> object:

@@ -61,3 +61,26 @@ END;
 ALTER TABLE tasks ADD COLUMN schedule_words TEXT;  -- so that a reader need load no trigger
 ALTER TABLE tasks ADD COLUMN blackout TEXT;  -- JSON; see core/blackout.py
 ALTER TABLE task_runs ADD COLUMN file TEXT;  -- the one that a `watch` found
+
+ALTER TABLE logs ADD COLUMN styled TEXT;  -- `value` with its colour codes, if it had any
+ALTER TABLE logs ADD COLUMN continued INTEGER;  -- NULL in older rows, whose `value` is as printed
+ALTER TABLE logs ADD COLUMN provisional INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE logs ADD COLUMN left_out INTEGER;
+
+-- An edit that goes back to an earlier definition is a version too, so a digest is not unique.
+ALTER TABLE task_versions RENAME TO _old_versions;
+CREATE TABLE task_versions (
+    id             INTEGER PRIMARY KEY,
+    task           TEXT NOT NULL,
+    digest         TEXT NOT NULL,
+    definition     TEXT NOT NULL,  -- JSON: {field: [value, where it was set]}
+    code           TEXT,
+    created_at     INTEGER NOT NULL,
+    previous_id    INTEGER,
+    hidden_changes TEXT,
+    _hidden        TEXT  -- JSON: keyed digests of the hidden values; see store/versions.py
+);
+INSERT INTO task_versions (id, task, digest, definition, code, created_at)
+SELECT * FROM _old_versions;
+DROP TABLE _old_versions;
+CREATE INDEX versions_by_digest ON task_versions (task, digest);
