@@ -26,6 +26,11 @@ def dispatch(argv: Sequence[str]) -> int:
         top.print_help(sys.stderr)
         return 2
     name, *rest = top_args.words
+    if name == "help" and rest and rest[0] not in (*COMMANDS, "help", "-h", "--help"):
+        from ngnd.cli.manual import show_page
+
+        show_page(rest[0])
+        return 0
     if name == "help":
         return dispatch([*rest[:1], "--help"])
     if name not in COMMANDS:

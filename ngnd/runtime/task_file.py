@@ -144,8 +144,10 @@ def _new_module(target: dict[str, Any], supervisor: SupervisorClient) -> ModuleT
     imports.disable_bytecode_cache(top, supervisor if target.get("root_only") else None)
     package = _add_packages(top, folder)
     # A task in redis.py still has to find the real redis, and one in shop.py the project's shop/.
-    if project and _has_modules(os.path.join(project, name)):
+    if project and not imports.is_importable(name) and _has_modules(f"{project}/{name}"):
         sys.path.append(project)
+        if not os.path.exists(f"{project}/{name}/__init__.py"):  # or the task's file would win
+            _add_package(name, f"{project}/{name}")
     if "." in name or imports.is_importable(name):
         name = f"{package}.{name.replace('.', '_')}"
         sys.path.append(folder)
@@ -161,12 +163,16 @@ def _new_module(target: dict[str, Any], supervisor: SupervisorClient) -> ModuleT
 def _add_packages(top: str, folder: str) -> str:
     """Make a package of each folder from `top` down to `folder`, and return the last one's name."""
     name, path = PACKAGE, top
-    for part in ["", *filter(None, folder.removeprefix(top).split("/"))]:
-        if part:
-            name, path = f"{name}.{part.replace('.', '_')}", os.path.join(path, part)
-        package = sys.modules[name] = ModuleType(name)
-        package.__path__ = [path]
+    _add_package(name, path)
+    for part in filter(None, folder.removeprefix(top).split("/")):
+        name, path = f"{name}.{part.replace('.', '_')}", os.path.join(path, part)
+        _add_package(name, path)
     return name
+
+
+def _add_package(name: str, path: str) -> None:
+    package = sys.modules[name] = ModuleType(name)
+    package.__path__ = [path]
 
 
 def _has_modules(folder: str) -> bool:

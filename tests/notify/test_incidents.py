@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from ngnd.core.faults import FAILING, REJECTED, STALE, Fault
+from ngnd.core.faults import DEAD, FAILING, REJECTED, STALE, Fault
 from ngnd.core.problem import Problem
 from ngnd.core.run import Run, RunRequest, TaskState
 from ngnd.system import clock
@@ -279,3 +279,20 @@ def test_a_channel_is_never_left_with_a_false_picture(driver, time, seed):
             assert told_of_fault if alert["event"] == "recovery" else has_fault
             told_of_fault = alert["event"] != "recovery"
         assert told_of_fault == has_fault
+
+
+def test_dead_jobs_outlast_a_success_and_remind_until_acknowledged(driver, time):
+    driver.define(repeat=24 * HOUR_MS)
+    fault = Fault(DEAD, 1, 1, "1 dead job in queue q")
+    driver.notifier.fault_raised(driver.tasks["job"], fault)
+    driver.end("success")
+    assert time.summaries() == ["job has dead jobs"]
+    driver.task_states["job"].faults = (fault._replace(detail="2 dead jobs in queue q"),)
+    driver.restart()
+    assert time.after(23) == []
+    [alert] = time.after(2)
+    assert (alert["summary"], alert["why"][:6]) == ("reminder: job has dead jobs", "2 dead")
+    time.ack(kind=DEAD)
+    assert time.after(50) == []
+    driver.notifier.fault_raised(driver.tasks["job"], fault._replace(since=2))
+    assert time.summaries() == ["job has dead jobs"]

@@ -3,10 +3,14 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from tests.support import need
 from tests.support.tasks import trigger
 
 MAN = Path(__file__).parents[2] / "man"
@@ -16,16 +20,24 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (MAN / page).read_text(), re.DOTALL)
 
 
+def files(page):
+    """The page's Python examples, by the path in each one's first line."""
+    return {re.match(r"# (\S+\.py)", code)[1]: code for code in examples(page, "python")}
+
+
+def python(project, *arguments, **options):
+    options = {"cwd": project.root, "capture_output": True, "text": True, **options}
+    return subprocess.run([sys.executable, *arguments], **options)
+
+
 @pytest.fixture
 def load(project, site):
     def load(page):
         # Paused before they are saved, so that only the test runs them.
         project.write(".env", f"SITE={site.url}\n")
         project.start().ask("pause", task="*", duration=None, reason="")
-        names = [re.match(r"# tasks/(\w+)\.py", code)[1] for code in examples(page, "python")]
-        for name, code in zip(names, examples(page, "python"), strict=True):
-            project.write(f"tasks/{name}.py", code)
-        return names
+        paths = [project.write(path, code) for path, code in files(page).items()]
+        return [path.stem for path in paths if path.parent.name == "tasks"]
 
     return load
 
@@ -81,3 +93,42 @@ def test_the_queue_examples(project, site, load):
     (command,) = examples("ngn-queues.7.md", "sh")
     for arguments in (["--db", "tasks/pages.db", query], shlex.split(command)[2:]):
         assert re.search(rf"parked\W+{stats['parked']}\b", sql(project, *arguments))
+    submitted = python(project, "-c", "from web import submit; print(submit('a'), submit('a'))")
+    assert submitted.stdout == "True False\n", submitted.stderr
+
+
+def test_the_pytest_example_passes_with_no_scheduler(project):
+    for path, code in files("ngn-tasks.7.md").items():
+        project.write(path, code)
+    done = python(project, "-c", "import pytest; pytest.main(['-q', '--basetemp=scratch'])")
+    assert "1 passed" in done.stdout, done.stdout
+    assert not (project.root / ".ngn").exists()
+
+
+MISTAKES = """
+from ngnd import Job, Queue, TaskContext
+from tasks.read import Page
+
+async def task(ctx: TaskContext, pages: Queue[Page], job: Job[Page]) -> str:
+    await pages.work(lambda job: job.payload["url"])
+    await pages.work(lambda job, handle: handle.give_up())
+    pages.add([{"key": 1, "payload": {"url": "a"}, "delay": "1m"}])
+    pages.add({"paylod": {"url": "a"}})  # wrong
+    pages.add({"payload": {"uri": "a"}})  # wrong
+    ctx.queue("untyped").add({"priorty": 1})  # wrong
+    print(job.atempts)  # wrong
+    print(pages.claim()[0].payload["uri"])  # wrong
+    return await ctx.run.signal
+"""
+
+
+def test_the_examples_pass_a_strict_type_check_and_a_misspelt_field_does_not(project):
+    need(find_spec("mypy"), "mypy is not installed")
+    sources = files("ngn-tasks.7.md") | files("ngn-queues.7.md")
+    sources |= {"tasks/__init__.py": "", "mistakes.py": MISTAKES}
+    paths = [project.write(path, code) for path, code in sources.items()]
+    options = ["--strict", "--follow-imports=silent", f"--cache-dir={project.root}/cache"]
+    done = python(project, "-m", "mypy", *options, *paths, cwd=MAN.parent)
+    lines = enumerate(MISTAKES.splitlines(), 1)
+    expected = {f"mistakes.py:{number}" for number, line in lines if line.endswith("# wrong")}
+    assert set(re.findall(r"(\w+\.py:\d+): error", done.stdout)) == expected, done.stdout

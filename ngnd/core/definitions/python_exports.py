@@ -19,7 +19,22 @@ from ngnd.core.task import PythonTarget
 from ngnd.core.triggers.registry import trigger_field_names
 
 MAX_CODE_BYTES = 512 << 10
-MAX_TOKENS = 60_000  # parsing takes up to a kilobyte of memory for each
+
+# Parsing takes far more memory than the text: 50 to 80 MB for MAX_CODE_BYTES of ordinary code, and
+# over 400 MB for as many one-letter lines. What each token adds was measured on Python 3.11.
+_MAX_PARSE_BYTES = 102_000_000
+_PARSE_BYTES_BY_TOKEN = {
+    **dict.fromkeys((tokenize.LPAR, tokenize.LSQB, tokenize.LBRACE, tokenize.COLON), 1300),
+    **dict.fromkeys((tokenize.NEWLINE, tokenize.SEMI), 1000),
+    **dict.fromkeys((tokenize.NAME, tokenize.NUMBER, tokenize.STRING, tokenize.ELLIPSIS), 850),
+    **dict.fromkeys((tokenize.RPAR, tokenize.RSQB, tokenize.RBRACE), 200),
+    **dict.fromkeys((tokenize.EQUAL, tokenize.INDENT, tokenize.DEDENT), 100),
+    **dict.fromkeys((tokenize.DOT, tokenize.COMMENT, tokenize.NL), 0),
+}
+_OTHER_TOKEN_BYTES = 450
+_PLAIN_COLON_BYTES = 150  # one that makes neither a slice nor a lambda
+_F_STRING_SIGN_BYTES = 1050
+_SAFE_TOKENS = 60_000  # these never add up to _MAX_PARSE_BYTES
 
 EXPORTED_FIELDS = ("timing", "overlap", "budget", "retry", "exclusive")
 _EXPORTS = (*EXPORTED_FIELDS, "ngn")
@@ -34,7 +49,7 @@ Bindings = list[tuple[str, ast.AST, ast.stmt]]
 
 
 class _TooManyTokensError(Exception):
-    """The code is over `MAX_TOKENS`."""
+    """Parsing the code would take too much memory."""
 
 
 def python_definitions(
@@ -98,7 +113,10 @@ def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:
         # Not under its own name, or a warning would quote a line, which may hold a secret.
         return code, ast.parse(code, f"<{file}>")
     except _TooManyTokensError:
-        message = f"has over {MAX_TOKENS:,} tokens of Python; move code to a _helper.py"
+        message = (
+            f"has over {_SAFE_TOKENS:,} tokens of Python, packed so densely that parsing them"
+            " would take too much memory; move code to a _helper.py"
+        )
         raise file_error(file, None, message) from None
     except SyntaxError as error:
         advice = "" if error.lineno else "; save the file as UTF-8"
@@ -110,17 +128,27 @@ def _parse(data: bytes, file: str) -> tuple[str, ast.Module]:
 
 
 def _has_too_many_tokens(code: str) -> bool:
-    if len(code) <= MAX_TOKENS:
+    if len(code) <= _SAFE_TOKENS:
         return False
-    count = 0
+    memory_bytes, previous = 0, ""
+    brackets: list[str] = []  # those that are open
     with contextlib.suppress(tokenize.TokenError, SyntaxError):  # the parser stops there too
         for token in tokenize.generate_tokens(io.StringIO(code).readline):
-            if token.type not in (tokenize.COMMENT, tokenize.NL):
-                count += 1
+            kind = token.exact_type
+            if token.string in ("(", "[", "{"):
+                brackets.append(token.string)
+            elif token.string in (")", "]", "}") and brackets:
+                brackets.pop()
+            if kind == tokenize.COLON and brackets[-1:] != ["["] and previous != "lambda":
+                memory_bytes += _PLAIN_COLON_BYTES
+            else:
+                memory_bytes += _PARSE_BYTES_BY_TOKEN.get(kind, _OTHER_TOKEN_BYTES)
+            previous = token.string
             if token.type == tokenize.STRING and _F_STRING.match(token.string):
                 # Before Python 3.12 it is one token, however many expressions it holds.
-                count += sum(1 for _ in _PUNCTUATION.finditer(token.string))
-            if count > MAX_TOKENS:
+                signs = sum(1 for _ in _PUNCTUATION.finditer(token.string))
+                memory_bytes += signs * _F_STRING_SIGN_BYTES
+            if memory_bytes > _MAX_PARSE_BYTES:
                 return True
     return False
 
