@@ -103,7 +103,7 @@ def top_parser() -> CommandParser:
         lines += ["", f"{heading}:"]
         lines += [f"  {name:<16}{summary}" for name, (_, summary) in group.items()]
     parser = CommandParser("ngn", "\n".join(lines), "ngn [--root DIR] COMMAND [ARGUMENT ...]")
-    parser.epilog = "For more: ngn COMMAND --help, man ngn"
+    parser.epilog = "For more: ngn COMMAND --help, ngn help ngn, ngn help TOPIC (such as tasks)"
     parser.add_argument("--version", action="version", version=f"ngn {__version__}")
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

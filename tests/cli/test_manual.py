@@ -10,7 +10,7 @@ from typing import get_args
 import pytest
 
 from ngnd.api.user_sql import table_columns
-from ngnd.cli import parsers
+from ngnd.cli import main, parsers
 from ngnd.core import run
 from ngnd.daemon import journal_entries
 from tests.support import histories
@@ -75,3 +75,14 @@ def test_examples_run(project, page):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout
+
+
+def test_help_prints_each_page_that_a_message_names(capsys):
+    code = "".join(path.read_text() for path in (REPOSITORY / "ngnd").rglob("*.py"))
+    topics = set(re.findall(r"ngn help ([a-z]+(?:\.[a-z]+)?)\b", code))
+    assert {"tasks", "ngn.d"} <= topics
+    for topic in [*topics, "ngn-queues(7)", "ngn-ui"]:
+        assert main.main(["help", topic]) == 0
+        assert capsys.readouterr().out.startswith("# ngn")
+    assert main.main(["help", "taks"]) == 1
+    assert "did you mean tasks?" in capsys.readouterr().err

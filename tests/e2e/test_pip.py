@@ -44,6 +44,7 @@ def test_pip_installs_from_a_git_url_with_no_compiler(clone, tmp_path):
     ngn, root = tmp_path / "venv/bin/ngn", tmp_path / "project"
     root.mkdir()
     run(ngn, "init", cwd=root)
+    assert run(ngn, "help", "tasks", cwd=root).startswith("# ngn-tasks(7)")
     for name in ("python.py", "shell.yaml"):
         run(ngn, "add", name, cwd=root)
         run(ngn, "run:once", f"tasks/{name}", cwd=root)

@@ -13,7 +13,7 @@ from ngnd.core.definitions.values import line
 from ngnd.core.problem import RefusedError
 
 _PYTHON_TEMPLATE = """\
-# Hooks, queues, locks and the rest of ctx: man ngn-tasks
+# Hooks, queues, locks and the rest of ctx: ngn help tasks
 
 timing = "* * * * *"  # minute, hour, day, month, weekday, in UTC; a sixth field in front is seconds
 ngn = {"timeout": "5m"}  # any other field of ngn.d(5)
@@ -26,7 +26,7 @@ def task(ctx):
     return {"runs": runs}  # kept with the run
 """
 _YAML_TEMPLATE = """\
-# All fields: man ngn.d
+# All fields: ngn help ngn.d
 
 schedule: "* * * * *"  # minute, hour, day, month, weekday; a sixth field in front is seconds
 command: echo "hello from $NGN_TASK"

@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "With no FILE, reads what is piped in, or else what is installed: the user's\n"
         "crontab, or with --system /etc/crontab and /etc/cron.d. Prints YAML, and\n"
-        "exits 1 if a line could not be carried over. See man ngn-crontab."
+        "exits 1 if a line could not be carried over. See ngn help crontab."
     )
 
 

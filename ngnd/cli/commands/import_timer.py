@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = (
         "With no UNIT, reads each of the system's timers that is active or enabled.\n"
-        "Prints YAML, and exits 1 if a timer could not be carried over. See man ngn-timers."
+        "Prints YAML, and exits 1 if a timer could not be carried over. See ngn help timers."
     )
 
 

@@ -14,7 +14,7 @@ from ngnd.core.locations import Locations, project
 from ngnd.core.problem import RefusedError
 from ngnd.sources.settings_file import load_settings
 
-_SETTINGS_HEADER = "# This folder is an ngn project. Every setting is optional: man ngn.yaml\n"
+_SETTINGS_HEADER = "# This folder is an ngn project. Every setting is optional: ngn help ngn.yaml\n"
 # Setting: (what it is for, its default)
 SETTINGS = {
     "db_path": ("The history of runs.", "ngn.sqlite"),

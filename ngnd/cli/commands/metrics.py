@@ -13,7 +13,7 @@ from ngnd.cli.terminal import add_json_flag, print_json
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
-    parser.epilog = "Works with the scheduler stopped: ngn_up is then 0. See man ngn-alerts."
+    parser.epilog = "Works with the scheduler stopped: ngn_up is then 0. See ngn help alerts."
 
 
 def run(args: argparse.Namespace) -> int:

@@ -53,7 +53,7 @@ def _describe_tables() -> str:
             for table, columns in user_sql.table_columns(history.db).items()
             if not table.startswith("_")
         ]
-    return "\n".join(["tables (times are Unix milliseconds; see man ngn-history):", *lines])
+    return "\n".join(["tables (times are Unix milliseconds; see ngn help history):", *lines])
 
 
 def run(args: argparse.Namespace) -> int:

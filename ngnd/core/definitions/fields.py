@@ -271,7 +271,7 @@ def _hint_for_unknown(name: str) -> str:
             return f" here; it goes under {field}"
     if field_meant := field_meant_by(name):
         return f"; did you mean {field_meant}?"
-    return did_you_mean(str(name), FIELDS) or "; see man ngn.d"
+    return did_you_mean(str(name), FIELDS) or "; see ngn help ngn.d"
 
 
 def field_meant_by(name: str) -> str | None:
