@@ -36,7 +36,7 @@ def runs(
     task: str | None,
     status: str | None,
     since: int | None,
-    until: int | None,
+    until: int | None = None,
     limit: int,
 ) -> list[Row]:
     with _connect(settings) as client:

@@ -85,18 +85,48 @@ def _flood(scheduler, job):
 
 def flood():
     """a job that prints 200 MB: its time, a neighbour's delay, and memory"""
+    return _flood_figures("200 MB", {}, must=Goal(times=1), aim=Goal(times=2))
+
+
+def flood_secrets():
+    """the same job with three secrets, one of which it prints in every thousandth line"""
+    secrets = {
+        "PASSWORD": 'p@ss/w0rd "é"',
+        "TOKEN": "tok_" + "a1B" * 12,
+        "LOGIN": "backup\nhunter2",
+    }
+    files = {name: WORK / f"secret-{name}" for name in secrets}
+    for name, path in files.items():
+        path.write_text(secrets[name])
+    try:
+        paths = {name: str(path) for name, path in files.items()}
+        yield from _flood_figures(
+            "200 MB with secrets", {"secrets": paths}, secrets["TOKEN"], must=Goal(times=20)
+        )
+    finally:
+        for path in files.values():
+            path.unlink()
+
+
+def _flood_figures(label, fields, secret=None, **time_goals):
+    def words(number):
+        return f"{secret:89}" if secret and number % 1000 == 0 else usual
+
+    usual = f"{'copied one more record; ' * 4:.89}"
     text = WORK / "flood.txt"
     with text.open("w") as file:
-        file.writelines(f"{n:09} {'copied one more record; ' * 4:.89}\n" for n in range(2_000_000))
+        file.writelines(f"{n:09} {words(n)}\n" for n in range(2_000_000))
     line = f"{shlex.join(stamp('began'))} && cat {text} && {shlex.join(stamp('ended'))}"
+    argv = ["/bin/sh", "-c", line]
+    job = Job("flood", argv, fields={"command": argv} | fields)
     try:
-        results = {each.name: _flood(each, Job("flood", ["/bin/sh", "-c", line])) for each in BOTH}
+        results = {each.name: _flood(each, job) for each in BOTH}
     finally:
         text.unlink()
     took, held, seen = ({who: parts[n] for who, parts in results.items()} for n in range(3))
-    yield compare("200 MB: time", "ms", took, median, must=Goal(times=1), aim=Goal(times=2))
-    yield compare("200 MB: most memory added", "MB", held, max, must=FLAT)
-    yield from _neighbour("200 MB", seen, must=ON_TIME)
+    yield compare(f"{label}: time", "ms", took, median, **time_goals)
+    yield compare(f"{label}: most memory added", "MB", held, max, must=FLAT)
+    yield from _neighbour(label, seen, must=ON_TIME)
 
 
 def _reloading(scheduler):

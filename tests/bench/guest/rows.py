@@ -17,6 +17,7 @@ ROWS = {
         *(starting.floor, starting.cold, starting.pileup, pressure.rate, pressure.overload),
         *(pressure.reload, pressure.retention, pressure.reader, many.control),
         starting.steps,
+        pressure.flood_secrets,
         *sources.ROWS,
     )
 }
