@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from ngnd.api.caller import Caller
 from ngnd.api.messages import (
     AckReply,
     AckRequest,
@@ -29,8 +29,9 @@ from ngnd.api.run_handlers import RunHandlers
 from ngnd.api.wire import ControlRequest, ReplyT, WireMessage
 from ngnd.core.policy import NEVER
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import ALL_TASKS, Pause
+from ngnd.core.run import ALL_TASKS, Pause, Run
 from ngnd.core.text import storable
+from ngnd.core.units import format_duration
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.selection import is_glob, select_keys, task_matcher
 from ngnd.system import clock
@@ -38,7 +39,7 @@ from ngnd.system import clock
 MAX_REASON_CHARS = 500
 
 RequestT = TypeVar("RequestT", bound=ControlRequest[Any])
-Handler = Callable[[RequestT, int], Awaitable[WireMessage]]  # takes the caller's uid too
+Handler = Callable[[RequestT, Caller], Awaitable[WireMessage]]
 
 
 class RequestDispatcher:
@@ -66,22 +67,24 @@ class RequestDispatcher:
     def register(self, request_type: type[RequestT], handler: Handler[RequestT]) -> None:
         self._handlers[request_type] = handler
 
-    async def call(self, request: ControlRequest[ReplyT], uid: int) -> ReplyT:
-        """Carry out a request for the account `uid`. Every request passes through here."""
-        _authorize(request, uid)
+    async def call(self, request: ControlRequest[ReplyT], caller: Caller) -> ReplyT:
+        """Carry out a request. Every request passes through here."""
+        _authorize(request, caller)
         handler = self._handlers.get(type(request))
         if handler is None:
             raise RefusedError(f"this scheduler does not take {request.OP} requests")
-        return cast(ReplyT, await handler(request, uid))
+        return cast(ReplyT, await handler(request, caller))
 
-    async def replies(self, request: ControlRequest[Any], uid: int) -> AsyncIterator[WireMessage]:
+    async def replies(
+        self, request: ControlRequest[Any], caller: Caller
+    ) -> AsyncIterator[WireMessage]:
         """The reply of `call`, and for a trigger that waits, those that follow it."""
         if not (isinstance(request, TriggerRequest) and request.wait):
-            yield await self.call(request, uid)
+            yield await self.call(request, caller)
             return
         scheduler = self._scheduler
         with scheduler.watch_ended_runs() as ended:  # first, as the run may end at once
-            created = await self.call(request, uid)
+            created = await self.call(request, caller)
             yield created
             first_id = created.run_id
             while True:
@@ -101,24 +104,31 @@ class RequestDispatcher:
                 for retry_id in retry_ids:
                     yield RunCreatedReply(run_id=retry_id)
 
-    async def _kill(self, request: KillRequest, uid: int) -> KillReply:
+    async def _kill(self, request: KillRequest, caller: Caller) -> KillReply:
         if request.task is None and request.run_id is None:
             raise RefusedError("name a task or a run")
+
+        def record(runs: Sequence[Run]) -> None:
+            events = [caller.event("kill", run.task, run_id=run.id) for run in runs]
+            self._scheduler.record_events(events)
+
         run_ids = await self._scheduler.kill(
-            key=request.task, run_id=request.run_id, detail="killed by `ngn kill`"
+            key=request.task, run_id=request.run_id, detail="killed by `ngn kill`", on_kill=record
         )
         return KillReply(run_ids=run_ids)
 
-    async def _pause(self, request: PauseRequest, uid: int) -> PauseReply:
+    async def _pause(self, request: PauseRequest, caller: Caller) -> PauseReply:
         keys = [ALL_TASKS] if request.task == ALL_TASKS else await self._find_keys(request.task)
         now, until = clock.now(), request.until
         if until is None and request.duration_ms is not None:
             until = now + request.duration_ms
         pause = Pause(now, None if until is None else min(until, NEVER), _stored(request.reason))
+        terms = _describe_pause(pause)
+        self._scheduler.record_events([caller.event("pause", key, terms) for key in keys])
         await self._scheduler.pause(keys, pause)
         return PauseReply(keys=keys)
 
-    async def _resume(self, request: ResumeRequest, uid: int) -> ResumeReply:
+    async def _resume(self, request: ResumeRequest, caller: Caller) -> ResumeReply:
         pauses = self._scheduler.pauses
         if request.task == ALL_TASKS:
             keys = [ALL_TASKS] if ALL_TASKS in pauses else []
@@ -130,15 +140,21 @@ class RequestDispatcher:
                 await self._find_keys(request.task)
                 if ALL_TASKS in pauses:
                     raise RefusedError("all tasks are paused together; use `ngn resume --all`")
+        self._scheduler.record_events([caller.event("resume", key) for key in keys])
         await self._scheduler.resume(keys)
         return ResumeReply(keys=keys)
 
-    async def _acknowledge(self, request: AckRequest, uid: int) -> AckReply:
+    async def _acknowledge(self, request: AckRequest, caller: Caller) -> AckReply:
         keys: set[str] = set()
         for pattern in request.tasks:
             keys.update(await self._find_keys(str(pattern)))
         faults = await self._scheduler.acknowledge(sorted(keys), _stored(request.reason))
-        return AckReply(faults={key: [fault.kind for fault in faults[key]] for key in faults})
+        kinds = {key: [fault.kind for fault in faults[key]] for key in faults}
+        reason = request.reason and f": {_stored(request.reason)}"
+        events = [caller.event("ack", key, ", ".join(kinds[key]) + reason) for key in kinds]
+        self._scheduler.record_events(events)
+        await self._scheduler.flush()
+        return AckReply(faults=kinds)
 
     async def _find_keys(self, pattern: str) -> list[str]:
         """The tasks that a key or a glob names. Raises RefusedError if there are none."""
@@ -150,17 +166,24 @@ class RequestDispatcher:
             return keys
         raise RefusedError(f"no task matches {pattern}; see: ngn list")
 
-    async def _match(self, request: MatchRequest, uid: int) -> MatchReply:
+    async def _match(self, request: MatchRequest, caller: Caller) -> MatchReply:
         await self._scheduler.sync_sources()
         matches = task_matcher(request.pattern, self._project_root)
         tasks = self._scheduler.tasks()
         return MatchReply(keys=[key for key in sorted(tasks) if matches(tasks[key].task)])
 
 
+def _describe_pause(pause: Pause) -> str:
+    length = "until resumed"
+    if pause.until is not None:
+        length = f"for {format_duration(max(0, pause.until - pause.since))}"
+    return f"{length}: {pause.reason}" if pause.reason else length
+
+
 def _stored(reason: str) -> str:
     return storable(reason[:MAX_REASON_CHARS])
 
 
-def _authorize(request: ControlRequest[Any], uid: int) -> None:
-    if uid not in (0, os.getuid()):
+def _authorize(request: ControlRequest[Any], caller: Caller) -> None:
+    if not caller.is_admin:
         raise RefusedError("only root and the scheduler's own user may do this")

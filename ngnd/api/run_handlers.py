@@ -10,6 +10,7 @@ import contextlib
 import json
 from collections.abc import Mapping
 
+from ngnd.api.caller import Caller
 from ngnd.api.database import DatabaseError, open_history
 from ngnd.api.history import OPEN_STATUSES, Row
 from ngnd.api.messages import (
@@ -23,6 +24,7 @@ from ngnd.api.messages import (
     RunCreatedReply,
     TriggerRequest,
 )
+from ngnd.core.audit import AuditEvent
 from ngnd.core.backfill import MAX_BACKFILL_FIRES, Backfill
 from ngnd.core.params import bind_params
 from ngnd.core.problem import InvalidError, RefusedError
@@ -45,7 +47,7 @@ class RunHandlers:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
-    async def trigger(self, request: TriggerRequest, uid: int) -> RunCreatedReply:
+    async def trigger(self, request: TriggerRequest, caller: Caller) -> RunCreatedReply:
         task = await self._scheduler.require_task(request.task)
         params = _checked_params(task, request.params)
         for_time = None
@@ -53,16 +55,17 @@ class RunHandlers:
             for_time = parse_for_time(request.for_time, task.timezone, task.calendar)
         run_request = RunRequest(
             "once" if request.cause == "once" else "manual",
-            requester_uid=uid,
+            requester_uid=caller.uid,
             for_time=for_time,
             env=request.env,
             params=params,
             is_side_run=self._scheduler.is_other_work(task.key, for_time, params),
             alone=request.alone,
         )
-        return await self._fire(task, run_request)
+        options = _describe_options(params, request.alone, {"for": request.for_time})
+        return await self._fire(task, run_request, caller.event("trigger", task.key, options))
 
-    async def rerun(self, request: RerunRequest, uid: int) -> RunCreatedReply:
+    async def rerun(self, request: RerunRequest, caller: Caller) -> RunCreatedReply:
         await self._scheduler.flush()
         row, outputs = await asyncio.to_thread(self._read_run, request.run_id)
         if row["status"] in OPEN_STATUSES:
@@ -83,7 +86,7 @@ class RunHandlers:
         other_params = params if row["side_run"] else {}
         run_request = RunRequest(
             "rerun",
-            requester_uid=uid,
+            requester_uid=caller.uid,
             for_time=for_time,
             params=params,
             is_side_run=self._scheduler.is_other_work(task.key, for_time, other_params),
@@ -91,7 +94,8 @@ class RunHandlers:
             alone=request.alone,
             file=WatchedFile(row["file"], 0, 0, 0) if row["file"] else None,  # only its path counts
         )
-        return await self._fire(task, run_request)
+        options = _describe_options({}, request.alone, {"of run": str(row["id"]), "from": step})
+        return await self._fire(task, run_request, caller.event("rerun", task.key, options))
 
     def _read_run(self, run_id: int) -> tuple[Row, dict[str, str]]:
         """A run's row, and the outputs of its steps."""
@@ -109,18 +113,19 @@ class RunHandlers:
             f"there is no run {run_id}, or retention has removed it; use `ngn trigger --for`"
         )
 
-    async def _fire(self, task: Task, request: RunRequest) -> RunCreatedReply:
+    async def _fire(self, task: Task, request: RunRequest, event: AuditEvent) -> RunCreatedReply:
         run_id = self._scheduler.trigger(task.key, request).id
+        self._scheduler.record_events([event._replace(task_run_id=run_id)])
         await self._scheduler.flush()
         return RunCreatedReply(run_id=run_id)
 
-    async def chain_status(self, request: ChainStatusRequest, uid: int) -> ChainStatusReply:
+    async def chain_status(self, request: ChainStatusRequest, caller: Caller) -> ChainStatusReply:
         is_open, waiting = self._scheduler.chain_status(set(request.fire_ids))
         if not is_open:  # the caller now reads the outcomes
             await self._scheduler.flush()
         return ChainStatusReply(is_open=is_open, waiting=waiting)
 
-    async def backfill(self, request: BackfillRequest, uid: int) -> BackfillPlanReply:
+    async def backfill(self, request: BackfillRequest, caller: Caller) -> BackfillPlanReply:
         task = await self._scheduler.require_task(request.task)
         if (calendar := task.calendar) is None:
             fix = "backfill the task that it comes after" if task.timing.upstream else None
@@ -148,20 +153,24 @@ class RunHandlers:
                 total=total,
                 params=params,
                 alone=request.alone,
-                requester_uid=uid,
+                requester_uid=caller.uid,
             )
             self._scheduler.start_backfill(task.key, backfill)
+            span = {"from": request.first, "to": request.last}
+            options = _describe_options(params, request.alone, span)
+            self._scheduler.record_events([caller.event("backfill", task.key, options)])
             await self._scheduler.flush()
         return BackfillPlanReply(total=total, fires=fires, timezone=task.timezone)
 
     async def backfill_status(
-        self, request: BackfillStatusRequest, uid: int
+        self, request: BackfillStatusRequest, caller: Caller
     ) -> BackfillStatusReply:
         task = await self._scheduler.require_task(request.task)
         backfill = self._scheduler.backfill_of(task.key)
         if backfill is None or (request.cancel and backfill.phase != "running"):
             raise RefusedError(f"no backfill of {task.key} is under way; give --from and --to")
         if request.cancel:
+            self._scheduler.record_events([caller.event("backfill", task.key, "cancelled")])
             await self._scheduler.cancel_backfill(task.key)
         reply = BackfillStatusReply(
             status=backfill.phase,
@@ -183,6 +192,16 @@ def _checked_params(task: Task, given: Mapping[str, str] | None) -> dict[str, st
     except InvalidError as error:
         raise RefusedError(f"{task.key}: {error}") from None
     return dict(given or {})
+
+
+def _describe_options(
+    params: Mapping[str, str], alone: bool, others: Mapping[str, str | None]
+) -> str:
+    """How a run was asked for, as the detail of its event."""
+    parts = [f"{words} {value}" for words, value in others.items() if value is not None]
+    if alone:
+        parts.append("alone")
+    return ", ".join([*parts, *(f"{name}={value}" for name, value in params.items())])
 
 
 async def _list_fires(calendar: Calendar, after: Instant, count: int) -> list[Instant]:

@@ -69,9 +69,10 @@ def tried_to_write(error: sqlite3.Error) -> bool:
 
 
 def table_columns(db: sqlite3.Connection) -> dict[str, list[str]]:
-    """Each table's columns, without SQLite's own tables."""
+    """Each table's columns, without internal tables."""
     sql = """SELECT t.name, c.name FROM sqlite_master AS t, pragma_table_info(t.name) AS c
-        WHERE t.type = 'table' AND t.name NOT GLOB 'sqlite_*' ORDER BY t.rowid, c.cid"""
+        WHERE t.type = 'table' AND t.name NOT GLOB 'sqlite_*' AND t.name NOT GLOB '_*'
+        ORDER BY t.rowid, c.cid"""
     columns: dict[str, list[str]] = {}
     for table, column in db.execute(sql):
         columns.setdefault(table, []).append(column)

@@ -17,6 +17,7 @@ GROUPS = {
         "runs": ("runs", "list runs, newest first"),
         "show": ("show", "show all that is known about one run"),
         "logs": ("logs", "print the output of a run, or of a task's latest run"),
+        "events": ("events", "list who did what, and each change to a definition"),
         "sql": ("sql", "query the history, or any SQLite file"),
         "ui": ("ui", "serve the dashboard"),
         "metrics": ("metrics", "print metrics for Prometheus"),

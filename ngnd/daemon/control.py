@@ -13,8 +13,8 @@ from ngnd.api.handlers import RequestDispatcher
 from ngnd.api.messages import parse_request
 from ngnd.core.messages import MAX_MESSAGE_BYTES, encode
 from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.daemon.callers import CallerIdentifier
 from ngnd.system.control import short_path
-from ngnd.system.credentials import peer_uid
 
 
 class ControlServer:
@@ -27,6 +27,7 @@ class ControlServer:
         self._path = path
         self._dispatcher = dispatcher
         self._on_disconnect = on_disconnect
+        self._callers = CallerIdentifier()
         self._listener = socket.socket(socket.AF_UNIX)
         self._server: asyncio.Server | None = None
 
@@ -45,6 +46,7 @@ class ControlServer:
         )
 
     def close(self) -> None:
+        self._callers.close()
         if self._server:
             self._server.close()
             with contextlib.suppress(OSError):
@@ -55,9 +57,10 @@ class ControlServer:
     ) -> None:
         self.client_count += 1
         try:
-            uid = peer_uid(writer.get_extra_info("socket"))
-            request = parse_request(json.loads(await reader.readline()))
-            async for reply in self._dispatcher.replies(request, uid):
+            message = json.loads(await reader.readline())
+            request = parse_request(message)
+            caller = await self._callers.identify(writer.get_extra_info("socket"), message)
+            async for reply in self._dispatcher.replies(request, caller):
                 writer.write(encode(reply.to_wire()))
         except (RefusedError, InvalidError) as error:
             writer.write(encode({"error": str(error)}))

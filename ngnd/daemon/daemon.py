@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import ngnd
+from ngnd.api.caller import Caller
 from ngnd.api.handlers import RequestDispatcher
 from ngnd.api.messages import (
     EmptyReply,
@@ -115,7 +116,8 @@ class Daemon:
         self._control = ControlServer(
             settings.locations.socket, self._request_dispatcher(), self.check_idle
         )
-        scheduler.observer = DaemonReporter(self._notifier, self._status_line, self.check_idle)
+        self._reporter = DaemonReporter(self._notifier, self._status_line, self.check_idle)
+        scheduler.observer = self._reporter
 
     async def serve(self) -> None:
         """Run until `stop`, or until a drain has finished."""
@@ -157,6 +159,7 @@ class Daemon:
         if self._executor.config.journal:
             entries = JournalEntries()
             self.scheduler.add_listener(entries)
+            self._reporter.on_events = entries.add_events
             cleanup.callback(entries.close)
         for listener in (
             self._notifier,
@@ -204,22 +207,23 @@ class Daemon:
         dispatcher.register(HandOverRequest, self._handle_hand_over)
         return dispatcher
 
-    async def _handle_status(self, request: StatusRequest, uid: int) -> StatusReply:
+    async def _handle_status(self, request: StatusRequest, caller: Caller) -> StatusReply:
         return self._status()
 
-    async def _handle_reload(self, request: ReloadRequest, uid: int) -> ReloadReply:
+    async def _handle_reload(self, request: ReloadRequest, caller: Caller) -> ReloadReply:
         await self.reload(allow_empty=request.allow_empty)
         return ReloadReply(task_count=len(self.scheduler.tasks()), problems=self.scheduler.problems)
 
-    async def _handle_run_code(self, request: RunCodeRequest, uid: int) -> RunCreatedReply:
+    async def _handle_run_code(self, request: RunCodeRequest, caller: Caller) -> RunCreatedReply:
         task = await asyncio.to_thread(draft_task, request.code, self.settings)
         if reason := self.host.why_cannot_run(task):
             raise RefusedError(reason)
         run_id = self.scheduler.run_draft(task).id
+        self.scheduler.record_events([caller.event("trigger", task.key, "unsaved code", run_id)])
         await self.scheduler.flush()
         return RunCreatedReply(run_id=run_id)
 
-    async def _handle_job_setup(self, request: JobSetupRequest, uid: int) -> JobSetupReply:
+    async def _handle_job_setup(self, request: JobSetupRequest, caller: Caller) -> JobSetupReply:
         await self.scheduler.sync_sources()  # whoever is debugging a task has often just edited it
         return describe_job(
             await self.scheduler.require_task(request.task),
@@ -230,15 +234,15 @@ class Daemon:
             on_demand=self._mode.on_demand,
         )
 
-    async def _handle_queue(self, request: QueueRequest, uid: int) -> QueueReply:
-        setup = await self._handle_job_setup(JobSetupRequest(task=request.task), uid)
+    async def _handle_queue(self, request: QueueRequest, caller: Caller) -> QueueReply:
+        setup = await self._handle_job_setup(JobSetupRequest(task=request.task), caller)
         return await serve_queue_request(request, self.scheduler, setup)
 
-    async def _handle_stop(self, request: StopRequest, uid: int) -> EmptyReply:
+    async def _handle_stop(self, request: StopRequest, caller: Caller) -> EmptyReply:
         self.drain()
         return EmptyReply()
 
-    async def _handle_hand_over(self, request: HandOverRequest, uid: int) -> EmptyReply:
+    async def _handle_hand_over(self, request: HandOverRequest, caller: Caller) -> EmptyReply:
         self.stop()
         return EmptyReply()
 

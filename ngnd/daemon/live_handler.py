@@ -9,6 +9,7 @@ from typing import Any
 
 from ngnd.api.client import ControlClient
 from ngnd.api.messages import RunCodeRequest
+from ngnd.core.audit import VIA_DASHBOARD
 from ngnd.core.loopback import cross_site_reason
 from ngnd.core.problem import RefusedError
 from ngnd.daemon.http_handler import EndpointHandler
@@ -21,7 +22,7 @@ class LiveHandler(EndpointHandler):
 
     def __init__(self, *args: Any, token: str, control_socket: str, max_code_bytes: int) -> None:
         self._authorization = f"Bearer {token}".encode()
-        self._scheduler = ControlClient(control_socket)
+        self._scheduler = ControlClient(control_socket, VIA_DASHBOARD)
         self._max_code_bytes = max_code_bytes
         super().__init__(*args)
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from ngnd.core.audit import AuditEvent
 from ngnd.core.problem import Problem
 from ngnd.core.run import TaskState
 from ngnd.core.settings import Settings
@@ -28,6 +29,7 @@ class DaemonReporter(SchedulerObserver):
         self._notifier = notifier
         self._status_line = status_line
         self._on_idle = on_idle
+        self.on_events: Callable[[Sequence[AuditEvent]], None] = lambda events: None
 
     def problems_reported(self, current: Sequence[Problem], previous: Sequence[Problem]) -> None:
         self._notifier.problems_changed(current)
@@ -42,6 +44,9 @@ class DaemonReporter(SchedulerObserver):
         for file in sorted(fixed_files):
             log.info("%s: the problem is gone", file)
         self._status_line.send()
+
+    def events_recorded(self, events: Sequence[AuditEvent]) -> None:
+        self.on_events(events)
 
     def pauses_changed(self) -> None:
         self._status_line.send()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from ngnd.core.audit import AuditEvent
 from ngnd.core.problem import Problem
 from ngnd.core.run import TaskState
 from ngnd.core.settings import Retention
@@ -55,6 +56,9 @@ class SchedulerObserver:
 
     def problems_reported(self, current: Sequence[Problem], previous: Sequence[Problem]) -> None:
         """Tasks have been loaded or changed. The two lists may be equal."""
+
+    def events_recorded(self, events: Sequence[AuditEvent]) -> None:
+        """Definitions have changed, or requests have been carried out. There may be very many."""
 
     def pauses_changed(self) -> None:
         """A pause was set or lifted, here or on another host."""

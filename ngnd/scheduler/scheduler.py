@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ngnd.core.audit import AuditEvent
 from ngnd.core.backfill import Backfill
 from ngnd.core.definitions.reconcile import TaskChanges
 from ngnd.core.events import EventListener
@@ -118,6 +119,7 @@ class Scheduler:
 
         store.on_health_error = report_health
         store.on_rebuilt = report_rebuilt
+        store.on_definition_events = lambda events: self.observer.events_recorded(events)
         context.store = self._store = store
         context.last_id = store.recovered.last_id
         context.task_states = store.recovered.task_states
@@ -168,6 +170,8 @@ class Scheduler:
         """Load a catalog's tasks, and follow its changes until `close`."""
         self._catalog = catalog
         await catalog.start(self._apply_change)
+        if self._store:
+            self._store.complete_start(self.problems)
 
     def load_tasks(self, tasks: Sequence[Task]) -> None:
         """In place of `load_sources`: run only these tasks."""
@@ -267,6 +271,12 @@ class Scheduler:
 
     # Requests
 
+    def record_events(self, events: Sequence[AuditEvent]) -> None:
+        """Note who asked for what."""
+        if self._store:
+            self._store.save_events(events)
+        self.observer.events_recorded(events)
+
     def trigger(self, key: str, request: RunRequest) -> Run:
         """Fire a task now."""
         return self._engine.trigger(key, request)
@@ -283,13 +293,23 @@ class Scheduler:
         return self._engine.run_draft(task)
 
     async def kill(
-        self, *, key: str | None = None, run_id: int | None = None, detail: str
+        self,
+        *,
+        key: str | None = None,
+        run_id: int | None = None,
+        detail: str,
+        on_kill: Callable[[Sequence[Run]], None] = lambda runs: None,
     ) -> list[int]:
-        """Kill a task's runs, or one run, or all. Returns their ids once they are over."""
+        """Kill a task's runs, or one run, or all. Returns their ids once they are over.
+
+        `on_kill` gets the runs at once.
+        """
         # A removed task can still have runs, so the engine's knowing the key is enough.
         if key is not None and key not in self._engine.tasks:
             await self.require_task(key)
+        open_runs = {run.id: run for run in self.open_runs()}
         killed = self._engine.kill(key=key, run_id=run_id, detail=detail)
+        on_kill([open_runs[each] for each in killed])
         await self.wait_for_runs(set(killed))
         await self.flush()
         return killed

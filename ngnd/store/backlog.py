@@ -70,6 +70,7 @@ class Backlog:
         in_ledger = [run_id for run_id in batch.runs if run_id in self._large_result_ids]
         if is_failing and self._size_bytes + _memory_bytes(batch) > MAX_BATCH_BYTES:
             self._drop_output(batch)
+            batch.events = []  # the journal has them
             if batch.is_in_ledger:
                 in_ledger = list(batch.runs)
                 callbacks, batch.callbacks = batch.callbacks, []

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ngnd.core import policy
+from ngnd.core.audit import AuditEvent
 from ngnd.core.faults import Fault, encode_fault
 from ngnd.core.problem import Problem
 from ngnd.core.task import Task
 from ngnd.core.text import storable
 from ngnd.core.timing import Instant
+from ngnd.store import audit_rows
 from ngnd.store.keys import KeyName, KeyWrite
 from ngnd.store.log_rows import save_log_record
 from ngnd.store.records import StoredPause, StoredRun, StoredTaskState
@@ -118,6 +120,10 @@ class HistoryBatch:
     locks: dict[str, LockRow | None] = field(default_factory=dict)
     pauses: dict[str, StoredPause | None] = field(default_factory=dict)
     problems: Sequence[Problem] | None = None  # None if unchanged
+    events: list[AuditEvent] = field(default_factory=list)  # of requests
+    completes_start: bool = False  # each task that this scheduler started with is now defined
+    # What `write` found to have changed in the definitions.
+    definition_events: list[AuditEvent] = field(default_factory=list, compare=False)
     callbacks: list[Callable[[], None]] = field(default_factory=list)  # for when it is written
     # For when it is in the ledger, but the history cannot take it for now.
     delay_callbacks: list[Callable[[], None]] = field(default_factory=list)
@@ -135,6 +141,7 @@ class HistoryBatch:
             for record in group.records
         ]
         texts += [write.value for write in self.keys.values()]
+        texts += [event.detail for event in self.events]
         text_bytes = sum(sys.getsizeof(text) + _OVERHEAD_BYTES for text in texts)
         return text_bytes + _RUN_BYTES * len(self.runs)
 
@@ -175,6 +182,18 @@ class HistoryBatch:
         if self.problems is not None:
             db.execute("DELETE FROM problems")
             db.executemany(_SAVE_PROBLEM, map(_problem_row, self.problems))
+        self._write_events(db)
+
+    def _write_events(self, db: sqlite3.Connection) -> None:
+        found = audit_rows.note_definitions(db, self.tasks, self.now) if self.tasks else []
+        if self.completes_start or self.removed_keys:
+            keys = None if self.completes_start else self.removed_keys
+            found += audit_rows.note_removals(db, keys, self.now)
+        if self.problems is not None:
+            found += audit_rows.note_rejections(db, self.problems, self.now)
+        self.definition_events = found
+        if found or self.events:
+            audit_rows.save_events(db, [*found, *self.events])
 
     def _write_tasks(self, db: sqlite3.Connection, version_key: bytes) -> None:
         if tasks := [*self.replaced_tasks, *self.tasks.values()]:

@@ -15,6 +15,9 @@ from ngnd.system import clock
 
 _EXPIRED_RUNS_PER_STEP = 200
 _OVERSIZE_RUNS_PER_STEP = 20  # fewer, so that little more is deleted than the size limit needs
+_EVENTS_PER_STEP = 2000
+_EVENT_BYTES = 200  # a usual row, with its indexes
+_EVENTS_SHARE = 0.2  # of the size limit, so that events cannot crowd out the runs
 _MAX_INTERVAL_S = 600  # between passes, while there are writes
 _SPARE_PAGES = 512  # free pages that stay in the file, since they are soon used again
 _YEAR_MS = 365 * DAY_MS
@@ -23,6 +26,13 @@ _FAR_FUTURE: Instant = 1 << 62
 _OLDEST_RUNS = """
     SELECT scheduled_for, id, task, status FROM task_runs
     WHERE (scheduled_for, id) > (?, ?) AND scheduled_for < ? ORDER BY scheduled_for, id LIMIT ?
+"""
+_DELETE_EXPIRED_EVENTS = """
+    DELETE FROM events WHERE id IN (SELECT id FROM events WHERE at < ? ORDER BY at LIMIT ?)
+"""
+_DELETE_SURPLUS_EVENTS = """
+    DELETE FROM events WHERE id IN (
+        SELECT id FROM events WHERE id <= (SELECT max(id) FROM events) - ? ORDER BY id LIMIT ?)
 """
 _KV_BYTES = "SELECT total(length(CAST(value AS BLOB)) + 2 * length(task || key) + 50) FROM kvs"
 _NTH_LATEST_RUN = "SELECT id FROM task_runs WHERE task = ? ORDER BY id DESC LIMIT 1 OFFSET ?"
@@ -102,6 +112,7 @@ def used_bytes(db: sqlite3.Connection) -> int:
 
 def prune(db: sqlite3.Connection, policy: Retention, now: Instant) -> Iterator[None]:
     """One pass, oldest first. It yields between transactions, to let other writes through."""
+    yield from _prune_events(db, policy, now)
     target_bytes = _target_bytes(db, policy)
     position = (-_FAR_FUTURE, 0)  # the `scheduled_for` and id of the last run examined
     while True:
@@ -124,6 +135,14 @@ def prune(db: sqlite3.Connection, policy: Retention, now: Instant) -> Iterator[N
             _delete_runs(db, deletable)
         yield
     yield from _shrink_file(db)
+
+
+def _prune_events(db: sqlite3.Connection, policy: Retention, now: Instant) -> Iterator[None]:
+    max_rows = int(policy.size * _EVENTS_SHARE) // _EVENT_BYTES
+    bounds = {_DELETE_EXPIRED_EVENTS: now - policy.age, _DELETE_SURPLUS_EVENTS: max_rows}
+    for sql, bound in bounds.items():
+        while db.execute(sql, (bound, _EVENTS_PER_STEP)).rowcount:
+            yield
 
 
 def _target_bytes(db: sqlite3.Connection, policy: Retention) -> float:

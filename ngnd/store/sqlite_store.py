@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
+from ngnd.core.audit import AuditEvent
 from ngnd.core.problem import Problem
 from ngnd.core.run import Pause, Run, TaskState
 from ngnd.core.settings import Retention
@@ -81,6 +82,7 @@ class SqliteStore:
         self.rebuilt_notice: str | None = None  # a health error for a short time
         self.on_health_error: Callable[[], None] = lambda: None
         self.on_rebuilt: Callable[[str | None], None] = lambda notice: None  # None: it has expired
+        self.on_definition_events: Callable[[Sequence[AuditEvent]], None] = lambda events: None
         self._loop = asyncio.get_running_loop()
         self._call_on_loop = functools.partial(threads.post, self._loop)
         self._boot = boot
@@ -264,6 +266,15 @@ class SqliteStore:
         self._history_batch.problems = problems
         self._submit_within(0)
 
+    def complete_start(self, problems: Sequence[Problem]) -> None:
+        """All tasks are loaded, so any other was removed while no scheduler was running."""
+        self._history_batch.completes_start = True
+        self.save_problems(problems)
+
+    def save_events(self, events: Sequence[AuditEvent]) -> None:
+        self._history_batch.events += events
+        self._submit_within(0)
+
     def set_retention(self, retention: Retention) -> None:
         self._history.set_retention(retention)
 
@@ -401,6 +412,8 @@ class SqliteStore:
         for batch in batches:
             self._drop_finished_runs(batch)
             self._drop_written_keys(batch)
+            if batch.definition_events:
+                self.on_definition_events(batch.definition_events)
             _call_all(batch.callbacks)
 
     def _drop_finished_runs(self, written: HistoryBatch) -> None:

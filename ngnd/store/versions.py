@@ -70,6 +70,17 @@ def save_version(db: sqlite3.Connection, task: Task, key: bytes, now: Instant) -
     return cursor.lastrowid
 
 
+def changed_fields(db: sqlite3.Connection, old_id: int, new_id: int) -> list[str]:
+    """The names of what differs between two versions. None are known if one has been removed."""
+    sql = "SELECT definition, code, hidden_changes FROM task_versions WHERE id = ?"
+    old_row, new_row = (db.execute(sql, (each,)).fetchone() for each in (old_id, new_id))
+    if not (old_row and new_row):
+        return []
+    old, new = (_values(row[0]) | {"code": row[1]} for row in (old_row, new_row))
+    shown = [name for name in new | old if old.get(name) != new.get(name)]
+    return [*shown, new_row[2]] if new_row[2] else shown
+
+
 def _values(definition: str) -> dict[str, Any]:
     return {name: value for name, (value, _) in json.loads(definition).items()}
 

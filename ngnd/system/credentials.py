@@ -16,6 +16,9 @@ from ngnd.system.accounts import find_group, find_user, own_user
 _ACCOUNT_FILES = [path for path in ("/etc/passwd", "/etc/group") if os.path.exists(path)]
 _CACHE_S = 60
 _UCRED = struct.Struct("iII")
+_SO_PEERGROUPS = 59
+_MAX_PEER_GROUPS_BYTES = 1024  # the most that Python's getsockopt takes
+_NO_LOGIN_UID = 0xFFFFFFFF
 
 
 def peer_uid(link: socket.socket) -> int:
@@ -25,6 +28,25 @@ def peer_uid(link: socket.socket) -> int:
 def peer_pid(link: socket.socket) -> int:
     """0 if the process is in a namespace that this one cannot see into."""
     return _peer_credentials(link)[0]
+
+
+def peer_gids(link: socket.socket) -> tuple[int, ...]:
+    """The groups that it had when it connected. Of over 256, only the main one is known."""
+    gids = [_peer_credentials(link)[2]]
+    with contextlib.suppress(OSError):
+        packed = link.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _MAX_PEER_GROUPS_BYTES)
+        gids += memoryview(packed).cast("I")
+    return tuple(gids)
+
+
+def peer_login_uid(link: socket.socket) -> int | None:
+    """The account that logged in, which sudo and su do not change. None if there is none."""
+    pid, uid, _ = _peer_credentials(link)
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/loginuid") as file:
+        is_same_process = os.fstat(file.fileno()).st_uid == uid  # its pid may have been reused
+        if is_same_process and (login_uid := int(file.read())) != _NO_LOGIN_UID:
+            return login_uid
+    return None
 
 
 def _peer_credentials(link: socket.socket) -> tuple[int, ...]:

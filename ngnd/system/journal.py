@@ -10,7 +10,7 @@ from collections import deque
 
 SOCKET = "/run/systemd/journal/socket"
 ERROR, WARNING, NOTICE, INFO = 3, 4, 5, 6
-_MAX_WAITING_ENTRIES = 100_000  # beyond this, the oldest are dropped
+MAX_WAITING_ENTRIES = 100_000  # beyond this, the oldest are dropped
 _MAX_FIELD_BYTES = 32 << 10
 _CLOSE_RETRY_S = 0.002
 
@@ -41,7 +41,7 @@ class Journal:
     """A queue of entries for journald. Append to `waiting`, and `flush` until it is empty."""
 
     def __init__(self) -> None:
-        self.waiting: deque[bytes] = deque(maxlen=_MAX_WAITING_ENTRIES)
+        self.waiting: deque[bytes] = deque(maxlen=MAX_WAITING_ENTRIES)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 
     def flush(self) -> None:

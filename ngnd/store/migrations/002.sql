@@ -84,3 +84,24 @@ INSERT INTO task_versions (id, task, digest, definition, code, created_at)
 SELECT * FROM _old_versions;
 DROP TABLE _old_versions;
 CREATE INDEX versions_by_digest ON task_versions (task, digest);
+
+-- Who did what, and when.
+CREATE TABLE events (
+    id          INTEGER PRIMARY KEY,
+    at          INTEGER NOT NULL,
+    task        TEXT,  -- * for all
+    action      TEXT NOT NULL,
+    detail      TEXT NOT NULL,
+    account     TEXT,
+    login       TEXT,
+    via         TEXT,
+    task_run_id INTEGER,
+    version_id  INTEGER
+);
+CREATE INDEX events_by_time ON events (at);
+CREATE INDEX events_by_task ON events (task, at);
+
+-- The definitions and the mistakes that `events` has told of, and that are still there.
+CREATE TABLE _recorded_versions (task TEXT PRIMARY KEY, version_id INTEGER) WITHOUT ROWID;
+INSERT INTO _recorded_versions SELECT key, version_id FROM tasks WHERE defined;
+CREATE TABLE _recorded_rejections (mistake TEXT PRIMARY KEY) WITHOUT ROWID;
