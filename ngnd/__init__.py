@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ngnd.core.problem import InvalidError as InvalidError
     from ngnd.core.problem import RefusedError as RefusedError
     from ngnd.embed.background import BackgroundSchedule as BackgroundSchedule
+    from ngnd.embed.fields import TaskFields as TaskFields
     from ngnd.embed.hooks import Hook as Hook
     from ngnd.embed.hooks import LoggerHook as LoggerHook
     from ngnd.embed.schedule import Schedule as Schedule
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
     from ngnd.embed.types import TaskDefinition as TaskDefinition
     from ngnd.embed.types import TaskEvent as TaskEvent
     from ngnd.embed.types import TaskFailure as TaskFailure
+    from ngnd.embed.types import TaskRun as TaskRun
     from ngnd.embed.types import TaskStatus as TaskStatus
     from ngnd.runtime.context import TaskContext as TaskContext
     from ngnd.runtime.database import Database as Database
+    from ngnd.runtime.handler_context import HandlerContext as HandlerContext
     from ngnd.runtime.locks import LockBusyError as LockBusyError
     from ngnd.runtime.queue.job import Job as Job
     from ngnd.runtime.queue.job import NewJob as NewJob
@@ -44,12 +47,14 @@ else:  # hidden from type checkers, which would otherwise accept any name
     _EXPORTS_BY_MODULE = {
         "core.problem": "InvalidError RefusedError",
         "embed.background": "BackgroundSchedule",
+        "embed.fields": "TaskFields",
         "embed.hooks": "Hook LoggerHook",
         "embed.schedule": "Schedule ScheduleRunner",
         "embed.types": "CascadePolicy Coordinator Parser ScheduleStatus Source"
-        " TaskDefinition TaskEvent TaskFailure TaskStatus",
+        " TaskDefinition TaskEvent TaskFailure TaskRun TaskStatus",
         "runtime.context": "TaskContext",
         "runtime.database": "Database",
+        "runtime.handler_context": "HandlerContext",
         "runtime.locks": "LockBusyError",
         "runtime.queue.job": "Job NewJob",
         "runtime.queue.queue": "Queue",

@@ -25,9 +25,13 @@ class RemoteKill(NamedTuple):
 
 
 def _connect(settings: Settings) -> contextlib.closing[FleetClient]:
+    return contextlib.closing(FleetClient(_url(settings)))
+
+
+def _url(settings: Settings) -> str:
     if not settings.coordinator:
         raise RefusedError(f"there is no fleet; set coordinator in {settings.locations.settings}")
-    return contextlib.closing(FleetClient(settings.coordinator))
+    return settings.coordinator
 
 
 def runs(
@@ -41,6 +45,12 @@ def runs(
 ) -> list[Row]:
     with _connect(settings) as client:
         return client.runs(task=task, status=status, since=since, until=until, limit=limit)
+
+
+def runs_at(url: str, *, task: str | None, status: str | None, limit: int) -> list[Row]:
+    """For a program, which has its coordinator's URL but no settings."""
+    with contextlib.closing(FleetClient(url)) as client:
+        return client.runs(task=task, status=status, limit=limit)
 
 
 def status(settings: Settings) -> Row:
@@ -80,8 +90,12 @@ def run_label(run: Row) -> str:
 
 
 def kill(settings: Settings, task: str) -> list[RemoteKill]:
+    return kill_at(_url(settings), task)
+
+
+def kill_at(url: str, task: str) -> list[RemoteKill]:
     """End a task's runs on every host, and wait a while for them to end."""
-    with _connect(settings) as client:
+    with contextlib.closing(FleetClient(url)) as client:
         open_runs = client.holds(task)
         if not open_runs:
             return []

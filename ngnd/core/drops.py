@@ -23,6 +23,8 @@ OUTAGE_REASONS = frozenset({MISSED, UNCLAIMED})
 SCHEDULER_STOPPING = "the scheduler is stopping"
 REPLACED_BY_RUN = "replaced by run"
 
+KILLED_BY_HAND = "killed"  # how the detail begins if somebody did ask
+
 
 def is_dropped(run: Run) -> bool:
     """Whether a run was skipped unasked."""

@@ -38,6 +38,7 @@ class HandlerTarget:
     """A Python function, by its key in the program's or the project's handlers."""
 
     key: str
+    args: str | None = field(default=None, repr=False)  # a JSON object
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
+import os
 import threading
-from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Coroutine, Mapping
+from datetime import date, datetime
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ngnd.core.problem import RefusedError
-from ngnd.embed.types import Duration, ScheduleStatus
+from ngnd.core.run import Status
+from ngnd.embed.fields import TaskFields
+from ngnd.embed.instance import ScheduleInstance, duration_ms
+from ngnd.embed.types import Duration, ScheduleStatus, TaskDefinition, TaskRun
 
+T = TypeVar("T")
 
-class AsyncSchedule(Protocol):
-    """What `BackgroundSchedule` needs of the schedule that it wraps."""
-
-    async def start(self) -> None: ...
-
-    async def stop(self, timeout: Duration | None = None) -> None: ...
-
-    @property
-    def sync(self) -> Callable[..., Coroutine[Any, Any, None]]: ...
-
-    def status(self) -> ScheduleStatus: ...
+_STATUS_WAIT_S = 1.0  # for the loop to apply what was just added or removed
 
 
 class _RunningLoop(NamedTuple):
@@ -38,14 +35,17 @@ class BackgroundSchedule:
     Its methods block, and any other thread may call them.
     """
 
-    def __init__(self, schedule: AsyncSchedule) -> None:
+    def __init__(self, schedule: ScheduleInstance) -> None:
         self._schedule = schedule
+        self._pid = os.getpid()
+        self._has_new_writes = False
         self._lock = threading.Lock()  # one start or stop at a time
         self._thread: threading.Thread | None = None
         self._running: _RunningLoop | None = None
         self._stopped = threading.Event()
 
     def start(self) -> None:
+        self._forget_parents_loop()
         with self._lock:
             if self._running:
                 return
@@ -57,7 +57,10 @@ class BackgroundSchedule:
                 raise
 
     def stop(self, timeout: Duration | None = None) -> None:
+        self._forget_parents_loop()
         self._refuse_on_own_thread()
+        if timeout is not None:
+            duration_ms("stop", timeout, 0)  # a bad one must not end the loop
         with self._lock:
             try:
                 if self._running:
@@ -66,10 +69,60 @@ class BackgroundSchedule:
                 self._stop_loop()
 
     def sync(self, *, allow_empty: bool = False) -> None:
-        self._refuse_on_own_thread()
-        self._run_on_loop(self._schedule.sync(allow_empty=allow_empty))
+        self._call(lambda: self._schedule._sync_now(allow_empty=allow_empty))
+
+    def add(self, definition: TaskFields | TaskDefinition) -> None:
+        """Write a task to the source, in place of any with its key. It need not be running."""
+        self._schedule._require_writer().add(definition)
+        self._has_new_writes = True
+
+    def remove(self, key: str) -> bool:
+        """Delete a task from the source. Returns whether it was there."""
+        existed = self._schedule._require_writer().remove(key)
+        self._has_new_writes = True
+        return existed
+
+    def trigger(
+        self,
+        key: str,
+        *,
+        params: Mapping[str, str] | None = None,
+        for_time: date | str | None = None,
+    ) -> int:
+        return self._call(lambda: self._schedule.trigger(key, params=params, for_time=for_time))
+
+    def pause(
+        self,
+        key: str,
+        duration: Duration | None = None,
+        *,
+        until: datetime | None = None,
+        reason: str = "",
+    ) -> list[str]:
+        return self._call(lambda: self._schedule.pause(key, duration, until=until, reason=reason))
+
+    def resume(self, key: str) -> list[str]:
+        return self._call(lambda: self._schedule.resume(key))
+
+    def ack(self, key: str, *, reason: str = "") -> dict[str, list[str]]:
+        return self._call(lambda: self._schedule.ack(key, reason=reason))
+
+    def kill(self, key: str | int) -> list[int]:
+        return self._call(lambda: self._schedule.kill(key))
+
+    def runs(
+        self, key: str | None = None, *, status: Status | None = None, limit: int = 20
+    ) -> list[TaskRun]:
+        return self._call(lambda: self._schedule.runs(key, status=status, limit=limit))
 
     def status(self) -> ScheduleStatus:
+        self._forget_parents_loop()
+        running = self._running
+        if self._has_new_writes and running and threading.current_thread() is not self._thread:
+            self._has_new_writes = False
+            applied = self._schedule._wait_for_changes()
+            with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+                asyncio.run_coroutine_threadsafe(applied, running.loop).result(_STATUS_WAIT_S)
         return self._schedule.status()
 
     def run(self) -> None:
@@ -105,14 +158,25 @@ class BackgroundSchedule:
         self._running = None
         self._stopped.set()
 
-    def _run_on_loop(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        running = self._running
-        if running is None:
-            asyncio.run(coroutine)  # the schedule itself raises the error for not running
-            return
+    def _forget_parents_loop(self) -> None:
+        """A forked child has the loop's objects, but not its thread."""
+        if self._pid != os.getpid():
+            self._pid, self._lock = os.getpid(), threading.Lock()
+            self._thread = self._running = None
+
+    def _call(self, method: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Call a method that needs the schedule to be running."""
+        self._schedule._require_running()
+        self._refuse_on_own_thread()
+        return self._run_on_loop(method())
+
+    def _run_on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if (running := self._running) is None:
+            coroutine.close()
+            raise RefusedError("the schedule is not running; call start() first")
         future = asyncio.run_coroutine_threadsafe(coroutine, running.loop)
         try:
-            future.result()
+            return future.result()
         finally:
             future.cancel()  # in case the wait was interrupted, as by Ctrl-C
 

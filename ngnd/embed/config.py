@@ -10,6 +10,9 @@ from ngnd.core.timing import Millis
 from ngnd.embed.hooks import CombinedHook
 from ngnd.embed.types import ErrorHandler, NotFoundHandler
 from ngnd.runtime.registry import Registry
+from ngnd.sources.postgres import PostgresSource
+from ngnd.sources.rows import RowParser
+from ngnd.sources.sqlite import SqliteSource
 
 ExecutorName = Literal["auto", "scope", "process"]
 
@@ -28,6 +31,16 @@ class ScheduleOptions:
     not_found: NotFoundHandler | None = None
     defaults: Mapping[str, Any] = field(default_factory=lambda: {"timeout": "30s"})
     sync_interval_ms: Millis | None = 60_000
+    allow_empty: bool = False
+    around: tuple[Callable[[], object], ...] = ()  # the outermost first
     tick_step_ms: Millis | None = None
     executor: ExecutorName = "auto"
     history: str | None = None
+
+    @property
+    def has_table(self) -> bool:
+        """Whether the tasks are the rows of `task_definitions`, which `add` can then write."""
+        source, parser = self.source, self.parser
+        # Not a subclass of either, which may read rows in its own way.
+        is_database = type(source) in (SqliteSource, PostgresSource) and not source.has_query
+        return is_database and (parser is RowParser or type(parser) is RowParser)

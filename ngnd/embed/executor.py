@@ -5,25 +5,26 @@ from __future__ import annotations
 import asyncio
 import functools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Outcome, Run
 from ngnd.core.task import PROGRAM_TARGETS, HandlerTarget, Task
 from ngnd.core.timing import Millis
-from ngnd.embed.components import is_async
 from ngnd.embed.config import ScheduleOptions
 from ngnd.executor.host import HostCapabilities, probe_host
 from ngnd.executor.inline import INLINE, BoundHandler, InlineExecutor
-from ngnd.executor.specs import ExecutorConfig
+from ngnd.executor.specs import ExecutorConfig, job_context
 from ngnd.executor.supervised import SupervisedExecutor
-from ngnd.runtime.results import describe, storable
+from ngnd.runtime.handler_context import HandlerContext
+from ngnd.runtime.results import describe, storable, trace
 
 if TYPE_CHECKING:
-    from ngnd.core.messages import Message
+    from ngnd.core.messages import JobContext, Message
 
 CLAIM_LEAD_MS = 250  # with a history, a claim has to reach the disk before its tick
 _SUCCESS = Outcome(status="success")  # shared, as most handlers return nothing
@@ -35,19 +36,26 @@ class EmbeddedExecutor:
     def __init__(self, options: ScheduleOptions) -> None:
         self.spool_dir: str | None = None
         self._options = options
-        self._handlers: dict[str, BoundHandler] = {}
-        self._inline = InlineExecutor(self._handlers.get, self._handler_outcome)
+        self._tokens: Mapping[str, object] = {}
+        self._inline = InlineExecutor(
+            self._bind_handler, self._handler_outcome, trace if options.history else None
+        )
         self._host: HostCapabilities | None = None
         self._supervised: SupervisedExecutor | None = None
 
     def bind_handlers(self, tokens: Mapping[str, object]) -> None:
         """Make the registry's handlers ready to run, with the schedule's tokens."""
-        for key in self._options.registry.keys:
-            handler = self._options.registry.resolve(key)
-            assert handler
-            self._handlers[key] = BoundHandler(
-                functools.partial(handler, tokens), is_async(handler.function)
-            )
+        self._tokens = tokens
+
+    def _bind_handler(self, launch: Launch) -> BoundHandler | None:
+        assert isinstance(launch.task.target, HandlerTarget)
+        if (handler := self._options.registry.resolve(launch.task.target.key)) is None:
+            return None
+        context = None
+        if handler.wants_context:
+            context = HandlerContext(functools.partial(_describe_run, launch), self._tokens)
+        call = functools.partial(handler, context, self._options.around, self._inline.loop)
+        return BoundHandler(call, handler.is_async, context._abort if context else None)
 
     def probe_host(self) -> HostCapabilities:
         """This blocks the first time. A program that has only handlers never calls it."""
@@ -113,6 +121,12 @@ class EmbeddedExecutor:
             self._supervised.close()
         elif self._host and self._host.manager:
             self._host.manager.close()
+
+
+def _describe_run(launch: Launch) -> JobContext:
+    context = job_context(launch, ExecutorConfig(spools=None))
+    context["target"]["path"] = launch.task.origin.file
+    return cast("JobContext", context | {"data_folder": launch.task.cwd or os.getcwd()})
 
 
 class _RawResultCollector:

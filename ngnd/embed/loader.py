@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ngnd.core.definitions.definition import Definition, DefinitionError, file_error
 from ngnd.core.definitions.reconcile import Entry, Rejected
@@ -18,6 +19,7 @@ from ngnd.embed.types import TaskDefinition, times_as_text
 from ngnd.executor.inline import PROCESS_ONLY_FIELDS
 from ngnd.runtime.results import describe
 from ngnd.sources.loader import HostCheck, Loader
+from ngnd.sources.rows import RowParser
 
 _DAEMON_ONLY_FIELDS = ("notify", "ping")
 _MAX_SHOWN_KEY_CHARS = 100
@@ -74,7 +76,7 @@ class ProgramLoader(Loader):
         if isinstance(value, Definition):
             return value
         if isinstance(value, TaskDefinition):
-            value = _fields_of(value)
+            value = fields_of(value)
         if not isinstance(value, Mapping):
             message = f"the parser gave {type(value).__name__}; return a dict, or [] for none"
             raise file_error(name, None, message)
@@ -84,7 +86,55 @@ class ProgramLoader(Loader):
         return Definition(fields, f"{name}#{key}" if show_key else name)
 
 
-def _fields_of(definition: TaskDefinition) -> dict[str, object]:
+class RowLoader(ProgramLoader):
+    """Loads the rows of a table that a schedule writes to, and in which it claims one-off jobs."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        options: ScheduleOptions,
+        why_cannot_run: HostCheck,
+        parser: RowParser,
+    ) -> None:
+        super().__init__(settings, options, why_cannot_run)
+        self._parser = parser
+
+    def load_rows(self, rows: Sequence[Mapping[str, Any]]) -> list[Entry]:
+        """Each row is an entry of its own, so that a bad one hides no other."""
+        entries: list[Entry] = []
+        for row in rows:
+            entries += self.load_entries(self.source.name, functools.partial(self._parse, row))
+        return entries
+
+    def check_new_row(self, row: Mapping[str, Any]) -> Task:
+        """Raises DefinitionError. A program wrote it, so a duration needs its unit."""
+        return self.build(self._parser.parse(row)._replace(handwritten=True))
+
+    def mean_the_same(
+        self, rows: Sequence[Mapping[str, Any]], others: Sequence[Mapping[str, Any]]
+    ) -> bool:
+        """A database may give back a row in other types, or its JSON in another order."""
+        if rows == others:
+            return True
+        try:
+            return [*map(self._parse, rows)] == [*map(self._parse, others)]
+        except DefinitionError:
+            return False
+
+    def build(self, definition: Definition, *, last_good: bool = False) -> Task:
+        task = super().build(definition, last_good=last_good)
+        if (one_off := task.timing.as_one_off()) is None:
+            return task
+        # Its row is deleted once it has run, and the task must go with it.
+        cascade = "drain" if task.cascade == "keep" else task.cascade
+        given: dict[str, Any] = vars(task) | {"timing": one_off, "cascade": cascade}
+        return Task(**given)  # quicker than `replace`, which passes every field
+
+    def _parse(self, row: Mapping[str, Any]) -> list[Definition]:
+        return [self._parser.parse(row)]
+
+
+def fields_of(definition: TaskDefinition) -> dict[str, object]:
     """Its `options`, overridden by those of its other attributes that are set."""
     fields = dict(definition.options)
     for attribute in dataclasses.fields(definition):
@@ -102,6 +152,10 @@ def _why_refused(task: Task, options: ScheduleOptions) -> str | None:
     field = timing.field.name
     if timing.file_watch and isinstance(task.target, HandlerTarget):
         return f"{field}: a handler inside the program is not told of NGN_FILE; use a file target"
+    if options.has_table and timing.as_one_off():
+        return (
+            "each_host: cannot go with a one-off job, which runs once" if task.each_host else None
+        )
     if timing.must_remember and not options.history:
         return f"{field}: {timing.label} must remember {timing.must_remember}; add .history(path)"
     has_own_coordinator = not isinstance(options.coordinator, str | None)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from ngnd.core.problem import InvalidError
-from ngnd.core.timing import Millis
 from ngnd.embed.callbacks import CallResult
+from ngnd.embed.config import ScheduleOptions
 from ngnd.runtime.results import describe
 from ngnd.sources.loader import Loader
 from ngnd.sources.poller import Publish, SourcePoller
@@ -20,7 +20,7 @@ ReadTask = asyncio.Task[CallResult]
 
 
 class ProgramSourcePoller(SourcePoller):
-    """Reads on request, and again `interval_ms` after each read unless that is None.
+    """Reads on request, and again a `sync` interval after each read if there is one.
 
     The source may be async, so `start_read` is called on the program's loop while this thread
     waits. After each read, `on_published` gets what the source raised, if anything.
@@ -32,12 +32,13 @@ class ProgramSourcePoller(SourcePoller):
         publish: Publish,
         start_read: Callable[[], ReadTask],
         on_published: Callable[[BaseException | None], None],
-        interval_ms: Millis | None,
+        options: ScheduleOptions,
     ) -> None:
         super().__init__(loader, publish)
         self._start_read = start_read
         self._on_published = on_published
-        self._interval_s = interval_ms / 1000 if interval_ms else math.inf
+        self._interval_s = (options.sync_interval_ms or math.inf) / 1000
+        self._allow_empty = options.allow_empty
         self._next_read_at = math.inf
         self._loop = asyncio.get_running_loop()
         self._finished_reads = SimpleQueue[ReadTask | None]()  # None ends the wait at a stop
@@ -47,7 +48,7 @@ class ProgramSourcePoller(SourcePoller):
             threads.post(self._loop, self._read_on_loop)
             read = self._finished_reads.get()
             if read and not read.cancelled():
-                self._publish_result(read.result(), allow_empty)
+                self._publish_result(read.result(), allow_empty or self._allow_empty)
             self._next_read_at = time.monotonic() + self._interval_s
         return True
 
@@ -68,5 +69,10 @@ class ProgramSourcePoller(SourcePoller):
             name = self.source.name
             self.publish(lambda reconciler: reconciler.replace(name, entries, allow_empty))
         else:
-            self.publish_error(str(error) if isinstance(error, InvalidError) else describe(error))
+            self.publish_error(failure_text(error))
         self._on_published(error)
+
+
+def failure_text(error: BaseException) -> str:
+    """What a source raised, as the message of its problem."""
+    return str(error) if isinstance(error, InvalidError) else describe(error)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ngnd.core.events import EventListener
 from ngnd.core.health import TaskFacts, active_faults, task_health
@@ -17,6 +18,7 @@ from ngnd.embed.config import ScheduleOptions
 from ngnd.embed.types import (
     TaskDefinition,
     TaskEvent,
+    TaskRun,
     TaskStatus,
     definition_of,
     error_event,
@@ -27,6 +29,8 @@ from ngnd.engine.state import ScheduledTask
 from ngnd.system import clock
 
 log = logging.getLogger("ngnd")
+
+MAX_RECENT_RUNS = 1000  # kept in memory, for `runs()` with no history and no URL
 
 
 @dataclass(slots=True)
@@ -57,11 +61,23 @@ class ProgramReporter(EventListener):
         )
         self._counts: defaultdict[str, _RunCounts] = defaultdict(_RunCounts)
         self._last_failed_attempts: dict[int, TaskEvent] = {}  # of fires that will be retried
+        self._recent_runs: deque[Run] = deque(maxlen=MAX_RECENT_RUNS)
+        self._one_off_keys: set[str] = set()
+
+    def defined(self, task: Task) -> None:
+        if task.timing.one_off_times:
+            self._one_off_keys.add(task.key)
+
+    def undefined(self, key: str) -> None:
+        if key in self._one_off_keys:  # such keys have no end, and are seldom used again
+            self._one_off_keys.remove(key)
+            self._counts.pop(key, None)
 
     def started(self, task: Task, run: Run) -> None:
         self._counts[run.task].last_run_at = run.started_at
 
     def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
+        self._recent_runs.append(run)
         counts, ok = self._counts[run.task], run.status == "success"
         if run.status == "skipped":
             counts.skips += run.fires
@@ -113,6 +129,30 @@ class ProgramReporter(EventListener):
         if self._on_error:
             event = error_event(key, clock.now(), detail, raw)
             await self._on_error.call_and_log_errors(event, TaskDefinition(event.key))
+
+    def report_lost(self, key: str, fire: Instant) -> None:
+        """Report a one-off job whose instance has died, and so could not report it."""
+        detail = "the instance that ran it has died, so its outcome is unknown"
+        log.error("%s was lost: %s", key, detail)
+        event = error_event(key, clock.now(), detail)
+        event = replace(event, scheduled_for=to_datetime(fire), reason="lost")
+        if self._on_error:
+            self._background.start(self._on_error.call_and_log_errors(event, TaskDefinition(key)))
+        self._notify_hooks(event)
+
+    def recent_runs(
+        self, open_runs: Sequence[Run], key: str | None, status: str | None, limit: int
+    ) -> list[dict[str, Any]]:
+        """The newest of the runs that are open or have ended lately, as rows."""
+        runs = {
+            run.id: run
+            for run in (*self._recent_runs, *open_runs)
+            if key in (None, run.task) and status in (None, run.status)
+        }
+        return [
+            {name: getattr(runs[run_id], name) for name in TaskRun.__dataclass_fields__}
+            for run_id in sorted(runs, reverse=True)[:limit]
+        ]
 
     def task_status(
         self, scheduled: ScheduledTask, facts: TaskFacts, now: Instant, *, schedule_running: bool

@@ -11,15 +11,20 @@ from collections.abc import Iterable
 from ngnd.core import words
 from ngnd.core.definitions.reconcile import Reconciler
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
+from ngnd.core.task import HandlerTarget
 from ngnd.core.timing import Instant
 from ngnd.embed.callbacks import BackgroundTasks, CallResult
 from ngnd.embed.components import instantiate
 from ngnd.embed.config import ScheduleOptions
+from ngnd.embed.control import ScheduleControl
 from ngnd.embed.custom_coordinator import CustomCoordinator
+from ngnd.embed.definitions import DefinitionWriter
 from ngnd.embed.executor import EmbeddedExecutor
+from ngnd.embed.one_offs import OneOffCoordinator
 from ngnd.embed.poller import ProgramSourcePoller
 from ngnd.embed.reporter import ProgramReporter
 from ngnd.embed.source import ProgramSource
+from ngnd.embed.table_poller import TablePoller
 from ngnd.embed.types import ScheduleStatus, to_datetime
 from ngnd.scheduler.config import SchedulerConfig, StorageConfig
 from ngnd.scheduler.health import scheduled_task_facts, scheduler_health
@@ -27,7 +32,7 @@ from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.state_dir import StateDir
 from ngnd.sources.catalog import Catalog
 from ngnd.sources.loader import Loader
-from ngnd.sources.poller import Publish
+from ngnd.sources.poller import Publish, SourcePoller
 from ngnd.system import clock
 
 FIRST_READ_WAIT_S = 10.0  # after this, start() returns and the read goes on without it
@@ -40,15 +45,19 @@ _STOPPED_DETAIL = "the schedule was stopped"
 class RunningSchedule:
     """Connects a `Scheduler` to a program's source, handlers, hooks and coordinator."""
 
-    def __init__(self, options: ScheduleOptions) -> None:
+    def __init__(self, options: ScheduleOptions, writer: DefinitionWriter | None) -> None:
         self.running = False
+        self.pid = os.getpid()
         self._options = options
         self._cleanup = contextlib.AsyncExitStack()
         self._background = BackgroundTasks()
         self._executor = EmbeddedExecutor(options)
         self._source = ProgramSource(options, self._executor.why_cannot_run)
-        for resource in (self._background, self._executor, self._source):
-            self._cleanup.callback(resource.close)
+        self._writer = writer
+        self._one_offs: OneOffCoordinator | None = None
+        self._cleanup.callback(self._background.close)
+        self._cleanup.callback(self._executor.close)
+        self._cleanup.push_async_callback(self._source.close)
         self._last_sync: tuple[Instant, bool] | None = None  # when, and whether it succeeded
         self._reported_problems: set[Problem] = set()
         self._latest_report: asyncio.Task[None] | None = None
@@ -83,9 +92,15 @@ class RunningSchedule:
         scheduler.add_listener(self._reporter)
         if isinstance(options.coordinator, str):
             scheduler.join_fleet(options.coordinator)
+            assert scheduler.fleet
+            scheduler.fleet.runs_inside = lambda task: isinstance(task.target, HandlerTarget)
         elif options.coordinator is not None:
             own = instantiate(options.coordinator, source.context)
             scheduler.use_coordinator(CustomCoordinator(own, self._background, self._reporter))
+        if self._writer:
+            self._claim_one_offs(self._writer)
+        url = options.coordinator if isinstance(options.coordinator, str) else None
+        self.control = ScheduleControl(scheduler, self._reporter, url)
         self._catalog = Catalog(
             source.settings,
             why_cannot_run=self._executor.why_cannot_run,
@@ -100,6 +115,16 @@ class RunningSchedule:
         await scheduler.recover()
         scheduler.start()
 
+    def _claim_one_offs(self, writer: DefinitionWriter) -> None:
+        self._one_offs = one_offs = OneOffCoordinator(
+            writer.table, lambda: self._table_poller, self._scheduler, self._reporter.report_lost
+        )
+        self._cleanup.callback(setattr, writer, "poller", None)
+        self._cleanup.push_async_callback(self._background.threads.call, writer.table.close)
+        self._cleanup.push_async_callback(one_offs.close)
+        self._scheduler.use_one_off_coordinator(one_offs)
+        self._scheduler.add_health_check(one_offs.health_errors)
+
     def _open_storage(self, history: str) -> StorageConfig:
         """The ledger and the spools go in a folder beside the history."""
         path = f"{history}.state"
@@ -107,7 +132,10 @@ class RunningSchedule:
         state_dir = StateDir(path, spools=self._executor.spool_dir)
         self._cleanup.callback(state_dir.close)
         if not state_dir.try_lock():
-            raise RefusedError(f"another schedule writes to {history}; give each its own")
+            raise RefusedError(
+                f"another schedule writes to {history}; give each its own, or for a server's"
+                ' workers use .coordinator("sqlite:fleet.db") instead, and read it with runs()'
+            )
         executor_name = self._executor.probe_host().executor
         return StorageConfig(state_dir=state_dir, history_path=history, executor_name=executor_name)
 
@@ -115,15 +143,26 @@ class RunningSchedule:
 
     def _make_poller(
         self, loader: Loader, publish: Publish, known_units: Iterable[str]
-    ) -> ProgramSourcePoller:
+    ) -> SourcePoller:
         def start_read() -> asyncio.Task[CallResult]:
             return self._background.start(self._source.read(), finish_on_stop=False)
 
         def on_published(error: BaseException | None) -> None:
             self._catalog.call_when_reported(functools.partial(self._read_applied, error))
 
-        interval_ms = self._options.sync_interval_ms
-        return ProgramSourcePoller(loader, publish, start_read, on_published, interval_ms)
+        options, source = self._options, self._source
+        if self._writer is None:
+            return ProgramSourcePoller(loader, publish, start_read, on_published, options)
+        self._writer.poller = self._table_poller = TablePoller(
+            loader, publish, options, source.new_row_loader(), source.read_table, on_published
+        )
+        return self._table_poller
+
+    async def wait_for_changes(self) -> None:
+        """Wait until the scheduler has every change that has been read or written so far."""
+        applied = asyncio.Event()
+        self._catalog.call_when_reported(applied.set)
+        await applied.wait()
 
     async def sync(self, *, allow_empty: bool) -> None:
         # In a task of its own, so that the read is applied even if the caller is cancelled.
@@ -198,8 +237,10 @@ class RunningSchedule:
         try:
             self._catalog.close()
             scheduler.halt(cancel_waiting=True)
+            if self._one_offs:
+                self._one_offs.stop_claiming()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(scheduler.wait_for_runs(), timeout_s)
+                await asyncio.wait_for(scheduler.wait_for_runs(lingering=True), timeout_s)
             scheduler.kill_all(_STOPPED_DETAIL)
             await scheduler.wait_for_runs()
             await self._background.finish()

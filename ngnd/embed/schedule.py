@@ -1,23 +1,20 @@
-"""`Schedule`: a chain of steps that ends in a class, and the instances of that class."""
+"""`Schedule`: a chain of steps that ends in a class."""
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from types import MethodType
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, get_args, overload
+from typing import Any, Literal, Protocol, Self, TypeVar, get_args, overload
 
-from ngnd.core.definitions import values
 from ngnd.core.definitions.fields import parse_defaults
-from ngnd.core.problem import InvalidError, RefusedError
-from ngnd.core.timing import Millis
+from ngnd.core.problem import InvalidError
 from ngnd.embed.background import BackgroundSchedule
 from ngnd.embed.components import check_component
-from ngnd.embed.config import ExecutorName, ScheduleOptions
+from ngnd.embed.config import ExecutorName
 from ngnd.embed.hooks import Hook, HookLike
-from ngnd.embed.running import RunningSchedule
+from ngnd.embed.instance import ScheduleInstance, duration_ms
 from ngnd.embed.types import (
     CascadePolicy,
     Coordinator,
@@ -25,28 +22,19 @@ from ngnd.embed.types import (
     ErrorHandler,
     NotFoundHandler,
     Parser,
-    ScheduleStatus,
     Source,
     times_as_text,
 )
+from ngnd.runtime import tokens
 from ngnd.runtime.registry import Registry, checked_injects
 
 R = TypeVar("R", bound="ScheduleRunner")
+R_co = TypeVar("R_co", bound="ScheduleRunner", covariant=True)
 
 
 def Schedule(injects: Mapping[str, Callable[[], object]] | None = None) -> type[ScheduleRunner]:
     """Begin a chain. `injects` are built once, at `start()`, for the source and the handlers."""
     return ScheduleRunner._with_options(injects=checked_injects(injects or {}))
-
-
-def _duration_ms(step: str, duration: Duration, minimum_ms: int = 1) -> Millis:
-    try:
-        if isinstance(duration, bool | float):
-            raise InvalidError('takes text such as "30s", a timedelta, or whole milliseconds')
-        millis: Millis = values.duration(minimum_ms).read(times_as_text(duration), False)
-    except InvalidError as error:
-        raise InvalidError(f"{step}: {error}") from None
-    return millis
 
 
 class _SyncNow(Protocol):
@@ -55,32 +43,30 @@ class _SyncNow(Protocol):
     def __call__(self, *, allow_empty: bool = False) -> Coroutine[Any, Any, None]: ...
 
 
+class _SyncStep(Protocol[R_co]):
+    """The type of `sync` on the class."""
+
+    def __call__(
+        self, interval: Duration | Literal[False], *, allow_empty: bool = False
+    ) -> type[R_co]: ...
+
+
 class _SyncDescriptor:
     """On the class, `sync` is the step that sets the interval. On an instance, it reads now."""
 
     @overload
-    def __get__(
-        self, instance: None, owner: type[R]
-    ) -> Callable[[Duration | Literal[False]], type[R]]: ...
+    def __get__(self, instance: None, owner: type[R]) -> _SyncStep[R]: ...
     @overload
     def __get__(self, instance: R, owner: type[R]) -> _SyncNow: ...
     def __get__(self, instance: R | None, owner: type[R]) -> Callable[..., Any]:
         return owner._sync_every if instance is None else MethodType(owner._sync_now, instance)
 
 
-class ScheduleRunner:
+class ScheduleRunner(ScheduleInstance):
     """The class that `Schedule()` returns. Its class methods are the steps of the chain.
 
     Each step returns a new class, so a chain can be shared and branched. An instance runs it.
     """
-
-    _options: ClassVar[ScheduleOptions] = ScheduleOptions()
-
-    def __init__(self) -> None:
-        self._current: RunningSchedule | None = None
-        self._last_start_or_stop: asyncio.Task[None] | None = None
-
-    # The steps
 
     @classmethod
     def _with_options(cls, **changes: Any) -> type[Self]:
@@ -90,7 +76,7 @@ class ScheduleRunner:
     def _with_default(cls, field: str, value: object) -> type[Self]:
         """The step that gives a field a default, for the tasks that do not set it."""
         defaults = {**cls._options.defaults, field: times_as_text(value)}
-        parse_defaults(defaults, "Schedule")
+        parse_defaults(defaults, "Schedule", handwritten=True)
         return cls._with_options(defaults=defaults)
 
     @classmethod
@@ -136,7 +122,7 @@ class ScheduleRunner:
     def timeout(cls, timeout: Duration | None) -> type[Self]:
         off = timeout is None or timeout == "none"
         return cls._with_default(
-            "timeout", "none" if off else _duration_ms("timeout", timeout or 0)
+            "timeout", "none" if off else f"{duration_ms('timeout', timeout or 0)}ms"
         )
 
     @classmethod
@@ -146,7 +132,7 @@ class ScheduleRunner:
     @classmethod
     def tick(cls, tick: Duration) -> type[Self]:
         """Start fires only at multiples of this. Without it, each starts at its own time."""
-        return cls._with_options(tick_step_ms=_duration_ms("tick", tick))
+        return cls._with_options(tick_step_ms=duration_ms("tick", tick))
 
     @classmethod
     def executor(cls, executor: ExecutorName) -> type[Self]:
@@ -159,9 +145,16 @@ class ScheduleRunner:
         return cls._with_options(history=os.path.abspath(path))
 
     @classmethod
-    def _sync_every(cls, interval: Duration | Literal[False]) -> type[Self]:
-        interval_ms = None if interval is False else _duration_ms("sync", interval)
-        return cls._with_options(sync_interval_ms=interval_ms)
+    def around(cls, factory: Callable[[], object]) -> type[Self]:
+        """Run each handler and each read inside the context manager or generator it makes."""
+        return cls._with_options(around=(*cls._options.around, _require_wrapper(factory)))
+
+    @classmethod
+    def _sync_every(
+        cls, interval: Duration | Literal[False], *, allow_empty: bool = False
+    ) -> type[Self]:
+        interval_ms = None if interval is False else duration_ms("sync", interval)
+        return cls._with_options(sync_interval_ms=interval_ms, allow_empty=allow_empty)
 
     sync = _SyncDescriptor()
 
@@ -170,61 +163,20 @@ class ScheduleRunner:
         """An instance for a program without asyncio."""
         return BackgroundSchedule(cls())
 
-    # An instance
-
-    async def start(self) -> None:
-        """Build the components, read the source once, and fire. A second call changes nothing."""
-        for component, step in ((self._options.source, "source"), (self._options.parser, "task")):
-            if component is None:
-                raise RefusedError(f"the schedule lacks a step; add .{step}(...)")
-        await self._serialized(self._start)
-
-    async def _start(self) -> None:
-        if not (self._current and self._current.running):
-            started = RunningSchedule(self._options)
-            await started.start()
-            self._current = started
-
-    async def stop(self, timeout: Duration | None = None) -> None:
-        """Fire no more, and wait for the runs in flight. Any that outlast `timeout` are killed."""
-        timeout_s = None if timeout is None else _duration_ms("stop", timeout, 0) / 1000
-
-        async def stop() -> None:
-            if self._current and self._current.running:
-                await self._current.stop(timeout_s)
-
-        await self._serialized(stop)
-
-    async def _serialized(self, operation: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run a start or a stop once the one before it has finished."""
-
-        async def run_after(previous: asyncio.Task[None] | None) -> None:
-            if previous and not previous.done():
-                await asyncio.wait([previous])
-            await operation()
-
-        self._last_start_or_stop = asyncio.create_task(run_after(self._last_start_or_stop))
-        await self._last_start_or_stop
-
-    async def _sync_now(self, *, allow_empty: bool = False) -> None:
-        """Read the source and apply it. With `allow_empty`, an empty answer removes every task."""
-        if not (self._current and self._current.running):
-            raise RefusedError("the schedule is not running; call start() first")
-        await self._current.sync(allow_empty=allow_empty)
-
-    def status(self) -> ScheduleStatus:
-        """Any thread may call this."""
-        return self._current.status() if self._current else ScheduleStatus(running=False)
-
-    async def __aenter__(self) -> Self:
-        await self.start()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.stop()
-
 
 def _require_function(step: str, function: object) -> object:
     if not callable(function):
         raise TypeError(f"{step} takes a function")
     return function
+
+
+def _require_wrapper(factory: Callable[[], object]) -> Callable[[], object]:
+    """`factory`, made to raise if what it gives would wrap nothing."""
+    _require_function("around", factory)
+
+    def make_wrapper() -> object:
+        if (manager := tokens.as_manager(factory())) is None:
+            raise TypeError("around takes a function that yields, or returns a context manager")
+        return manager
+
+    return make_wrapper

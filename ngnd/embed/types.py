@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
@@ -9,11 +10,11 @@ from typing import Any, Literal, Protocol
 
 from ngnd.core.health import TaskHealth
 from ngnd.core.problem import SOURCE_KEY
-from ngnd.core.run import Outcome, Reason, Run
+from ngnd.core.run import Outcome, Reason, Run, Status
 from ngnd.core.task import ApiTarget, FileTarget, HandlerTarget, StepsTarget, Target, Task
 from ngnd.core.timing import Instant
 
-Duration = str | int | timedelta  # "30s", or a number of milliseconds
+Duration = str | timedelta | Literal[0]  # text is such as "30s"
 CascadePolicy = Literal["drain", "stop", "keep"]
 TaskFailure = Reason
 
@@ -30,7 +31,7 @@ class TaskDefinition:
     timezone: str | None = None
     enabled: bool | None = None
     retry: int | Mapping[str, Any] | None = None
-    timeout: Duration | None = None
+    timeout: Duration | int | None = None  # as in a row, a number is milliseconds
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
@@ -47,6 +48,23 @@ class TaskEvent:
     reason: TaskFailure | None = None
     detail: str | None = None
     raw: Any = None  # what a handler returned or raised, a response's body, or a program's stdout
+
+
+@dataclass(frozen=True, slots=True)
+class TaskRun:
+    """One run, as `runs()` returns it. ngn-history(5) describes the columns of these names."""
+
+    id: int | None  # each worker numbers its own; None for a fire that no worker claimed
+    task: str
+    status: Status
+    trigger: str
+    attempt: int
+    scheduled_for: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    reason: TaskFailure | None
+    detail: str | None
+    skip_reason: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +159,14 @@ def event_of(run: Run, outcome: Outcome) -> TaskEvent:
     )
 
 
+def run_of_row(row: Mapping[str, Any]) -> TaskRun:
+    values = {name: row[name] for name in TaskRun.__dataclass_fields__}
+    for name in ("scheduled_for", "started_at", "ended_at"):
+        if values[name] is not None:
+            values[name] = to_datetime(values[name])
+    return TaskRun(**values)
+
+
 def error_event(key: str | None, now: Instant, detail: str, raw: object = None) -> TaskEvent:
     """The event for an error of the source, an entry or the coordinator."""
     reason: Reason = "throw" if isinstance(raw, BaseException) else "unknown"
@@ -171,8 +197,8 @@ def definition_of(task: Task) -> TaskDefinition:
 
 def _target_fields(target: Target) -> dict[str, Any]:
     match target:
-        case HandlerTarget(key):
-            return {"type": "handler", "key": key}
+        case HandlerTarget(key, args):
+            return {"type": "handler", "key": key, **({"args": json.loads(args)} if args else {})}
         case ApiTarget(url, method, headers, body):
             request = {"url": url, "method": method, "headers": dict(headers), "body": body}
             return {"type": "api", **request}

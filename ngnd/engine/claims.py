@@ -19,6 +19,12 @@ class ClaimBatcher:
         self._batch: list[Attempt] = []
 
     def add(self, attempt: Attempt) -> None:
+        coordinator = self._context.coordinator_of(attempt.task, attempt.run.trigger)
+        if coordinator and coordinator is self._context.one_off_coordinator:
+            # Alone, as its answer may have to wait for other one-off jobs to end.
+            request = _claim_request(attempt)
+            coordinator.claim([request], lambda results: self._on_result(attempt, results[0]))
+            return
         if not self._batch:
             self._context.call_later(0, self._send)
         self._batch.append(attempt)

@@ -280,6 +280,16 @@ class Engine:
         self._ticker.fire_now(scheduled, request)
         return True
 
+    def plan_again(self, key: str) -> bool:
+        """Plan a task as if it had just been loaded. False if it is paused or has a fire open."""
+        scheduled = self.tasks[key]
+        if scheduled.fires or self.context.pause_of(key):
+            return False
+        if self._may_fire(scheduled):
+            self._ticker.unplan(scheduled)
+            self._plan(scheduled)
+        return True
+
     def start_backfill(self, key: str, backfill: Backfill) -> None:
         scheduled = self.tasks[key]
         if not self._running:

@@ -131,6 +131,7 @@ class EngineContext:
     host: str
     listeners: Sequence[EventListener] = ()
     coordinator: ClaimCoordinator | None = None
+    one_off_coordinator: ClaimCoordinator | None = None  # it is asked for one fire at a time
     probe: RequirementProbe | None = None  # needed for `requires`, and with `has_systemd`
     has_systemd: bool = False
     max_running: int | None = None
@@ -166,6 +167,8 @@ class EngineContext:
 
     def coordinator_of(self, task: Task, cause: RunCause = "schedule") -> ClaimCoordinator | None:
         """The coordinator, if there is one and it decides which host runs such a fire."""
+        if self.one_off_coordinator and task.timing.one_off_times and cause not in MANUAL_CAUSES:
+            return self.one_off_coordinator
         shared = not task.each_host and cause not in HOST_CAUSES
         return self.coordinator if shared else None
 

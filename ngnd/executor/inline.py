@@ -10,8 +10,10 @@ from typing import NamedTuple
 from ngnd.core.launch import Launch, Placement, RunEvents, RunHandle
 from ngnd.core.run import Outcome, Reason, Run
 from ngnd.core.task import HandlerTarget, Task
+from ngnd.core.text import printable
 from ngnd.core.timing import Instant, Millis
 from ngnd.core.units import format_duration
+from ngnd.system import clock
 from ngnd.system.threads import ThreadPool
 
 INLINE = "inline"
@@ -20,7 +22,7 @@ INLINE = "inline"
 PROCESS_ONLY_FIELDS = frozenset(
     {"user", "group", "cwd", "env", "env_file", "stdin", "umask", "nice", "python", "secrets"}
     | {"limits", "sandbox", "allow_setuid", "kill_after", "leftovers", "condition", "budget"}
-    | {"finally", "params"}
+    | {"finally"}
 )
 
 # Preparing a run takes microseconds, so only a burst is worth a wake-up before its tick.
@@ -28,28 +30,32 @@ _MIN_BURST_SIZE = 8
 _BURST_LEAD_MS = 20
 _RUNS_PREPARED_PER_MS = 20
 _CANCEL_TIMEOUT_S = 1.0  # for a cancelled handler to end, before it counts as lingering
+_MAX_TRACEBACK_CHARS = 64_000
 _MAX_LINGERING_RUNS = 100  # of one task; each may hold a thread
 
 
 class BoundHandler(NamedTuple):
-    """A handler with its arguments, ready to be called."""
+    """A handler with its arguments, ready to be called for one run."""
 
     call: Callable[[], object]  # its result may be awaitable
     on_loop: bool  # calling it does not block
+    abort: Callable[[], None] | None = None  # asks it to wind down
 
 
 class InlineExecutor:
     """Runs handler targets in this process.
 
-    `find_handler` looks up a handler by its key. `make_outcome` turns what a handler returned or
-    raised into an outcome. A handler that outlives its timeout or a kill is said to linger.
+    `find_handler` gives a run's handler, if there is one. `make_outcome` turns what a handler
+    returned or raised into an outcome. One that outlives its timeout or a kill is said to linger.
     """
 
     def __init__(
         self,
-        find_handler: Callable[[str], BoundHandler | None],
+        find_handler: Callable[[Launch], BoundHandler | None],
         make_outcome: Callable[[object, BaseException | None], Outcome],
+        format_traceback: Callable[[BaseException], str] | None = None,
     ) -> None:
+        self.format_traceback = format_traceback  # None if there is no history to keep it
         self.find_handler = find_handler
         self.make_outcome = make_outcome
         self.loop = asyncio.get_running_loop()
@@ -66,7 +72,7 @@ class InlineExecutor:
         return _BURST_LEAD_MS + burst_size // _RUNS_PREPARED_PER_MS
 
     def prepare(self, launch: Launch, events: RunEvents) -> RunHandle:
-        return _InlineHandle(self, launch.task, launch.run.id, events)
+        return _InlineHandle(self, launch, events)
 
     def adopt(self, run: Run, events: RunEvents) -> RunHandle:
         detail = "the program ended without stop(), so its outcome is unknown"
@@ -130,12 +136,12 @@ class _NullHandle:
 class _InlineHandle(_NullHandle):
     """One call of a handler. It sets nothing up, makes no requests and has no spool."""
 
-    def __init__(
-        self, executor: InlineExecutor, task: Task, run_id: int, events: RunEvents
-    ) -> None:
+    def __init__(self, executor: InlineExecutor, launch: Launch, events: RunEvents) -> None:
         self._executor = executor
-        self._task = task
-        self._run_id = run_id
+        self._launch = launch
+        self._task = launch.task
+        self._run_id = launch.run.id
+        self._abort: Callable[[], None] | None = None
         self._events = events
         self._future: asyncio.Task[None] | None = None
         self._linger_timer: asyncio.Handle | None = None
@@ -146,7 +152,7 @@ class _InlineHandle(_NullHandle):
     def start(self, now: Instant) -> None:
         executor, task = self._executor, self._task
         assert isinstance(task.target, HandlerTarget)
-        if (handler := executor.find_handler(task.target.key)) is None:
+        if (handler := executor.find_handler(self._launch)) is None:
             detail = f'no handler "{task.target.key}" in the registry; add it, or fix the key'
             self._fail("unknown", detail)
             return
@@ -155,6 +161,7 @@ class _InlineHandle(_NullHandle):
             return
         if task.timeout is not None:
             executor.set_timeout(self, task.timeout / 1000)
+        self._abort = handler.abort
         if handler.on_loop:
             self._run_on_loop(handler.call)
         else:
@@ -199,10 +206,19 @@ class _InlineHandle(_NullHandle):
             self._linger_timer.cancel()
         if self._lingering:
             self._executor.lingering_runs[self._task.key] -= 1
+            if not self._executor.lingering_runs[self._task.key]:
+                del self._executor.lingering_runs[self._task.key]
             self._events.gone(self._run_id)
         else:
             outcome = self._forced_outcome or self._executor.make_outcome(result, error)
+            if error and outcome.raw is error and self._executor.format_traceback:
+                self._record_traceback(self._executor.format_traceback(error))
             self._events.ended(self._run_id, outcome)
+
+    def _record_traceback(self, text: str) -> None:
+        value = printable(text[-_MAX_TRACEBACK_CHARS:])
+        line = {"op": "log", "seq": 1, "status": "error", "stream": "log", "value": value}
+        self._events.recorded(self._run_id, [line | {"at": clock.now(), "step": None}])
 
     def time_out(self) -> None:
         self._stop("timeout", f"timed out after {format_duration(self._task.timeout or 0)}")
@@ -214,6 +230,8 @@ class _InlineHandle(_NullHandle):
         if self._forced_outcome or self._ended:
             return
         self._forced_outcome = Outcome(status="failure", reason=reason, detail=detail)
+        if self._abort:
+            self._abort()
         wait_s = _CANCEL_TIMEOUT_S if self._future else 0  # a thread cannot be cancelled
         self._linger_timer = self._executor.loop.call_later(wait_s, self._report_lingering)
         if self._future:

@@ -43,7 +43,7 @@ class SupervisorPool:
     def start(self) -> socket.socket:
         """Start the zygote, or replace it, and return its socket."""
         self.close()
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        ours, theirs = _socket_pair(socket.SOCK_SEQPACKET)
         import_path = [*filter(os.path.isabs, sys.path), os.path.dirname(_PACKAGE_FOLDER)]
         ours.send(json.dumps([import_path, self.open_files_limit]).encode())
         with theirs:
@@ -60,7 +60,7 @@ class SupervisorPool:
 
     def spawn(self) -> socket.socket:
         """Ask for a new supervisor. Its pid arrives on the returned socket, in a `born` message."""
-        ours, theirs = socket.socketpair()
+        ours, theirs = _socket_pair(socket.SOCK_STREAM)
         with theirs:
             try:
                 socket.send_fds(self._zygote_socket or self.start(), [b"."], [theirs.fileno()])
@@ -107,3 +107,10 @@ class SupervisorPool:
             self._zygote.kill()
             self._zygote.wait()
         self._zygote_socket = self._zygote = self._expiry_timer = None
+
+
+def _socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]:
+    """The second is for another process, and blocks even if gevent or a default timeout says no."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, kind)
+    os.set_blocking(theirs.fileno(), True)
+    return ours, theirs

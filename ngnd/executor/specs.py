@@ -93,7 +93,7 @@ def build_spec(
         journal=config.journal,
         refusal=None,
         argv=_argv(task),
-        brief=None if is_program else _job_context(launch, config),
+        brief=None if is_program else job_context(launch, config),
         condition=list(task.condition) if task.condition else None,
         success_codes=list(task.success_codes),
         user=task.user,
@@ -222,7 +222,7 @@ def _data_folder(task: Task, config: ExecutorConfig) -> str:
     return os.path.join(folder, "_data") if task.sandbox and task.sandbox.strict else folder
 
 
-def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
+def job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
     """The JobContext of core/messages.py. The supervisor adds `data_folder`."""
     task, run = launch.task, launch.run
     name = task.key.replace("/", "_")
@@ -236,9 +236,10 @@ def _job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
             name = os.path.splitext(os.path.basename(path))[0]
         case ApiTarget(url, method, headers, body):
             target = {"type": "api", "url": url, "method": method, "headers": headers, "body": body}
-        case HandlerTarget(key):
+        case HandlerTarget(key, args):
             registry, path = config.handlers or ("", "/")
             target = {"type": "handler", "key": key, "registry": registry, "path": path}
+            target["args"] = args
             target["root_only"] = bool(config.data_root and config.handlers)
     return {
         "target": target,

@@ -148,8 +148,9 @@ class PostgresConnection:
 class SqliteConnection:
     """A connection to an SQLite file that the schedulers of one host share."""
 
-    def __init__(self, path: str, timeout_s: float) -> None:
+    def __init__(self, path: str, timeout_s: float, *, set_wal: bool = True) -> None:
         self._path = path
+        self._set_wal = set_wal
         self._timeout_s = timeout_s
         self._connection: sqlite3.Connection | None = None
 
@@ -176,9 +177,9 @@ class SqliteConnection:
             if self._connection is None:
                 self._connection = open_writable(self._path, 0o600, self._timeout_s)
                 self._connection.row_factory = sqlite3.Row
-                self._connection.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL"
-                )
+                if self._set_wal:
+                    self._connection.execute("PRAGMA journal_mode = WAL")
+                self._connection.execute("PRAGMA synchronous = FULL")
             execute = self._connection.execute
             if writes:
                 for sql in ["BEGIN IMMEDIATE", *writes, "COMMIT"]:

@@ -23,7 +23,8 @@ from ngnd.core.run import UNCLAIMED, Outcome, Pause, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.fleet import claims, upstream
+from ngnd.core.urls import is_postgres
+from ngnd.fleet import claims, upstream, workers
 from ngnd.fleet import statements as sql
 from ngnd.fleet.async_connection import AsyncConnection
 from ngnd.fleet.connections import CoordinatorError, Row
@@ -48,6 +49,7 @@ _READS = {
     "pauses": sql.PAUSES,
     "task_states": sql.TASK_STATES,
     "lost": sql.LOST,
+    "workers": sql.WORKERS,
 }
 
 
@@ -91,6 +93,11 @@ class DatabaseCoordinator:
         self.on_lost: Callable[[str, str, int], object] = lambda key, details, failures: None
         self.on_fire_lost: Callable[[str, Instant], object] = lambda key, fire: None
         self.on_health_error: Callable[[str | None], object] = lambda error: None
+        # Whether a task runs inside this process, and so dies with it.
+        self.runs_inside: Callable[[Task], bool] = lambda task: False
+        self._worker = workers.this_worker()
+        self._other_workers: list[str] = []  # those that held a fire at the last exchange
+        self._is_one_machine = not is_postgres(url)
         self._intervals = intervals = intervals or FleetIntervals()
         self._connection = AsyncConnection(url, intervals.timeout_s)
         self._updates = PendingUpdates(state_dir, settle_ms=round(intervals.settle_s * 1000))
@@ -310,7 +317,7 @@ class DatabaseCoordinator:
         for read, fires in zip(reads, answers, strict=True):
             self._loop.call_soon(read.done, fires)
         waiting = self._calls or self._upstream_reads or self._lost_runs
-        return more_updates or bool(self.pruner.stage or waiting)
+        return more_updates or bool(self.pruner.stage or waiting or self._dead_workers())
 
     def _next_claims(self) -> list[tuple[_ClaimCall, ClaimRequest]]:
         """The oldest unanswered requests, with at most one for each task and each lock."""
@@ -333,6 +340,9 @@ class DatabaseCoordinator:
     def _add_upkeep(self, exchange: Exchange) -> None:
         """End the holds that have expired or that this host no longer has, and count lost runs."""
         exchange.writes.append(sql.EXPIRE)
+        if dead := self._dead_workers():
+            exchange.values["dead_workers"] = dead
+            exchange.writes.append(sql.END_DEAD_WORKERS)
         if self._lost_runs:
             exchange.values["reported"] = [row for row in self._lost_runs if row["teller"]]
             exchange.writes += [sql.MARK_LOST_REPORTED, *sql.TAKE_LOST]
@@ -343,6 +353,13 @@ class DatabaseCoordinator:
             exchange.values["held"] = [*self._held_ids, *requested, *self._updates.ended_run_ids()]
             exchange.writes.append(sql.END_ABANDONED)
 
+    def _dead_workers(self) -> list[str]:
+        return [
+            worker
+            for worker in self._other_workers
+            if workers.is_known_dead(worker, same_machine=self._is_one_machine)
+        ]
+
     def _add_claims(self, exchange: Exchange, requests: Sequence[ClaimRequest]) -> None:
         if renewals := [claims.renewal_row(request) for request in requests if request.is_renewal]:
             exchange.values["renewals"] = renewals
@@ -350,6 +367,7 @@ class DatabaseCoordinator:
             exchange.reads["renewed"] = sql.RENEWED
         rows = [
             claims.claim_row(request, inherited=request.run_id in self._inherited_ids)
+            | ({"worker": self._worker} if self.runs_inside(request.task) else {})
             for request in requests
             if not request.is_renewal
         ]
@@ -388,6 +406,7 @@ class DatabaseCoordinator:
     def _apply_remote_changes(self, rows: Mapping[str, list[Row]]) -> None:
         parameters, call_soon = self._parameters, self._loop.call_soon
         self._live_members = [row["member"] for row in rows["members"]]
+        self._other_workers = [row["worker"] for row in rows["workers"]]
         changed_here = self._updates.pause_keys()
         for row in rows["pauses"]:
             parameters["pause_turn"] = max(parameters["pause_turn"], row["turn"])

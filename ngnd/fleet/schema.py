@@ -75,6 +75,8 @@ STEPS = [
     [
         "ALTER TABLE ngn_fires ADD COLUMN side_run INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE ngn_fires ADD COLUMN request TEXT",  # JSON: see upstream.py
+        # The process inside which it runs, if it cannot outlive that: see workers.py.
+        "ALTER TABLE ngn_fires ADD COLUMN worker TEXT",
         "ALTER TABLE ngn_fires ADD COLUMN turn BIGINT",  # in which its host sent its outcome
         """UPDATE ngn_fires AS f SET turn = t.success_turn FROM ngn_tasks t
         WHERE f.key = t.key AND f.status = 'success' AND f.ended_at = t.last_success_at""",

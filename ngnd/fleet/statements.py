@@ -103,6 +103,14 @@ EXPIRE = _end_holds(
     f"hold_until < {{now}} AND (status = 'pending' OR {SILENT})",
 )
 
+WORKERS = f"""SELECT DISTINCT worker FROM ngn_fires
+WHERE {OPEN} AND worker IS NOT NULL AND member != :member"""
+END_DEAD_WORKERS = _end_holds(
+    "status = 'pending'",
+    "'the process that ran it has died'",
+    "worker IN (SELECT value FROM {each}(:dead_workers) AS dead)",
+)
+
 KILL = [
     TAKE_TURN,
     f"UPDATE ngn_fires SET kill = :why WHERE key = :key AND {OPEN}",
@@ -140,10 +148,12 @@ UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at
 #   round_turn the turn of the latest success in that round
 #   side_run   1 if it changes no state, and only delays the task's own fires
 #   request    what followers need to know of it
+#   worker     the process inside which it runs, if it cannot outlive that
 
 _CLAIMS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint, trigger text,
     inherited int, max_ahead int, replaces int, locks text, waits int, hold_ms bigint,
-    gap_ms bigint, follows int, needs text, round_turn bigint, side_run int, request text})"""
+    gap_ms bigint, follows int, needs text, round_turn bigint, side_run int, request text,
+    worker text})"""
 _CLAIM_KEYS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint,
     replaces int, follows int, round_turn bigint})"""
 _MY_ROW = (
@@ -212,7 +222,7 @@ decided AS MATERIALIZED (
     FROM facts b WHERE mine = 1 OR free = 1)"""
 
 _CLAIMED = """last_for, trigger, status, skip_reason, detail, host, member, process, run_id, locks,
-    claimed_at, started_at, ended_at, hold_until, side_run, request"""
+    claimed_at, started_at, ended_at, hold_until, side_run, request, worker"""
 _RECLAIMED = ", ".join(f"{name} = excluded.{name}" for name in _CLAIMED.replace(",", "").split())
 
 CLAIM = [
@@ -225,7 +235,7 @@ CLAIM = [
         CASE status WHEN 'running' THEN {{now}} END,
         CASE status WHEN 'skipped' THEN {{now}} END,
         {{now}} + CASE status WHEN 'running' THEN hold_ms ELSE :silent_after_ms END,
-        coalesce(side_run, 0), request
+        coalesce(side_run, 0), request, worker
     FROM decided WHERE true
     ON CONFLICT (key, scheduled_for) DO UPDATE
     SET {_RECLAIMED},

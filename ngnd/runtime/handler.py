@@ -32,6 +32,11 @@ class HandlerRunner(PythonRunner):
             self.supervisor.log("error", detail)
             self.report(status="failure", reason="unknown", detail=detail, retry=False)
             return 1
-        self.perform(work)
+        context = None
+        if work.wants_context:
+            from ngnd.runtime.handler_context import HandlerContext  # only some handlers need it
+
+            context = HandlerContext(lambda: self.context)
+        self.perform(lambda: work(context))
         self.caller.close()
         return self.exit_code

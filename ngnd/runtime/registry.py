@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 
-from ngnd.runtime.calling import CO_VARARGS
+from ngnd.runtime.calling import CO_VARARGS, is_async
 
 TYPE_CHECKING = False  # spares each job the import of typing
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from asyncio import AbstractEventLoop
+    from collections.abc import Callable, Mapping, Sequence
+    from contextlib import ExitStack
     from typing import Any, overload
+
+    from ngnd.runtime.handler_context import HandlerContext
 
     Injects = Mapping[str, Callable[[], object]]
     Function = Callable[[Any], object] | Callable[[], object]
@@ -48,27 +52,64 @@ def wants_context(function: Callable[..., object]) -> bool:
 
 
 class RegisteredHandler:
-    """A function and the tokens that it needs.
+    """A function and the tokens that it needs."""
 
-    Calling it builds the tokens afresh and runs the function. The result may be awaitable.
-    """
-
-    __slots__ = ("_injects", "_wants_context", "function")
+    __slots__ = ("_injects", "function", "is_async", "wants_context")
 
     def __init__(self, function: Function, injects: Injects) -> None:
         if not callable(function):
             raise TypeError(f"a handler is a function, not {function!r}")
-        self.function: Callable[..., object] = function
+        self.function: Callable[..., Any] = function
         self._injects = checked_injects(injects)
-        self._wants_context = bool(injects) or wants_context(function)
+        self.is_async = is_async(function)
+        self.wants_context = bool(injects) or wants_context(function)
 
-    def __call__(self, shared: Mapping[str, object] | None = None) -> object:
-        if not self._wants_context:
-            return self.function()
-        context = SimpleNamespace(**shared or {})
-        for name, token in self._injects.items():
-            setattr(context, name, token())
-        return self.function(context)
+    def __call__(
+        self,
+        context: HandlerContext | None = None,
+        around: Sequence[Callable[[], object]] = (),
+        loop: AbstractEventLoop | None = None,
+    ) -> object:
+        """Run the function inside `around` and its own tokens. The result may be awaitable.
+
+        `context` is None unless it `wants_context`. A sync handler enters async tokens on `loop`.
+        """
+        arguments = () if context is None else (context,)
+        if not (around or self._injects):
+            return self.function(*arguments)
+        if self.is_async:
+            return self._call_async(arguments, around)
+        from ngnd.runtime import tokens  # most handlers need neither it nor contextlib
+
+        with tokens.ExitStack() as stack:
+            for factory in around:
+                tokens.enter(stack, factory(), loop)
+            for name, token in self._injects.items():
+                setattr(context, name, tokens.enter(stack, token(), loop))
+            result = self.function(*arguments)
+            if hasattr(type(result), "__await__"):  # the work is still to come
+                return _await_inside(stack.pop_all(), result)
+            return result
+        return None  # a token has suppressed the error
+
+    async def _call_async(
+        self, arguments: tuple[HandlerContext, ...], around: Sequence[Callable[[], object]]
+    ) -> object:
+        from ngnd.runtime import tokens
+
+        async with tokens.AsyncExitStack() as stack:
+            for factory in around:
+                await tokens.enter_async(stack, factory())
+            for name, token in self._injects.items():
+                setattr(arguments[0], name, await tokens.enter_async(stack, token()))
+            return await self.function(*arguments)
+        return None  # a token has suppressed the error
+
+
+async def _await_inside(stack: ExitStack, awaitable: Any) -> object:
+    with stack:
+        return await awaitable
+    return None
 
 
 class Registry:

@@ -166,6 +166,14 @@ class Scheduler:
         """In place of `join_fleet`: have a program's own coordinator decide each claim."""
         self._context.coordinator = coordinator
 
+    def use_one_off_coordinator(self, coordinator: ClaimCoordinator) -> None:
+        """Have this decide the claims of the tasks that have `one_off_times`."""
+        self._context.one_off_coordinator = coordinator
+
+    @property
+    def fleet(self) -> DatabaseCoordinator | None:
+        return self._fleet
+
     async def load_sources(self, catalog: Catalog) -> None:
         """Load a catalog's tasks, and follow its changes until `close`."""
         self._catalog = catalog
@@ -281,6 +289,10 @@ class Scheduler:
         """Fire a task now."""
         return self._engine.trigger(key, request)
 
+    def plan_again(self, key: str) -> bool:
+        """Plan a task as if it had just been loaded. False if it is paused or has a fire open."""
+        return self._engine.plan_again(key)
+
     def start_backfill(self, key: str, backfill: Backfill) -> None:
         self._engine.start_backfill(key, backfill)
 
@@ -374,14 +386,16 @@ class Scheduler:
         finally:
             self._ended_runs.queues.remove(queue)
 
-    async def wait_for_runs(self, run_ids: Collection[int] | None = None) -> None:
+    async def wait_for_runs(
+        self, run_ids: Collection[int] | None = None, *, lingering: bool = False
+    ) -> None:
         """Wait until these runs, or all, have an outcome.
 
-        A handler's thread that has outlived its timeout has one, and is not waited for.
+        A handler's thread that has outlived its timeout has one, so only `lingering` waits for it.
         """
 
         def is_awaited(run: Run) -> bool:
-            return not run.over and (run_ids is None or run.id in run_ids)
+            return (lingering or not run.over) and (run_ids is None or run.id in run_ids)
 
         with self.watch_ended_runs() as ended:
             while any(is_awaited(run) for run in self.open_runs()):
@@ -395,6 +409,11 @@ class Scheduler:
         """Wait until the history has all that has happened, unless it cannot be written."""
         if self._store:
             await self._store.flush()
+
+    async def exchange_with_fleet(self) -> None:
+        """Send the fleet what is pending, and apply its changes, if that can be done soon."""
+        if self._fleet:
+            await self._fleet.flush(leaving=False)
 
     # Changes to definitions and settings
 

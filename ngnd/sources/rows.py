@@ -20,10 +20,8 @@ from ngnd.core.problem import InvalidError, Problem
 # Limits on the values in a JSON text. They are counted before parsing: each may take 80 bytes.
 MAX_PARTS = 1_000_000
 MAX_COLUMN_PARTS = 100_000
-DEFAULT_QUERY = (
-    "SELECT key, expression, target, timezone, enabled, retry, timeout, options"
-    " FROM task_definitions"
-)
+COLUMNS = ("key", "expression", "target", "timezone", "enabled", "retry", "timeout", "options")
+DEFAULT_QUERY = f"SELECT {', '.join(COLUMNS)} FROM task_definitions"
 _LIST_START = re.compile(r"[ \t\r\n]*\[[ \t\r\n]*")
 _COMMA_OR_LIST_END = re.compile(r"[ \t\r\n]*(?:,[ \t\r\n]*|(\][ \t\r\n]*\Z))")
 

@@ -52,14 +52,19 @@ class SqliteSource:
     ) -> None:
         self.path = os.path.abspath(path)
         self._query, self._timeout_s = query or DEFAULT_QUERY, timeout / 1000
+        self.has_query = bool(query)
 
     def read(self) -> list[dict[str, Any]]:
         return [*map(sqlite_query.unpack, self.read_packed())]
 
-    def read_packed(self) -> list[sqlite_query.PackedRow]:
+    def read_unlimited(self) -> list[dict[str, Any]]:
+        """For a table that the program itself fills, which must never grow too large to read."""
+        return [*map(sqlite_query.unpack, self.read_packed(limited=False))]
+
+    def read_packed(self, *, limited: bool = True) -> list[sqlite_query.PackedRow]:
         try:
             return self._parse_lines(
-                iter(sqlite_query.fetch(self.path, self._query, self._timeout_s))
+                iter(sqlite_query.fetch(self.path, self._query, self._timeout_s, limited=limited))
             )
         except sqlite3.Error as error:
             raise self._failure(sqlite_query.explain(error)) from None

@@ -32,7 +32,7 @@ def unpack(row: PackedRow) -> dict[str, object]:
     return dict(zip(names, json.loads(values), strict=True))
 
 
-def fetch(path: str, query: str, timeout_s: float) -> list[str]:
+def fetch(path: str, query: str, timeout_s: float, *, limited: bool = True) -> list[str]:
     """A line of JSON for the names, then one for each row. Raises sqlite3.Error or OSError."""
     for name in (path, f"{path}-journal", f"{path}-wal", f"{path}-shm"):
         if (name == path or os.path.exists(name)) and not stat.S_ISREG(os.stat(name).st_mode):
@@ -52,7 +52,8 @@ def fetch(path: str, query: str, timeout_s: float) -> list[str]:
         lines, size_bytes = [_encode(names)], 0
         for line in map(_encode, cursor):
             lines.append(line)
-            if (size_bytes := size_bytes + len(line)) > MAX_BYTES or len(lines) > MAX_ROWS + 1:
+            size_bytes += len(line)
+            if limited and (size_bytes > MAX_BYTES or len(lines) > MAX_ROWS + 1):
                 raise sqlite3.Error(TOO_LARGE)
         return lines
 

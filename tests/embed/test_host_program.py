@@ -96,7 +96,7 @@ def test_hung_callbacks_do_not_hold_up_the_programs_exit(tmp_path, stops):
             while len(hung) < 3:
                 await asyncio.sleep(0.02)
             if {stops}:
-                await schedule.stop()
+                await schedule.stop(timeout="100ms")
 
         asyncio.run(main())
         """,

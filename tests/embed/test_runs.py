@@ -110,7 +110,7 @@ async def test_a_timeout_cancels_an_async_handler():
             cancelled.append(True)
 
     app = App(row(every={"interval": "100ms", "from": "end"}, retry=QUICK_RETRY), job=job)
-    async with app.chain.timeout(30)():
+    async with app.chain.timeout("30ms")():
         event = await app.wait_for_event()
     assert (event.reason, event.attempt) == ("timeout", 3) and len(cancelled) >= 3
 

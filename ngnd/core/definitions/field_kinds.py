@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -36,6 +37,9 @@ def secret_arguments(secrets: Mapping[str, Secret]) -> dict[str, Any]:
         "secrets": tuple((name, secret.path) for name, secret in secrets.items()),
         "file_secrets": tuple(name for name, secret in secrets.items() if secret.as_file),
     }
+
+
+_encode_strictly = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def _read_command(raw: object, handwritten: bool) -> str | tuple[str, ...]:
@@ -102,6 +106,20 @@ def _read_filter_lines(raw: object, handwritten: bool) -> tuple[str, ...]:
     return (_FILTER_LINE.read(raw, handwritten),)
 
 
+def _read_handler_args(raw: object, handwritten: bool) -> str:
+    """A mapping, as JSON. It may be written as JSON too, since every value in YAML is text."""
+    try:
+        args = json.loads(v.text(raw)) if isinstance(raw, str) else raw
+        text = _encode_strictly(args)
+    except (TypeError, ValueError, RecursionError):
+        raise InvalidError("must fit in JSON: text, numbers, lists and mappings") from None
+    if not isinstance(args, dict):
+        raise InvalidError("needs a mapping of names to values")
+    if len(text) > v.MAX_TEXT_BYTES:
+        raise InvalidError(f"is over {v.MAX_TEXT_BYTES:,} bytes as JSON; pass an id instead")
+    return text
+
+
 def _read_sandbox_word(raw: object, handwritten: bool) -> Sandbox | None:
     if raw is False or (isinstance(raw, str) and raw.lower() in ("off", "false", "no")):
         return None
@@ -127,14 +145,19 @@ _API_PARTS = {
     "headers": v.HEADERS,
     "body": v.LONG_TEXT,
 }
+_HANDLER_PARTS = {
+    "type": v.choice("handler"),
+    "key": v.LINE,
+    "args": ValueType(_read_handler_args, {"type": ["object", "string"]}),
+}
 TARGET = v.variants(
     {
         "file": v.record(_FILE_PARTS, ["type", "path"]).then(
             lambda parts: FileTarget((parts["path"], *parts.get("args", ())))
         ),
         "api": v.record(_API_PARTS, ["type", "url"]).then(_build_api_target),
-        "handler": v.record({"type": v.choice("handler"), "key": v.LINE}, ["type", "key"]).then(
-            lambda parts: HandlerTarget(parts["key"])
+        "handler": v.record(_HANDLER_PARTS, ["type", "key"]).then(
+            lambda parts: HandlerTarget(parts["key"], parts.get("args"))
         ),
     }
 )

@@ -61,6 +61,8 @@ def hide_in_target(raw: Mapping[str, Any]) -> object:
     target = {name: value for name, value in raw.items() if value is not None}
     if "headers" in target:
         target["headers"] = hide_values(target["headers"])
+    if "key" in target and "args" in target:  # a handler's, which may be personal data
+        target["args"] = HIDDEN
     if "body" in target:
         target["body"] = HIDDEN
     return target

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ngnd.core.cron.local_times import IsoTime, format_wall_time, parse_iso_time
 from ngnd.core.definitions import values as v
 from ngnd.core.timing import Calendar, Instant, TimeList
 from ngnd.core.triggers.base import Trigger, TriggerField
+
+if TYPE_CHECKING:
+    from ngnd.core.run import RunCause, TaskState
 
 MAX_TIMES = 100  # no more than can be caught up on
 _MAX_DESCRIBED_TIMES = 3
@@ -54,6 +57,11 @@ class AtTrigger(Trigger):
     @property
     def must_remember(self) -> str | None:
         return "that it has fired" if self.even_if_past else None
+
+    def as_one_off(self) -> Trigger | None:
+        if not self.even_if_past:
+            return None
+        return OneOffTrigger(self._calendar.times, self.timezone, even_if_past=True)
 
     def warnings(self, now: Instant) -> Iterator[str]:
         past = self._calendar.last_until(now)
@@ -102,3 +110,25 @@ class AtTrigger(Trigger):
 
     def _identity(self) -> object:
         return self._calendar.times, self.timezone, self.even_if_past
+
+
+class OneOffTrigger(AtTrigger):
+    """The times of a row whose database remembers which of them have fired.
+
+    So each is due again whenever the task is planned, and a claim decides whether it runs.
+    """
+
+    __slots__ = ()
+
+    @property
+    def one_off_times(self) -> Sequence[Instant]:
+        return self._calendar.times
+
+    def owed_after_change(
+        self, previous: Calendar | None, cursor: Instant, now: Instant
+    ) -> list[Instant]:
+        return []
+
+    def on_load(self, state: TaskState, boot: str, *, new_boot: bool) -> RunCause | None:
+        state.cursor = min(state.cursor, self._calendar.times[0] - 1)
+        return super().on_load(state, boot, new_boot=new_boot)

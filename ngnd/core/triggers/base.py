@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
@@ -65,6 +65,15 @@ class Trigger(ABC):
     def must_remember(self) -> str | None:
         """What it cannot work without remembering across restarts, in words for an error."""
         return None
+
+    def as_one_off(self) -> Trigger | None:
+        """For a source that claims one-off jobs: the trigger to use, if this makes a task one."""
+        return None
+
+    @property
+    def one_off_times(self) -> Sequence[Instant]:
+        """Its fires, if they are claimed in the task's source, which then deletes the task."""
+        return ()
 
     # Labels and words
 
