@@ -140,3 +140,16 @@ def test_a_queue_of_0_1_0_opens_whole_and_keeps_its_layout(tmp_path):
     ngnd.open_queue(path, "pages", max_attempts=1)
     assert before["jobs"]
     assert dump() == before | {"jobs": [(*row, 0) for row in before["jobs"]]}
+
+
+def test_a_task_with_its_own_row_factory_can_open_a_queue_that_has_dead_jobs(shared, key):
+    code = """
+        from ngnd import Job, NewJob, Queue
+        Queue[int], Job[int], NewJob[int]
+        def task(ctx):
+            ctx.queue("q").add({})
+            ctx.queue("q").work(lambda job, handle: handle.give_up())
+            ctx.sqlite.client.row_factory = lambda cursor, row: {"row": row}
+            return ctx.queue("q").add({})
+    """
+    assert run_task(shared, code, key)["result"] == 1

@@ -42,13 +42,19 @@ def stats(db: Connection, queue: str, now: int) -> dict[str, Any]:
 
 
 def dead(db: Connection, queue: str) -> int:
-    rows = db.execute("SELECT dead FROM _ngn_queues WHERE name = ?", (queue,)).fetchall()
-    return int(rows[0][0]) if rows else 0
+    return _number(db, "SELECT dead FROM _ngn_queues WHERE name = ?", queue)
 
 
 def latest_death(db: Connection, queue: str) -> int:
     """When the latest of the dead jobs died, or 0."""
-    return int(db.execute(_LATEST_DEATH, (queue,)).fetchall()[0][0])
+    return _number(db, _LATEST_DEATH, queue)
+
+
+def _number(db: Connection, sql: str, queue: str) -> int:
+    cursor = db.cursor()
+    cursor.row_factory = None  # the task may have set its own on the connection
+    rows = cursor.execute(sql, (queue,)).fetchall()
+    return int(rows[0][0]) if rows else 0
 
 
 def advance_first_fresh(db: Connection, queue: str) -> None:
