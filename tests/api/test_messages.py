@@ -49,6 +49,11 @@ REQUESTS = [
     ),
     (messages.MatchRequest(pattern="a*"), {"op": "match", "pattern": "a*"}),
     (messages.JobSetupRequest(task="a", step="b"), {"op": "job_setup", "task": "a", "step": "b"}),
+    (
+        messages.QueueRequest(task="a", name="q", path="/a.db", action="show", older_than_ms=5),
+        {"op": "queue", "task": "a", "name": "q", "path": "/a.db", "action": "show", "limit": 20}
+        | {"status": None, "job_ids": None, "keys": None, "groups": None, "older_than": 5},
+    ),
     (messages.StopRequest(), {"op": "stop"}),
     (messages.HandOverRequest(), {"op": "hand_over"}),
 ]

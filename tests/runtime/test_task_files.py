@@ -130,6 +130,7 @@ def test_a_result_that_cannot_be_kept_is_no_failure(run, value):
     """)
     assert (row["status"], row["result"]) == ("success", None)
     assert "the result was not kept" in row["log"]
+    assert "the result was not kept" in row["detail"]
 
 
 def test_a_traceback_has_the_users_frames_and_the_code_that_ran(run, key):
