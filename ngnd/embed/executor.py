@@ -134,18 +134,26 @@ class _RawResultCollector:
 
     def __init__(self, task: Task, events: RunEvents) -> None:
         self._target, self._events = task.target, events
-        self._stdout: list[str] = []
+        self._stdout: dict[int, str] = {}  # by seq: what the history would keep
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._events, name)
 
     def recorded(self, run_id: int, records: Sequence[Message]) -> None:
-        self._stdout += [item["value"] for item in records if item.get("stream") == "stdout"]
+        for record in records:
+            if record["op"] == "log" and record["stream"] == "stdout":
+                line_end = "" if record.get("continued") else "\n"
+                self._stdout[record["seq"]] = record["value"] + line_end
+            elif record["op"] == "log_rewrite":
+                self._stdout.pop(record["row"], None)
+            elif record["op"] == "log_cut":
+                for seq in range(record["first"], record["last"] + 1):
+                    self._stdout.pop(seq, None)
         self._events.recorded(run_id, records)
 
     def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
         if isinstance(self._target, PROGRAM_TARGETS):
-            raw = "\n".join(self._stdout)
+            raw = "".join(self._stdout.values()).removesuffix("\n")
         else:
             raw = json.loads(outcome.result or "null")
         self._events.ended(run_id, replace(outcome, raw=raw), lingers=lingers)
