@@ -49,6 +49,7 @@ GROUPS = {
     },
     "Set up": {
         "import-crontab": ("import_crontab", "turn a crontab into definitions"),
+        "import-timer": ("import_timer", "turn systemd timers into definitions"),
         "backup": ("backup", "copy the history and the scheduler's state, while it runs"),
         "doctor": ("doctor", "say what this host can enforce, and how to fix what it cannot"),
         "notify-test": ("notify_test", "send a test alert to a channel"),

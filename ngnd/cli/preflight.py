@@ -84,7 +84,8 @@ def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
     """Files that a run needs. A missing one is no error, as it may exist by then."""
     paths = [(field, "its program", argv[0]) for field, argv in commands_of(task)]
     paths += [("cwd", "cwd", task.cwd or ""), ("python", "python", task.python or "")]
-    paths += [("env_file", "env_file", path) for path in task.env_file]
+    needed = [path for path in task.env_file if path not in task.optional_env_files]
+    paths += [("env_file", "env_file", path) for path in needed]
     paths += [(f"secrets.{name}", "the secret", path) for name, path in task.secrets]
     for field, step in steps_by_field(task):
         paths.append((f"{field}.cwd", "cwd", step.cwd or ""))

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from ngnd.cli.preflight import run_briefly
 from ngnd.core.importers.unit_file import Unit, read_settings
 from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.system.programs import run_systemd_program
 
 _UNIT_PATH = "/org/freedesktop/systemd1/unit/"
 _GET_ALL = ("org.freedesktop.DBus.Properties", "GetAll", "s", "")
@@ -64,8 +64,7 @@ def load_unit(name: str) -> Unit:
 
 
 def _ask(*argv: str) -> str:
-    done = run_briefly(list(argv))
-    if done.returncode:
-        reason = done.stdout.strip().partition("\n")[0]
-        raise RefusedError(f"cannot ask systemd about its timers: {reason}")
-    return done.stdout
+    try:
+        return run_systemd_program(argv)
+    except OSError as error:
+        raise RefusedError(f"cannot ask systemd about its timers: {error}") from None

@@ -70,6 +70,7 @@ class SandboxSpec(TypedDict):
     readable: list[str]
     network: bool
     hidden: list[str]  # the scheduler's own folders
+    protect: NotRequired[list[str] | None]
     syscalls: NotRequired[SyscallsSpec | None]
 
 
@@ -119,6 +120,7 @@ class RunSpec(TypedDict):
     inherit_env: bool
     callers_env: dict[str, str] | None  # of whoever asked for the run, in place of the daemon's
     env_files: list[tuple[str, bool]]  # path, and whether it must exist
+    optional_env_files: NotRequired[list[str]]  # read as if they must, but only if they do
     env: dict[str, str]
     python_folder: NotRequired[str]  # of the task's `python`, for its PATH
     secrets: dict[str, str]
@@ -126,6 +128,7 @@ class RunSpec(TypedDict):
     stdin: str | None
     umask: int
     nice: int | None
+    ionice: NotRequired[int | str | None]
     timeout: int | None
     kill_after: int
     wait_for_leftovers: bool

@@ -100,6 +100,7 @@ class Sandbox:
     network: bool = False
     syscalls: tuple[str, ...] = ()  # the lines of the filter, as written
     syscall_filter: SyscallFilter | None = None  # what those mean on this host
+    protect: tuple[str, ...] | None = None  # if given, it takes only what these protections take
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,9 +174,11 @@ class Task:
     params: tuple[Param, ...] = ()
     env: Pairs = ()
     env_file: tuple[str, ...] = ()  # a later file's values win
+    optional_env_files: tuple[str, ...] = ()  # those of them that need not exist
     stdin: str | None = None
     umask: int = 0o022
     nice: int | None = None
+    ionice: int | Literal["idle"] | None = None
     python: str | None = None
     secrets: Pairs = ()  # variable, file
     file_secrets: tuple[str, ...] = ()  # those variables that hold a copy's path, not the value

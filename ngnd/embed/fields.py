@@ -62,6 +62,7 @@ class TaskFields(_KeywordFields, total=False):
     stdin: str
     umask: str
     nice: int
+    ionice: int | str
     python: str
     secrets: _Parts
     timeout: Duration

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ngnd.core.locations import SERVICE_USER
 from ngnd.core.problem import RefusedError
+from ngnd.core.protections import needs_filter
 from ngnd.core.requirements import is_path
 from ngnd.core.steps import steps_and_finally
 from ngnd.core.task import Task
@@ -45,10 +46,12 @@ class HostCapabilities:
                 return f"limits.{field}: cannot be enforced without {missing}; see `ngn doctor`"
         if task.sandbox and not self.bubblewrap:
             return "sandbox: bubblewrap is not installed; install it, or drop the sandbox"
-        if task.sandbox and task.sandbox.syscalls and not importlib.util.find_spec("seccomp"):
-            return "sandbox.syscalls: needs libseccomp's binding; apt install python3-seccomp"
-        if os.getuid() != 0 and not task.sandbox and _has_file_secrets(task):
-            return "secrets: without root, `as: file` needs a sandbox; add `sandbox: system`"
+        if _filters_system_calls(task) and not importlib.util.find_spec("seccomp"):
+            field = "syscalls" if task.sandbox and task.sandbox.syscalls else "protect"
+            return f"sandbox.{field}: needs libseccomp's binding; apt install python3-seccomp"
+        if os.getuid() != 0 and not _has_private_tmp(task) and _has_file_secrets(task):
+            fix = "add tmp to `protect`" if task.sandbox else "add `sandbox: system`"
+            return f"secrets: without root, `as: file` needs a sandbox with its own /tmp; {fix}"
         if _gives_shared_user_secrets(task) and not landlock.is_available():
             return (
                 f"secrets: without Landlock, every task that runs as {SERVICE_USER} could read"
@@ -59,6 +62,16 @@ class HostCapabilities:
         if task.nice and task.nice < 0 and os.getuid() != 0:
             return "nice: only root can give a job a negative one"
         return None
+
+
+def _filters_system_calls(task: Task) -> bool:
+    sandbox = task.sandbox
+    return sandbox is not None and (bool(sandbox.syscalls) or needs_filter(sandbox.protect or ()))
+
+
+def _has_private_tmp(task: Task) -> bool:
+    sandbox = task.sandbox
+    return sandbox is not None and (sandbox.protect is None or "tmp" in sandbox.protect)
 
 
 def _has_file_secrets(task: Task) -> bool:

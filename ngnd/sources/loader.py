@@ -189,8 +189,14 @@ class Loader:
             resolve = functools.partial(self._resolve_path, task, task["timing"].field.name)
             task["timing"] = task["timing"].with_full_paths(resolve)
         if "env_file" in task:
+            written = task["env_file"]
             task["env_file"] = tuple(
-                self._resolve_path(task, "env_file", path) for path in task["env_file"]
+                self._resolve_path(task, "env_file", path.removeprefix("-")) for path in written
+            )
+            task["optional_env_files"] = tuple(
+                path
+                for path, as_written in zip(task["env_file"], written, strict=True)
+                if as_written.startswith("-")
             )
         if "secrets" in task:
             task["secrets"] = tuple(

@@ -14,6 +14,7 @@ from ngnd.supervisor import oom, secret_files
 from ngnd.supervisor.environment import JobEnvironment, SetupError
 from ngnd.supervisor.tree import ProcessTree
 from ngnd.system import keyring, landlock, libc
+from ngnd.system.io_priority import set_io_priority
 
 # With this limit the kernel does not even start a crash handler. With 0 it does, and
 # systemd-coredump then copies the process's variables to the journal.
@@ -54,6 +55,8 @@ def start_as_job(
         oom.set_score(pid, oom.JOB_SCORE)
         if spec["nice"] is not None:
             os.setpriority(os.PRIO_PROCESS, pid, spec["nice"])
+        if (level := spec.get("ionice")) is not None:
+            set_io_priority(pid, level)
     except OSError as error:
         os.kill(pid, signal.SIGKILL)
         raise SetupError(f"its limits or `nice` could not be set: {error.strerror}") from None

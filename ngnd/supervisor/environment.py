@@ -22,6 +22,10 @@ class SetupError(Exception):
     """Why the job cannot start."""
 
 
+class _MissingFileError(SetupError):
+    """A file that the job needs does not exist."""
+
+
 class JobEnvironment:
     """Resolves a spec's user, folders, variables and secrets, and changes to its `cwd`.
 
@@ -120,7 +124,12 @@ class JobEnvironment:
         return {**env, **spec["env"], **outputs}
 
     def _read_env_file(self, path: str) -> dict[str, str]:
-        data = _read_as_user(self._spec, self.credentials, "env_file", path, MAX_ENV_FILE_BYTES)
+        try:
+            data = _read_as_user(self._spec, self.credentials, "env_file", path, MAX_ENV_FILE_BYTES)
+        except _MissingFileError:
+            if path in self._spec.get("optional_env_files", ()):
+                return {}
+            raise
         dotenv = is_dotenv(path, in_project=self._spec["inherit_env"])
         try:
             return parse_env_file(data, path, dotenv=dotenv)
@@ -162,7 +171,8 @@ def _read_as_user(spec: RunSpec, user: Credentials, field: str, path: str, max_b
                 raise OSError(0, f"{user.name} may not read it, and {reason}") from None
             return _read_file(path, max_bytes)
     except OSError as error:
-        raise SetupError(f"{field}: {path}: {error.strerror}") from None
+        kind = _MissingFileError if isinstance(error, FileNotFoundError) else SetupError
+        raise kind(f"{field}: {path}: {error.strerror}") from None
 
 
 def _read_file(path: str, max_bytes: int) -> bytes:

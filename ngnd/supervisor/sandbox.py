@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from ngnd.core.protections import PROTECTIONS
 from ngnd.core.spec import SandboxSpec
 from ngnd.supervisor.environment import JobEnvironment
 
@@ -53,6 +54,11 @@ def options(
         if environment.credentials.uid == 0:  # root may write these without any capability
             args += _binds("--ro-bind-try", ["/proc/sys", "/proc/sysrq-trigger"])
         bind_needed, writable = "--ro-bind-try", [environment.data_folder, *sandbox["writable"]]
+    elif (protect := sandbox.get("protect")) is not None:
+        args, hidden = _protection_options(protect)
+        temporary, scheduler_folders = temporary if "tmp" in protect else [], []
+        bind_needed = "--ro-bind-try" if "files" in protect else "--bind-try"
+        writable = sandbox["writable"]
     else:
         hidden, scheduler_folders = [], []
         args = ["--dev-bind", "/", "/", *_binds("--ro-bind-try", ["/usr", "/boot", "/etc"])]
@@ -86,6 +92,31 @@ def options(
     for name, value in environment.variables.items():
         args += ["--setenv", name, value]
     return [*args, "--chdir", environment.cwd]
+
+
+def _protection_options(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The options that take only what these protections take, and the folders to hide."""
+    if "files" in names:
+        args = ["--ro-bind", "/", "/", *_binds("--bind", ["/proc", "/sys"])]
+    else:
+        args = ["--dev-bind", "/", "/"]
+    if "devices" in names:
+        args += ["--dev", "/dev", *_binds("--bind-try", ["/dev/shm", "/dev/mqueue", "/dev/log"])]
+    elif "files" in names:
+        args += _binds("--dev-bind", ["/dev"])
+    protections = [PROTECTIONS[name] for name in names]
+    for protection in protections:
+        args += _binds("--ro-bind-try", map(os.path.realpath, protection.read_only))
+        for capability in protection.capabilities:
+            args += ["--cap-drop", capability]
+        if protection.namespace:
+            args.append(f"--unshare-{protection.namespace}")
+    hidden = [path for protection in protections for path in protection.hidden]
+    for path in hidden:
+        # A file that is a mount point has been covered already, by a container.
+        if os.path.exists(path) and not (os.path.isdir(path) or os.path.ismount(path)):
+            args += ["--ro-bind", os.devnull, path]  # mounted without devices, it cannot be opened
+    return args, [path for path in hidden if os.path.isdir(path)]
 
 
 def _depth(path: str) -> int:

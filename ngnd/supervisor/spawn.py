@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 
 import ngnd
 from ngnd.core.messages import CHANNEL_FD, GATE_FD, helper_folder
+from ngnd.core.protections import needs_filter
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor import sandbox
 from ngnd.supervisor.become import start_as_job
 from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
+from ngnd.supervisor.protection_filter import compile_filter
 from ngnd.supervisor.stdio import put_in_foreground, use_callers_stdio
 from ngnd.supervisor.syscall_filter import SyscallRefuser
 from ngnd.supervisor.tree import ProcessTree
@@ -81,6 +83,10 @@ def spawn(
         copies = {path: _memory_file(data) for path, data in files.items()}
         child_fds |= {descriptor: descriptor for descriptor in copies.values()}
         options = sandbox.options(spec["sandbox"], environment, code_paths, copies)
+        if needs_filter(protect := spec["sandbox"].get("protect") or []):
+            descriptor = _memory_file(compile_filter(protect))
+            child_fds[descriptor] = descriptor
+            options += ["--seccomp", str(descriptor)]
         packed = b"".join(os.fsencode(option) + b"\0" for option in options)
         child_fds[_SANDBOX_ARGS_FD] = _memory_file(packed)
         argv = [_find_bubblewrap(), "--args", str(_SANDBOX_ARGS_FD), "--", *argv]

@@ -35,7 +35,7 @@ class SyscallRefuser:
         self.descriptor: int | None = ours.fileno()  # to poll; later it is the filter's listener
 
     def loader_arguments(self) -> list[str]:
-        seccomp = _libseccomp()
+        seccomp = libseccomp()
         return [str(self.loader_fd), str(seccomp.resolve_syscall(seccomp.Arch.NATIVE, "seccomp"))]
 
     def serve(self, events: int, log: RunLog) -> None:
@@ -76,18 +76,18 @@ class SyscallRefuser:
         self._loader_socket = self.descriptor = None
 
 
-def _libseccomp() -> Any:
+def libseccomp() -> Any:
     """It is optional, and would make every supervisor larger."""
     try:
         import seccomp
     except ImportError:
-        raise OSError("sandbox.syscalls: python3-seccomp is not installed") from None
+        raise OSError("sandbox: python3-seccomp is not installed") from None
     return seccomp
 
 
 def _compile(spec: SyscallsSpec) -> bytes:
     """The filter as a BPF program."""
-    seccomp = _libseccomp()
+    seccomp = libseccomp()
     listed, others = seccomp.NOTIFY, seccomp.ALLOW
     if spec["is_allow_list"]:
         listed, others = others, listed
@@ -97,6 +97,10 @@ def _compile(spec: SyscallsSpec) -> bytes:
         # systemd also lists the calls of other architectures.
         if (number := seccomp.resolve_syscall(seccomp.Arch.NATIVE, name)) != -1:
             program.add_rule(listed, number)
+    return export_bpf(program)
+
+
+def export_bpf(program: Any) -> bytes:
     with open(os.memfd_create("ngn"), "w+b") as file:
         program.export_bpf(file)
         file.seek(0)
@@ -104,7 +108,7 @@ def _compile(spec: SyscallsSpec) -> bytes:
 
 
 def _name_of(number: int) -> str | None:
-    seccomp = _libseccomp()
+    seccomp = libseccomp()
     try:
         name: bytes = seccomp.resolve_syscall(seccomp.Arch.NATIVE, number)
     except ValueError:

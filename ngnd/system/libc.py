@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 
 TYPE_CHECKING = False  # spares the start of a sandboxed job the import of typing
 if TYPE_CHECKING:
@@ -18,6 +19,15 @@ _prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong
 
 def prctl(option: int, value: int | bytes) -> None:
     _checked(_prctl(option, value, 0, 0, 0))
+
+
+def syscall_number(numbers: dict[str, int], *, generic: int) -> int:
+    """A call's number here. `numbers` has it by the start of the interpreter's platform triplet.
+
+    `generic` is for AArch64, RISC-V, LoongArch and every later architecture.
+    """
+    triplet: str = getattr(sys.implementation, "_multiarch", "")
+    return next((numbers[prefix] for prefix in numbers if triplet.startswith(prefix)), generic)
 
 
 def syscall(number: int, *arguments: int | bytes | None) -> int:

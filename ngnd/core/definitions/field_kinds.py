@@ -12,6 +12,7 @@ from ngnd.core.definitions import values as v
 from ngnd.core.definitions.located import FieldError
 from ngnd.core.definitions.values import ValueType
 from ngnd.core.problem import InvalidError
+from ngnd.core.protections import PROTECTIONS
 from ngnd.core.requirements import parse_requirement
 from ngnd.core.syscalls import check_filter_line
 from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
@@ -120,6 +121,21 @@ def _read_handler_args(raw: object, handwritten: bool) -> str:
     return text
 
 
+def _build_sandbox(parts: dict[str, Any]) -> Sandbox:
+    if "protect" in parts and "network" in parts:
+        raise FieldError(("network",), "cannot go with protect; to cut it off, name network there")
+    return Sandbox(strict="protect" not in parts, **parts)
+
+
+def _read_ionice(raw: object, handwritten: bool) -> int | str:
+    if isinstance(raw, str) and raw.strip().lower() == "idle":
+        return "idle"
+    try:
+        return int(_IO_LEVEL.read(raw, handwritten))
+    except InvalidError:
+        raise InvalidError("must be from 0 (first) to 7 (last), or idle") from None
+
+
 def _read_sandbox_word(raw: object, handwritten: bool) -> Sandbox | None:
     if raw is False or (isinstance(raw, str) and raw.lower() in ("off", "false", "no")):
         return None
@@ -176,6 +192,8 @@ OUTPUT_NAME = ValueType(
 )
 REQUIRES = v.one_or_many(v.LINE.then(parse_requirement))
 SUCCESS_CODES = v.one_or_many(v.integer(0, 255)).then(v.not_empty)
+_IO_LEVEL = v.integer(0, 7)
+IONICE = ValueType(_read_ionice, {"anyOf": [_IO_LEVEL.schema, {"const": "idle"}]})
 UMASK = ValueType(_read_umask, {"type": ["string", "integer"]})
 
 LIMIT_PARTS = {
@@ -195,10 +213,11 @@ SANDBOX_PARTS = {
     "readable": _PATHS,
     "network": v.FLAG,
     "syscalls": _FILTER_LINES,
+    "protect": v.one_or_many(v.choice(*PROTECTIONS)),
 }
 SANDBOX = v.either(
     ValueType(_read_sandbox_word, {"enum": ["system", "strict", "none"]}),
-    v.record(SANDBOX_PARTS).then(lambda parts: Sandbox(True, **parts)),
+    v.record(SANDBOX_PARTS).then(_build_sandbox),
 )
 
 _BREAKER = v.record({"after": v.integer(1, 10_000), "max_skip": v.integer(1, 10_000)}, ["after"])

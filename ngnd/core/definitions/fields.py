@@ -74,6 +74,7 @@ FIELDS: Mapping[str, Field] = {
     "stdin": Field(v.LONG_TEXT, "Text for the job's standard input", redact=hide),
     "umask": Field(kinds.UMASK, "The mask for new files, in octal", "022"),
     "nice": Field(v.integer(-20, 19), "CPU priority, from -20 (first) to 19 (last)"),
+    "ionice": Field(kinds.IONICE, "Disk priority, from 0 (first) to 7 (last), or idle"),
     "python": Field(v.LINE, "The interpreter for a .py or handler target", "the scheduler's"),
     "secrets": Field(kinds.SECRETS, "Variables read from files at each run, and masked"),
     "timeout": Field(

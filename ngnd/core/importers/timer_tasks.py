@@ -46,6 +46,7 @@ _DISPENSABLE = {
 }
 # Protections and features that are off unless a unit turns them on.
 _OFF_BY_DEFAULT = re.compile(r"(Private|Protect|Restrict|Remove|Remain|Wake|On|Mount)\w+|Restart")
+_DEFAULT_VALUES = {"ProtectProc": "default", "ProcSubset": "all", "DevicePolicy": "auto"}
 _DEFAULT_STREAMS = ("journal", "journal+console", "syslog", "inherit", "null")
 # What every service comes after, and what a late fire at boot waits for anyway.
 _BOOT_UNITS = re.compile(
@@ -257,6 +258,8 @@ def _account_for(draft: TaskDraft, setting: UnitSetting) -> None:
     """A setting that no field stands for. One that is not known here may be a protection."""
     name = setting.name
     if _NEEDLESS.fullmatch(name) or (setting.is_off and _OFF_BY_DEFAULT.fullmatch(name)):
+        return
+    if _DEFAULT_VALUES.get(name) == setting.value:
         return
     if name.startswith("Standard") and setting.value in _DEFAULT_STREAMS:
         if setting.value == "null" and name != "StandardInput":
