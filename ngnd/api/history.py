@@ -111,26 +111,14 @@ class History:
         columns: str,
         limit: int = -1,
     ) -> Iterator[Row]:
-        last_id = span.last_id if before is None else min(span.last_id, before - 1)
-        values = span._asdict() | {"task": task, "status": status, "last_id": last_id}
-        filters = {
-            "task": "task = :task",
-            "status": "status = :status",
-            "since": "scheduled_for >= :since",
-            "until": "scheduled_for < :until",
-        }
-        conditions = [sql for name, sql in filters.items() if values[name] is not None]
-        conditions.append("id BETWEEN :first_id AND :last_id")
-        if status is None:
-            index = "NOT INDEXED" if task is None else "INDEXED BY runs_by_task"
-        elif task is None or status in OPEN_STATUSES:
-            index = "INDEXED BY runs_by_status"
-        else:
-            index = "INDEXED BY runs_by_outcome"
-            conditions.append("status NOT IN ('pending', 'running')")  # the index's own condition
-        where = " AND ".join(conditions)
-        sql = f"SELECT {columns} FROM task_runs {index} WHERE {where} ORDER BY id DESC LIMIT :limit"
+        source, values = _runs_source(span, task, status, before)
+        sql = f"SELECT {columns} FROM {source} ORDER BY id DESC LIMIT :limit"
         return self.stream(sql, values | {"limit": limit})
+
+    def count_runs(self, span: RunSpan, *, task: str | None, status: str | None, limit: int) -> int:
+        source, values = _runs_source(span, task, status, None)
+        sql = f"SELECT count(*) FROM (SELECT 1 FROM {source} LIMIT :limit)"
+        return int(self.db.execute(sql, values | {"limit": limit}).fetchone()[0])
 
     def run_span(self, since: int | None, until: int | None) -> RunSpan:
         first_id = 0 if since is None else self.first_id_since(since) or MAX_ID
@@ -328,6 +316,31 @@ class History:
         if row is not None:
             row["alive"] = _is_alive(row["pid"], row.pop("identity"))
         return row
+
+
+def _runs_source(
+    span: RunSpan, task: str | None, status: str | None, before: int | None
+) -> tuple[str, Row]:
+    """What follows FROM in a query for these runs, and its parameters."""
+    last_id = span.last_id if before is None else min(span.last_id, before - 1)
+    values = span._asdict() | {"task": task, "status": status, "last_id": last_id}
+    filters = {
+        "task": "task = :task",
+        "status": "status = :status",
+        "since": "scheduled_for >= :since",
+        "until": "scheduled_for < :until",
+    }
+    conditions = [sql for name, sql in filters.items() if values[name] is not None]
+    conditions.append("id BETWEEN :first_id AND :last_id")
+    if status is None:
+        index = "NOT INDEXED" if task is None else "INDEXED BY runs_by_task"
+    elif task is None or status in OPEN_STATUSES:
+        index = "INDEXED BY runs_by_status"
+    else:
+        index = "INDEXED BY runs_by_outcome"
+        conditions.append("status NOT IN ('pending', 'running')")  # the index's own condition
+    where = " AND ".join(conditions)
+    return f"task_runs {index} WHERE {where}", values
 
 
 def definition_fields(definition: str) -> list[Row]:

@@ -59,8 +59,15 @@ def find_runs(
 
 def count_runs(history: History, wanted: RunFilter, budget: SearchBudget = QUICK_SEARCH) -> Count:
     """It stops at `MAX_COUNT`, so that its cost does not grow with the history."""
-    page = _page(history, wanted, MAX_ID, MAX_COUNT, budget, "id, task")
-    return Count(len(page.rows), is_exact=page.last is None)
+    if wanted.text or len(wanted.keys or ()) > MAX_MERGED_KEYS:
+        page = _page(history, wanted, MAX_ID, MAX_COUNT, budget, "id, task")
+        return Count(len(page.rows), is_exact=page.last is None)
+    span = history.run_span(wanted.since, wanted.until)
+    number = 0
+    for task in [None] if wanted.keys is None else wanted.keys:
+        limit = MAX_COUNT + 1 - number
+        number += history.count_runs(span, task=task, status=wanted.status, limit=limit)
+    return Count(min(number, MAX_COUNT), is_exact=number <= MAX_COUNT)
 
 
 def _page(
