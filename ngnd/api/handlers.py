@@ -113,7 +113,11 @@ class RequestDispatcher:
             self._scheduler.record_events(events)
 
         run_ids = await self._scheduler.kill(
-            key=request.task, run_id=request.run_id, detail="killed by `ngn kill`", on_kill=record
+            key=request.task,
+            run_id=request.run_id,
+            detail="killed by `ngn kill`",
+            on_kill=record,
+            wait=request.wait,
         )
         return KillReply(run_ids=run_ids)
 

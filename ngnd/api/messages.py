@@ -238,7 +238,7 @@ class QueueRequest(ControlRequest[QueueReply]):
 
 
 class KillReply(WireMessage):
-    """The runs that were killed. They have all ended."""
+    """The runs that were killed. They have all ended, unless the request did not wait."""
 
     run_ids: list[int] = wire_field("killed", list)
 
@@ -251,6 +251,7 @@ class KillRequest(ControlRequest[KillReply]):
 
     task: str | None = wire_field("task", str, default=None)
     run_id: int | None = wire_field("run", int, default=None)
+    wait: bool = wire_field("wait", bool, default=True)
 
 
 class PauseReply(WireMessage):

@@ -11,6 +11,7 @@ from ngnd.core.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_durati
 
 Row = Mapping[str, Any]  # of the history
 
+STOPPING = "stopping: "  # how the `detail` of a running run begins once it has been killed
 
 _REASONS = {
     "status": "the server refused",
@@ -92,7 +93,7 @@ def run_duration(run: Row, now: int) -> str:
 
 
 def run_explanation(run: Row) -> str:
-    """Why a run failed, was skipped or is waiting. Empty for any other."""
+    """Why a run failed, was skipped or is waiting or stopping. Empty for any other."""
     detail = run["detail"] or ""
     if run["status"] == "skipped":
         fires = f" ({run['fires']:,} fires)" if run.get("fires", 1) > 1 else ""
@@ -114,6 +115,10 @@ def failure_cause(reason: str | None, why: str) -> str:
     """A failure's reason before its detail, unless the detail starts with it: exit code 1."""
     is_said = why.startswith(f"{reason} ") or (reason == "timeout" and why.startswith("timed out"))
     return why if is_said else f"{reason}: {why}"
+
+
+def is_stopping(run: Row) -> bool:
+    return bool(run["status"] == "running" and (run["detail"] or "").startswith(STOPPING))
 
 
 def run_status(run: Row) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, assert_never
 
-from ngnd.core import drops, policy
+from ngnd.core import drops, policy, words
 from ngnd.core.fleet import ClaimResult
 from ngnd.core.launch import Launch
 from ngnd.core.params import bind_params
@@ -313,6 +313,8 @@ class Runner:
         if attempt.state is RunState.RUNNING:
             assert attempt.handle
             attempt.handle.kill(detail)
+            attempt.run.detail = words.STOPPING + detail  # it may take all of `kill_after`
+            self._lifecycle.save(attempt)
         # A claim that is under way may be won, and must then be released: its answer skips the run.
         elif not attempt.is_over and attempt.state is not RunState.COORDINATING:
             self.skip(attempt, CANCELLED, detail)

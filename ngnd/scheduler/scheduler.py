@@ -311,8 +311,9 @@ class Scheduler:
         run_id: int | None = None,
         detail: str,
         on_kill: Callable[[Sequence[Run]], None] = lambda runs: None,
+        wait: bool = True,
     ) -> list[int]:
-        """Kill a task's runs, or one run, or all. Returns their ids once they are over.
+        """Kill a task's runs, or one run, or all. Returns their ids; with `wait`, once they end.
 
         `on_kill` gets the runs at once.
         """
@@ -322,7 +323,8 @@ class Scheduler:
         open_runs = {run.id: run for run in self.open_runs()}
         killed = self._engine.kill(key=key, run_id=run_id, detail=detail)
         on_kill([open_runs[each] for each in killed])
-        await self.wait_for_runs(set(killed))
+        if wait:
+            await self.wait_for_runs(set(killed))
         await self.flush()
         return killed
 

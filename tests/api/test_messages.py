@@ -37,7 +37,7 @@ REQUESTS = [
         {"op": "backfill_status", "task": "a", "cancel": True},
     ),
     (messages.RunCodeRequest(code="pass"), {"op": "live", "code": "pass"}),
-    (messages.KillRequest(task="a", run_id=3), {"op": "kill", "task": "a", "run": 3}),
+    (messages.KillRequest(task="a", run_id=3), {"op": "kill", "task": "a", "run": 3, "wait": True}),
     (
         messages.PauseRequest(task="*", duration_ms=5, until=9, reason="why"),
         {"op": "pause", "task": "*", "duration": 5, "until": 9, "reason": "why"},

@@ -36,7 +36,8 @@ def add_run(db, task="job", status="success", at=NOW - HOUR, took=1000, **more):
 
 def add_logs(db, run, values, status="info", stream="stdout"):
     db.executemany(
-        "INSERT INTO logs VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO logs (task_run_id, seq, status, stream, value, created_at)"
+        " VALUES (?, ?, ?, ?, ?, ?)",
         [(run, seq, status, stream, value, NOW) for seq, value in enumerate(values)],
     )
 
