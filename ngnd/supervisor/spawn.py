@@ -70,6 +70,9 @@ def spawn(
         init = f"unset BASH_ENV; exec {_BASH_INIT_FD}<&-; {command.bash_init}"
         child_fds[_BASH_INIT_FD] = _memory_file(init.encode())
         environment.variables["BASH_ENV"] = f"/proc/self/fd/{_BASH_INIT_FD}"
+        if spec["sandbox"] and spec["sandbox"].get("syscalls"):
+            # If getpeername is refused, bash takes itself for a remote shell and skips BASH_ENV.
+            argv = [argv[0], "--norc", *argv[1:]]
     refuser = None
     if spec["sandbox"]:
         code_paths = _code_paths(spec, argv[0])

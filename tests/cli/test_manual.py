@@ -49,8 +49,8 @@ def test_tables_and_columns_are_those_of_the_schema(db):
 
 
 def test_every_status_reason_and_trigger_is_explained():
-    others = ("ALL_TASKS", "MANUAL_CAUSES", "MANUAL_REQUEST", "SCHEDULED_REQUEST")
-    skips = [text for name, text in vars(run).items() if name.isupper() and name not in others]
+    constants = [value for name, value in vars(run).items() if name.isupper()]
+    skips = [text for text in constants if isinstance(text, str) and text != run.ALL_TASKS]
     words = [*get_args(run.Status), *get_args(run.Reason), *get_args(run.RunCause), *skips]
     assert [word for word in [*words, run.lock_held("NAME")] if f"`{word}`" not in HISTORY] == []
 

@@ -90,6 +90,7 @@ class ExecutorContract:
             limits={"open_files": 50},
             env_file=f"{host.folder}/job.env",
             env={"B": "own"},
+            allow_setuid=False,
         )
         assert run["log"][:6] == ["fed", "0027", "19", "50", str(host.folder), "é $x own job 1"]
         assert set(run["log"][6].split()) <= {"0", "1", "2", "3", "4"}  # bash's pipe is 3 and 4
