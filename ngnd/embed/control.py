@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import pwd
 from collections.abc import Mapping
 from datetime import date
 
@@ -20,6 +19,7 @@ from ngnd.core.timing import Instant, Millis
 from ngnd.embed.reporter import ProgramReporter
 from ngnd.embed.types import TaskRun, run_of_row
 from ngnd.scheduler.scheduler import Scheduler
+from ngnd.system.accounts import own_user
 
 VIA_PROGRAM = "program"  # in the history's events
 
@@ -34,8 +34,8 @@ class ScheduleControl:
         self._reporter = reporter
         self._url = coordinator_url
         self._dispatcher = RequestDispatcher(scheduler, None)
-        uid = os.getuid()
-        self._caller = Caller(uid, (), _account_name(uid), via=VIA_PROGRAM)
+        user = own_user()
+        self._caller = Caller(os.getuid(), (), user.name, via=VIA_PROGRAM)
 
     async def trigger(
         self, key: str, params: Mapping[str, str] | None, for_time: date | str | None
@@ -111,10 +111,3 @@ class ScheduleControl:
 
     async def _send(self, request: ControlRequest[ReplyT]) -> ReplyT:
         return await self._dispatcher.call(request, self._caller)
-
-
-def _account_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:  # as in many containers
-        return str(uid)

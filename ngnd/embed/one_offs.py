@@ -41,7 +41,7 @@ LOST_AFTER_MS = 60_000  # without a heartbeat from the instance that has the cla
 RECHECK_INTERVAL_S = 2.0  # of claims that others hold, and of fires that had to be put off
 _HEARTBEAT_INTERVAL_S = 10.0
 _FLUSH_TIMEOUT_S = 10.0
-_MAX_BATCH = 500  # claims in one transaction
+_GATHER_S = 0.02  # after a transaction, so that a stream of jobs shares the next one
 
 # A fire that is skipped for one of these reasons is still owed.
 _PUT_OFF_REASONS = frozenset({PAUSED, UNCLAIMED, STILL_RUNNING, NOT_STARTED, CANCELLED})
@@ -260,6 +260,8 @@ class OneOffCoordinator:
             is_heartbeat_due = bool(self._held) and time.monotonic() >= self._heartbeat_at
             if claims or self._updates or is_heartbeat_due:
                 if await self._exchange(claims, is_heartbeat_due):
+                    is_behind = len(self._waiting) >= MAX_RUNNING
+                    await asyncio.sleep(0 if is_behind or self._stopping else _GATHER_S)
                     continue
                 wait_s: float | None = RECHECK_INTERVAL_S
                 self._wake.clear()
@@ -272,7 +274,7 @@ class OneOffCoordinator:
 
     def _next_claims(self) -> dict[_Fire, _Claim]:
         claims: dict[_Fire, _Claim] = {}
-        while self._waiting and len(claims) < min(_MAX_BATCH, MAX_RUNNING - len(self._held)):
+        while self._waiting and len(claims) < MAX_RUNNING - len(self._held):
             claim = self._waiting.popleft()
             if claim.fire in claims or claim.fire in self._held:  # an edit has planned it again
                 claim.done([ClaimResult("taken")])

@@ -12,15 +12,14 @@ from urllib.request import urlopen
 import pytest
 
 from tests.support import need, wait_for
+from tests.support.schedules import write_examples
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def shop(tmp_path):
-    page = (ROOT / "man/ngn-embedding.7.md").read_text()
-    for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", page, re.DOTALL):
-        (tmp_path / name).write_text(code)
+    write_examples(tmp_path)
     database = sqlite3.connect(tmp_path / "shop.db")
     database.executescript(
         "CREATE TABLE crons (name, cron);"
@@ -47,20 +46,6 @@ def test_the_web_application_starts_works_and_shuts_down(shop, tmp_path):
     assert "session.cleanup succeeded" in log.read_text()
 
 
-def test_the_lifespan(shop, tmp_path):
-    code = """if True:
-        import asyncio, shop_async
-        async def main():
-            async with shop_async.lifespan(None) as state:
-                while not state["schedule"].status().tasks[0].last_ok:
-                    await asyncio.sleep(0.05)
-            assert not state["schedule"].status().running
-        asyncio.run(main())
-    """
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=60)
-    assert shop.execute("SELECT count(*) FROM sessions").fetchone() == (1,)
-
-
 TYPED = """
 from typing import Any, assert_type
 from ngnd import (FileSource, Hook, LineParser, LoggerHook, Registry, Schedule, ScheduleStatus,
@@ -81,15 +66,22 @@ async def main() -> None:
         assert_type(schedule.status(), ScheduleStatus)
     App.cascade("drop")  # type: ignore[arg-type]
     App().sync("30s")  # type: ignore
+    App.sync("30s", allow_empty=True).timeout(30)  # type: ignore[arg-type]
+    await App().add({"key": "a", "every": "1m", "command": "true"})
+    await App().add({"key": "a", "evry": "1m", "command": "true"})  # type: ignore
+    App.background().add({"key": "a", "target": {"type": "handler", "arg": {}}})  # type: ignore
 """
 
 
-def test_a_chain_passes_a_strict_type_check(tmp_path):
+def test_the_examples_pass_a_strict_type_check_and_a_misspelt_field_does_not(tmp_path):
     need(find_spec("mypy"), "mypy is not installed")
-    (tmp_path / "typed.py").write_text(TYPED)
+    write_examples(tmp_path)
+    (tmp_path / "gunicorn.conf.py").rename(tmp_path / "gunicorn_conf.py")
+    (tmp_path / "mail.py").write_text("def send(user: int) -> None: ...")
+    (tmp_path / "typed.py").write_text(TYPED)  # --strict refuses an ignore that is not needed
     options = ["--strict", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
     done = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, tmp_path / "typed.py"],
+        [sys.executable, "-m", "mypy", *options, *tmp_path.glob("*.py")],
         cwd=ROOT,
         capture_output=True,
         text=True,

@@ -1,5 +1,8 @@
 """A program's side of an embedded schedule."""
 
+import re
+from pathlib import Path
+
 from ngnd import Registry, Schedule
 from tests.support.fleet import until
 
@@ -51,3 +54,10 @@ class App:
 
 def tasks(schedule):
     return {task.key: task for task in schedule.status().tasks}
+
+
+def write_examples(folder):
+    """Write each file that ngn-embedding(7) shows."""
+    page = (Path(__file__).parents[2] / "man/ngn-embedding.7.md").read_text()
+    for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", page, re.DOTALL):
+        (folder / name).write_text(code)
