@@ -147,7 +147,7 @@ class TaskStates:
         if at > self.now:  # only then does the next fire matter, and it is slow to work out
             at = behind_at(due, due, fire_after(task, due), self.now)
         detail = "missed: the scheduler is stopped or held up"
-        return Fault(BEHIND, due, at, detail, latest_fire=due, outage=True)
+        return Fault(BEHIND, due, at, detail, fires=1, latest_fire=due, outage=True)
 
     def _apply(self, edits: OfflineEdits) -> None:
         for key in self._facts.keys() | edits.rejections.keys():

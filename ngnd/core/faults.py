@@ -42,6 +42,7 @@ class Fault(NamedTuple):
     outage: bool = False  # whether the latest was lost to downtime or to a failed claim
     acked_at: int | None = None
     ack_reason: str = ""
+    elsewhere: bool = False  # every host of the fleet has it, and another one sends the alert
 
     @property
     def is_acknowledged(self) -> bool:
@@ -83,6 +84,7 @@ def encode_fault(fault: Fault) -> dict[str, Any]:
         "outage": fault.outage,
         "acked_at": fault.acked_at,
         "ack_reason": fault.ack_reason,
+        "elsewhere": fault.elsewhere,
     }
 
 
@@ -100,6 +102,7 @@ def decode_faults(stored: Iterable[Mapping[str, Any]]) -> tuple[Fault, ...]:
             outage=each["outage"],
             acked_at=each["acked_at"],
             ack_reason=each["ack_reason"],
+            elsewhere=each["elsewhere"],
         )
         for each in stored
     )

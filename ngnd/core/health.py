@@ -136,7 +136,7 @@ def _rejection_lines(faults_by_task: dict[str, list[Fault]]) -> set[str]:
 
 def describe_fault(fault: Fault, now: int) -> str:
     """What is wrong, in words that follow the task's key and the fault's kind."""
-    if fault.kind == BEHIND:
+    if fault.kind == BEHIND and fault.fires:
         dropped = (
             f"{fault.fires:,} fires were dropped, the first"
             if fault.fires > 1

@@ -20,6 +20,7 @@ class Launch(NamedTuple):
     run: Run  # the engine's record, which an executor only reads
     next_at: Instant | None  # the task's next tick
     retry_until: Instant | None  # a failure before this time would be retried
+    is_shared: bool = False  # its `ctx.kv` and `ctx.lock` are in a coordinator
 
 
 class Placement(NamedTuple):
@@ -47,10 +48,10 @@ class RunHandle(Protocol):
         """End a started run as `killed`."""
 
     def answer(self, request: int, value: object) -> None:
-        """Reply to a job's `kv_get` or `lock`."""
+        """Reply to a job's `kv_get`, `kv_put` or `lock`."""
 
     def refuse(self, request: int, error: str) -> None:
-        """Make a job's `kv_get` raise an error."""
+        """Make one of those raise an error."""
 
     def kept(self) -> None:
         """The ledger has the outcome and the keys, though the history does not yet."""
@@ -72,7 +73,7 @@ class RunEvents(Protocol):
         """Logs, timings and stored keys, each with its `seq`."""
 
     def asked(self, run_id: int, request: Message) -> None:
-        """A job's `kv_get`, `lock` or `unlock`."""
+        """A job's `kv_get`, `kv_put`, `lock` or `unlock`."""
 
     def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
         """If it `lingers`, the work could not be stopped, and counts as running until `gone`."""

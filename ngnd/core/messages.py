@@ -9,6 +9,7 @@ reads exactly one byte from GATE_FD: a byte means start, and end of file means e
     log        status (info, warning, error), value
     timing     label, started_at, duration_ms
     kv_set     key, value (a string, or null to delete)
+    kv_put     id, key, value               as kv_set, in a fleet; answered once it is stored
     kv_get     id, key                      answered by {id, value}
     lock       id, name, wait (ms or null)  answered by {id, value: true or false}
     unlock     id (the lock's)              also gives up a wait
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
         retry_until: int | None  # a failure before this time would be retried
         secrets: list[str]  # the variables that an api target may use as ${NAME}
         file_secrets: list[str]  # those of them that hold the path of a file
+        is_shared: bool  # its `ctx.kv` and `ctx.lock` are in a coordinator
         data_folder: str  # where the task's databases go; it exists
         database: str  # the name of the task's own database in that folder
         reports_queues: bool  # whether the supervisor takes `queue` messages
@@ -68,6 +70,7 @@ MAX_VALUE_CHARS = 512 << 10  # in a kv value
 MAX_NAME_CHARS = 1000  # in a kv key, a lock's name or a timing's label
 MAX_TIMINGS = 10_000  # per run
 MAX_KEYS = 100_000  # kv keys that one run may set
+COORDINATOR_WAIT_S = 60  # for which `ctx.kv` and `ctx.lock` wait in an outage
 
 
 def encode(message: Message) -> bytes:

@@ -41,6 +41,7 @@ MISSED = "missed"
 CANCELLED = "called off"
 BACKLOG = "too many fires are waiting"
 UNCLAIMED = "could not be claimed"
+NO_HOST = "no live host matches"
 EXCEPTED = "excepted"
 BAD_PARAMS = "invalid parameters"
 

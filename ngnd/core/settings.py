@@ -57,6 +57,7 @@ class Settings:
     retention: Retention = Retention()
     channels: Mapping[str, Any] = field(default_factory=dict)
     coordinator: str | None = None
+    labels: tuple[str, ...] = ()
     metrics_listen: tuple[str, int] | None = None
     port: int | None = None
     # The file's content, if it is fit to become the last good version.

@@ -199,6 +199,7 @@ class Task:
     notify: Notify | None = None
     ping: str | None = None
     each_host: bool = False
+    hosts: tuple[str, ...] = ()  # labels, host names and globs of them; empty means any host
     # The definition, secrets and all, packed so that a last good version can be built again.
     packed_definition: str = field(default="", repr=False, compare=False)
 

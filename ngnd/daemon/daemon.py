@@ -59,7 +59,7 @@ log = logging.getLogger("ngnd")
 DEFAULT_MAX_RUNNING = 2000  # each run costs a supervisor process
 ADOPTION_TIMEOUT_S = 5  # for the last scheduler's runs to report
 IDLE_EXIT_S = 2  # an on-demand scheduler exits when it has been idle for this long
-SETTINGS_THAT_NEED_RESTART = ("db_path", "executor", "coordinator", "port")
+SETTINGS_THAT_NEED_RESTART = ("db_path", "executor", "coordinator", "labels", "port")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,6 +106,7 @@ class Daemon:
                 retention=settings.retention,
                 max_running=settings.max_running or DEFAULT_MAX_RUNNING,
                 is_scheduled=_scheduled_tasks(mode, settings),
+                labels=settings.labels,
             )
         )
         self._notifier = Notifier(settings, scheduler.host_name, scheduler.task)
@@ -226,7 +227,7 @@ class Daemon:
     async def _handle_job_setup(self, request: JobSetupRequest, caller: Caller) -> JobSetupReply:
         await self.scheduler.sync_sources()  # whoever is debugging a task has often just edited it
         return describe_job(
-            await self.scheduler.require_task(request.task),
+            await self.scheduler.require_runnable_task(request.task),
             request.step,
             self._executor.config,
             self.host,

@@ -80,3 +80,4 @@ class TaskFields(_KeywordFields, total=False):
     budget: Duration
     cascade: CascadePolicy
     each_host: bool
+    hosts: str | Sequence[str]

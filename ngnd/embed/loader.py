@@ -32,9 +32,11 @@ class ProgramLoader(Loader):
         self, settings: Settings, options: ScheduleOptions, why_cannot_run: HostCheck
     ) -> None:
         [source] = settings.sources
-        super().__init__(
-            settings, source, lambda task: _why_refused(task, options) or why_cannot_run(task)
-        )
+        super().__init__(settings, source, why_cannot_run)
+        self._program_options = options
+
+    def _why_rejected(self, task: Task) -> str | None:
+        return _why_refused(task, self._program_options) or super()._why_rejected(task)
 
     def load(self, parsed_rows: Iterable[CallResult]) -> list[Entry]:
         """The entries for what the parser returned or raised for each row."""
@@ -153,12 +155,16 @@ def _why_refused(task: Task, options: ScheduleOptions) -> str | None:
     if timing.file_watch and isinstance(task.target, HandlerTarget):
         return f"{field}: a handler inside the program is not told of NGN_FILE; use a file target"
     if options.has_table and timing.as_one_off():
+        if task.hosts:
+            return "hosts: cannot go with a one-off job, which any instance may claim"
         return (
             "each_host: cannot go with a one-off job, which runs once" if task.each_host else None
         )
     if timing.must_remember and not options.history:
         return f"{field}: {timing.label} must remember {timing.must_remember}; add .history(path)"
     has_own_coordinator = not isinstance(options.coordinator, str | None)
+    if has_own_coordinator and task.hosts:
+        return "hosts: needs to know which hosts are up; use a URL as the coordinator"
     if has_own_coordinator and timing.needs_fleet_state and not task.each_host:
         return f"{field}: needs more than claim and release can tell; use a URL, or each_host"
     return None

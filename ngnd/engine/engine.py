@@ -8,12 +8,15 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ngnd.core import drops, policy
 from ngnd.core.backfill import Backfill
+from ngnd.core.fleet import OfferedFire
+from ngnd.core.hosts import Host
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import ALL_TASKS, MANUAL_REQUEST, PAUSED, Pause, Run, RunRequest, TaskState
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.engine.backfills import Backfills, running_backfill
+from ngnd.engine.fleet_faults import FleetFaults
 from ngnd.engine.followers import Followers
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.ports import Adopter
@@ -47,6 +50,7 @@ class Engine:
         self._should_schedule = should_schedule
         self._lifecycle = lifecycle = Lifecycle(context)
         self.faults = lifecycle.faults
+        self.fleet_faults = FleetFaults(context, lifecycle.faults)
         self.dead_jobs = lifecycle.dead_jobs
         self._runner = Runner(context, lifecycle, self._on_fire_closed)
         self._recovery = Recovery(context, lifecycle, self._runner)
@@ -106,6 +110,7 @@ class Engine:
         self._followers.add(scheduled)
         self.context.publish(lambda listener: listener.defined(task))
         self.faults.task_defined(scheduled, was_enabled=was_enabled)
+        self.fleet_faults.check_hosts(scheduled)
         self.dead_jobs.task_defined(scheduled)
         if self._running:
             self._plan(scheduled)
@@ -294,6 +299,7 @@ class Engine:
         scheduled = self.tasks[key]
         if not self._running:
             raise RefusedError("the scheduler is stopping")
+        self.refuse_unless_here(scheduled.task)
         if running_backfill(scheduled):
             raise RefusedError(f"a backfill of {key} is under way; wait for it, or use --cancel")
         self._backfills.begin(scheduled, backfill)
@@ -325,7 +331,15 @@ class Engine:
     def _fire_on_request(self, scheduled: ScheduledTask, request: RunRequest) -> Run:
         if not self._running:
             raise RefusedError("the scheduler is stopping")
+        self.refuse_unless_here(scheduled.task)
         return self._ticker.fire_now(scheduled, request)
+
+    def refuse_unless_here(self, task: Task) -> None:
+        if self.context.may_run_here(task):
+            return
+        names = {host.name for host in self.context.live_hosts or () if host.matches(task.hosts)}
+        advice = f"ask on {' or '.join(sorted(names))}" if names else "no live host matches them"
+        raise RefusedError(f"{task.key} runs only on the hosts {', '.join(task.hosts)}; {advice}")
 
     def kill(self, *, key: str | None = None, run_id: int | None = None, detail: str) -> list[int]:
         """End a task's fires, or one fire, or all. Returns the ids of their runs."""
@@ -383,6 +397,28 @@ class Engine:
         if ALL_TASKS in keys:
             return list(self.tasks.values())
         return [self.tasks[key] for key in keys if key in self.tasks]
+
+    # What the coordinator tells
+
+    def coordinator_is_back(self) -> None:
+        if self._running:
+            self._runner.outages.coordinator_is_back()
+
+    def set_live_hosts(self, hosts: Sequence[Host]) -> None:
+        self.context.live_hosts = hosts
+        for scheduled in self.tasks.values():
+            if scheduled.task.hosts or scheduled.task_state.faults:
+                self.fleet_faults.check_hosts(scheduled)
+
+    def accept_offer(self, offer: OfferedFire) -> None:
+        scheduled = self.tasks.get(offer.key)
+        if not (scheduled and scheduled.task.enabled and self._may_fire(scheduled)):
+            return
+        is_open = any(fire.run.scheduled_for == offer.scheduled_for for fire in scheduled.fires)
+        if self.context.may_run_here(scheduled.task) and not is_open:
+            request = offer.request
+            upstream = () if request.is_side_run else self._followers.shared_upstream(scheduled)
+            self._ticker.fire_now(scheduled, request, upstream, offer.scheduled_for)
 
     def remote_fire_lost(self, key: str, fire: Instant) -> None:
         """A fire was lost with another host, which so cannot skip its followers."""

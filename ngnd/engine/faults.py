@@ -7,15 +7,16 @@ from functools import partial
 
 from ngnd.core import drops, words
 from ngnd.core.faults import BEHIND, FAILING, INCOMPLETE, OVERDUE, REJECTED, STALE, Fault, behind_at
+from ngnd.core.fleet import CLAIM_ALLOWANCE_MS
 from ngnd.core.health import TaskFacts, active_faults
 from ngnd.core.run import Run
 from ngnd.core.timers import Timer
 from ngnd.core.timing import Calendar, Instant, Millis
 from ngnd.engine.state import EngineContext, ScheduledTask
 
-# Hosts share their successes within 5 s. Until then, a fire that this host lost to an outage may
-# turn out to have run on another.
-FLEET_SHARING_DELAY_MS = 10_000
+# Until the coordinator has a skipped fire, it may turn out to have run on another host. Several
+# fires in one row are sent only once no host can still be claiming them.
+FLEET_SHARING_DELAY_MS = CLAIM_ALLOWANCE_MS + 5000
 
 
 class FaultTracker:
@@ -53,16 +54,27 @@ class FaultTracker:
         """Have the task's present faults count no more. Returns them."""
         task, state, now = scheduled.task, scheduled.task_state, self._context.now()
         facts = TaskFacts(task.key, task.enabled, state.failures, faults=state.faults)
-        acknowledged = [
-            fault._replace(acked_at=now, ack_reason=reason) for fault in active_faults(facts, now)
-        ]
+        return self._acknowledge(scheduled, active_faults(facts, now), now, reason)
+
+    def apply_acknowledgement(
+        self, scheduled: ScheduledTask, kind: str, at: Instant, reason: str
+    ) -> None:
+        """Acknowledge one fault, as was done on another host."""
+        fault = find_fault(scheduled, kind) or Fault(kind, since=0, at=0)  # `failing` has no entry
+        self._acknowledge(scheduled, [fault], at if kind == STALE else max(at, fault.at), reason)
+
+    def _acknowledge(
+        self, scheduled: ScheduledTask, faults: Iterable[Fault], at: Instant, reason: str
+    ) -> list[Fault]:
+        acknowledged = [fault._replace(acked_at=at, ack_reason=reason) for fault in faults]
         for fault in acknowledged:
             if fault.kind == STALE:  # or a task that never runs again would stay quiet for good
-                self._store(scheduled, STALE, _moved(fault, now))
+                self._store(scheduled, STALE, _moved(fault, at))
                 self._announce_when_due(scheduled, STALE)
             else:
                 self._store(scheduled, fault.kind, fault)
         if acknowledged:
+            task = scheduled.task
             self._context.publish(lambda listener: listener.acknowledged(task, acknowledged))
         return acknowledged
 
@@ -139,7 +151,8 @@ class FaultTracker:
             self._announce_all(scheduled)
         self._update_rejected(scheduled)
         task, state = scheduled.task, scheduled.task_state
-        period = task.notify.stale if task.notify and task.enabled else None
+        is_watched = task.enabled and (not task.each_host or self._context.may_run_here(task))
+        period = task.notify.stale if task.notify and is_watched else None
         fault = find_fault(scheduled, STALE)
         if not period:
             self.clear(scheduled, STALE)
@@ -208,9 +221,8 @@ class FaultTracker:
 
     def _succeeded(self, scheduled: ScheduledTask, at: Instant) -> None:
         # An adopted run, or one on another host, may have ended before the dropped fire was due.
-        if (behind := find_fault(scheduled, BEHIND)) and not self._is_before(
-            at, behind.latest_fire
-        ):
+        behind = find_fault(scheduled, BEHIND)
+        if behind and behind.fires and not self._is_before(at, behind.latest_fire):
             self.clear(scheduled, BEHIND)
         if (stale := find_fault(scheduled, STALE)) and at > stale.since:
             since = min(at, self._context.now())
@@ -230,18 +242,24 @@ class FaultTracker:
             if latest_fire <= last_success <= now:
                 return
             since = min(max(run.due_at, last_success), now)
-        next_fire = None
-        calendar = task.calendar
-        if blocker and blocker.skip_reason:  # it is behind no sooner than the task that it lacks
-            calendar = self.calendar_of(blocker.task)
-        if calendar:
-            next_fire = calendar.first_after(latest_fire)
-        elif (gap := task.timing.gap_after_run_ms) is not None:
-            next_fire = now + gap
-        at = behind_at(since, latest_fire, next_fire, now)
-        if is_outage and context.coordinator_of(task, run.trigger):
-            at = max(at, now + FLEET_SHARING_DELAY_MS)
+        # It is behind no sooner than the task that it lacks.
+        timed_by = blocker.task if blocker and blocker.skip_reason else None
+        at = behind_at(since, latest_fire, self.fire_after(scheduled, latest_fire, timed_by), now)
+        if context.shared_state_of(task, run.trigger):
+            at = max(at, now + FLEET_SHARING_DELAY_MS + task.jitter)
+        elif is_outage and context.coordinator_of(task, run.trigger):
+            at = max(at, now + CLAIM_ALLOWANCE_MS)
         self._add_drop(scheduled, _behind_fault(run, since, at, latest_fire, outage=is_outage))
+
+    def fire_after(
+        self, scheduled: ScheduledTask, fire: Instant, timed_by: str | None
+    ) -> Instant | None:
+        """When a task gets its next chance, by its own trigger or by that of `timed_by`."""
+        task = scheduled.task
+        if calendar := (self.calendar_of(timed_by) if timed_by else task.calendar):
+            return calendar.first_after(fire)
+        gap = task.timing.gap_after_run_ms
+        return None if gap is None else fire + gap
 
     def _add_drop(self, scheduled: ScheduledTask, fault: Fault) -> None:
         earlier = find_fault(scheduled, BEHIND)

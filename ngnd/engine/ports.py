@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ngnd.core.chains import UpstreamFire
+from ngnd.core.faults import Fault
 from ngnd.core.fleet import ClaimRequest, ClaimResult
 from ngnd.core.launch import AdoptionEvents, Launch, RunEvents, RunHandle
 from ngnd.core.requirements import Unmet
@@ -136,3 +137,42 @@ class ClaimCoordinator(Protocol):
 
         `done` follows later, once the coordinator has every outcome that was released before.
         """
+
+
+class SharedState(Protocol):
+    """What hosts share through a database coordinator, besides their claims.
+
+    Each `done` follows later. Its last argument is an error, as when an outage lasts too long.
+    """
+
+    def read_key(
+        self, task: Task, run: Run, key: str, done: Callable[[str | None, str | None], None]
+    ) -> None:
+        """As `KeyStore.read_key`."""
+
+    def write_keys(
+        self,
+        task: Task,
+        run: Run,
+        write_id: str,
+        values: Mapping[str, str | None],
+        done: Callable[[str | None], None],
+    ) -> None:
+        """`done` follows the commit. Repeating the run's last `write_id` does nothing."""
+
+    def take_lock(
+        self, run: Run, name: str, wait: Millis | None, done: Callable[[bool, str | None], None]
+    ) -> None:
+        """Take a job's lock on all hosts. The run must have it on this one."""
+
+    def restore_lock(self, run: Run, name: str) -> None:
+        """An adopted job holds this lock."""
+
+    def release_lock(self, run: Run, name: str) -> None:
+        """Release it, or stop waiting for it."""
+
+    def offer(self, run: Run) -> None:
+        """Have a follower's fire run by a host that its `hosts` matches."""
+
+    def acknowledge(self, key: str, faults: Sequence[Fault]) -> None:
+        """Have every host count these faults as acknowledged."""

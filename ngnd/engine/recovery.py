@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ngnd.core import policy
-from ngnd.core.run import CANCELLED, MISSED, Outcome, Run
+from ngnd.core.run import CANCELLED, MISSED, UNCLAIMED, Outcome, Run
 from ngnd.core.timing import Instant
 from ngnd.engine.lifecycle import Lifecycle
+from ngnd.engine.outages import AWAITING_COORDINATOR, outage_deadline
 from ngnd.engine.ports import Adopter
 from ngnd.engine.runner import Runner
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
@@ -76,6 +77,8 @@ class Recovery:
             runner.skip(attempt, CANCELLED, "its definition is gone or disabled")
         elif run.attempt > 1:
             runner.schedule_retry(attempt)
+        elif run.detail == AWAITING_COORDINATOR and not in_grace and outage_deadline(attempt):
+            runner.skip(attempt, UNCLAIMED, "the coordinator could not be reached within its grace")
         elif in_grace or was_held or task.catch_up != "none":
             runner.submit_after_jitter(attempt)
         else:

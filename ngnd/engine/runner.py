@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, assert_never
 
 from ngnd.core import drops, policy, words
 from ngnd.core.fleet import ClaimResult
+from ngnd.core.hosts import no_host_detail
 from ngnd.core.launch import Launch
 from ngnd.core.params import bind_params
 from ngnd.core.problem import InvalidError
@@ -14,6 +15,7 @@ from ngnd.core.run import (
     BAD_PARAMS,
     CANCELLED,
     CIRCUIT_OPEN,
+    NO_HOST,
     STILL_RUNNING,
     UNCLAIMED,
     Outcome,
@@ -34,6 +36,7 @@ from ngnd.engine.claims import ClaimBatcher
 from ngnd.engine.job_requests import JobRequestHandler
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.locks import Locks
+from ngnd.engine.outages import OutageWaits
 from ngnd.engine.requirements import Requirements, RequirementWait
 from ngnd.engine.slots import RunSlots
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
@@ -67,6 +70,7 @@ class Runner:
         self._admission = Admission(context, self.locks, self.slots, self._requirements)
         self._claims = ClaimBatcher(context, self._apply_claim_result)
         self._job_requests = JobRequestHandler(context, self.locks, lifecycle.dead_jobs)
+        self.outages = OutageWaits(context, lifecycle, self.skip, self._acquire_resources)
         self._unannounced: list[Attempt] | None = None  # a list only during `fire_together`
 
     # Preparation
@@ -75,7 +79,8 @@ class Runner:
         task, run = attempt.task, attempt.run
         next_at = _next_tick_after(attempt)
         retry_until = policy.retry_until(task.retry, run.attempt, next_at)
-        self._lifecycle.prepare(attempt, Launch(task, run, next_at, retry_until), self)
+        is_shared = self._context.shared_state_of(task, run.trigger) is not None
+        self._lifecycle.prepare(attempt, Launch(task, run, next_at, retry_until, is_shared), self)
         if getattr(attempt.handle, "instant", False):
             self.ready(run.id)
 
@@ -101,7 +106,12 @@ class Runner:
             self._lifecycle.announce_start(attempt)
 
     def fire(self, attempt: Attempt) -> None:
+        if attempt.scheduled.fires and self._context.shared:
+            self.outages.make_way(attempt)
         self._lifecycle.open(attempt)
+        if not self._context.may_run_here(attempt.task):
+            self._leave_to_other_hosts(attempt)
+            return
         run = attempt.run
         coordinator = self._context.coordinator_of(attempt.task)
         is_tick = run.trigger == "schedule"
@@ -109,6 +119,32 @@ class Runner:
             attempt.timer = self._context.call_later(delay, lambda: self._submit(attempt))
         else:
             self.submit_after_jitter(attempt)
+
+    def _leave_to_other_hosts(self, attempt: Attempt) -> None:
+        """The hosts that may run it have the same tick. A follower's fire is offered to them."""
+        task, run = attempt.task, attempt.run
+        if attempt.won or attempt.is_manual:  # it has waited through an edit of `hosts`
+            self.skip(attempt, CANCELLED, "this host may no longer run it")
+        elif self._context.lacks_host(task):
+            self.skip(attempt, NO_HOST, no_host_detail(task.hosts))
+        elif run.trigger == "after" and (shared := self._context.shared_state_of(task)):
+            shared.offer(run)
+            self._close_as_taken(attempt, is_reported=False)
+        else:
+            self._close_as_taken(attempt, is_reported=False)
+
+    def _close_as_taken(self, attempt: Attempt, *, is_reported: bool = True) -> None:
+        """Another host accounts for the fire, so only a row that exists already is completed."""
+        if not attempt.has_row:
+            attempt.run.ended_at = self._context.now()
+            self.close(attempt)
+        elif is_reported:
+            self.skip(attempt, CANCELLED, "another scheduler took this fire")
+        else:  # a skipped row in the coordinator would keep the others from taking up an offer
+            detail = "it is left to other hosts"
+            outcome = Outcome(status="skipped", skip_reason=CANCELLED, detail=detail)
+            self._lifecycle.finish(attempt, outcome)
+            self.close(attempt)
 
     def submit_after_jitter(self, attempt: Attempt) -> None:
         """A fire that is late, or has no tick, waits for its jitter as a pending row.
@@ -149,6 +185,9 @@ class Runner:
                 self._submit(attempt)
                 return
         task = attempt.task
+        if not self._context.may_run_here(task):
+            self._leave_to_other_hosts(attempt)
+            return
         if run.held_locks and run.held_locks != task.exclusive:
             self.release_resources(attempt)
             if attempt.is_over:  # replaced by a run that this has let in
@@ -255,15 +294,15 @@ class Runner:
             return
         attempt.won |= result.kind == "won"
         reason = result.reason or STILL_RUNNING
-        if result.kind == "taken" and (attempt.has_row or attempt.is_manual):
-            self.skip(attempt, CANCELLED, "another scheduler took this fire")
-        elif result.kind == "taken":
-            attempt.run.ended_at = self._context.now()
-            self.close(attempt)
+        if result.kind == "taken":
+            self._close_as_taken(attempt)
         elif attempt.kill_detail:
             self.skip(attempt, CANCELLED, attempt.kill_detail)
         elif result.kind == "won":
             self._admit(attempt)
+        elif result.kind == "unreachable" and not attempt.deadline_passed:
+            self.outages.wait_or_skip(attempt, result.detail)
+            self.release_resources(attempt, keep_locks=attempt.run.attempt > 1)
         elif result.kind == "skip" or attempt.deadline_passed:
             self.skip(attempt, reason, result.detail)
         else:

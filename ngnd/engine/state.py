@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ngnd.core.events import EventListener
+from ngnd.core.hosts import Host
 from ngnd.core.launch import RunHandle
 from ngnd.core.params import default_values
 from ngnd.core.run import (
@@ -24,7 +25,7 @@ from ngnd.core.run import (
 from ngnd.core.task import Task
 from ngnd.core.timers import Timer, TimerQueue
 from ngnd.core.timing import Instant, Millis
-from ngnd.engine.ports import ClaimCoordinator, Executor, RequirementProbe, Store
+from ngnd.engine.ports import ClaimCoordinator, Executor, RequirementProbe, SharedState, Store
 
 log = logging.getLogger("ngnd")
 
@@ -79,6 +80,7 @@ class Attempt:
     claimed: bool = False  # its claim is safely in the ledger
     has_row: bool = False  # it has been saved to the history
     won: bool = False  # the coordinator has given its fire to this host
+    awaits_coordinator: bool = False  # it is claimed again when an outage ends
     may_retry: bool = True
     overran: bool = False  # listeners have been told that it outlasted the next fire
     shared_upstream: tuple[str, ...] = ()  # tasks whose success the coordinator must confirm
@@ -131,6 +133,9 @@ class EngineContext:
     host: str
     listeners: Sequence[EventListener] = ()
     coordinator: ClaimCoordinator | None = None
+    shared: SharedState | None = None  # set if the coordinator is a database
+    labels: tuple[str, ...] = ()
+    live_hosts: Sequence[Host] | None = ()  # of the fleet; None until the coordinator has answered
     one_off_coordinator: ClaimCoordinator | None = None  # it is asked for one fire at a time
     probe: RequirementProbe | None = None  # needed for `requires`, and with `has_systemd`
     has_systemd: bool = False
@@ -171,6 +176,18 @@ class EngineContext:
             return self.one_off_coordinator
         shared = not task.each_host and cause not in HOST_CAUSES
         return self.coordinator if shared else None
+
+    def shared_state_of(self, task: Task, cause: RunCause = "schedule") -> SharedState | None:
+        return self.shared if self.coordinator_of(task, cause) is self.coordinator else None
+
+    def may_run_here(self, task: Task) -> bool:
+        return not task.hosts or Host(self.host, self.labels).matches(task.hosts)
+
+    def lacks_host(self, task: Task) -> bool:
+        """Whether it is known that no live host may run the task."""
+        if self.may_run_here(task) or self.live_hosts is None:
+            return False
+        return not any(host.matches(task.hosts) for host in self.live_hosts)
 
     def save_task_state(self, scheduled: ScheduledTask) -> None:
         self.store.save_task_state(scheduled.task.key, scheduled.task_state, scheduled.next_due)

@@ -136,6 +136,8 @@ class Ticker:
         task, context = scheduled.task, self._context
         if scheduled.prepared or context.pause_of(task.key) or context.coordinator_of(task):
             return False
+        if not context.may_run_here(task):
+            return False
         if task.requires:  # its folder and files may be on a mount that is not there yet
             return False
         # An overlap or the breaker that skipped the last fire is likely to skip this one too.
@@ -260,9 +262,15 @@ class Ticker:
     # Fires that have no tick
 
     def fire_now(
-        self, scheduled: ScheduledTask, request: RunRequest, shared_upstream: tuple[str, ...] = ()
+        self,
+        scheduled: ScheduledTask,
+        request: RunRequest,
+        shared_upstream: tuple[str, ...] = (),
+        fire: Instant | None = None,
     ) -> Run:
+        """`fire` is its identity, if another host has given it one."""
         run = self.new_unscheduled_run(scheduled, request)
+        run.scheduled_for = fire or run.scheduled_for
         attempt = Attempt(scheduled, scheduled.task, run, shared_upstream=shared_upstream)
         if scheduled.task.timing.gap_after_run_ms is not None:
             self.unplan(scheduled)  # its next fire will count from the end of this one

@@ -196,7 +196,7 @@ class SupervisorHandle:
             case "records":
                 if records := wire.decode_records(message):
                     events.recorded(run_id, records)
-            case "lock" | "unlock" | "kv_get":
+            case "lock" | "unlock" | "kv_get" | "kv_put":
                 events.asked(run_id, message)
             case "unstarted":
                 self._ended = True

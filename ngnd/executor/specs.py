@@ -260,6 +260,7 @@ def job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
         "budget": task.budget,
         "success_codes": list(task.success_codes),
         "retry_until": launch.retry_until,
+        "is_shared": launch.is_shared,
         "secrets": [name for name, _ in task.secrets],
         "file_secrets": list(task.file_secrets),
         "database": f"{name}.db",

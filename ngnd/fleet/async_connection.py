@@ -28,6 +28,7 @@ class AsyncConnection:
         # The connection is put back only on success, as a call that timed out may still use it.
         connection = self._connection or open_connection(self._url, self._timeout_s)
         migrated = self._migrated
+        timeout_s = self._timeout_s + (0 if migrated else connection.failover_s)
         self._connection, self._migrated = None, False
 
         def run_in_thread() -> list[list[Row]]:
@@ -42,9 +43,9 @@ class AsyncConnection:
 
         call = asyncio.ensure_future(self._threads.call(run_in_thread))
         try:
-            await asyncio.wait([call], timeout=self._timeout_s)
+            await asyncio.wait([call], timeout=timeout_s)
             if not call.done():
-                raise CoordinatorError(f"no answer in {self._timeout_s:g} s")
+                raise CoordinatorError(f"no answer in {timeout_s:g} s")
             results = call.result()
         except BaseException:
             connection.abort()

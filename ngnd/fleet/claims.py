@@ -63,6 +63,8 @@ def claim_row(request: ClaimRequest, *, inherited: bool) -> Row:
         "max_ahead": max_ahead,
         "hold_ms": longest_hold(task),
     }
+    if task.catch_up == "all":
+        row["catches_up"] = 1
     if inherited:
         row["inherited"] = 1
     if (

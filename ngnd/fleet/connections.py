@@ -2,7 +2,8 @@
 
 Statements take `:name` parameters, and these macros: `{now}`, the database's clock; `{each}`, which
 makes a JSON list into rows of `value`; and `{rows NAME: column type, ...}`, which selects from a
-parameter that is a list of objects. `{has_schema}` and `{schema_lock}` serve migrations.
+parameter that is a list of objects. `{has_schema}`, `{schema_lock}` and `{postgres_only SQL}` serve
+migrations.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 _ROWS_MACRO = re.compile(r"\{rows (\w+): ([^}]+)\}")
+_POSTGRES_ONLY_MACRO = re.compile(r"\{postgres_only ([^}]+)\}")
 
 
 class CoordinatorError(RefusedError):
@@ -37,6 +39,8 @@ class CoordinatorError(RefusedError):
 
 class DatabaseConnection(Protocol):
     """A blocking connection to the coordinator's database, for one thread at a time."""
+
+    failover_s: float  # the longest that connecting can spend on servers that do not answer
 
     def exchange(
         self, writes: Sequence[str], reads: Sequence[str], values: Mapping[str, Any]
@@ -80,7 +84,7 @@ class PostgresConnection:
     """A connection to PostgreSQL, on which each exchange is one network round trip."""
 
     def __init__(self, url: str, timeout_s: float) -> None:
-        postgres.parse(url)
+        self.failover_s = postgres.failover_s(url)
         self._url = url
         self._timeout_s = timeout_s
         self._connection: psycopg.Connection[Any] | None = None
@@ -89,6 +93,7 @@ class PostgresConnection:
     @staticmethod
     @functools.cache
     def _translate(sql: str) -> str:
+        sql = _POSTGRES_ONLY_MACRO.sub(r"\1", sql)
         sql = _ROWS_MACRO.sub(r"SELECT * FROM json_to_recordset(:\1) AS _(\2)", sql)
         sql = re.sub(r"\{each\}\((\S+)\)", r"json_array_elements_text(CAST(\1 AS json))", sql)
         return re.sub(r"(?<!\w):([a-z_]+)", r"%(\1)s", sql).format(
@@ -125,7 +130,7 @@ class PostgresConnection:
 
     def _connect_if_needed(self) -> psycopg.Connection[Any]:
         if self._connection is None:
-            self._connection = postgres.connect(self._url, self._timeout_s)
+            self._connection = postgres.connect(self._url, self._timeout_s, writable=True)
             self._interrupter.watch(self._connection.fileno())
             encoding = self._connection.info.parameter_status("server_encoding")
             if encoding not in ("UTF8", "SQL_ASCII"):
@@ -150,6 +155,7 @@ class SqliteConnection:
 
     def __init__(self, path: str, timeout_s: float, *, set_wal: bool = True) -> None:
         self._path = path
+        self.failover_s = 0.0
         self._set_wal = set_wal
         self._timeout_s = timeout_s
         self._connection: sqlite3.Connection | None = None
@@ -162,7 +168,7 @@ class SqliteConnection:
             columns = ", ".join(f"json_extract(value, '$.{name}') AS {name}" for name in names)
             return f"SELECT {columns} FROM json_each(:{found[1]})"
 
-        return _ROWS_MACRO.sub(rows, sql).format(
+        return _ROWS_MACRO.sub(rows, _POSTGRES_ONLY_MACRO.sub("SELECT 1", sql)).format(
             now=":now",
             each="json_each",
             has_schema="EXISTS (SELECT 1 FROM sqlite_master WHERE name = 'ngn_schema')",

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import time
@@ -18,18 +19,23 @@ from typing import Any, NamedTuple
 
 from ngnd import __version__
 from ngnd.core.chains import UpstreamFire
-from ngnd.core.fleet import ClaimRequest, ClaimResult
+from ngnd.core.faults import Fault
+from ngnd.core.fleet import ClaimRequest, ClaimResult, OfferedFire, SharedTaskState
+from ngnd.core.hosts import Host
 from ngnd.core.run import UNCLAIMED, Outcome, Pause, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.core.urls import is_postgres
-from ngnd.fleet import claims, upstream, workers
+from ngnd.fleet import claims, offers, upstream, workers
 from ngnd.fleet import statements as sql
 from ngnd.fleet.async_connection import AsyncConnection
 from ngnd.fleet.connections import CoordinatorError, Row
-from ngnd.fleet.exchange import Exchange
+from ngnd.fleet.exchange import Exchange, Rows
+from ngnd.fleet.faults import SharedFaultReader
 from ngnd.fleet.intervals import FleetIntervals
+from ngnd.fleet.job_locks import LockCallback, SharedLocks
+from ngnd.fleet.keys import KeyCallback, SharedKeys
 from ngnd.fleet.pruning import FleetPruner
 from ngnd.fleet.updates import PendingUpdates
 from ngnd.system import clock
@@ -49,6 +55,7 @@ _READS = {
     "pauses": sql.PAUSES,
     "task_states": sql.TASK_STATES,
     "lost": sql.LOST,
+    "offers": offers.READ_OFFERS,
     "workers": sql.WORKERS,
 }
 
@@ -82,6 +89,7 @@ class DatabaseCoordinator:
         *,
         host: str,
         state_dir: str | None,
+        labels: Sequence[str] = (),
         retention: Retention | None = None,
         intervals: FleetIntervals | None = None,
     ) -> None:
@@ -93,6 +101,11 @@ class DatabaseCoordinator:
         self.on_lost: Callable[[str, str, int], object] = lambda key, details, failures: None
         self.on_fire_lost: Callable[[str, Instant], object] = lambda key, fire: None
         self.on_health_error: Callable[[str | None], object] = lambda error: None
+        self.on_reachable: Callable[[], object] = lambda: None  # after an outage
+        self.on_hosts: Callable[[Sequence[Host]], object] = lambda hosts: None  # the live ones
+        self.on_shared_state: Callable[[SharedTaskState], object] = lambda state: None
+        self.on_offer: Callable[[OfferedFire], object] = lambda offer: None
+        self.hosts_of: Callable[[str], Sequence[str]] = lambda key: ()  # a task's `hosts`
         # Whether a task runs inside this process, and so dies with it.
         self.runs_inside: Callable[[Task], bool] = lambda task: False
         self._worker = workers.this_worker()
@@ -107,6 +120,7 @@ class DatabaseCoordinator:
             "member": self._member,
             "process": os.urandom(8).hex(),
             "host": host,
+            "labels": list(labels),
             "version": __version__,
             "stopped": 0,
             "serial": 0,
@@ -114,6 +128,7 @@ class DatabaseCoordinator:
             "silent_after_ms": round(intervals.silent_after_s * 1000),
             "pause_turn": 0,  # changes up to these turns have been read
             "task_state_turn": 0,
+            "offer_turn": 0,
         }
         self._calls: list[_ClaimCall] = []
         self._upstream_reads: list[upstream.UpstreamRead] = []
@@ -122,12 +137,18 @@ class DatabaseCoordinator:
         self._killed_ids: set[int] = set()
         self._lost_runs: list[Row] = []  # the latest rows of sql.LOST
         self._reported_healthy = False
-        self._live_members: list[str] = []
+        self._live_members: dict[str, Host] = {}
+        self._announced_hosts: list[Host] | None = None
         self._last_fires: dict[str, Instant] = {}  # by task
         self._outage: _Outage | None = None
         self._clock_skew_ms = 0
         self._check_holds_at = 0.0  # by time.monotonic; 0 means in the next exchange
         self._wake = asyncio.Event()
+        self.keys = SharedKeys(self._wake.set, intervals.job_wait_s, self._no_answer_message)
+        self._locks = SharedLocks(self._wake.set, intervals.job_wait_s, self._no_answer_message)
+        self._faults = SharedFaultReader(self._is_reporter)
+        self._outdated_keys: set[str] = set()  # their states are read again once updates are sent
+        self._extras: list[tuple[Exchange, asyncio.Future[Rows]]] = []
         self._idle = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._task = self._loop.create_task(self._run())
@@ -141,7 +162,9 @@ class DatabaseCoordinator:
         self._last_fires[key] = scheduled_for
         # The longest delay is half the period, or a fast task's fire would meet its next one.
         step_ms = max(0, min(_STAGGER_MS, period_ms // (2 * _MAX_STAGGER_STEPS)))
-        rank = claims.rank(self._member, self._live_members, key, scheduled_for)
+        hosts = self.hosts_of(key)
+        members = [member for member, host in self._live_members.items() if host.matches(hosts)]
+        rank = claims.rank(self._member, members, key, scheduled_for)
         return min(rank, _MAX_STAGGER_STEPS) * step_ms
 
     def claim(
@@ -156,14 +179,16 @@ class DatabaseCoordinator:
 
     def release(self, task: Task, run: Run, outcome: Outcome) -> None:
         self._held_ids.discard(run.retry_of or run.id)
-        self._updates.add_end(run)
+        self._updates.add_end(run, outcome.tail)
         self._wake.set()
 
     def report_skipped(self, task: Task, run: Run) -> None:
         if run.id in self._held_ids:  # it has stopped waiting
             self._held_ids.discard(run.id)
             self._check_holds_at = 0
-        if not run.request.is_quiet:  # followers would take it for one of the task's own fires
+        if run.request.is_quiet:  # followers would take it for one of the task's own fires
+            self._faults.read_again([task.key])
+        else:
             self._updates.add_skipped(task, run, merge=self._outage is not None)
         self._wake.set()
 
@@ -173,7 +198,57 @@ class DatabaseCoordinator:
         self._upstream_reads.append(upstream.UpstreamRead(follower, keys, done))
         self._wake.set()
 
+    def read_key(self, task: Task, run: Run, key: str, done: KeyCallback) -> None:
+        self.keys.read(task, run, key, done)
+
+    def write_keys(
+        self,
+        task: Task,
+        run: Run,
+        write_id: str,
+        values: Mapping[str, str | None],
+        done: Callable[[str | None], None],
+    ) -> None:
+        self.keys.write(task, run, write_id, values, lambda _value, error: done(error))
+
+    def take_lock(self, run: Run, name: str, wait: Millis | None, done: LockCallback) -> None:
+        self._locks.take(run, name, wait, done)
+
+    def restore_lock(self, run: Run, name: str) -> None:
+        self._locks.restore(run, name)
+
+    def release_lock(self, run: Run, name: str) -> None:
+        self._locks.release(run, name)
+
+    def offer(self, run: Run) -> None:
+        self._updates.add_offer(run)
+        self._wake.set()
+
+    def acknowledge(self, key: str, faults: Sequence[Fault]) -> None:
+        for fault in faults:
+            self._updates.add_ack(key, fault)
+        self._wake.set()
+
     # For the scheduler
+
+    def read_task(self, task: Task) -> None:
+        """Have `on_shared_state` told of a task that has just been loaded."""
+        self._faults.read_again([task.key])
+        if task.hosts:
+            self.read_offers()
+        self._wake.set()
+
+    def read_offers(self) -> None:
+        """Have `on_offer` told again of each offer that no host has taken up."""
+        self._parameters["offer_turn"] = 0
+        self._wake.set()
+
+    async def send(self, statements: Exchange) -> Rows:
+        """Have some statements go with an exchange, as often as it takes to get an answer."""
+        answer: asyncio.Future[Rows] = self._loop.create_future()
+        self._extras.append((statements, answer))
+        self._wake.set()
+        return await answer
 
     def resume(self, open_run_ids: Iterable[int]) -> None:
         """Keep the holds of these runs after a restart, and give up this host's other holds."""
@@ -181,6 +256,7 @@ class DatabaseCoordinator:
         self._held_ids |= self._inherited_ids
         self._check_holds_at = 0
         self._parameters["resumed"] = 1
+        self._locks.resume()
         # Read the states again: those that came before the tasks were loaded were ignored.
         self._parameters["task_state_turn"] = 0
         self._wake.set()
@@ -192,7 +268,7 @@ class DatabaseCoordinator:
     def health_errors(self) -> list[str]:
         if self._outage:
             error = self._outage.error
-            return [f"the coordinator cannot be reached, so shared fires are skipped: {error}"]
+            return [f"the coordinator cannot be reached, so no shared fire can start: {error}"]
         if abs(self._clock_skew_ms) > _MAX_CLOCK_SKEW_MS:
             skew_s = self._clock_skew_ms / 1000
             return [f"this host's clock is {skew_s:+.0f} s from the coordinator's"]
@@ -254,6 +330,7 @@ class DatabaseCoordinator:
     def _record_success(self, database_now: Instant) -> None:
         if self._outage:
             log.warning("the coordinator answers again")
+            self._loop.call_soon(self.on_reachable)
         if not self._reported_healthy:
             self._reported_healthy = True
             self._loop.call_soon(self.on_health_error, None)
@@ -266,15 +343,19 @@ class DatabaseCoordinator:
             return False
         return time.monotonic() - self._outage.since >= self._intervals.reconnect_grace_s
 
+    def _no_answer_message(self) -> str:
+        cause = f": {self._outage.error}" if self._outage else ""
+        return f"the coordinator did not answer in {self._intervals.job_wait_s:g} s{cause}"
+
     def _refuse_all(self) -> None:
         calls, self._calls = self._calls, []
         for call in calls:
             self._loop.call_soon(self._refuse, call)
 
     def _refuse(self, call: _ClaimCall) -> None:
-        """Answer `skip` to each request that has no result yet."""
+        """Answer `unreachable` to each request that has no result yet."""
         state = f"cannot be reached: {self._outage.error}" if self._outage else "is closed"
-        refusal = ClaimResult("skip", UNCLAIMED, f"the coordinator {state}")
+        refusal = ClaimResult("unreachable", UNCLAIMED, f"the coordinator {state}")
         for request in call.requests:
             if request.run_id not in call.results and not request.is_renewal:
                 self._held_ids.discard(request.run_id)
@@ -292,6 +373,10 @@ class DatabaseCoordinator:
         exchange = Exchange([sql.TAKE_TURN, sql.CHECK_IN], dict(_READS), dict(self._parameters))
         updates = self._updates.add_to(exchange, clock.now(), defer_ranges=bool(self._calls))
         self._add_upkeep(exchange)
+        if "ranges" in exchange.values:  # after the upkeep, which ends the holds that gave up
+            exchange.writes.append(sql.MARK_DROPPED)
+        self._locks.add_to(exchange)
+        self.keys.add_to(exchange)
         # Claims wait for all outcomes, or one could be blocked by a run of ours that has ended.
         batch = [] if updates.ends_left else self._next_claims()
         self._add_claims(exchange, [request for _, request in batch])
@@ -301,6 +386,11 @@ class DatabaseCoordinator:
         if reads:
             exchange.values["upstream"] = upstream.read_rows(reads)
             exchange.reads["upstream"] = upstream.READ_UPSTREAM
+        self._faults.add_to(exchange, defer=bool(batch) or not self._parameters["resumed"])
+        if extra := (self._extras[0][0] if self._extras else None):
+            exchange.writes += extra.writes
+            exchange.reads |= extra.reads
+            exchange.values |= extra.values
 
         rows = await self._connection.exchange(exchange.writes, exchange.reads, exchange.values)
 
@@ -310,13 +400,23 @@ class DatabaseCoordinator:
             self.pruner.advance(rows["pruning"])
         more_updates = self._updates.acknowledge(updates, rows.get("coverage", ()), database_now)
         self._apply_remote_changes(rows)
+        self._apply_offers(rows["offers"])
+        self._apply_shared_states(self._faults.finish(rows))
+        self._faults.read_again(updates.keys)
+        self._locks.finish(rows)
+        self.keys.finish(rows)
+        if extra and not (answer := self._extras.pop(0)[1]).cancelled():
+            answer.set_result(rows)
         self._answer(batch, [*rows.get("claimed", ()), *rows.get("renewed", ())], database_now)
         self._apply_kills(rows["kills"])
         del self._upstream_reads[: len(reads)]
         answers = upstream.fires_by_read(rows.get("upstream", ()), len(reads))
         for read, fires in zip(reads, answers, strict=True):
             self._loop.call_soon(read.done, fires)
-        waiting = self._calls or self._upstream_reads or self._lost_runs
+        waiting = self._calls or self._upstream_reads or self._lost_runs or self._extras
+        reads_faults = self._faults.has_work and self._parameters["resumed"]
+        if reads_faults or self.keys.has_work or self._locks.has_work:
+            return True
         return more_updates or bool(self.pruner.stage or waiting or self._dead_workers())
 
     def _next_claims(self) -> list[tuple[_ClaimCall, ClaimRequest]]:
@@ -405,7 +505,13 @@ class DatabaseCoordinator:
 
     def _apply_remote_changes(self, rows: Mapping[str, list[Row]]) -> None:
         parameters, call_soon = self._parameters, self._loop.call_soon
-        self._live_members = [row["member"] for row in rows["members"]]
+        self._live_members = {
+            row["member"]: Host(row["host"], tuple(json.loads(row["labels"])))
+            for row in rows["members"]
+        }
+        if (hosts := list(self._live_members.values())) != self._announced_hosts:
+            self._announced_hosts = hosts
+            call_soon(self.on_hosts, hosts)
         self._other_workers = [row["worker"] for row in rows["workers"]]
         changed_here = self._updates.pause_keys()
         for row in rows["pauses"]:
@@ -423,6 +529,33 @@ class DatabaseCoordinator:
         for row in rows["task_states"]:
             parameters["task_state_turn"] = max(parameters["task_state_turn"], row["turn"])
             call_soon(self.on_task_state, row["key"], row["failures"], row["last_success_at"])
+
+    def _apply_offers(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self._parameters["offer_turn"] = max(self._parameters["offer_turn"], row["turn"])
+            self._loop.call_soon(self.on_offer, offers.decode_offer(row))
+
+    def _apply_shared_states(self, states: Sequence[SharedTaskState]) -> None:
+        def apply() -> None:
+            unsent = self._updates.unsent_keys()
+            for state in states:
+                if state.key in unsent:  # it would undo what has happened here since
+                    self._outdated_keys.add(state.key)
+                else:
+                    self.on_shared_state(state)
+
+        if states:
+            self._loop.call_soon(apply)
+        if self._outdated_keys:
+            unsent = self._updates.unsent_keys()
+            self._faults.read_again(self._outdated_keys - unsent)
+            self._outdated_keys &= unsent
+
+    def _is_reporter(self, member: str) -> bool:
+        """The host that dropped a fire alerts on it, or else the first live host."""
+        if member not in self._live_members:
+            member = min(self._live_members, default=self._member)
+        return member == self._member
 
     def _apply_kills(self, rows: Iterable[Row]) -> None:
         to_kill = {row["run_id"] for row in rows} & self._held_ids

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from ngnd.fleet.connections import Row
+
+MAX_PAYLOAD_CHARS = 4 << 20  # of results or of `ctx.kv` values in one exchange
+
+Rows = Mapping[str, list[Row]]  # an exchange's answer, by the names of its reads
 
 
 @dataclass(slots=True)

@@ -4,6 +4,8 @@ Its format is released. Each line is the JSON `[KIND, UPDATE]`:
 
 - `end`: a fire's outcome, as the object that `encode_end` makes.
 - `pause`: a pause or a resume, as the object that `encode_pause` makes.
+- `ack`: an acknowledgement of one fault, as the object that `encode_ack` makes.
+- `offer`: a fire for other hosts, as the object that `offers.encode_offer` makes.
 - `pass`: a `SkippedRange`, as the list that `_encode_range` makes.
 
 The objects go to the database as they are, so their keys are also named in `statements.py`.
@@ -20,6 +22,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from ngnd.core.drops import is_dropped
+from ngnd.core.faults import Fault
 from ngnd.core.run import Pause, Run
 from ngnd.core.timing import Instant
 from ngnd.fleet.connections import Row
@@ -28,7 +32,9 @@ from ngnd.fleet.skipped_ranges import SkippedRange
 log = logging.getLogger("ngnd")
 
 _MAX_TEXT_CHARS = 1000
+_MAX_OUTPUT_CHARS = 8000
 _REWRITE_SLACK_LINES = 1000
+_LONG_LINE_BYTES = 4096  # a longer line counts as several
 
 
 class FleetOutbox:
@@ -41,7 +47,15 @@ class FleetOutbox:
     def __init__(self, path: str | None) -> None:
         self.ends: dict[int, Row] = {}
         self.pauses: dict[int, Row] = {}
+        self.acks: dict[int, Row] = {}
+        self.offers: dict[int, Row] = {}
         self.skipped: dict[int, SkippedRange] = {}
+        self._objects = {
+            "end": self.ends,
+            "pause": self.pauses,
+            "ack": self.acks,
+            "offer": self.offers,
+        }
         self._numbers = itertools.count()
         self._path = path
         self._fd: int | None = None
@@ -51,15 +65,12 @@ class FleetOutbox:
             self._rewrite(path)
 
     def __len__(self) -> int:
-        return len(self.ends) + len(self.pauses) + len(self.skipped)
+        return sum(map(len, self._objects.values())) + len(self.skipped)
 
-    def add_end(self, end: Row) -> None:
-        self.ends[next(self._numbers)] = end
-        self._append("end", end)
-
-    def add_pause(self, pause: Row) -> None:
-        self.pauses[next(self._numbers)] = pause
-        self._append("pause", pause)
+    def add(self, kind: str, update: Row) -> None:
+        """Add an update of any kind but `pass`."""
+        self._objects[kind][next(self._numbers)] = update
+        self._append(kind, update)
 
     def add_skipped(self, skipped: SkippedRange) -> int:
         """Returns its number."""
@@ -70,8 +81,9 @@ class FleetOutbox:
 
     def remove(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            for updates in (self.ends, self.pauses, self.skipped):
+            for updates in self._objects.values():
                 updates.pop(number, None)
+            self.skipped.pop(number, None)
         if self._path and self._lines_in_file > 2 * len(self) + _REWRITE_SLACK_LINES:
             self._rewrite(self._path)
 
@@ -88,23 +100,23 @@ class FleetOutbox:
                     kind, update = json.loads(line)
                 except ValueError:  # empty, or cut short by a crash or a full disk
                     continue
-                if kind == "end":
-                    self.add_end(update)
-                elif kind == "pause":
-                    self.add_pause(update)
+                if kind in self._objects:
+                    self.add(kind, update)
                 elif kind == "pass":
                     self.add_skipped(_decode_range(update))
 
     def _append(self, kind: str, update: object) -> None:
         if self._fd is not None:
-            self._lines_in_file += 1
+            line = _line(kind, update)
+            self._lines_in_file += 1 + len(line) // _LONG_LINE_BYTES
             with contextlib.suppress(OSError):  # it is still in memory
-                os.write(self._fd, _line(kind, update))
+                os.write(self._fd, line)
 
     def _rewrite(self, path: str) -> None:
         lines = [_line("end", end) for end in self.ends.values()]
         lines += [_line("pass", _encode_range(skipped)) for skipped in self.skipped.values()]
-        lines += [_line("pause", pause) for pause in self.pauses.values()]
+        for kind in ("pause", "ack", "offer"):
+            lines += [_line(kind, update) for update in self._objects[kind].values()]
         self._lines_in_file = len(lines)
         try:
             with open(path + ".new", "wb", opener=partial(os.open, mode=0o600)) as file:
@@ -121,7 +133,8 @@ class FleetOutbox:
         self._fd = None
 
 
-def encode_end(run: Run) -> Row:
+def encode_end(run: Run, output: str) -> Row:
+    report = _encode_report(run, output)
     end = {
         "key": run.task,
         "at": run.scheduled_for,
@@ -135,8 +148,39 @@ def encode_end(run: Run) -> Row:
         "ended_at": run.ended_at,
         "exit_code": run.exit_code,
         "signal": run.signal,
+        "report": report,
+        "report_bytes": len(report),
+        "drop_cause": encode_drop_cause(run),
     }
     return {name: value for name, value in end.items() if value is not None}
+
+
+def _encode_report(run: Run, output: str) -> str:
+    """The JSON of `ngn_fires.report`: the rest of what commands show of a fire's last attempt."""
+    report = {
+        "id": run.id if run.retry_of else None,
+        "due_at": run.due_at if run.due_at != run.scheduled_for else None,
+        "result": run.result,
+        "output": output[-_MAX_OUTPUT_CHARS:] or None,
+        "unit": run.unit,
+        "executor": run.executor,
+        "cpu_ms": run.cpu_ms,
+        "memory_peak": run.memory_peak,
+    }
+    return json.dumps({name: value for name, value in report.items() if value is not None})
+
+
+def encode_drop_cause(run: Run) -> str | None:
+    """The JSON of `ngn_fires.drop_cause`, or None unless the run is a dropped fire."""
+    if run.request.is_side_run or not is_dropped(run):
+        return None
+    if blocker := run.request.blocked_by:
+        return json.dumps({"upstream": blocker.task, "upstream_skip_reason": blocker.skip_reason})
+    return "{}"
+
+
+def encode_ack(key: str, fault: Fault) -> Row:
+    return {"key": key, "kind": fault.kind, "at": fault.acked_at, "reason": fault.ack_reason}
 
 
 def encode_pause(key: str, pause: Pause | None, changed_at: Instant) -> Row:
@@ -162,7 +206,7 @@ def _encode_range(skipped: SkippedRange) -> list[object]:
         skipped.schedule,
         skipped.timezone,
         skipped.settle_ms,
-        *([skipped.blackout] if skipped.blackout else ()),
+        *([skipped.blackout, skipped.drop_cause] if skipped.blackout or skipped.drop_cause else ()),
     ]
 
 
@@ -179,6 +223,7 @@ def _decode_range(stored: Sequence[Any]) -> SkippedRange:
         timezone=stored[8],
         settle_ms=stored[9],
         blackout=stored[10] if len(stored) > 10 else None,
+        drop_cause=stored[11] if len(stored) > 11 else None,
     )
 
 

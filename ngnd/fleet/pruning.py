@@ -10,13 +10,20 @@ from ngnd.fleet.connections import Row
 from ngnd.fleet.exchange import Exchange
 from ngnd.fleet.schema import OPEN
 
-ROW_BYTES = 500  # with its indexes. A table's own size would not fall as rows are deleted.
+# With its indexes, but not its report. A table's own size would not fall as rows are deleted.
+ROW_BYTES = 500
 COUNT_PAGE_ROWS = 50_000  # counted in one exchange
 DELETE_BATCH_ROWS = 2000  # deleted in one exchange
 
 _FAR_FUTURE = 1 << 62
-_NEXT_CUTOFF = """SELECT scheduled_for FROM ngn_fires WHERE scheduled_for < :cutoff
-    ORDER BY scheduled_for DESC LIMIT 1 OFFSET :skip"""
+# The row at which the room runs out, or else the page ends.
+_NEXT_CUTOFF = """SELECT scheduled_for, CAST(used AS bigint) AS used FROM (
+    SELECT scheduled_for, sum(:row_bytes + report_bytes) OVER newest AS used,
+        row_number() OVER newest AS nth
+    FROM (SELECT scheduled_for, report_bytes FROM ngn_fires WHERE scheduled_for < :cutoff
+        ORDER BY scheduled_for DESC LIMIT :count_page) page
+    WINDOW newest AS (ORDER BY scheduled_for DESC ROWS UNBOUNDED PRECEDING)) counted
+WHERE used >= :room OR nth = :count_page ORDER BY nth LIMIT 1"""
 _HORIZON = "CASE WHEN :cutoff > {now} - :age THEN :cutoff ELSE {now} - :age END"
 
 # This comes before any delete, so that a pruned fire can never be claimed again.
@@ -30,6 +37,10 @@ _RAISE_PRUNED_UNTIL = f"""UPDATE ngn_tasks AS t SET pruned_until = old.until FRO
 WHERE old.key = t.key AND old.until > t.pruned_until"""
 _FORGET_HOSTS = f"""DELETE FROM ngn_hosts WHERE seen_at < {{now}} - 86400000
     AND member NOT IN (SELECT member FROM ngn_fires WHERE {OPEN})"""
+_FORGET_DELETED_KEYS = "DELETE FROM ngn_keys WHERE value IS NULL AND updated_at < {now} - :age"
+_FORGET_OFFERS = """DELETE FROM ngn_offers WHERE scheduled_for < {now} - :age OR EXISTS (
+    SELECT 1 FROM ngn_fires f
+    WHERE f.key = ngn_offers.key AND f.scheduled_for = ngn_offers.scheduled_for)"""
 _PRUNABLE = f"""SELECT f.key, f.scheduled_for FROM ngn_tasks t CROSS JOIN ngn_fires f
     WHERE f.key = t.key AND f.scheduled_for <= t.pruned_until AND f.last_for <= t.pruned_until
     AND f.scheduled_for < {_HORIZON} AND NOT f.{OPEN}"""
@@ -49,7 +60,7 @@ class FleetPruner:
         self._period_s = period_s
         self._due_at = time.monotonic() + period_s / 60  # the first comes soon after a start
         self._cutoff = 0
-        self._rows_to_count = 0
+        self._room_bytes = 0
 
     def add_to(self, exchange: Exchange) -> None:
         """Add the next step, if there is one. Pass the rows of its read to `advance`."""
@@ -57,16 +68,25 @@ class FleetPruner:
             self.stage = "counting"
             self._due_at = time.monotonic() + self._period_s
             self._cutoff = _FAR_FUTURE
-            self._rows_to_count = self.retention.size // ROW_BYTES
+            self._room_bytes = self.retention.size
         if not self.stage:
             return
         exchange.values["cutoff"] = self._cutoff
         if self.stage == "counting":
-            exchange.values["skip"] = min(self._rows_to_count, COUNT_PAGE_ROWS) - 1
+            exchange.values |= {
+                "room": self._room_bytes,
+                "row_bytes": ROW_BYTES,
+                "count_page": COUNT_PAGE_ROWS,
+            }
             exchange.reads["pruning"] = _NEXT_CUTOFF
             return
         if self.stage == "raising":
-            exchange.writes += [_RAISE_PRUNED_UNTIL, _FORGET_HOSTS]
+            exchange.writes += [
+                _RAISE_PRUNED_UNTIL,
+                _FORGET_HOSTS,
+                _FORGET_DELETED_KEYS,
+                _FORGET_OFFERS,
+            ]
         exchange.writes.append(_PRUNE)
         exchange.reads["pruning"] = f"{_PRUNABLE} LIMIT 1"
         exchange.values |= {
@@ -83,6 +103,6 @@ class FleetPruner:
             self.stage = "raising"
         else:
             self._cutoff = rows[0]["scheduled_for"]
-            self._rows_to_count -= COUNT_PAGE_ROWS
-            if self._rows_to_count <= 0:
+            self._room_bytes -= rows[0]["used"]
+            if self._room_bytes <= 0:
                 self.stage = "raising"

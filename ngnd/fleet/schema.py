@@ -80,6 +80,56 @@ STEPS = [
         "ALTER TABLE ngn_fires ADD COLUMN turn BIGINT",  # in which its host sent its outcome
         """UPDATE ngn_fires AS f SET turn = t.success_turn FROM ngn_tasks t
         WHERE f.key = t.key AND f.status = 'success' AND f.ended_at = t.last_success_at""",
+        "ALTER TABLE ngn_hosts ADD COLUMN labels TEXT",  # a JSON list
+        "UPDATE ngn_hosts SET labels = '[]'",
+        # Release 0.1 checks the version only as it connects, and would go on with its own ctx.kv.
+        # This fails its next exchange, as the new column does by itself in SQLite.
+        """{postgres_only ALTER TABLE ngn_hosts ADD CONSTRAINT
+            the_tables_are_from_a_newer_ngnd_so_upgrade_this_host CHECK (labels IS NOT NULL)}""",
+        # JSON: the result, the end of the output and so on. See `outbox.encode_end`.
+        "ALTER TABLE ngn_fires ADD COLUMN report TEXT",
+        "ALTER TABLE ngn_fires ADD COLUMN report_bytes INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE ngn_fires ADD COLUMN job_locks TEXT",  # a JSON list: see job_locks.py
+        "ALTER TABLE ngn_fires ADD COLUMN last_write TEXT",  # see keys.py
+        "ALTER TABLE ngn_fires ADD COLUMN drop_cause TEXT",  # JSON: see faults.py
+        "ALTER TABLE ngn_fires ADD COLUMN drop_turn BIGINT",  # in which that last changed
+        "CREATE INDEX ngn_fires_dropped ON ngn_fires (key, last_for) WHERE drop_cause IS NOT NULL",
+        "CREATE INDEX ngn_fires_by_drop ON ngn_fires (drop_turn) WHERE drop_turn IS NOT NULL",
+        "ALTER TABLE ngn_tasks ADD COLUMN failed_at BIGINT",
+        """CREATE TABLE ngn_acks (
+            key    TEXT NOT NULL,
+            kind   TEXT NOT NULL,  -- of fault
+            at     BIGINT NOT NULL,
+            reason TEXT NOT NULL,
+            turn   BIGINT NOT NULL,
+            PRIMARY KEY (key, kind)
+        )""",
+        """CREATE TABLE ngn_offers (
+            key           TEXT NOT NULL,
+            scheduled_for BIGINT NOT NULL,
+            request       TEXT NOT NULL,  -- JSON, see offers.py
+            turn          BIGINT NOT NULL,
+            PRIMARY KEY (key, scheduled_for)
+        )""",
+        "CREATE INDEX ngn_offers_by_turn ON ngn_offers (turn)",
+        """CREATE TABLE ngn_keys (
+            id             TEXT PRIMARY KEY,  -- a digest of the next two
+            task           TEXT NOT NULL,
+            name           TEXT NOT NULL,
+            value          TEXT,  -- NULL once deleted
+            source         TEXT NOT NULL,  -- of the definition that stored it
+            host           TEXT NOT NULL,
+            updated_at     BIGINT NOT NULL,
+            overruled_host TEXT  -- whose value it replaced, if it was moved from a history
+        )""",
+        "CREATE INDEX ngn_keys_by_task ON ngn_keys (task)",
+        "CREATE INDEX ngn_keys_deleted ON ngn_keys (updated_at) WHERE value IS NULL",
+        """CREATE TABLE ngn_key_moves (
+            member      TEXT NOT NULL,
+            task        TEXT NOT NULL,
+            moved_until BIGINT NOT NULL,
+            PRIMARY KEY (member, task)
+        )""",
     ],
 ]
 

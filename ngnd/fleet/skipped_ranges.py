@@ -29,6 +29,7 @@ class SkippedRange(NamedTuple):
     # A row for several fires prevents claims to them, so it is sent only this long after the last.
     settle_ms: Millis
     blackout: str | None = None  # as JSON
+    drop_cause: str | None = None  # as JSON, unless the skip was asked for
 
     @property
     def calendar(self) -> Calendar | None:
@@ -60,7 +61,7 @@ def merge(earlier: SkippedRange, later: SkippedRange) -> SkippedRange | None:
 
     def must_match(part: SkippedRange) -> tuple[object, ...]:
         times = (part.schedule, part.timezone, part.blackout)
-        return part.trigger, part.skip_reason, times, part.settle_ms
+        return part.trigger, part.skip_reason, part.drop_cause, times, part.settle_ms
 
     if must_match(earlier) != must_match(later) or later.trigger != "schedule":
         return None

@@ -24,14 +24,20 @@ SILENT = f"member NOT IN (SELECT member FROM ngn_hosts WHERE {ALIVE})"
 _LATEST_VALID = f"{{now}} + {CLOCK_CORRECTION_MS}"
 _BY_HAND = f"b.trigger IN ({', '.join(map(repr, MANUAL_CAUSES))})"
 
+# Whether the fire `f` is no longer that of the run `b`, which may then change nothing shared.
+GIVEN_UP = """(f.run_id IS NOT NULL
+    AND (f.member != :member OR f.run_id != b.run_id OR coalesce(f.reason, '') = 'lost'))"""
+GIVEN_UP_MESSAGE = "the fleet has given this run up as lost"
+
 TAKE_TURN = "UPDATE ngn_fleet SET turn = turn + 1"
 
 # A host numbers its exchanges. One that arrives after a later one has an outdated list of holds,
 # so it sets `serial` to 0, which breaks a CHECK constraint and rolls back its transaction.
 CHECK_IN = """
-INSERT INTO ngn_hosts VALUES (:member, :host, :version, {now}, :stopped, :serial)
+INSERT INTO ngn_hosts VALUES (:member, :host, :version, {now}, :stopped, :serial, :labels)
 ON CONFLICT (member) DO UPDATE
 SET version = excluded.version, seen_at = excluded.seen_at, stopped = excluded.stopped,
+    labels = excluded.labels,
     serial = CASE WHEN ngn_hosts.serial < excluded.serial THEN excluded.serial ELSE 0 END"""
 LAST_SERIAL = "SELECT coalesce(max(serial), 0) AS serial FROM ngn_hosts WHERE member = :member"
 
@@ -42,11 +48,17 @@ ON CONFLICT (key) DO UPDATE SET since = excluded.since, until = excluded.until,
     reason = excluded.reason, changed_at = excluded.changed_at, turn = excluded.turn
 WHERE ngn_pauses.changed_at <= excluded.changed_at OR ngn_pauses.changed_at > {_LATEST_VALID}"""
 
+SET_ACKS = f"""WITH a AS ({{rows acks: key text, kind text, at bigint, reason text}})
+INSERT INTO ngn_acks SELECT a.*, {TURN} FROM a WHERE true
+ON CONFLICT (key, kind) DO UPDATE
+SET at = excluded.at, reason = excluded.reason, turn = excluded.turn
+WHERE ngn_acks.at < excluded.at OR ngn_acks.at > {_LATEST_VALID}"""
+
 # Ending
 
 _ENDS = """WITH e AS MATERIALIZED ({rows ends: key text, at bigint, run_id bigint, status text,
     reason text, detail text, skip_reason text, attempt int, started_at bigint, ended_at bigint,
-    exit_code int, signal int})"""
+    exit_code int, signal int, report text, report_bytes int, drop_cause text})"""
 _ITS_ROW = """f.key = e.key AND f.scheduled_for = e.at
     AND f.member = :member AND f.run_id = e.run_id AND f.reported = 0"""
 # 0 if the run was given up as lost, and its failure has been counted already.
@@ -60,13 +72,15 @@ RELEASE = [
         last_success_at = CASE e.status WHEN 'success' THEN e.ended_at ELSE t.last_success_at END,
         success_turn = CASE e.status
             WHEN 'success' THEN {TURN} WHEN 'failure' THEN 0 ELSE t.success_turn END,
+        failed_at = CASE e.status WHEN 'failure' THEN e.ended_at ELSE t.failed_at END,
         ended_at = e.ended_at, member = :member, turn = {TURN}
     FROM e WHERE t.key = e.key AND (SELECT f.side_run FROM ngn_fires f WHERE {_ITS_ROW}) = 0""",
     f"""{_ENDS} UPDATE ngn_fires AS f SET
         status = e.status, reason = e.reason, detail = e.detail, skip_reason = e.skip_reason,
         attempt = e.attempt, started_at = e.started_at, ended_at = e.ended_at,
         exit_code = e.exit_code, signal = e.signal, kill = NULL, teller = NULL, reported = 1,
-        turn = {TURN}
+        turn = {TURN}, report = e.report, report_bytes = coalesce(e.report_bytes, 0),
+        drop_cause = e.drop_cause, drop_turn = CASE WHEN e.drop_cause IS NOT NULL THEN {TURN} END
     FROM e WHERE {_ITS_ROW}""",
 ]
 
@@ -77,7 +91,11 @@ def _end_holds(never_started: str, detail: str, where: str) -> str:
     def either(skipped: str, lost: str) -> str:
         return f"CASE WHEN {never_started} THEN {skipped} ELSE {lost} END"
 
+    # Its host may yet report that the skip was asked for.
+    is_dropped = f"({never_started}) AND kill IS NULL AND side_run = 0"
     return f"""UPDATE ngn_fires SET ended_at = {{now}},
+        drop_cause = CASE WHEN {is_dropped} THEN '{{{{}}}}' END,
+        drop_turn = CASE WHEN {is_dropped} THEN {TURN} END,
         status = {either("'skipped'", "'failure'")},
         reason = {either("NULL", "'lost'")},
         detail = {either("detail", detail)},
@@ -128,7 +146,8 @@ FROM ngn_fires f JOIN ngn_tasks t ON t.key = f.key
 WHERE f.teller IS NOT NULL AND f.teller IN ('', :process) AND f.side_run = 0"""
 TAKE_LOST = [
     f"""UPDATE ngn_tasks AS t
-    SET failures = t.failures + lost.runs, success_turn = 0, member = '', turn = {TURN}
+    SET failures = t.failures + lost.runs, success_turn = 0, member = '', turn = {TURN},
+        failed_at = {{now}}
     FROM (SELECT key, count(*) AS runs FROM ngn_fires WHERE teller = '' AND side_run = 0
         GROUP BY key) lost
     WHERE lost.key = t.key""",
@@ -141,6 +160,7 @@ UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at
 #   inherited  1 if an earlier process of this member may have won it
 #   max_ahead  how many open fires it may wait behind; NULL if it need not wait for them
 #   replaces   1 to have earlier open fires killed
+#   catches_up 1 if it waits behind late fires, whatever its `max_ahead`
 #   locks      a JSON list of locks; and `waits`, 1 if it may wait for them
 #   hold_ms    how long its hold lasts if its host falls silent
 #   gap_ms     how long ago the task's last run must have ended
@@ -151,7 +171,8 @@ UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at
 #   worker     the process inside which it runs, if it cannot outlive that
 
 _CLAIMS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint, trigger text,
-    inherited int, max_ahead int, replaces int, locks text, waits int, hold_ms bigint,
+    inherited int, catches_up int,
+    max_ahead int, replaces int, locks text, waits int, hold_ms bigint,
     gap_ms bigint, follows int, needs text, round_turn bigint, side_run int, request text,
     worker text})"""
 _CLAIM_KEYS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint,
@@ -168,7 +189,9 @@ _LOCK_CONFLICTS = f"""
 wanted AS MATERIALIZED (SELECT b.key, b.at, b.waits, l.value AS name FROM b, {{each}}(b.locks) l),
 held AS MATERIALIZED (
     SELECT o.key, o.scheduled_for AS at, o.status, o.host, o.run_id, l.value AS name
-    FROM ngn_fires o, {{each}}(o.locks) l WHERE o.{OPEN} AND EXISTS (SELECT 1 FROM wanted)),
+    FROM ngn_fires o, {{each}}(o.locks) l WHERE o.{OPEN} AND EXISTS (SELECT 1 FROM wanted)
+    UNION ALL SELECT o.key, o.scheduled_for, o.status, o.host, o.run_id, l.value
+    FROM ngn_fires o, {{each}}(o.job_locks) l WHERE o.{OPEN} AND EXISTS (SELECT 1 FROM wanted)),
 clash AS MATERIALIZED (
     SELECT w.key, replace('{lock_held("?")}', '?', w.name) AS why,
         'by ' || h.key || ', run ' || h.run_id || ' on ' || h.host AS holder,
@@ -201,6 +224,7 @@ facts AS MATERIALIZED (
             AND NOT {_BY_HAND}) AS pause,
         (SELECT count(*) {_AHEAD} AND b.max_ahead IS NOT NULL) AS ahead,
         (SELECT count(*) {_AHEAD} AND b.max_ahead IS NOT NULL
+            AND (b.catches_up IS NULL OR o.trigger != 'catch_up')
             AND (o.side_run = 0 AND o.trigger != 'backfill' OR b.side_run = 1 OR {_BY_HAND})
         ) AS overlapping
     FROM b JOIN ngn_tasks t ON t.key = b.key LEFT JOIN clash ON clash.key = b.key AND clash.nth = 1
@@ -239,6 +263,7 @@ CLAIM = [
     FROM decided WHERE true
     ON CONFLICT (key, scheduled_for) DO UPDATE
     SET {_RECLAIMED},
+        drop_cause = NULL, drop_turn = CASE WHEN ngn_fires.drop_turn IS NOT NULL THEN {TURN} END,
         kill = CASE WHEN ngn_fires.run_id IS NOT NULL THEN ngn_fires.kill END
     WHERE ngn_fires.run_id IS NULL OR ngn_fires.member = :member""",
 ]
@@ -274,7 +299,7 @@ FROM b JOIN ngn_fires f ON {_STILL_MINE} LEFT JOIN clash ON clash.key = b.key AN
 # Fires that this host did not run
 
 _RANGES = """WITH p AS MATERIALIZED ({rows ranges: nth int, key text, first bigint, last bigint,
-    fires bigint, trigger text, skip_reason text, detail text})"""
+    fires bigint, trigger text, skip_reason text, detail text, drop_cause text})"""
 # The rows that overlap a range: those that begin in it, and the one before if it reaches in.
 _OVERLAPPING = """FROM ngn_fires f WHERE f.key = p.key AND f.last_for >= p.first
     AND f.scheduled_for <= p.last AND f.scheduled_for >= coalesce((
@@ -285,12 +310,20 @@ _PRUNED_UNTIL = "coalesce((SELECT pruned_until FROM ngn_tasks t WHERE t.key = p.
 ADD_SKIPPED = [
     f"{_RANGES} INSERT INTO ngn_tasks (key) SELECT key FROM p WHERE true ON CONFLICT DO NOTHING",
     f"""{_RANGES} INSERT INTO ngn_fires
-        (key, scheduled_for, last_for, fires, trigger, status, skip_reason, detail, host, ended_at)
-    SELECT key, first, last, fires, trigger, 'skipped', skip_reason, detail, :host, {{now}} FROM p
+        (key, scheduled_for, last_for, fires, trigger, status, skip_reason, detail, host, ended_at,
+        member, drop_cause, drop_turn)
+    SELECT key, first, last, fires, trigger, 'skipped', skip_reason, detail, :host, {{now}},
+        :member, drop_cause, CASE WHEN drop_cause IS NOT NULL THEN {TURN} END FROM p
     WHERE last <= {{now}} + {MAX_CLOCK_AHEAD_MS} AND first > {_PRUNED_UNTIL}
         AND (SELECT 1 {_OVERLAPPING} LIMIT 1) IS NULL
     ON CONFLICT DO NOTHING""",
 ]
+
+# A fire that this host claimed in vain has its row already. Only the host knows why it gave up.
+MARK_DROPPED = f"""{_RANGES} UPDATE ngn_fires AS f
+SET drop_cause = p.drop_cause, drop_turn = {TURN}, skip_reason = p.skip_reason, detail = p.detail
+FROM p WHERE f.key = p.key AND f.scheduled_for = p.first AND f.status = 'skipped'
+    AND f.member = :member AND f.claimed_at IS NOT NULL AND f.reported = 0"""
 
 # How much of a range has rows. A long one is counted a page at a time.
 COVERAGE = f"""{_RANGES} SELECT nth, {_PRUNED_UNTIL} AS pruned_until,
@@ -305,7 +338,7 @@ FROM p WHERE p.fires > 1"""
 # What every exchange reads
 
 CLOCK = "SELECT {now} AS now"
-MEMBERS = f"SELECT member FROM ngn_hosts WHERE {ALIVE}"
+MEMBERS = f"SELECT member, host, labels FROM ngn_hosts WHERE {ALIVE} ORDER BY member"
 KILLS = "SELECT run_id, kill FROM ngn_fires WHERE kill IS NOT NULL AND member = :member"
 PAUSES = "SELECT key, since, until, reason, turn FROM ngn_pauses WHERE turn > :pause_turn"
 TASK_STATES = """SELECT key, failures, last_success_at, turn FROM ngn_tasks

@@ -1,4 +1,4 @@
-"""Outcomes, skipped fires and pauses on their way to the database."""
+"""Outcomes, skipped fires, pauses, acknowledgements and offers on their way to the database."""
 
 from __future__ import annotations
 
@@ -6,14 +6,22 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ngnd.core.faults import Fault
 from ngnd.core.run import PAUSED, Pause, Run
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.fleet import skipped_ranges
+from ngnd.fleet import offers, skipped_ranges
 from ngnd.fleet import statements as sql
 from ngnd.fleet.connections import Row
-from ngnd.fleet.exchange import Exchange
-from ngnd.fleet.outbox import FleetOutbox, encode_end, encode_pause, truncate
+from ngnd.fleet.exchange import MAX_PAYLOAD_CHARS, Exchange
+from ngnd.fleet.outbox import (
+    FleetOutbox,
+    encode_ack,
+    encode_drop_cause,
+    encode_end,
+    encode_pause,
+    truncate,
+)
 from ngnd.fleet.skipped_ranges import SkippedRange
 
 _MAX_UPDATES = 2000  # of one kind in one exchange
@@ -26,6 +34,7 @@ class UpdateBatch:
 
     numbers: list[int] = field(default_factory=list)  # in the outbox
     long_ranges: list[SkippedRange] = field(default_factory=list)  # those of several fires
+    keys: set[str] = field(default_factory=set)  # the tasks whose faults they may change
     ends_left: bool = False  # some outcomes did not fit
     ranges_deferred: bool = False
 
@@ -43,11 +52,17 @@ class PendingUpdates:
     def __bool__(self) -> bool:
         return len(self._outbox) > 0
 
-    def add_end(self, run: Run) -> None:
-        self._outbox.add_end(encode_end(run))
+    def add_end(self, run: Run, output: str) -> None:
+        self._outbox.add("end", encode_end(run, output))
+
+    def add_ack(self, key: str, fault: Fault) -> None:
+        self._outbox.add("ack", encode_ack(key, fault))
+
+    def add_offer(self, run: Run) -> None:
+        self._outbox.add("offer", offers.encode_offer(run))
 
     def add_pause(self, key: str, pause: Pause | None, now: Instant) -> None:
-        self._outbox.add_pause(encode_pause(key, pause, now))
+        self._outbox.add("pause", encode_pause(key, pause, now))
 
     def add_skipped(self, task: Task, run: Run, *, merge: bool) -> None:
         """With `merge`, as in an outage, the fires may join the task's previous range."""
@@ -64,6 +79,7 @@ class PendingUpdates:
             timezone=task.timezone,
             settle_ms=self._settle_ms + task.jitter,
             blackout=task.blackout.to_json() if task.blackout else None,
+            drop_cause=encode_drop_cause(run),
         )
         if run.fires > 1 and (calendar := task.calendar):
             last = skipped_ranges.last_fire(calendar, first, run.fires, run.ended_at or first)
@@ -86,6 +102,12 @@ class PendingUpdates:
     def ended_run_ids(self) -> list[int]:
         return [end["run_id"] for end in self._outbox.ends.values()]
 
+    def unsent_keys(self) -> set[str]:
+        """The tasks of which this host knows more than the database."""
+        outbox = self._outbox
+        keys = {update["key"] for update in (*outbox.ends.values(), *outbox.acks.values())}
+        return keys | {skipped.key for skipped in outbox.skipped.values()}
+
     def pause_keys(self) -> set[str]:
         """The tasks that have an unsent pause or resume."""
         return {pause["key"] for pause in self._outbox.pauses.values()}
@@ -100,8 +122,14 @@ class PendingUpdates:
         if ends:
             exchange.values["ends"] = list(ends.values())
             exchange.writes += sql.RELEASE
+        if acks := _oldest_per_task(self._outbox.acks):
+            exchange.values["acks"] = list(acks.values())
+            exchange.writes.append(sql.SET_ACKS)
+        if offered := _oldest_per_task(self._outbox.offers):
+            exchange.values["offers"] = list(offered.values())
+            exchange.writes.append(offers.ADD_OFFERS)
         batch = UpdateBatch(
-            numbers=[*pauses, *ends],
+            numbers=[*pauses, *ends, *acks, *offered],
             ends_left=len(ends) < len(self._outbox.ends),
             ranges_deferred=defer_ranges,
         )
@@ -135,6 +163,7 @@ class PendingUpdates:
                 continue
             added_until[skipped.key] = skipped.last
             batch.numbers.append(number)
+            batch.keys.add(skipped.key)
             rows.append(_range_row(skipped, nth=len(batch.long_ranges)))
             if is_long:
                 batch.long_ranges.append(skipped)
@@ -149,9 +178,11 @@ class PendingUpdates:
 def _oldest_per_task(updates: Mapping[int, Row]) -> dict[int, Row]:
     """One statement cannot update a row twice, so each task gets one update in an exchange."""
     number_by_key: dict[str, int] = {}
+    size = 0
     for number, update in updates.items():
         number_by_key.setdefault(update["key"], number)
-        if len(number_by_key) == _MAX_UPDATES:
+        size += update.get("report_bytes", 0)
+        if len(number_by_key) == _MAX_UPDATES or size > MAX_PAYLOAD_CHARS:
             break
     return {number: updates[number] for number in number_by_key.values()}
 
@@ -167,4 +198,5 @@ def _range_row(skipped: SkippedRange, nth: int) -> Row:
         "trigger": skipped.trigger,
         "skip_reason": skipped.skip_reason,
         "detail": skipped.detail,
+        "drop_cause": skipped.drop_cause,
     }

@@ -173,6 +173,8 @@ class Notifier(EventListener):
     # Faults
 
     def fault_raised(self, task: Task, fault: Fault) -> None:
+        if fault.elsewhere:
+            return
         if fault.kind in (BEHIND, *LOST_WORK):
             self._begin_root_mail(task.key)
         if task.key in self._watched_keys or (fault.kind == REJECTED and self._thread):
@@ -181,6 +183,8 @@ class Notifier(EventListener):
     def fault_cleared(self, task: Task, fault: Fault) -> None:
         if fault.kind == STALE and task.key in self._watched_keys:
             self._submit(lambda worker: worker.no_longer_stale(task.key))
+        elif fault.kind == BEHIND and task.key in self._watched_keys:
+            self._submit(lambda worker: worker.no_longer_behind(task.key))
         elif fault.kind in LOST_WORK and task.key in self._watched_keys:
             self._submit(lambda worker: worker.lost_work_cleared(task.key, fault.kind))
 

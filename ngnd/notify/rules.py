@@ -155,11 +155,12 @@ class TaskRules:
 
     def fell_behind(self, key: str, fault: Fault) -> None:
         notify, state = self._notify(key), self._notes.task_state(key)
-        if not notify or state.failures + fault.fires < notify.failures:
+        if not notify or (fault.fires and state.failures + fault.fires < notify.failures):
             return
+        dropped = f" ({words.count(fault.fires, 'fire')} dropped)" if fault.fires else ""
         incident = Incident(
             event="behind",
-            summary=f"{key} is behind ({words.count(fault.fires, 'fire')} dropped)",
+            summary=f"{key} is behind{dropped}",
             details=fault.detail,
             run_id=fault.run_id,
             upstream=fault.upstream,
@@ -170,6 +171,11 @@ class TaskRules:
             self._update(key, incident)
         elif state.failure_reported != "elsewhere":
             self._incidents.open(key, incident)
+
+    def no_longer_behind(self, key: str) -> None:
+        """It has succeeded, another host has taken its fire after all, or it has a host again."""
+        if (incident := self._incidents.get(key)) and incident.event == "behind":
+            self._incidents.silence(key)
 
     def went_stale(self, key: str, fault: Fault) -> None:
         notify, state = self._notify(key), self._notes.task_state(key)

@@ -205,9 +205,10 @@ class AlertWorker:
     def fault_raised(self, task: Task, fault: Fault) -> None:
         if fault.kind == BEHIND:
             self._task_rules.fell_behind(task.key, fault)
-            drop = f"behind {fault.run_id} {fault.latest_fire}"
+            drop = f"behind {task.key} {fault.run_id} {fault.latest_fire or fault.since}"
             if task.ping and self._outbox.mark_seen(drop):
-                self._send_ping(task, drop, "fail", f"run {fault.run_id}: the task is behind")
+                run = f"run {fault.run_id}: " if fault.run_id else ""
+                self._send_ping(task, drop, "fail", f"{run}the task is behind")
         elif fault.kind == STALE:
             self._task_rules.went_stale(task.key, fault)
         elif fault.kind == REJECTED:
@@ -217,6 +218,9 @@ class AlertWorker:
 
     def lost_work_cleared(self, key: str, kind: str) -> None:
         self._lost_work_rules.cleared(key, kind)
+
+    def no_longer_behind(self, key: str) -> None:
+        self._task_rules.no_longer_behind(key)
 
     def no_longer_stale(self, key: str) -> None:
         self._task_rules.no_longer_stale(key)

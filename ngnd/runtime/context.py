@@ -130,7 +130,11 @@ class KeyValueStore:
         for name, secret in self._supervisor.secrets.items():
             if secret and (secret in key or secret in (value or "")):
                 raise ValueError(f"ctx.kv is part of the history, so it may not hold {name}")
-        self._supervisor.send({"op": "kv_set", "key": key, "value": value})
+        supervisor = self._supervisor
+        if supervisor.is_shared:  # the coordinator may refuse it, so the job must wait to know
+            supervisor.answer(supervisor.ask({"op": "kv_put", "key": key, "value": value}))
+        else:
+            supervisor.send({"op": "kv_set", "key": key, "value": value})
 
 
 class TaskMeta:

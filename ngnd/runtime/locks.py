@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from _thread import get_ident
 
+from ngnd.core.messages import COORDINATOR_WAIT_S
 from ngnd.runtime.run_info import now
 
 TYPE_CHECKING = False
@@ -84,6 +85,8 @@ class Lock:
 
     def _wait_for_grant(self, request: int, abandoned: Callable[[], bool] = lambda: False) -> bool:
         asked_at, timeout_ms = now(), self._timeout_ms()
+        if timeout_ms is not None and self._supervisor.is_shared:
+            timeout_ms += COORDINATOR_WAIT_S * 1000
 
         def give_up() -> bool:
             waited_ms = now() - asked_at

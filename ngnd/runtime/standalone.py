@@ -87,6 +87,7 @@ def standalone_context(folder: str, key: str, params: Mapping[str, str]) -> Task
         "slot_end": None,
         "budget": None,
         "success_codes": [0],
+        "is_shared": False,
         "retry_until": None,
         "secrets": [],
         "file_secrets": [],

@@ -32,6 +32,7 @@ class SupervisorClient:
         self._descriptor = descriptor
         self._decoder = Decoder()
         self.secrets: dict[str, str] = {}
+        self.is_shared = False  # whether `ctx.kv` and `ctx.lock` are in a coordinator
         self._logs_to_stderr = False
         self._pid = os.getpid()
         self._send_lock = RLock()
@@ -60,6 +61,7 @@ class SupervisorClient:
             with open(self.secrets[name], encoding="utf-8-sig", errors="surrogateescape") as file:
                 self.secrets[name] = file.read().strip()
         self._logs_to_stderr = messages[0].get("inline", False)
+        self.is_shared = messages[0].get("is_shared", False)
         return messages[0]  # type: ignore[return-value]
 
     def send(self, message: Message) -> None:
@@ -90,7 +92,10 @@ class SupervisorClient:
     def ask(self, message: Message) -> int:
         """Send a request, and return the id to await its `answer` by."""
         if self.forked:
-            raise RuntimeError("a child process cannot read ctx.kv or take a lock; do it in task()")
+            action = "use" if self.is_shared else "read"
+            raise RuntimeError(
+                f"a child process cannot {action} ctx.kv or take a lock; do it in task()"
+            )
         request = next(self._request_ids)
         self.send({**message, "id": request})
         return request

@@ -42,6 +42,7 @@ class SchedulerConfig:
     adoption_timeout_s: float  # how long a start waits for an earlier scheduler's runs to report
     retention: Retention = field(default_factory=Retention)
     max_running: int | None = None
+    labels: tuple[str, ...] = ()  # of this host
     # The tasks that fire by themselves. The others run only when they are triggered.
     is_scheduled: Callable[[Task], bool] = lambda task: True
     tick_step_ms: Millis | None = None  # start fires only at multiples of this

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import socket
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -40,10 +39,12 @@ from ngnd.sources.catalog import Catalog
 from ngnd.store.history_file import HistoryFile
 from ngnd.store.sqlite_store import SqliteStore
 from ngnd.system import clock
-from ngnd.system.identity import boot_id, booted_with_systemd
+from ngnd.system.identity import boot_id, booted_with_systemd, host_name
+from ngnd.system.sqlite import MEMORY
 
 if TYPE_CHECKING:
     from ngnd.fleet.coordinator import DatabaseCoordinator
+    from ngnd.scheduler.fleet_link import FleetLink
 
 # A fire that another host has taken closes without an event, so waiters also look this often.
 _RECHECK_INTERVAL_S = 0.1
@@ -59,7 +60,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.observer = SchedulerObserver()  # the owner may put its own here
-        self.host_name = socket.gethostname()
+        self.host_name = host_name()
         self.problems: list[Problem] = []  # with the settings, the sources and their definitions
         self._config = config
         self._settings_problems: Sequence[Problem] = ()
@@ -67,6 +68,7 @@ class Scheduler:
         self._ended_runs = _EndedRunFeed()
         self._store: SqliteStore | None = None
         self._fleet: DatabaseCoordinator | None = None
+        self._fleet_link: FleetLink | None = None
         self._catalog: Catalog | None = None
         self._clock_driver: ClockDriver | None = None
         self._probe = HostProbe()
@@ -76,6 +78,7 @@ class Scheduler:
             store=NullStore(),
             host=self.host_name,
             listeners=[self._ended_runs],
+            labels=config.labels,
             probe=self._probe,
             has_systemd=booted_with_systemd(),
             max_running=config.max_running,
@@ -83,16 +86,22 @@ class Scheduler:
         )
         if config.storage:
             self._open_store(config.storage)
-        self._engine = Engine(self._context, config.is_scheduled)
+        self._engine = Engine(self._context, self._is_scheduled)
         self._engine.on_idle = lambda: self.observer.became_idle()
         self._except_files = ExceptFileMonitor(self.sync_sources)
         self.add_listener(self._except_files)
         self._watches: FileWatches | None = None
         if config.storage:
             state_dir = config.storage.state_dir.path
-            self._watches = FileWatches(self._engine, state_dir, config.is_scheduled)
+            self._watches = FileWatches(self._engine, state_dir, self._is_scheduled)
             self.add_listener(self._watches)
             self.add_health_check(self._watches.health_errors)
+
+    def _is_scheduled(self, task: Task) -> bool:
+        """A shared task ticks even where it may not run, so that some host notices if none does."""
+        if task.each_host and not self._context.may_run_here(task):
+            return False
+        return self._config.is_scheduled(task)
 
     # Starting
 
@@ -138,29 +147,25 @@ class Scheduler:
         """Share the tasks with the other schedulers that use the coordinator at this URL."""
         # Imported here because few schedulers are in a fleet, and it adds to memory at rest.
         from ngnd.fleet.coordinator import DatabaseCoordinator
+        from ngnd.scheduler.fleet_link import FleetLink
+        from ngnd.scheduler.key_mover import KeyMover
 
-        engine, observer, storage = self._engine, self.observer, self._config.storage
-
-        def learn_task_state(key: str, failures: int, last_success_at: Instant | None) -> None:
-            if task_state := engine.apply_remote_state(key, failures, last_success_at):
-                observer.remote_run_ended(key, task_state)
-
-        def kill(run_id: int) -> None:
-            engine.kill(run_id=run_id, detail="killed from another host")
-
+        storage = self._config.storage
         fleet = DatabaseCoordinator(
             url,
             host=self.host_name,
             state_dir=storage.state_dir.path if storage else None,
             retention=self._config.retention,
+            labels=self._config.labels,
         )
-        fleet.on_task_state = learn_task_state
-        fleet.on_kill = kill
-        fleet.on_fire_lost = engine.remote_fire_lost
-        fleet.on_lost = observer.remote_run_lost
-        fleet.on_health_error = lambda error: observer.health_changed("coordinator", error)
+        key_mover = None
+        if storage and storage.history_path != MEMORY:
+            key_mover = KeyMover(fleet, storage.history_path, self.flush)
+        self._fleet_link = link = FleetLink(fleet, self._engine, self.observer, key_mover)
+        self.add_listener(link)
+        self.add_health_check(link.health_errors)
         fleet.on_pause = lambda key, pause: self._apply_pause([key], pause)
-        self._context.coordinator = self._fleet = fleet
+        self._context.coordinator = self._context.shared = self._fleet = fleet
 
     def use_coordinator(self, coordinator: ClaimCoordinator) -> None:
         """In place of `join_fleet`: have a program's own coordinator decide each claim."""
@@ -203,6 +208,8 @@ class Scheduler:
         engine.start(new_boot=last_boot not in ("", self._context.boot))
         if self._watches:
             self._watches.start()
+        if self._fleet:
+            self._fleet.read_offers()
 
     # Queries
 
@@ -223,6 +230,12 @@ class Scheduler:
             return task
         refuse_if_rejected(key, self.problems)
         raise RefusedError(f"there is no task {key}{did_you_mean(key, sorted(self.tasks()))}")
+
+    async def require_runnable_task(self, key: str) -> Task:
+        """As `require_task`. One for other hosts is refused: its rights were not checked here."""
+        task = await self.require_task(key)
+        self._engine.refuse_unless_here(task)
+        return task
 
     @property
     def pauses(self) -> Mapping[str, Pause]:
@@ -358,6 +371,9 @@ class Scheduler:
         """Clear these tasks' faults until new ones arise. Returns the faults, by task key."""
         engine = self._engine
         faults = {key: engine.faults.acknowledge(engine.tasks[key], reason) for key in keys}
+        for key, acknowledged in faults.items():
+            if shared := self._context.shared_state_of(engine.tasks[key].task):
+                shared.acknowledge(key, acknowledged)
         await self.flush()
         return {key: cleared for key, cleared in faults.items() if cleared}
 
@@ -466,6 +482,8 @@ class Scheduler:
             if self._fleet:
                 cleanup.callback(self._fleet.close)
                 cleanup.push_async_callback(self._fleet.flush)
+            if self._fleet_link:
+                cleanup.callback(self._fleet_link.close)
             if self._catalog:
                 cleanup.callback(self._catalog.close)
             if self._clock_driver:

@@ -15,14 +15,16 @@ from ngnd.core.definitions.definition import Definition, DefinitionError
 from ngnd.core.definitions.fields import Defaults, build_task
 from ngnd.core.definitions.located import FieldError, ValuePath
 from ngnd.core.definitions.reconcile import Entry, Rejected, build_entry, rejected_entry
+from ngnd.core.hosts import Host
 from ngnd.core.locations import PRIVATE_USER, SERVICE_USER
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.syscalls import SyscallFilter, resolve_filter
 from ngnd.core.task import FileTarget, HandlerTarget, Origin, Step, StepsTarget, Task
 from ngnd.sources.files import why_unreadable
-from ngnd.sources.host_lookups import HostLookups
+from ngnd.sources.host_lookups import HostLookups, OfflineLookups
 from ngnd.system.accounts import User
+from ngnd.system.identity import host_name
 from ngnd.system.private_accounts import future_account, private_account_name
 
 # Returns why this host cannot run a task, as "field: message" or just a message, or else None.
@@ -63,6 +65,7 @@ class Loader:
         self._find_group = lookups.find_group
         self._is_barred = functools.lru_cache(256)(lookups.is_barred)
         self._uid = os.geteuid()
+        self._host = Host(host_name(), settings.labels)
         self._root = settings.locations.root
         service_user = SERVICE_USER if self._root is None else None
         self._default_user = source.users[0] if source.users else service_user
@@ -96,12 +99,8 @@ class Loader:
         fields, file, line, key, handwritten, script, _ = definition
 
         def finish(task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
-            self._resolve_user_and_group(task)
-            self._resolve_paths(task)
-            self._resolve_syscalls(task)
-            if self.source.users:
-                self._confine(task, own_fields)
-            self._resolve_steps(task, own_fields)
+            is_for_this_host = self._host.matches(task.get("hosts", ()))
+            (self if is_for_this_host else self._for_other_hosts)._resolve(task, own_fields)
             if not last_good:
                 self._check_references(task)
             stored = definition
@@ -119,7 +118,7 @@ class Loader:
             script=script,
             finish=finish,
         )
-        if self._why_cannot_run and (reason := self._why_cannot_run(task)):
+        if reason := self._why_rejected(task):
             field, colon, message = reason.partition(": ")
             error = FieldError(field.split("."), message) if colon else FieldError((), reason)
             raise DefinitionError([error.problem(fields, file, line, task.key)])
@@ -130,6 +129,24 @@ class Loader:
             if loaded and loaded.packed_definition == task.packed_definition and loaded == task
             else task
         )
+
+    def _why_rejected(self, task: Task) -> str | None:
+        if self._why_cannot_run and self._host.matches(task.hosts):
+            return self._why_cannot_run(task)
+        return None
+
+    @functools.cached_property
+    def _for_other_hosts(self) -> Loader:
+        """A task's accounts and files need exist only on the hosts that may run it."""
+        return Loader(self.settings, self.source, lookups=OfflineLookups())
+
+    def _resolve(self, task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
+        self._resolve_user_and_group(task)
+        self._resolve_paths(task)
+        self._resolve_syscalls(task)
+        if self.source.users:
+            self._confine(task, own_fields)
+        self._resolve_steps(task, own_fields)
 
     def _find_present_or_future_user(self, name: str) -> User:
         try:

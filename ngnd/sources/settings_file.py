@@ -16,6 +16,7 @@ from ngnd.core.definitions.fields import parse_defaults
 from ngnd.core.definitions.located import FieldError, LocatedDict
 from ngnd.core.definitions.values import ValueType
 from ngnd.core.definitions.yaml_text import yaml_documents
+from ngnd.core.hosts import MAX_LABELS, parse_label
 from ngnd.core.locations import Locations
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.settings import Retention, Settings
@@ -123,6 +124,7 @@ def options(locations: Locations) -> Mapping[str, ValueType]:
             r"\w[\w.-]{0,99}", "letters, digits and . _ -", ValueType(_parse_channel, {})
         ),
         "coordinator": v.LINE.then(lambda url: _parse_coordinator(url, locations)),
+        "labels": v.one_or_many(v.LINE.then(parse_label), MAX_LABELS),
         "metrics_listen": v.or_none(v.LINE.then(_parse_listen_address)),
         "port": v.or_none(v.integer(0, 65535)).then(project_only),
     }

@@ -33,7 +33,7 @@ _RUN_COLUMNS = (
     *("due_at", "started_at", "ended_at", "unit", "executor", "cpu_ms", "memory_peak"),
     *("for_time", "params", "side_run", "upstream_runs", "file"),
 )
-_FIXED_COLUMNS = ("id", "task", "trigger", "attempt", "for_time", "side_run", "upstream_runs")
+_FIXED_COLUMNS = ("id", "task", "attempt", "for_time", "side_run", "upstream_runs")
 _UPDATED_COLUMNS = [name for name in _RUN_COLUMNS if name not in _FIXED_COLUMNS]
 # An outcome is never replaced, except that paused fires keep adding to the row that they share.
 _SAVE_RUN = f"""

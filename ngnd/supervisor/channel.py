@@ -47,7 +47,7 @@ class JobChannel:
         self._link = link
         self._log = log
         self._decoder = messages.Decoder(messages.MAX_MESSAGE_BYTES)
-        self._kv_reads: deque[Message] = deque()
+        self._kv_requests: deque[Message] = deque()
         self._log_streams: dict[str, OutputStream] = {}  # by status, in the middle of a text
         self._timing_count = 0
         self._key_hashes: set[int] = set()
@@ -58,7 +58,8 @@ class JobChannel:
     def wants_input(self) -> bool:
         """False while the job must wait: for the rate limit, or for a backlog to clear."""
         link = self._link
-        backlog = max(link.unstored_bytes, link.unsent_bytes, self.writer.pending_bytes)
+        kv_chars = sum(len(request.get("value") or "") for request in self._kv_requests)
+        backlog = max(link.unstored_bytes, link.unsent_bytes, self.writer.pending_bytes, kv_chars)
         throttled = time.monotonic() < self.throttled_until
         return self.open and backlog < _MAX_BACKLOG_BYTES and not throttled
 
@@ -88,9 +89,9 @@ class JobChannel:
         else:
             del self._link.requests[request_id]
         self.send({"id": request_id, **({"error": error} if error else {"value": value})})
-        if request["op"] == "kv_get":
-            self._kv_reads.popleft()
-            self._send_next_kv_read()
+        if request["op"] != "lock":
+            self._kv_requests.popleft()
+            self._send_next_kv_request()
 
     def _handle(self, message: Message) -> None:
         op = message.get("op")
@@ -117,9 +118,12 @@ class JobChannel:
             case "timing":
                 self._on_timing(message)
             case "kv_set":
-                self._on_kv_set(message)
+                self._link.queue_record({"op": "kv_set", **self._validate_kv_write(message)})
+            case "kv_put":
+                self._on_kv_put(message)
             case "kv_get":
-                self._on_kv_get(message)
+                request_id, key = _number(message, "id"), _text(message, "key")
+                self._queue_kv_request({"op": "kv_get", "id": request_id, "key": key})
             case "lock":
                 self._on_lock(message)
             case "unlock":
@@ -159,7 +163,7 @@ class JobChannel:
         numbers = {each: int(_number(message, each)) for each in ("dead", "died_at", "at")}
         self._link.queue_record({"op": "queue", "path": mask(path), "name": mask(name), **numbers})
 
-    def _on_kv_set(self, message: Message) -> None:
+    def _validate_kv_write(self, message: Message) -> Message:
         key, value = _text(message, "key"), message.get("value")
         if value is not None:
             value = _text(message, "value", messages.MAX_VALUE_CHARS)
@@ -168,20 +172,23 @@ class JobChannel:
         self._key_hashes.add(hash(key))
         if len(self._key_hashes) > messages.MAX_KEYS:
             raise ValueError(f"more than {messages.MAX_KEYS} kv keys in one run; use ctx.sqlite")
-        self._link.queue_record({"op": "kv_set", "key": key, "value": value})
+        return {"key": key, "value": value}
 
-    def _on_kv_get(self, message: Message) -> None:
-        request = {"op": "kv_get", "id": _number(message, "id"), "key": _text(message, "key")}
-        self._kv_reads.append(request)
-        if len(self._kv_reads) > _MAX_REQUESTS:
+    def _on_kv_put(self, message: Message) -> None:
+        write = self._validate_kv_write(message)
+        self._queue_kv_request({"op": "kv_put", "id": _number(message, "id"), **write})
+
+    def _queue_kv_request(self, request: Message) -> None:
+        self._kv_requests.append(request)
+        if len(self._kv_requests) > _MAX_REQUESTS:
             raise ValueError(f"over {_MAX_REQUESTS} reads at once")
-        if len(self._kv_reads) == 1:
-            self._send_next_kv_read()
+        if len(self._kv_requests) == 1:
+            self._send_next_kv_request()
 
-    def _send_next_kv_read(self) -> None:
+    def _send_next_kv_request(self) -> None:
         """One at a time, as each answer may be large and the daemon must buffer it."""
-        while self._kv_reads and not self._send_request(self._kv_reads[0]):
-            self._kv_reads.popleft()
+        while self._kv_requests and not self._send_request(self._kv_requests[0]):
+            self._kv_requests.popleft()
 
     def _on_lock(self, message: Message) -> None:
         name = self._log.masker.mask_text(_text(message, "name")).replace("\0", "")

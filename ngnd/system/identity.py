@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 
 
@@ -23,3 +24,9 @@ def process_identity(pid: int) -> str | None:
         return None
     state, start_ticks = fields[0], int(fields[19])
     return None if state == b"Z" else f"{boot_id()}:{start_ticks}"
+
+
+@functools.cache
+def host_name() -> str:
+    """As it was when first asked for, so that all parts of a scheduler agree after a rename."""
+    return os.uname().nodename

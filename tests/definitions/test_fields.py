@@ -154,6 +154,7 @@ GOOD = [
     ("notify: {to: 'mailto:root'}", "notify", Notify(("mailto:root",))),
     ("ping: https://example.com/p", "ping", "https://example.com/p"),
     ("each_host: true", "each_host", True),
+    ('hosts: [GPU, "db-*"]', "hosts", ("gpu", "db-*")),
 ]
 
 BAD = [

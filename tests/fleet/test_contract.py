@@ -403,7 +403,7 @@ async def test_tables_from_a_newer_release_are_left_alone(url):
     await FleetHost(url, "a").flush()
     write(url, "INSERT INTO ngn_schema VALUES (99)")
     result = await FleetHost(url, "b", reconnect_grace_s=0).claim_result(JOB, at(0))
-    assert result.kind == "skip" and "upgrade" in result.detail
+    assert result.kind == "unreachable" and "upgrade" in result.detail
 
 
 @pytest.mark.parametrize(

@@ -54,12 +54,12 @@ async def test_a_host_that_is_cut_off_skips_says_so_and_later_accounts_for_it(ur
     async with short_timeout(a):
         proxy.cut()
         result = await a.claim_result(JOB, at(0))
-    assert result[:2] == ("skip", UNCLAIMED) and "cannot be reached" in result.detail
+    assert result[:2] == ("unreachable", UNCLAIMED) and "cannot be reached" in result.detail
     for second in range(50):
         claim = asyncio.ensure_future(a.claim(JOB, at(second)))
         for _ in range(5):  # turns of the loop, so no wait at all
             await asyncio.sleep(0)
-        assert claim.result() == "skip"
+        assert claim.result() == "unreachable"
         a.skip(JOB, at(second), reason=UNCLAIMED)
     [health_error] = a.coordinator.health_errors()
     assert postgres.PASSWORD not in health_error + result.detail + caplog.text
@@ -78,7 +78,7 @@ async def test_a_claim_with_no_answer_is_not_started_and_leaves_no_hold(url, pro
     a, b = await connected(proxy.reroute(url), "a", heartbeat_s=60), FleetHost(url, "b")
     async with short_timeout(a):
         proxy.cut(requests=late)
-        assert await a.claim(JOB, at(0)) == "skip"
+        assert await a.claim(JOB, at(0)) == "unreachable"
     await until(lambda: fires(url) == ([] if late else [("running", "a")]))
     assert await b.claim(task("other"), at(0)) == "won"  # nothing stays locked meanwhile
     proxy.restore()
@@ -133,7 +133,7 @@ async def test_a_table_locked_by_someone_else_is_not_waited_for(url):
     async with short_timeout(a):
         with psycopg.connect(url) as other:
             other.execute("LOCK TABLE ngn_fleet")
-            assert await a.claim(JOB, at(0)) == "skip"
+            assert await a.claim(JOB, at(0)) == "unreachable"
     await until(lambda: not a.coordinator.health_errors())
     assert await a.claim(JOB, at(1)) == "won"
 

@@ -24,6 +24,7 @@ from ngnd.core.definitions.redaction import (
     redacted_json,
 )
 from ngnd.core.definitions.values import ValueType
+from ngnd.core.hosts import MAX_LABELS, parse_host_pattern
 from ngnd.core.problem import InvalidError
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Origin, PythonTarget, Task
@@ -108,6 +109,11 @@ FIELDS: Mapping[str, Field] = {
     "notify": Field(v.or_none(v.record(kinds.NOTIFY_PARTS)), "Whom to alert, and when"),
     "ping": Field(v.or_none(v.URL), "A URL told of each start and outcome", redact=hide),
     "each_host": Field(v.FLAG, "Under a coordinator, run on every host", "false"),
+    "hosts": Field(
+        v.one_or_many(v.LINE.then(parse_host_pattern), MAX_LABELS).then(v.not_empty),
+        "The labels or names of the hosts that may run it",
+        "any host",
+    ),
 }
 MAX_FIELDS = 100
 ALIASES = {alias: name for name, field in TRIGGER_FIELDS.items() for alias in field.aliases}
