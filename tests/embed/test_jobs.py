@@ -6,6 +6,7 @@ import random
 import sqlite3
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -176,6 +177,32 @@ def test_a_job_with_several_times_is_pruned_after_the_last(shop):
     shop.start(), shop.start()
     shop.wait_until_empty()
     assert shop.calls == [1, 1, 1]
+
+
+def test_a_job_that_is_later_than_its_grace_is_skipped_and_pruned(lite):
+    schedule = lite.start()
+    schedule.add(job(1, at=[from_now(-7200), from_now(-3600)], grace="1m"))
+    lite.wait_until_empty()
+    assert lite.calls == [] and schedule.runs("job/1")[0].skip_reason == "missed"
+
+
+def test_a_trigger_by_hand_leaves_a_one_off_job_waiting_and_its_follower_runs(lite):
+    schedule = lite.start()
+    schedule.add(job(1, after_s=3600))
+    schedule.add(job(2, at=None, after="job/1"))
+    schedule.trigger("job/1")
+    wait_for(lambda: lite.calls == [1, 2])
+    schedule.sync()
+    assert tasks(schedule)["job/1"].next_at
+
+
+def test_many_threads_may_add_at_once_while_the_table_is_read_again(lite):
+    workers = [lite.start(lite.chain.sync("10ms", allow_empty=True)) for _ in range(2)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: workers[n % 2].add(job(n, after_s=3600 * (n < 20))), range(120)))
+    waiting = {f"job/{n}" for n in range(20)}
+    wait_for(lambda: all(set(tasks(each)) == waiting for each in workers))
+    assert sorted(lite.calls) == list(range(20, 120)) and not lite.errors
 
 
 def test_a_handler_may_give_its_own_key_a_new_time(lite):
