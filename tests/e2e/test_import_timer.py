@@ -178,6 +178,10 @@ def test_triggers_requirements_and_what_is_lost(host):
     add_units(host, "case-every", plain, "OnBootSec=1min\nOnUnitActiveSec=90min")
     add_units(host, "case-rest", plain, "OnActiveSec=1h\nOnUnitInactiveSec=5min")
     add_units(host, "case-locked", plain + "IPAddressDeny=any\n")
+    host.write("/srv/test/quoted", """OPTIONS="-p 'top secret'"\n""")
+    add_units(
+        host, "case-quoted", "[Service]\nEnvironmentFile=/srv/test/quoted\nExecStart=ls $OPTIONS"
+    )
     add_units(host, "case-private", plain + "DynamicUser=yes\n")
     add_units(
         host,
@@ -196,6 +200,8 @@ def test_triggers_requirements_and_what_is_lost(host):
     assert "case-locked.timer: not imported: it would lose IPAddressDeny" in done.stderr
     assert "case-none.timer: not imported: there is no case-none.timer" in done.stderr
     assert "IPAddressDeny" in host.sh("ngn import-timer --force case-locked")
+    assert host.run("ngn import-timer case-quoted").returncode == 1
+    assert "secret" not in host.sh("ngn import-timer --force case-quoted 2>&1")
 
     assert tasks["case-boot"]["schedule"] == "@reboot"
     assert tasks["case-boot"]["steps"][0]["command"] == ["sleep", "120"]

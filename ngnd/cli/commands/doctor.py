@@ -35,6 +35,7 @@ from ngnd.system import landlock
 _MARKS = {"ok": ("✓", "green"), "limited": ("!", "yellow"), "fault": ("✗", "red")}
 _MAX_FINDINGS_SHOWN = 10  # of each name; JSON has them all
 _NAME_WIDTH = 11
+_STOP_COMMANDS = {"static": "mask --now", "transient": "stop"}  # for timers that cannot be disabled
 _CONTROLLER_BY_LIMIT = {"memory": "memory", "tasks": "pids", "cpu": "cpu", "io_weight": "io"}
 
 
@@ -269,9 +270,8 @@ def _also_in_timers(tasks: Sequence[Task]) -> list[tuple[Task, str]] | None:
 
 def _check_timers(duplicates: Sequence[tuple[Task, str]] | None) -> Iterator[Finding]:
     for task, timer in duplicates or ():
-        fix = f"systemctl disable --now {timer}"
-        if systemd_units.properties_of(timer)["UnitFileState"] == "static":
-            fix = f"systemctl mask --now {timer}"  # a package starts it, so it cannot be disabled
+        state = systemd_units.properties_of(timer)["UnitFileState"]
+        fix = f"systemctl {_STOP_COMMANDS.get(state, 'disable --now')} {timer}"
         yield Finding("timers", "fault", f"{timer} also runs the command of {task.key}", fix)
     if duplicates == []:
         yield Finding("timers", "ok", "no task's command is also run by a timer of the system")

@@ -18,6 +18,7 @@ Command = str | list[str]
 _SHELL = "bash -f"  # as in a unit, a * in a variable's value matches no files
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _WHOLE_VARIABLE = re.compile(rf"\$({_NAME})")
+_QUOTING = re.compile(r"""['"\\]""")
 _IN_WORD = re.compile(rf"(\$\$|\$\{{{_NAME}\}})")
 
 
@@ -58,7 +59,7 @@ def to_command(line: ExecLine, variables: Mapping[str, str]) -> Command:
 def _shell_word(word: str, variables: Mapping[str, str]) -> str:
     if whole := _WHOLE_VARIABLE.fullmatch(word):
         value = variables.get(whole[1], "")
-        if not re.search(r"""['"\\]""", value):
+        if not _QUOTING.search(value):
             return word
         try:  # systemd obeys the quotes in such a value, and a shell does not
             return shlex.join(shlex.split(value))
@@ -77,8 +78,8 @@ def _as_text(command: Command) -> str:
     return shlex.join(command) if isinstance(command, list) else command.removeprefix("exec ")
 
 
-def add_variables(draft: TaskDraft) -> dict[str, str]:
-    """Returns the variables that the service has now."""
+def add_variables(draft: TaskDraft) -> set[str]:
+    """Returns the names of those that its files now give a value with quotes in it."""
     env = dict(pair.split("=", 1) for pair in draft.value("Environment") or ())
     from_files: dict[str, str] = {}
     paths = []
@@ -94,15 +95,15 @@ def add_variables(draft: TaskDraft) -> dict[str, str]:
         )
     draft.fields["env"] = {name: value for name, value in env.items() if name not in from_files}
     draft.fields["env_file"] = paths[0] if len(paths) == 1 else paths
-    return env | from_files
+    return {name for name, value in from_files.items() if _QUOTING.search(value)}
 
 
 class CommandConverter:
     """Adds the fields that say what runs: `condition`, `command` or `steps`, and `finally`."""
 
-    def __init__(self, draft: TaskDraft, variables: Mapping[str, str]) -> None:
+    def __init__(self, draft: TaskDraft, quoted_in_files: set[str]) -> None:
         self._draft = draft
-        self._variables = variables
+        self._quoted_in_files = quoted_in_files
         self._properties = draft.service.properties
         self._is_oneshot = self._properties["Type"] == "oneshot"
         self._is_root = draft.fields["user"] == "root"
@@ -131,7 +132,12 @@ class CommandConverter:
         for path, variable in self._secret_paths.items():
             whole_path = re.compile(re.escape(path) + r"(?![\w.-])")
             argv[1:] = [whole_path.sub(f"${{{variable}}}", word) for word in argv[1:]]
-        command = to_command(line._replace(argv=argv), self._variables)
+        for name in self._quoted_in_files:
+            # Its words are not written into the command, since a file's values may be secret.
+            if f"${name}" in argv and (setting := self._draft.use("EnvironmentFile")):
+                self._draft.remark(setting, f"a shell would not obey the quotes in ${name}")
+                self._draft.lose_protection(setting)
+        command = to_command(line._replace(argv=argv), self._draft.fields["env"])
         self._needs_shell |= isinstance(command, str)
         return command
 
