@@ -1,5 +1,6 @@
 """`sandbox.syscalls`, and secrets as files, in a project with the real bubblewrap and kernel."""
 
+import hashlib
 import importlib.util
 import json
 import os
@@ -96,12 +97,13 @@ def test_a_file_secret_is_an_exact_read_only_copy_that_the_host_cannot_see(proje
     secret = project.write("key", "")
     secret.write_bytes(BINARY_SECRET)
     command = (
-        'echo "$KEY"; od -An -tx1 -w99 "$KEY" | tr -d " "; stat -c %a "$KEY";'
+        'echo "$KEY"; sha256sum <"$KEY" | cut -d" " -f1; stat -c %a "$KEY";'
         'if (echo >> "$KEY" || touch "$KEY.new") 2>/dev/null; then exit 1; fi; cat "$KEY"'
     )
     row = run(command=command, sandbox=sandbox, secrets={"KEY": {"path": "key", "as": "file"}})
-    path, contents, mode, *printed = row["log"].split("\n")
-    assert (row["status"], contents, mode) == ("success", BINARY_SECRET.hex(), "400"), row
+    path, digest, mode, *printed = row["log"].split("\n")
+    expected = hashlib.sha256(BINARY_SECRET).hexdigest()
+    assert (row["status"], digest, mode) == ("success", expected, "400"), row
     assert "***" in printed[0] and "hunter2" not in row["log"]
     assert not os.path.exists(path)
 
