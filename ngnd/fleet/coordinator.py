@@ -26,7 +26,7 @@ from ngnd.core.run import UNCLAIMED, Outcome, Pause, Run
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
-from ngnd.core.urls import is_postgres
+from ngnd.core.urls import sqlite_path
 from ngnd.fleet import claims, offers, upstream, workers
 from ngnd.fleet import statements as sql
 from ngnd.fleet.async_connection import AsyncConnection
@@ -108,9 +108,9 @@ class DatabaseCoordinator:
         self.hosts_of: Callable[[str], Sequence[str]] = lambda key: ()  # a task's `hosts`
         # Whether a task runs inside this process, and so dies with it.
         self.runs_inside: Callable[[Task], bool] = lambda task: False
-        self._worker = workers.this_worker()
+        path = sqlite_path(url)
+        self._liveness = workers.WorkerLiveness(path and f"{os.path.abspath(path)}-workers")
         self._other_workers: list[str] = []  # those that held a fire at the last exchange
-        self._is_one_machine = not is_postgres(url)
         self._intervals = intervals = intervals or FleetIntervals()
         self._connection = AsyncConnection(url, intervals.timeout_s)
         self._updates = PendingUpdates(state_dir, settle_ms=round(intervals.settle_s * 1000))
@@ -454,11 +454,7 @@ class DatabaseCoordinator:
             exchange.writes.append(sql.END_ABANDONED)
 
     def _dead_workers(self) -> list[str]:
-        return [
-            worker
-            for worker in self._other_workers
-            if workers.is_known_dead(worker, same_machine=self._is_one_machine)
-        ]
+        return [worker for worker in self._other_workers if self._liveness.is_known_dead(worker)]
 
     def _add_claims(self, exchange: Exchange, requests: Sequence[ClaimRequest]) -> None:
         if renewals := [claims.renewal_row(request) for request in requests if request.is_renewal]:
@@ -467,7 +463,7 @@ class DatabaseCoordinator:
             exchange.reads["renewed"] = sql.RENEWED
         rows = [
             claims.claim_row(request, inherited=request.run_id in self._inherited_ids)
-            | ({"worker": self._worker} if self.runs_inside(request.task) else {})
+            | ({"worker": self._liveness.own_name} if self.runs_inside(request.task) else {})
             for request in requests
             if not request.is_renewal
         ]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import sqlite3
 import subprocess
 import sys
@@ -277,12 +276,28 @@ def test_a_dead_workers_run_is_lost_at_once_after_a_restart(tmp_path):
 
 
 def test_a_worker_is_known_dead_only_if_it_can_be_seen():
-    namespace, pid, identity = workers.this_worker().split()
-    assert not workers.is_known_dead(workers.this_worker(), same_machine=True)
-    assert workers.is_known_dead(f"{namespace} {pid} {identity}0", same_machine=False)
-    assert not workers.is_known_dead(f"1 {pid} {identity}0", same_machine=True)
-    assert not workers.is_known_dead(f"{namespace} {os.getpid()} boot:1", same_machine=False)
-    assert workers.is_known_dead(f"{namespace} {os.getpid()} boot:1", same_machine=True)
+    liveness = workers.WorkerLiveness(None)
+    namespace, pid, identity = liveness.own_name.split()
+    assert not liveness.is_known_dead(liveness.own_name)
+    assert liveness.is_known_dead(f"{namespace} {pid} {identity}0")
+    assert not liveness.is_known_dead(f"1 {pid} {identity}0")
+    assert not liveness.is_known_dead(f"{namespace} {pid} another-boot:1")
+
+
+def test_a_lock_file_shows_the_death_of_a_worker_in_another_container(tmp_path):
+    path = str(tmp_path / "fleet.db-workers")
+    code = f"""if True:
+        from ngnd.fleet.workers import WorkerLiveness
+        input(WorkerLiveness({path!r}).own_name + "\\n")
+    """
+    liveness = workers.WorkerLiveness(path)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as worker:
+        name = "1 " + worker.stdout.readline().strip().partition(" ")[2]  # another pid namespace
+        assert not liveness.is_known_dead(name)
+        worker.kill()
+    assert liveness.is_known_dead(name)
+    assert not workers.WorkerLiveness(f"{path}.other").is_known_dead(name)
 
 
 def test_under_gevent_commands_and_one_off_jobs_run_quietly(tmp_path):
