@@ -75,7 +75,7 @@ class _Matcher:
     def __init__(self, value: str) -> None:
         self._value = value
         self._steps_left = _MAX_STEPS
-        self._positions_by_node: dict[int, int] = {}
+        self._positions_by_node: dict[tuple[int, int], int] = {}
 
     def advance(self, nodes: Nodes, starts: int, flags: int) -> int:
         """Where matches of `nodes` can end, if they begin at `starts`."""
@@ -118,14 +118,15 @@ class _Matcher:
 
     def _matching_positions(self, node: tuple[Any, Any], flags: int) -> int:
         """Where in the value a single character or an anchor matches."""
-        if id(node) not in self._positions_by_node:
+        key = id(node), flags  # the parser gives every \w, for one, as the same object
+        if key not in self._positions_by_node:
             state = _parser.State()
             state.flags = flags
             compiled = _compiler.compile(_parser.SubPattern(state, [node]))
             starts = [match.start() for match in compiled.finditer(self._value)]
             self._spend(len(starts))
-            self._positions_by_node[id(node)] = sum(1 << start for start in starts)
-        return self._positions_by_node[id(node)]
+            self._positions_by_node[key] = sum(1 << start for start in starts)
+        return self._positions_by_node[key]
 
     def _spend(self, steps: int) -> None:
         self._steps_left -= steps

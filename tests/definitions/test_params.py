@@ -42,6 +42,11 @@ def test_a_pattern_matches_what_python_matches():
     assert matched > 300
 
 
+def test_a_flag_applies_to_its_own_group_alone():
+    assert not patterns.matches(r"\w(?a:\w)", "aé")
+    assert patterns.matches(r"(?a:\w)\w", "aé")
+
+
 @pytest.mark.parametrize(
     "pattern", ["(a+)+b", "(a|aa)*b", "(a*)*b", "(.*a){20}b", "(a?){200}a{200}b"]
 )
