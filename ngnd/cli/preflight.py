@@ -49,10 +49,23 @@ def mistakes_on_any_host(task: Task) -> Iterator[Mistake]:
     yield from find_mistakes(task)
     for warning in task.timing.warnings(times.now()) if task.enabled else ():
         yield Mistake(task.timing.field.name, warning)
+    if task.enabled and _has_no_fire_left(task):
+        message = "will not fire again, as `active` or `except` leaves out every time to come"
+        yield Mistake(task.timing.field.name, message)
     for field, argv in commands_of(task):
         if (shell := shell_of(argv)) and (error := _syntax_error(shell, argv[-1])):
             message = f"{shell} cannot parse it ({error}); check its quotes and brackets"
             yield Mistake(field, message, fails_every_run=True)
+
+
+def _has_no_fire_left(task: Task) -> bool:
+    """Whether its trigger would fire again, but for its blackout."""
+    if task.blackout is None:
+        return False
+    now, all_times, allowed_times = times.now(), task.timing.calendar, task.calendar
+    if all_times and allowed_times:
+        return all_times.first_after(now) is not None and allowed_times.first_after(now) is None
+    return task.blackout.first_allowed(now) is None
 
 
 def is_plainly_valid(script: str) -> bool:

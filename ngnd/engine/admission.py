@@ -110,7 +110,10 @@ class Admission:
 def _check_blackout(attempt: Attempt) -> Skip | None:
     """A fixed time in a blackout is no fire at all, so this finds only the other kinds."""
     blackout, run = attempt.task.blackout, attempt.run
-    if blackout is None or run.request.by_hand or not blackout.covering(run.scheduled_for):
+    if blackout is None or attempt.is_manual:
+        return None
+    # A follower that redoes the past is left out on the same days as it was then.
+    if not blackout.covering(run.for_time if attempt.gives_way else run.scheduled_for):
         return None
     return Skip(EXCEPTED, "its time is outside `active`, or in `except`")
 

@@ -197,3 +197,17 @@ def test_check_warns_of_schedules_that_mislead(project):
     assert "also on every Monday" in warnings
     assert "MON#1" in warnings
     assert "past.yaml:2: at: 2020-01-01 09:00 (UTC) is past" in warnings
+
+
+def test_check_warns_of_a_task_whose_every_fire_is_left_out(project):
+    cases = {
+        "window": "schedule: 0 3 * * SAT\nexcept: Sat 02:00-06:00",
+        "ended": "after: fine\nactive: {until: 2020-01-01}",
+        "fine": "schedule: 0 3 * * *\nexcept: Sat 02:00-06:00",
+    }
+    for key, fields in cases.items():
+        project.write(f"tasks/{key}.yaml", f"command: 'true'\n{fields}\n")
+    warnings = project.ngn("check", check=True).stderr
+    assert "window.yaml:2: schedule: will not fire again" in warnings
+    assert "ended.yaml:2: after: will not fire again" in warnings
+    assert "fine.yaml" not in warnings

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ngnd.core.backfill import Backfill
 from ngnd.core.blackout import END_OF_TIME, Blackout
 from ngnd.core.run import EXCEPTED, MISSED
 from ngnd.core.task import FileTarget, Retry, Task
@@ -125,6 +126,25 @@ def test_a_blackout_skips_a_follower_without_a_fault_but_not_a_run_by_hand():
     sim.engine.trigger("next")
     sim.advance(SECOND)
     assert sim.rows("next")[-1].status == "success"
+
+
+def test_a_follower_of_a_run_by_hand_keeps_to_its_own_blackout():
+    follower = task(AfterTrigger(("job",)), "next", blackout=blackout(0, HOUR))
+    sim = running(at(2 * HOUR), follower)
+    sim.advance(MINUTE)
+    sim.engine.trigger("job")
+    sim.advance(MINUTE)
+    assert [row.skip_reason for row in sim.rows("next")] == [EXCEPTED]
+
+
+def test_a_backfill_leaves_a_follower_out_at_the_past_times_that_it_excepts():
+    follower = task(AfterTrigger(("job",)), "next", blackout=blackout(-2 * HOUR, -HOUR))
+    sim = running(task(IntervalTrigger(HOUR)), follower)
+    backfill = Backfill(cursor=START - 3 * HOUR - 1, until=START - HOUR, total=3, params={})
+    sim.engine.start_backfill("job", backfill)
+    sim.advance(10 * MINUTE)
+    assert [row.skip_reason for row in sim.rows("next")] == [None, EXCEPTED, None]
+    assert sim.engine.tasks["job"].task_state.backfill.failed == 0
 
 
 @pytest.mark.parametrize(
