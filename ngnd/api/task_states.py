@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from ngnd.api.definitions import fire_after
 from ngnd.api.history import History, Row
-from ngnd.core.faults import BEHIND, REJECTED, Fault, behind_at, decode_faults, encode_fault
+from ngnd.core.faults import (
+    BEHIND,
+    BEHIND_AFTER_MS,
+    REJECTED,
+    Fault,
+    behind_at,
+    decode_faults,
+    encode_fault,
+)
 from ngnd.core.health import TASK_STATES, TaskFacts, TaskHealth, present_faults, task_health
 
 # A scheduler that is alive gets this much longer to write down that it has dealt with a fire.
@@ -18,7 +26,8 @@ _WRITE_ALLOWANCE_MS = 30_000
 _POSSIBLY_FAULTY = """
     SELECT key, enabled, failures_in_row, faults, next_at, grace_ms, schedule, timezone, blackout
     FROM tasks WHERE defined
-        AND (failures_in_row > 0 OR fault_at <= :now OR next_at + grace_ms < :expected_by)
+        AND (failures_in_row > 0 OR fault_at <= :now
+             OR next_at + coalesce(grace_ms, :catch_up_grace_ms) < :expected_by)
     ORDER BY last_ended_at DESC
 """
 _OPEN_RUNS_BY_TASK = """
@@ -123,26 +132,42 @@ class TaskStates:
 
     def _read_possibly_faulty(self, history: History) -> Iterator[TaskFacts]:
         daemon = history.daemon()
-        expected_by = self.now - (_WRITE_ALLOWANCE_MS if daemon and daemon["alive"] else 0)
-        for task in history.stream(_POSSIBLY_FAULTY, {"now": self.now, "expected_by": expected_by}):
+        is_alive = daemon and daemon["alive"]
+        expected_by = self.now - (_WRITE_ALLOWANCE_MS if is_alive else 0)
+        # A fire that runs however late it is counts only while there is no scheduler to run it.
+        catch_up_grace_ms = None if is_alive else BEHIND_AFTER_MS
+        values = {
+            "now": self.now,
+            "expected_by": expected_by,
+            "catch_up_grace_ms": catch_up_grace_ms,
+        }
+        for task in history.stream(_POSSIBLY_FAULTY, values):
             faults = decode_faults(json.loads(task["faults"])) if task["faults"] else ()
             is_behind = any(each.kind == BEHIND and each.is_active(self.now) for each in faults)
-            missed = None if is_behind else self._unrecorded_miss(task, expected_by)
+            missed = (
+                None if is_behind else self._unrecorded_miss(task, expected_by, catch_up_grace_ms)
+            )
             if missed and missed.is_active(self.now):
                 faults = (*(each for each in faults if each.kind != BEHIND), missed)
             yield self._make_facts(
                 task["key"], bool(task["enabled"]), task["failures_in_row"], faults
             )
 
-    def _unrecorded_miss(self, task: Row, expected_by: int) -> Fault | None:
+    def _unrecorded_miss(
+        self, task: Row, expected_by: int, catch_up_grace_ms: int | None
+    ) -> Fault | None:
         """The fault for a fire that is past its grace, and that no scheduler has dealt with."""
         due, paused_until = task["next_at"], self._paused_until(task["key"])
-        if due is None or task["grace_ms"] is None or paused_until is None:
+        grace_ms = catch_up_grace_ms if task["grace_ms"] is None else task["grace_ms"]
+        if due is None or grace_ms is None or paused_until is None:
             return None
         if paused_until > due:
             due = fire_after(task, paused_until - 1)
-        if due is None or due + task["grace_ms"] >= expected_by:
+        if due is None or due + grace_ms >= expected_by:
             return None
+        if task["grace_ms"] is None:
+            detail = "a fire is overdue, and will run once the scheduler is started"
+            return Fault(BEHIND, due, due + grace_ms, detail, latest_fire=due, outage=True)
         at = behind_at(due, due, due, self.now)
         if at > self.now:  # only then does the next fire matter, and it is slow to work out
             at = behind_at(due, due, fire_after(task, due), self.now)

@@ -13,10 +13,9 @@ from ngnd.core.run import (
     Run,
 )
 
+NOTHING_TO_DO = frozenset({"condition not met", "should_skip returned true"})
 # Any other reason counts as dropped, so that a new one cannot hide lost work.
-ASKED_FOR = frozenset(
-    {PAUSED, CANCELLED, EXCEPTED, "condition not met", "should_skip returned true"}
-)
+ASKED_FOR = NOTHING_TO_DO | {PAUSED, CANCELLED, EXCEPTED}
 OUTAGE_REASONS = frozenset({MISSED, UNCLAIMED})
 
 # The details of the fires that are called off without anybody asking for it.
@@ -24,6 +23,12 @@ SCHEDULER_STOPPING = "the scheduler is stopping"
 REPLACED_BY_RUN = "replaced by run"
 
 KILLED_BY_HAND = "killed"  # how the detail begins if somebody did ask
+
+
+def had_nothing_to_do(run: Run) -> bool:
+    """Whether a run was skipped by its task's own code, or by that of a task that it follows."""
+    blocker = run.request.blocked_by
+    return (blocker.skip_reason if blocker else run.skip_reason) in NOTHING_TO_DO
 
 
 def is_dropped(run: Run) -> bool:

@@ -18,6 +18,10 @@ from ngnd.engine.state import EngineContext, ScheduledTask
 # fires in one row are sent only once no host can still be claiming them.
 FLEET_SHARING_DELAY_MS = CLAIM_ALLOWANCE_MS + 5000
 
+_ACK_ADVICE = (
+    "; a later fire had nothing to do, which is no success: if no work was lost, use `ngn ack`"
+)
+
 
 class FaultTracker:
     """The only writer of `TaskState.faults`. core/health.py makes a task's state of them.
@@ -199,6 +203,14 @@ class FaultTracker:
             self.clear(scheduled, FAILING)  # an acknowledgement was for the earlier failures
         elif drops.is_dropped(run):
             self._dropped(scheduled, run, latest_fire)
+        elif drops.had_nothing_to_do(run):
+            self._suggest_acknowledging(scheduled)
+
+    def _suggest_acknowledging(self, scheduled: ScheduledTask) -> None:
+        """A task that usually skips its own fires may wait long for a success to end `behind`."""
+        behind = find_fault(scheduled, BEHIND)
+        if behind and behind.fires and not behind.detail.endswith(_ACK_ADVICE):
+            self._store(scheduled, BEHIND, behind._replace(detail=behind.detail + _ACK_ADVICE))
 
     def work_checked(self, scheduled: ScheduledTask, run: Run, undone: str | None) -> None:
         """A run has succeeded, and `undone` is what it has left undone, if anything."""
@@ -257,7 +269,8 @@ class FaultTracker:
         """When a task gets its next chance, by its own trigger or by that of `timed_by`."""
         task = scheduled.task
         if calendar := (self.calendar_of(timed_by) if timed_by else task.calendar):
-            return calendar.first_after(fire)
+            # A follower's fire can be 1 ms before its upstream's: see Ticker.new_unscheduled_run.
+            return calendar.first_after(fire + 1 if timed_by else fire)
         gap = task.timing.gap_after_run_ms
         return None if gap is None else fire + gap
 

@@ -41,6 +41,8 @@ class FleetFaults:
         fault = shared_behind_fault(shared, next_fire, scheduled.task.jitter)
         if current and current.is_active(self._context.now()) and not fault.is_acknowledged:
             fault = fault._replace(at=min(fault.at, current.at))  # it must not look well meanwhile
+        if current and current.fires == fault.fires and current.detail.startswith(fault.detail):
+            fault = fault._replace(detail=current.detail)  # this host may have added advice
         if fault == current:
             return
         self._faults.put(scheduled, fault)

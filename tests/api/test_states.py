@@ -91,7 +91,7 @@ def states_in_a_schedule(project):
     rows = {key: MANUAL | fields | {"key": key} for key, fields in ONE_OF_EACH.items()}
     del rows["stale"]["notify"]
     history = project.locations.history
-    shutil.copytree(project.locations.state, f"{history}.state")
+    shutil.copytree(project.locations.state, f"{history}.state", symlinks=True)
     chain = Schedule().source(lambda: list(rows.values())).task(dict).history(history)
     schedule = chain.background()
     schedule.start()
@@ -189,7 +189,8 @@ def test_a_fire_that_comes_while_the_scheduler_is_down_is_behind_at_once(project
         ({"schedule": "every 1m"}, 0, DAY + 15 * MINUTE),
         ({"schedule": "@daily"}, DAY + 1, 2 * DAY + MINUTE + 1),
         ({"schedule": "@daily"}, None, None),
-        ({"schedule": "@daily", "grace_ms": None}, 0, None),
+        ({"schedule": "@daily", "grace_ms": None}, 0, DAY + 15 * MINUTE + 1),
+        ({"schedule": "@daily", "grace_ms": None}, None, None),
     ],
 )
 def test_the_history_alone_tells_when_a_fire_is_missed(task, paused_until, behind_from):

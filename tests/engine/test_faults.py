@@ -6,6 +6,7 @@ from ngnd.core.events import EventListener
 from ngnd.core.health import active_faults, task_health
 from ngnd.core.run import Outcome, Pause
 from ngnd.core.task import Breaker, Notify, Retry
+from ngnd.core.triggers.after import AfterTrigger
 from ngnd.core.triggers.interval import IntervalTrigger
 from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.scheduler.health import scheduled_task_facts
@@ -55,11 +56,11 @@ def stop_for(sim, span, listeners=()):
     sim.start(listeners).advance(0)
 
 
-def with_lock_held(job):
+def with_lock_held(job, *others):
     """A simulation in which `holder` keeps the job's lock until it is killed."""
     sim = Simulation()
     sim.behave = lambda start: (100 * DAY if start.task.key == "holder" else 100, True)
-    sim.define(job, task("holder", ManualTrigger(), exclusive=("db",)))
+    sim.define(job, *others, task("holder", ManualTrigger(), exclusive=("db",)))
     log = FaultLog(sim)
     sim.start([log]).engine.trigger("holder")
     return sim, log.events
@@ -143,6 +144,24 @@ def test_a_condition_skips_a_first_attempt_but_does_not_excuse_a_failed_one():
     assert state(sim) == "retrying"
     skip_own_fire(sim)
     assert state(sim) == "failing"
+
+
+def test_a_task_that_is_behind_and_then_has_nothing_to_do_says_how_to_clear_it():
+    sim = running(task(timing=HOURLY), takes=MINUTE)
+    stop_for(sim, HOUR + 5 * MINUTE)
+    assert "ngn ack" not in faults(sim)["behind"].detail
+    for _ in range(2):
+        sim.advance(HOUR - sim.now() % HOUR + SECOND)
+        skip_own_fire(sim)
+        sim.advance(SECOND)
+        assert faults(sim)["behind"].detail.count("ngn ack") == 1
+
+
+def test_a_follower_is_behind_as_soon_as_its_upstream_meets_a_held_lock():
+    job = task(timing=HOURLY, exclusive=("db",))
+    sim, _ = with_lock_held(job, task("next", AfterTrigger(("job",))))
+    sim.advance(HOUR)
+    assert (state(sim), state(sim, "next")) == ("behind", "behind")
 
 
 def test_a_failed_claim_is_a_drop():
