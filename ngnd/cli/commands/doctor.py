@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from ngnd.cli import crontabs, preflight, systemd_units
+from ngnd.cli import crontabs, preflight, systemd_units, upgrade_notes
 from ngnd.cli.preflight import run_briefly
 from ngnd.cli.table import wrap
 from ngnd.cli.terminal import add_json_flag, print_json, styled_for_stdout
@@ -33,7 +33,7 @@ from ngnd.sources.locate import locate
 from ngnd.system import landlock
 
 _MARKS = {"ok": ("✓", "green"), "limited": ("!", "yellow"), "fault": ("✗", "red")}
-_MAX_FINDINGS_SHOWN = 10  # of each name; JSON has them all
+_MAX_FINDINGS_SHOWN = 20  # of each name; JSON has them all
 _NAME_WIDTH = 11
 _STOP_COMMANDS = {"static": "mask --now", "transient": "stop"}  # for timers that cannot be disabled
 _CONTROLLER_BY_LIMIT = {"memory": "memory", "tasks": "pids", "cpu": "cpu", "io_weight": "io"}
@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
     tasks, _ = check(settings)
     duplicates = _also_in_cron(tasks)
     timer_duplicates = _also_in_timers(tasks)
+    changes = list(upgrade_notes.affected_tasks(settings, tasks))
     findings = [
         *_check_enforcement(settings, host, tasks),
         _check_sandbox(host, needed=any(task.sandbox for task in tasks)),
@@ -69,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
         *_check_settings(settings),
         *_check_channels(settings, tasks),
         *_check_env_files(settings, tasks),
+        *_check_upgrade(settings, changes),
         *_check_default_alerts(settings, tasks),
         *_check_clock(),
         *_check_cron(duplicates),
@@ -81,6 +83,9 @@ def run(args: argparse.Namespace) -> int:
                 "ok": ok,
                 "executor": host.executor,
                 "checks": [finding._asdict() for finding in findings],
+                "changed_by_upgrade": [
+                    {"change": change.what, "keys": keys} for change, keys in changes
+                ],
                 "also_in_cron": [
                     {"key": task.key, "file": job.file, "line": job.line}
                     for task, job in duplicates
@@ -177,6 +182,21 @@ def _check_env_files(settings: Settings, tasks: Sequence[Task]) -> Iterator[Find
                 )
                 fix = "check each value; text in single quotes is taken exactly as written"
                 yield Finding("env_file", "limited", detail, fix)
+
+
+def _check_upgrade(
+    settings: Settings, changes: Sequence[tuple[upgrade_notes.BehaviourChange, list[str]]]
+) -> Iterator[Finding]:
+    for change, keys in changes:
+        names = ", ".join(keys[:_MAX_FINDINGS_SHOWN])
+        if len(keys) > _MAX_FINDINGS_SHOWN:
+            names += f" and {len(keys) - _MAX_FINDINGS_SHOWN:,} more (--json has all)"
+        detail = f"{names}: {change.what}"
+        yield Finding("upgrade", "limited", detail, change.upgrade_step)
+    if changes:
+        detail = "these changes since release 0.1.0 are listed while the copy of its history exists"
+        fix = f"once you will not go back: rm {upgrade_notes.old_history_path(settings)}"
+        yield Finding("upgrade", "limited", detail, fix)
 
 
 def _check_tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Finding]:
