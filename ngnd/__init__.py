@@ -2,7 +2,7 @@
 
 # Every supervisor and job imports this file, so each name is loaded only when it is asked for.
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+import ngnd
 from tests.support import need, testbed
 from tests.support.images import CHECKOUT
 from tests.support.service import DEFINITIONS, HISTORY, Service
@@ -20,6 +21,17 @@ timing = "@manual"
 
 def task(ctx):
     ctx.sqlite.execute("CREATE TABLE precious (value)")
+"""
+
+IMPORTS_LATE = """
+import os, sys, time
+
+timing = "@manual"
+
+def task(ctx):
+    while not os.path.exists("/srv/test/release"):
+        time.sleep(0.1)
+    return sys.modules[type(ctx.queue("jobs")).__module__].__file__
 """
 
 
@@ -50,7 +62,10 @@ def newer_deb(deb, tmp_path):
     """The same package as a later release."""
     tree, built = tmp_path / "tree", tmp_path / "ngnd_newer_all.deb"
     subprocess.run(["dpkg-deb", "--raw-extract", deb, tree], check=True)
-    for file in (tree / "DEBIAN/control", tree / "usr/lib/python3/dist-packages/ngnd/__init__.py"):
+    (code,) = (tree / "usr/lib/ngnd").iterdir()
+    code = code.rename(code.with_name(NEWER))
+    (tree / "usr/lib/python3/dist-packages/ngnd.pth").write_text(f"/usr/lib/ngnd/{NEWER}\n")
+    for file in (tree / "DEBIAN/control", code / "ngnd/__init__.py"):
         file.write_text(
             re.sub(r'(?m)^(Version: |__version__ = ")[^"\n]+', rf"\g<1>{NEWER}", file.read_text())
         )
@@ -63,6 +78,8 @@ def test_an_upgrade_leaves_a_run_alive_and_costs_no_fire(own_box, newer_deb):
     box.define_pulse()
     box.write("data.py", KEEPS_DATA)
     held, before = box.hold("held"), box.daemon_pid()
+    box.write("late.py", IMPORTS_LATE)
+    late = box.start("late")
     box.wait_runs("pulse")
     box.host.apt([newer_deb])
 
@@ -70,8 +87,12 @@ def test_an_upgrade_leaves_a_run_alive_and_costs_no_fire(own_box, newer_deb):
     assert box.daemon_pid() not in (0, before)
     assert box.rows("SELECT version FROM daemon") == [{"version": NEWER}]
     box.assert_ends_as_released(held)
+    assert json.loads(box.ended(late)["result"]).startswith(f"/usr/lib/ngnd/{ngnd.__version__}/")
     assert box.trigger("data")["status"] == "success"
     assert_each_pulse_ran_or_was_skipped(box)
+
+    box.sh("rm -r /run/ngn-releases && dpkg-reconfigure ngnd")  # a boot empties /run
+    assert box.sh("ls /usr/lib/ngnd") == NEWER
 
 
 def test_new_time_zone_rules_restart_the_service(own_box):
@@ -134,7 +155,7 @@ def test_removal_stops_runs_and_purge_spares_what_is_the_operators(own_box, deb)
     assert box.scopes() == []
     assert box.run("pgrep -a -u ngn; pgrep -a ngn").stdout == ""
     assert box.runs("held")[0]["reason"] == "killed"
-    assert box.run("ls /usr/lib/python3/dist-packages/ngnd").returncode != 0
+    assert box.run("ls -d /usr/lib/ngnd /usr/lib/python3/dist-packages/ngnd*").stdout == ""
 
     box.host.apt([deb])
     assert box.ngn("runs", "held")[0]["id"] == held["id"]
@@ -159,7 +180,7 @@ def test_manual_schema_examples_and_byte_code_are_installed(box):
     schema = json.loads(box.sh("cat /usr/share/ngnd/task.schema.json"))
     assert "kill_after" in json.dumps(schema)
     box.sh("bash -c '. /usr/share/bash-completion/completions/ngn && complete -p ngn'")
-    box.sh("ls /usr/lib/python3/dist-packages/ngnd/core/__pycache__/task.*.pyc")
+    box.sh("ls /usr/lib/ngnd/*/ngnd/core/__pycache__/task.*.pyc")
 
     box.sh("id postgres || useradd -r postgres; cp /usr/share/doc/ngnd/examples/ngn.d/* /etc/ngn.d")
     report = box.ngn("check", "/etc/ngn.d")  # by name, as the box cannot enforce `cpu`

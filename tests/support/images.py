@@ -49,7 +49,7 @@ def fresh(suite):
         (root / "etc/hosts").write_text("127.0.0.1 localhost testbed\n")
         (root / "etc/hostname").write_text("testbed\n")
 
-    return _cached(suite, "fresh", FRESH, build)
+    return cached(suite, "fresh", FRESH, build)
 
 
 def stocked(suite):
@@ -105,10 +105,10 @@ def _layer(suite, kind, below, packages, setup):
         install(root, packages)
         _chroot(root, f"{setup}\napt-get clean\nrm -rf /var/lib/apt/lists/*")
 
-    return _cached(suite, kind, (below.name, *packages, setup), build)
+    return cached(suite, kind, (below.name, *packages, setup), build)
 
 
-def _cached(suite, kind, contents, build):
+def cached(suite, kind, contents, build):
     digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:10]
     image = HOME / "images" / f"{suite}-{kind}-{digest}"
     image.parent.mkdir(parents=True, exist_ok=True)

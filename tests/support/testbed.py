@@ -45,7 +45,8 @@ exec systemd-nspawn -q --register=no --keep-unit --private-network --console=rea
 """
 
 PUSH = """
-cd /usr/lib/python3/dist-packages && rm -rf ngnd && mv /var/tmp/push/ngnd . &&
+cd "$(python3 -c 'import ngnd; print(ngnd.__path__[0])')/.." &&
+rm -rf ngnd && mv /var/tmp/push/ngnd . &&
 python3 -m compileall -q ngnd; cd /var/tmp/push/units &&
 cp ngnd.service ngn.slice /usr/lib/systemd/system && cp ngnd@.service /usr/lib/systemd/user &&
 systemctl daemon-reload && systemctl restart ngnd
