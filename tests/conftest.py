@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import SOAK, need, testbed
+from tests.support import SOAK, need, release, testbed
 from tests.support.images import CHECKOUT
 from tests.support.project import project  # noqa: F401
 from tests.support.service import Service
@@ -41,6 +41,19 @@ def deb(tmp_path_factory):
         return Path(built).resolve()
     build = [CHECKOUT / "packaging/build-deb", tmp_path_factory.mktemp("deb")]
     return Path(subprocess.check_output(build, text=True).strip())
+
+
+@pytest.fixture(scope="session")
+def released_source(tmp_path_factory):
+    """The files of release 0.1.0."""
+    return release.export(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(params=["current", "released"])
+def manual(request):
+    """The folder of today's manual, and then of 0.1.0's, whose examples must keep working."""
+    top = CHECKOUT if request.param == "current" else request.getfixturevalue("released_source")
+    return top / "man"
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from ngnd.api.user_sql import table_columns
 from ngnd.cli import main, parsers
 from ngnd.core import run
 from ngnd.daemon import journal_entries
-from tests.support import histories
+from tests.support import histories, release
 from tests.support.project import BIN
 
 REPOSITORY = Path(__file__).parents[2]
@@ -63,10 +63,10 @@ def test_every_journal_field_is_explained():
     assert [name for name in fields | ids if f"`{name}`" not in HISTORY] == []
 
 
-@pytest.mark.parametrize("page", [NGN, HISTORY], ids=["ngn", "history"])
-def test_examples_run(project, page):
+@pytest.mark.parametrize("page", ["ngn.1.md", "ngn-history.5.md"])
+def test_examples_run(project, manual, page):
     histories.build(project.locations.history, 200)
-    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
+    script = "".join(release.examples(manual / page, "sh"))
     # With no scheduler and a failing task, status is right to exit 1.
     script = script.replace("ngn status\n", "! ngn status\n")
     env = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}"}

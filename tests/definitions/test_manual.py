@@ -70,13 +70,22 @@ def test_a_yaml_example_loads(example):
         )
 
 
-def test_the_row_and_the_line_file_load(tmp_path):
+def test_the_yaml_examples_of_the_last_release_load(released_source):
+    pages = [released_source / "README.md", *released_source.glob("man/*.md")]
+    examples = [block for page in pages for block in blocks(page.read_text(), "yaml")]
+    assert len(examples) == 12
+    for example in examples:
+        test_a_yaml_example_loads(example)
+
+
+def test_the_row_and_the_line_file_load(tmp_path, manual):
+    page = (manual / "ngn.yaml.5.md").read_text()
     path = os.fspath(tmp_path / "definitions.sqlite")
     create_database(path)
     with contextlib.closing(sqlite3.connect(path)) as db:
-        db.executescript(*blocks(SETTINGS, "sql"))
+        db.executescript(*blocks(page, "sql"))
     (row,) = SqliteSource(path).read()
     assert build_task(RowParser().parse(row).fields, Origin("", "")).timeout == 60_000
-    (tmp_path / "schedule.txt").write_text(*blocks(SETTINGS, "text"))
+    (tmp_path / "schedule.txt").write_text(*blocks(page, "text"))
     tasks, problems, _ = check_paths(parse_settings(b"", PROJECT, ""), [f"{tmp_path}/schedule.txt"])
     assert ([task.key for task in tasks], problems) == (["report", "sweep"], [])

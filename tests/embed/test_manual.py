@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def shop(tmp_path):
-    write_examples(tmp_path)
+def shop(tmp_path, manual):
+    write_examples(tmp_path, manual)
     database = sqlite3.connect(tmp_path / "shop.db")
     database.executescript(
         "CREATE TABLE crons (name, cron);"
@@ -44,6 +44,21 @@ def test_the_web_application_starts_works_and_shuts_down(shop, tmp_path):
     assert server.wait(30) == 0
     assert shop.execute("SELECT count(*) FROM sessions").fetchone() == (1,)
     assert "session.cleanup succeeded" in log.read_text()
+
+
+@pytest.mark.parametrize("manual", ["released"], indirect=True)
+def test_the_lifespan_of_the_last_release(shop, tmp_path):
+    code = """if True:
+        import asyncio, shop_async
+        async def main():
+            async with shop_async.lifespan(None) as state:
+                while not state["schedule"].status().tasks[0].last_ok:
+                    await asyncio.sleep(0.05)
+            assert not state["schedule"].status().running
+        asyncio.run(main())
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=60)
+    assert shop.execute("SELECT count(*) FROM sessions").fetchone() == (1,)
 
 
 TYPED = """

@@ -11,13 +11,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import need
+from tests.support.release import examples
 from tests.support.tasks import trigger
 
 MAN = Path(__file__).parents[2] / "man"
-
-
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (MAN / page).read_text(), re.DOTALL)
 
 
 def files(page):
@@ -31,12 +28,12 @@ def python(project, *arguments, **options):
 
 
 @pytest.fixture
-def load(project, site):
+def load(project, site, manual):
     def load(page):
         # Paused before they are saved, so that only the test runs them.
         project.write(".env", f"SITE={site.url}\n")
         project.start().ask("pause", task="*", duration=None, reason="")
-        paths = [project.write(path, code) for path, code in files(page).items()]
+        paths = [project.write(path, code) for path, code in files(manual / page).items()]
         return [path.stem for path in paths if path.parent.name == "tasks"]
 
     return load
@@ -75,7 +72,7 @@ def test_the_task_examples(project, site, load):
     assert skipped["skip_reason"] in sql(project, query)
 
 
-def test_the_queue_examples(project, site, load):
+def test_the_queue_examples(project, site, load, manual):
     assert load("ngn-queues.7.md") == ["find", "read", "crawl", "curate"]
     site.pages["/links"] = 200, " ".join(f"{site.url}/{n}" for n in [*range(14), 0]), {}
     site.pages["/3"] = 500, "", {}
@@ -90,15 +87,17 @@ def test_the_queue_examples(project, site, load):
     assert (stats["done"], stats["parked"]) == (9 + crawl["done"], 6 - crawl["done"])
 
     query = "SELECT status, COUNT(*) FROM _ngn_jobs GROUP BY 1"
-    (command,) = examples("ngn-queues.7.md", "sh")
+    (command,) = examples(manual / "ngn-queues.7.md", "sh")
     for arguments in (["--db", "tasks/pages.db", query], shlex.split(command)[2:]):
         assert re.search(rf"parked\W+{stats['parked']}\b", sql(project, *arguments))
-    submitted = python(project, "-c", "from web import submit; print(submit('a'), submit('a'))")
-    assert submitted.stdout == "True False\n", submitted.stderr
+    if manual == MAN:  # the example is newer than release 0.1.0
+        submit = "from web import submit; print(submit('a'), submit('a'))"
+        submitted = python(project, "-c", submit)
+        assert submitted.stdout == "True False\n", submitted.stderr
 
 
 def test_the_pytest_example_passes_with_no_scheduler(project):
-    for path, code in files("ngn-tasks.7.md").items():
+    for path, code in files(MAN / "ngn-tasks.7.md").items():
         project.write(path, code)
     done = python(project, "-c", "import pytest; pytest.main(['-q', '--basetemp=scratch'])")
     assert "1 passed" in done.stdout, done.stdout
@@ -124,7 +123,7 @@ async def task(ctx: TaskContext, pages: Queue[Page], job: Job[Page]) -> str:
 
 def test_the_examples_pass_a_strict_type_check_and_a_misspelt_field_does_not(project):
     need(find_spec("mypy"), "mypy is not installed")
-    sources = files("ngn-tasks.7.md") | files("ngn-queues.7.md")
+    sources = files(MAN / "ngn-tasks.7.md") | files(MAN / "ngn-queues.7.md")
     sources |= {"tasks/__init__.py": "", "mistakes.py": MISTAKES}
     paths = [project.write(path, code) for path, code in sources.items()]
     options = ["--strict", "--follow-imports=silent", f"--cache-dir={project.root}/cache"]

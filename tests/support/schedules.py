@@ -56,8 +56,8 @@ def tasks(schedule):
     return {task.key: task for task in schedule.status().tasks}
 
 
-def write_examples(folder):
+def write_examples(folder, manual=Path(__file__).parents[2] / "man"):
     """Write each file that ngn-embedding(7) shows."""
-    page = (Path(__file__).parents[2] / "man/ngn-embedding.7.md").read_text()
+    page = (manual / "ngn-embedding.7.md").read_text()
     for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", page, re.DOTALL):
         (folder / name).write_text(code)
