@@ -1,7 +1,4 @@
-"""Paging and searching through tasks, runs and logs, within a budget of rows and time.
-
-Each run or log row has its time as `at`, and as `cursor` the `before` that continues after it.
-"""
+"""Paging and searching through tasks, stored keys and logs, within a budget of rows and time."""
 
 from __future__ import annotations
 
@@ -34,8 +31,6 @@ TASK_FILTERS = {
     "removed": "NOT defined",
 }
 
-_SEARCHED_RUN_COLUMNS = ("task", "reason", "detail", "skip_reason", "trigger", "result")
-_RUN_BATCH_ROWS = 64
 _MAX_SEARCH_CHARS = 200
 
 
@@ -133,47 +128,11 @@ def recent_runs(history: History, task: str, limit: int) -> list[Row]:
     return history.runs(task=task, limit=limit, columns=RUN_SUMMARY_COLUMNS)
 
 
-def latest_run_id(
-    history: History, task: str, status: str | None, before: int | None = None
-) -> int | None:
-    rows = history.runs(task=task, status=status, before=before, limit=1, columns="id")
-    return rows[0]["id"] if rows else None
-
-
-def runs(
-    history: History, task: str | None, status: str | None, before: int, *, with_text: bool
+def run_log(
+    history: History, run_id: int, seq: int, *, backwards: bool, step: str | None = None
 ) -> Iterator[Row]:
-    """Runs, newest first. With `with_text`, each has all that a search looks in, as `text`."""
-    text = "''"
-    if with_text:
-        text = " || char(10) || ".join(f"ifnull({name}, '')" for name in _SEARCHED_RUN_COLUMNS)
-    columns = f"{RUN_SUMMARY_COLUMNS}, id AS cursor, scheduled_for AS at, {text} AS text"
-    while batch := history.runs(
-        task=task, status=status, before=before, limit=_RUN_BATCH_ROWS, columns=columns
-    ):
-        yield from batch
-        before = batch[-1]["id"]
-
-
-def logs(history: History, task: str | None, before: int, seq: int) -> Iterator[Row]:
-    """Log rows, newest first. To continue after a row, give its `seq` as well as its `cursor`."""
-    if task is None:
-        sql = """SELECT logs.*, logs.id AS cursor, created_at AS at, task FROM logs
-            LEFT JOIN task_runs ON task_runs.id = task_run_id
-            WHERE logs.id < :before ORDER BY logs.id DESC"""
-    else:
-        # A run without output gives a row with no value, so that it counts against the budget.
-        sql = """SELECT run.id AS cursor, task_run_id, task, ifnull(seq, -1) AS seq, logs.status,
-                stream, value, ifnull(created_at, scheduled_for) AS at
-            FROM task_runs AS run INDEXED BY runs_by_task
-            LEFT JOIN logs ON task_run_id = run.id
-                AND seq < CASE run.id WHEN :before THEN :seq ELSE :last END
-            WHERE task = :task AND run.id <= :before ORDER BY run.id DESC, logs.seq DESC"""
-    return history.stream(sql, {"task": task, "before": before, "seq": seq, "last": MAX_ID})
-
-
-def run_log(history: History, run_id: int, seq: int, *, backwards: bool) -> Iterator[Row]:
     """One run's log rows after `seq`, or before it if `backwards`, nearest first."""
     direction = "seq < :seq ORDER BY seq DESC" if backwards else "seq > :seq ORDER BY seq"
-    sql = f"SELECT * FROM logs WHERE task_run_id = :run AND {direction}"
-    return map(in_current_form, history.stream(sql, {"run": run_id, "seq": seq}))
+    sql = f"""SELECT * FROM logs
+        WHERE task_run_id = :run AND (:step IS NULL OR step = :step) AND {direction}"""
+    return map(in_current_form, history.stream(sql, {"run": run_id, "seq": seq, "step": step}))

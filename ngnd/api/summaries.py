@@ -1,16 +1,18 @@
-"""Statistics and timelines. Each is bounded in rows and in text, however large the history is."""
+"""Statistics and summaries. Each is bounded in rows and in text, however large the history is."""
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ngnd.api.history import MAX_ID, History, Row
+from ngnd.api.history import History, Row
+from ngnd.api.output import last_lines
 from ngnd.api.search import RUN_SUMMARY_COLUMNS
+
+_EXAMINED_FAILURES = 20  # in search of one that is not a side run, as only that is the task's own
 
 
 class RunStatistics(NamedTuple):
@@ -62,51 +64,13 @@ def _p95(values: list[float]) -> float:
 
 
 def last_failure(history: History, task: str) -> Row | None:
-    """The task's latest failed run, with the end of its output as `last_output`.
-
-    Of the last ten log rows, one that reports an error is preferred.
-    """
-    last_output = """(SELECT substr(value, -300) FROM (
-        SELECT value, status, stream, seq FROM logs WHERE task_run_id = task_runs.id
-        ORDER BY seq DESC LIMIT 10
-    ) WHERE stream != 'ngn' ORDER BY status = 'info' AND stream != 'stderr', seq DESC LIMIT 1)"""
-    columns = f"{RUN_SUMMARY_COLUMNS}, {last_output} AS last_output"
-    rows = history.runs(task=task, status="failure", limit=1, columns=columns)
-    return rows[0] if rows else None
+    """The task's latest failed run, with the lines to quote from its output as `last_lines`."""
+    columns = f"{RUN_SUMMARY_COLUMNS}, side_run"
+    latest = history.runs(task=task, status="failure", limit=_EXAMINED_FAILURES, columns=columns)
+    run = next((run for run in latest if not run["side_run"]), None)
+    return run and run | {"last_lines": last_lines(history, run)}
 
 
 def recently_active_keys(history: History, limit: int) -> list[str]:
     sql = "SELECT key FROM tasks WHERE defined ORDER BY last_ended_at DESC LIMIT ?"
     return [key for (key,) in history.db.execute(sql, [limit])]
-
-
-def id_boundaries(history: History, times: Sequence[int]) -> list[int]:
-    """For each of some ascending times, the id from which runs are at least that recent."""
-    sql = """SELECT (
-        SELECT id FROM task_runs WHERE scheduled_for >= value AND scheduled_for < ?
-        ORDER BY scheduled_for LIMIT 1
-    ) FROM json_each(?)"""
-    rows = history.db.execute(sql, [times[-1], json.dumps(times)])
-    boundaries = [first_id or MAX_ID for (first_id,) in rows]
-    # A fire that was caught up late has a higher id than its time suggests.
-    for index in reversed(range(len(boundaries) - 1)):
-        boundaries[index] = min(boundaries[index], boundaries[index + 1])
-    return boundaries
-
-
-def outcome_letters(history: History, task: str, boundaries: Sequence[int]) -> str:
-    """A letter for each range of ids: s (success), f (failure), b (both), k (only skips) or `-`.
-
-    It asks the index about each range, so that a busy task costs no more than a quiet one.
-    """
-
-    def has(status: str) -> str:
-        return f"""EXISTS (SELECT 1 FROM task_runs INDEXED BY runs_by_outcome
-            WHERE task = :task AND status = '{status}' AND status NOT IN ('pending', 'running')
-            AND id >= low AND id < high)"""
-
-    ranges = ",".join(f"({low:d},{high:d})" for low, high in itertools.pairwise(boundaries))
-    sql = f"""WITH id_range (low, high) AS (VALUES {ranges}) SELECT CASE
-        WHEN {has("failure")} THEN CASE WHEN {has("success")} THEN 'b' ELSE 'f' END
-        WHEN {has("success")} THEN 's' WHEN {has("skipped")} THEN 'k' ELSE '-' END FROM id_range"""
-    return "".join(letter for (letter,) in history.db.execute(sql, {"task": task}))

@@ -8,7 +8,19 @@ from werkzeug.exceptions import HTTPException
 from ngnd import __version__
 from ngnd.api.database import DatabaseError
 from ngnd.core.problem import InvalidError, RefusedError
-from ngnd.dashboard import actions, console, editor, filters, lists, overview, runs, tasks
+from ngnd.dashboard import (
+    actions,
+    console,
+    editor,
+    events,
+    filters,
+    lists,
+    overview,
+    queues,
+    runs,
+    state,
+    tasks,
+)
 from ngnd.dashboard.auth import AuthMiddleware
 from ngnd.dashboard.site import PageContext, Site, page_context
 
@@ -21,7 +33,7 @@ def create_app(site: Site) -> AuthMiddleware:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(filters.FILTERS)
     app.jinja_env.globals.update(site=site, release=__version__)
-    for module in (overview, tasks, runs, lists, console, actions, editor):
+    for module in (overview, tasks, runs, lists, queues, events, console, editor, actions, state):
         app.register_blueprint(module.pages)
 
     @app.before_request

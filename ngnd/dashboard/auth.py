@@ -8,6 +8,8 @@ an address that is copied or seen is useless without the cookie.
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import hmac
 import secrets
 from collections.abc import Iterable
@@ -22,10 +24,30 @@ if TYPE_CHECKING:
     from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 COOKIE = "ngn_ui"
+
+# The style sheet is behind the token too, so this page has its own.
+_NO_TOKEN_STYLE = """:root { color-scheme: light dark; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 32em; margin: 18vh auto; padding: 0 20px; }
+h1 { font-size: 20px; }"""
+_NO_TOKEN_STYLE_HASH = base64.b64encode(hashlib.sha256(_NO_TOKEN_STYLE.encode()).digest()).decode()
+_NO_TOKEN_PAGE = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>This link does not work · ngnd</title>
+<style>{_NO_TOKEN_STYLE}</style>
+<h1>This link has expired, or has no token</h1>
+<p>Each <code>ngn ui</code> prints a link of its own, which works until it stops. The address of
+a page works only in a browser that has opened that link.</p>
+<p>Open the link that the running <code>ngn ui</code> printed, or start it again for a new one.</p>
+</html>
+"""
+
 SECURITY_HEADERS = [
     (
         "Content-Security-Policy",
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; img-src 'self'; "
+        f"style-src 'self' 'sha256-{_NO_TOKEN_STYLE_HASH}'; "
         "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     ),
     # Not no-referrer: under that, browsers send `Origin: null` with our own forms.
@@ -76,7 +98,7 @@ class AuthMiddleware:
         )
         if known and request.environ["PATH_INFO"].startswith(self._prefix + "/"):
             return None
-        return Response("This needs a token. Open the link that `ngn ui` printed.\n", 401)
+        return Response(_NO_TOKEN_PAGE, 401, mimetype="text/html")
 
 
 def _equals_secret(given: str, secret: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import re
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -16,10 +17,12 @@ from ngnd.core.problem import RefusedError
 from ngnd.daemon.live import MAX_CODE_BYTES, token_file
 from ngnd.dashboard.runs import run_page_values
 from ngnd.dashboard.site import Site, int_arg, page_context
+from ngnd.dashboard.versions import ListingLine
 
 pages = Blueprint("editor", __name__)
 
 REQUEST_TIMEOUT_S = 60
+MAX_QUOTED_CHARS = 500
 EXAMPLE_CODE = """\
 def task(ctx):
     with ctx.timing.start("sum"):
@@ -48,8 +51,18 @@ def run() -> ResponseReturnValue:
     try:
         run_id = _send(page_context().site, code.encode())
     except RefusedError as error:
-        return render_template("live.html", draft=code, error=str(error))
+        return render_template(
+            "live.html", draft=code, error=str(error), quoted=_quoted_line(code, str(error))
+        )
     return redirect(page_context().link("live", run=run_id), 303)
+
+
+def _quoted_line(code: str, error: str) -> ListingLine | None:
+    """The line that an error such as `_live.py:3: not valid Python` is about."""
+    place, lines = re.search(r"\.py:(\d+): ", error), code.split("\n")
+    if place is None or not 0 < int(place[1]) <= len(lines):
+        return None
+    return ListingLine("removed", place[1], lines[int(place[1]) - 1][:MAX_QUOTED_CHARS])
 
 
 def _send(site: Site, code: bytes) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +11,32 @@ from markupsafe import Markup
 
 from ngnd.api.history import Row
 from ngnd.core import words
+from ngnd.core.audit import describe_actor
+from ngnd.core.cron.zones import load_zone
+from ngnd.core.dates import as_datetime
 from ngnd.core.health import describe_acknowledgement, describe_fault
 from ngnd.core.units import format_size
+from ngnd.dashboard.output import find_text
 from ngnd.system.local_time import format_local_time
 
 NO_VALUE = "\N{EN DASH}"
-EXCERPT_CHARS = 600  # of a log row in a list
-EXCERPT_LINES = 4
-
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+EXCERPT_CHARS = 600  # of a line of output in a list
 
 
 def clock(at: int | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
     return NO_VALUE if at is None else format_local_time(at, form)
+
+
+def in_task_zone(at: int | None, task: Row | None) -> str:
+    """The time of day on the task's clock, if that differs from the reader's: 03:30 Europe/Oslo."""
+    if at is None or not task:
+        return ""
+    with contextlib.suppress(KeyError, ValueError):  # a zone that this host lacks
+        there = as_datetime(at, load_zone(task["timezone"]))
+        if there.strftime("%z") != clock(at, "%z"):
+            day = "" if there.strftime("%d") == clock(at, "%d") else f"{there:%b %d} "
+            return f"{day}{there:%H:%M} {task['timezone']}"
+    return ""
 
 
 def duration(ms: float | None) -> str:
@@ -38,27 +52,27 @@ def percent(part: int, whole: int) -> str:
     return f"{1000 * part // whole / 10:g}%" if whole else NO_VALUE
 
 
-def strip_colours(output: str) -> str:
-    """Output without a terminal's colour codes, which a browser would show as text."""
-    return _COLOURS.sub("", output)
-
-
-def excerpt(output: str, text: str) -> Markup:
-    """The part of some output that holds `text`, marked; without one, its start."""
-    output = strip_colours(output)
-    found = text and re.search(re.escape(text), output, re.IGNORECASE)
-    match_start, match_end = found.span() if found else (0, 0)
-    start = max(output.rfind("\n", 0, match_start) + 1, match_start - EXCERPT_CHARS // 3)
-    lines = output[start : start + EXCERPT_CHARS].split("\n")[:EXCERPT_LINES]
-    end = max(match_end, start + len("\n".join(lines)))
-    before = ("…" if start else "") + output[start:match_start]
-    after = output[match_end:end] + ("…" if end < len(output) else "")
-    mark = Markup("<mark>%s</mark>") % output[match_start:match_end] if found else Markup()
+def excerpt(line: str, text: str) -> Markup:
+    """The part of a line that holds `text`, marked; without one, its start."""
+    match_start, match_end = next(find_text(line, text), (0, 0))
+    start = max(0, match_start - EXCERPT_CHARS // 3)
+    end = max(match_end, start + EXCERPT_CHARS)
+    before = ("…" if start else "") + line[start:match_start]
+    after = line[match_end:end] + ("…" if end < len(line) else "")
+    mark = Markup("<mark>%s</mark>") % line[match_start:match_end] if match_end else Markup()
     return before + mark + after
 
 
-def last_line(output: str) -> str:
-    return strip_colours(output).strip().rpartition("\n")[2]
+def state_word(run: Row) -> str:
+    return "stopping" if words.is_stopping(run) else str(run["status"])
+
+
+def parameters(run: Row) -> str:
+    return "\n".join(f"{name}={value}" for name, value in json.loads(run["params"] or "{}").items())
+
+
+def actor(event: Row) -> str:
+    return describe_actor(event["account"], event["login"], event["via"])
 
 
 def notes(run: Row) -> str:
@@ -83,16 +97,18 @@ def cell(value: object) -> str:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
+    "actor": actor,
     "cell": cell,
     "clock": clock,
     "duration": duration,
     "excerpt": excerpt,
     "describe_acknowledgement": describe_acknowledgement,
     "describe_fault": describe_fault,
-    "last_line": last_line,
+    "in_task_zone": in_task_zone,
     "next_fire": next_fire,
     "notes": notes,
-    "strip_colours": strip_colours,
+    "parameters": parameters,
+    "state_word": state_word,
     "percent": percent,
     "size": size,
     "counted": words.count,

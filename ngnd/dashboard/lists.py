@@ -2,74 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime
 
-from flask import Blueprint, abort, render_template, request
+from flask import Blueprint, Response, abort, jsonify, render_template, request
 
 from ngnd.api import search
-from ngnd.api.history import MAX_ID, STATUSES, Row
+from ngnd.api.history import STATUSES
+from ngnd.api.log_search import LogFilter, count_lines, find_lines
+from ngnd.api.run_search import Count, RunFilter, count_runs, find_runs, matching_keys
+from ngnd.core.units import MINUTE_MS
 from ngnd.dashboard.site import PAGE_ROWS, choice_arg, int_arg, page_context
 from ngnd.dashboard.tasks import heading_values
 
 pages = Blueprint("lists", __name__)
 
+MAX_OFFERED_KEYS = 12
+
+_FILTER_NAMES = ("task", "status", "stream", "q", "since", "until")
+
 
 @pages.get("/runs")
 def runs() -> str:
-    task, text = request.args.get("task") or None, request.args.get("q", "").strip()
-    status = choice_arg("status", STATUSES)
-    before = min(int_arg("before"), _id_after(request.args.get("until")))
-    rows = search.runs(page_context().history, task, status, before, with_text=bool(text))
-    filters = {"task": task, "status": status, "q": text, "until": request.args.get("until")}
-    needle = text.casefold()
-    return _render("runs.html", rows, lambda row: needle in row["text"].casefold(), filters)
+    history, keys = page_context().history, _keys()
+    wanted = RunFilter(keys, choice_arg("status", STATUSES), *_time_range(), _search_text())
+    page = find_runs(history, wanted, int_arg("before"), PAGE_ROWS, _budget())
+    return _render("runs.html", page, keys, lambda: count_runs(history, wanted))
 
 
 @pages.get("/logs")
 def logs() -> str:
-    task, text = request.args.get("task") or None, request.args.get("q", "").strip()
-    status, stream = (
-        choice_arg("status", search.LOG_STATUSES),
-        choice_arg("stream", search.LOG_STREAMS),
-    )
-    needle = text.casefold()
+    history, keys = page_context().history, _keys()
+    status = choice_arg("status", search.LOG_STATUSES)
+    stream = choice_arg("stream", search.LOG_STREAMS)
+    wanted = LogFilter(keys, status, stream, *_time_range(), _search_text())
+    page = find_lines(history, wanted, int_arg("before"), int_arg("seq"), PAGE_ROWS, _budget())
+    return _render("logs.html", page, keys, lambda: count_lines(history, wanted))
 
-    def matches(row: Row) -> bool:
-        return (
-            row["value"] is not None
-            and status in (None, row["status"])
-            and stream in (None, row["stream"])
-            and (not needle or needle in row["value"].casefold())
-        )
 
-    rows = search.logs(page_context().history, task, int_arg("before"), int_arg("seq"))
-    filters = {"task": task, "status": status, "stream": stream, "q": text}
-    return _render("logs.html", rows, matches, filters)
+@pages.get("/keys")
+def offered_keys() -> Response:
+    """What to offer for the part of a key that has been typed."""
+    keys = matching_keys(page_context().history, request.args.get("task", "")) or []
+    return jsonify(keys[:MAX_OFFERED_KEYS])
 
 
 def _render(
-    template: str, rows: Iterator[Row], matches: Callable[[Row], bool], filters: Row
+    template: str, page: search.ResultPage, keys: list[str] | None, count: Callable[[], Count]
 ) -> str:
-    task = filters["task"] and page_context().history.task(filters["task"])
-    budget = search.DEEP_SEARCH if "deep" in request.args else search.QUICK_SEARCH
+    filters = {name: text for name in _FILTER_NAMES if (text := request.args.get(name, "").strip())}
+    task = page_context().history.task(filters["task"]) if "task" in filters else None
+    total = None
+    if "before" not in request.args:
+        if page.last is None:
+            total = Count(len(page.rows), is_exact=True)
+        elif filters.keys() & {"since", "until"}:  # otherwise it would only ever say "many"
+            total = count()
     return render_template(
         template,
         **(heading_values(task) if task else {}),
-        page=search.take_page(rows, PAGE_ROWS, matches, budget),
-        filters={name: value for name, value in filters.items() if value},
+        page=page,
+        total=total,
+        filters=filters,
+        matching_keys=keys if keys and keys != [filters["task"]] else [],
+        max_keys=MAX_OFFERED_KEYS,
         statuses=STATUSES,
         levels=search.LOG_STATUSES,
         streams=search.LOG_STREAMS,
     )
 
 
-def _id_after(until: str | None) -> int:
-    """The first id beyond the minute that `until` names, in local time."""
-    if not until:
-        return MAX_ID
+def _keys() -> list[str] | None:
+    """A run can have a key that no task has, as those of the editor do."""
+    text = request.args.get("task", "").strip()
+    return matching_keys(page_context().history, text) or [text] if text else None
+
+
+def _search_text() -> str:
+    return request.args.get("q", "").strip()
+
+
+def _budget() -> search.SearchBudget:
+    return search.DEEP_SEARCH if "deep" in request.args else search.QUICK_SEARCH
+
+
+def _time_range() -> tuple[int | None, int | None]:
+    """From the start of the minute that `since` names, to the end of the one that `until` does."""
+    since, until = _local_time_arg("since"), _local_time_arg("until")
+    return since, None if until is None else until + MINUTE_MS
+
+
+def _local_time_arg(name: str) -> int | None:
+    if not (text := request.args.get(name)):
+        return None
     try:
-        end = int(datetime.fromisoformat(until).timestamp() * 1000) + 60_000
+        return int(datetime.fromisoformat(text).timestamp() * 1000)
     except (ValueError, OverflowError):
-        abort(400, "until must be a time such as 2030-01-31T02:30.")
-    return page_context().history.first_id_since(end) or MAX_ID
+        abort(400, f"{name} must be a time such as 2030-01-31T02:30.")

@@ -15,6 +15,7 @@ pages = Blueprint("overview", __name__)
 
 LIST_ROWS = 6
 MAX_LANES = 20
+FAULT_ROWS = MAX_LANES  # of each kind
 
 
 @pages.get("/")
@@ -25,16 +26,22 @@ def overview() -> str:
     report = StatusReport(history, context.scheduler, context.now)
     failing: list[Row] = [
         task | {"failure": summaries.last_failure(history, task["key"])}
-        for task in report.tasks_with(FAILING, LIST_ROWS)
+        for task in report.tasks_with(FAILING, FAULT_ROWS)
     ]
     open_runs = report.running + report.pending
     keys = [task["key"] for task in failing]
+    keys += [key for faults in report.faults.values() for key in faults]
     keys += [run["task"] for run in open_runs[:LIST_ROWS]]
     keys += summaries.recently_active_keys(history, MAX_LANES)
     lanes = list(dict.fromkeys(keys))[:MAX_LANES]
+    if span == timeline.COMING_SPAN:
+        drawn = timeline.draw_coming(context, timeline.SPANS[span], MAX_LANES)
+    else:
+        drawn = timeline.draw_past(context, timeline.SPANS[span], sorted(lanes), report.running)
     return render_template(
         "overview.html",
         list_rows=LIST_ROWS,
+        fault_rows=FAULT_ROWS,
         report=report,
         failing=failing,
         open_runs=open_runs,
@@ -42,5 +49,6 @@ def overview() -> str:
         locks=history.locks(),
         span=span,
         spans=timeline.SPANS,
-        timeline=timeline.draw(context, timeline.SPANS[span], sorted(lanes), report.running),
+        is_coming=span == timeline.COMING_SPAN,
+        timeline=drawn,
     )

@@ -16,11 +16,13 @@ from ngnd.api.history import MAX_ID, History, Row
 from ngnd.api.status import SchedulerState, recorded_state, scheduler_state
 from ngnd.api.task_states import TaskStates
 from ngnd.api.wire import ControlRequest, ReplyT
+from ngnd.core.audit import VIA_DASHBOARD
 from ngnd.core.locations import Locations
-from ngnd.core.problem import RefusedError
+from ngnd.core.problem import RefusedError, refuse_if_rejected
 from ngnd.core.run import ALL_TASKS
 
 PAGE_ROWS = 50
+ACTION_TIMEOUT_S = 120  # a request may wait for the sources to be read, or for a queue
 STATUS_TIMEOUT_S = 3  # every page waits this long for a scheduler that is stuck
 
 _NO_SCHEDULER = "this history was opened by --db alone; add its project's --root"
@@ -72,7 +74,8 @@ class PageContext:
     def send(self, control_request: ControlRequest[ReplyT], timeout_s: float) -> ReplyT:
         if self.site.locations is None:
             raise RefusedError(_NO_SCHEDULER)
-        return ControlClient(self.site.locations.socket).send(control_request, timeout_s)
+        client = ControlClient(self.site.locations.socket, VIA_DASHBOARD)
+        return client.send(control_request, timeout_s)
 
     def link(self, path: str, **args: object) -> str:
         """A page's address. Keys go in the query, as a browser would tidy `a/../b` in a path."""
@@ -105,4 +108,8 @@ def choice_arg(name: str, allowed: Collection[str]) -> str | None:
 
 
 def task_or_404(key: str) -> Row:
-    return page_context().history.task(key) or abort(404, f"There is no task {key[:100]}.")
+    history = page_context().history
+    task = history.task(key)
+    if task is None:
+        refuse_if_rejected(key, history.problems())
+    return task or abort(404, f"There is no task {key[:100]}.")

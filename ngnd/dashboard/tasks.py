@@ -8,16 +8,22 @@ from collections.abc import Callable
 from flask import Blueprint, Response, abort, render_template, request
 
 from ngnd.api import search, summaries
+from ngnd.api.events import find_events
 from ngnd.api.history import OPEN_STATUSES, Row, definition_fields, field_values
+from ngnd.api.queues import known_queues
+from ngnd.core.faults import REJECTED
 from ngnd.core.problem import InvalidError
 from ngnd.core.units import parse_duration, parse_size
 from ngnd.dashboard import filters, plots, versions
+from ngnd.dashboard.parameters import declared_parameters
 from ngnd.dashboard.site import PAGE_ROWS, choice_arg, int_arg, page_context, task_or_404
 
 pages = Blueprint("tasks", __name__)
 
 STATISTICS_RUNS = 50
 RECENT_RUNS = 10
+RECENT_EVENTS = 5
+PROBLEM_ROWS = 20
 VERSION_ROWS = 20
 STATISTICS_TIMINGS = 2000
 MAX_VALUE_CHARS = 500
@@ -25,13 +31,22 @@ MAX_VALUE_CHARS = 500
 
 @pages.get("/tasks")
 def listing() -> str:
-    history = page_context().history
+    context = page_context()
     kind = choice_arg("kind", search.TASK_FILTERS) or "all"
-    text = request.args.get("q", "").strip()
-    rows = search.tasks(history, page_context().states, kind, request.args.get("after", ""), text)
+    text, after = request.args.get("q", "").strip(), request.args.get("after", "")
+    rows = search.tasks(context.history, context.states, kind, after, text)
+    page = search.take_page(rows, PAGE_ROWS)
+    problems = context.history.problems() if kind in ("all", REJECTED) and not after else []
     return render_template(
         "tasks.html",
-        page=search.take_page(rows, PAGE_ROWS),
+        page=page,
+        failures={
+            task["key"]: summaries.last_failure(context.history, task["key"])
+            for task in page.rows
+            if task["failures_in_row"]
+        },
+        problems=[each for each in problems if text.casefold() in str(each).casefold()],
+        max_problems=PROBLEM_ROWS,
         kinds=search.TASK_FILTERS,
         kind=kind,
         q=text,
@@ -52,6 +67,8 @@ def summary() -> str:
         statistics=statistics,
         plots=_plots(statistics.runs, version),
         recent=search.recent_runs(history, key, RECENT_RUNS),
+        events=find_events(history, task=key, limit=RECENT_EVENTS),
+        queues=known_queues(history, key),
         timings=summaries.timing_statistics(history, run_ids, STATISTICS_TIMINGS),
         fields=definition_fields(version["definition"]) if version else [],
     )
@@ -60,11 +77,16 @@ def summary() -> str:
 def heading_values(task: Row) -> Row:
     """What task_frame.html needs."""
     history, key = page_context().history, task["key"]
-    open_statuses = [
-        status for status in OPEN_STATUSES if search.latest_run_id(history, key, status)
-    ]
-    faults = page_context().states.faults(key)
-    return {"task": task, "open_statuses": open_statuses, "faults": faults}
+    return {
+        "task": task,
+        "open_runs": [
+            run
+            for status in OPEN_STATUSES
+            for run in history.runs(task=key, status=status, limit=1)
+        ],
+        "faults": page_context().states.faults(key),
+        "parameters": declared_parameters(history, task),
+    }
 
 
 def _plots(runs: list[Row], version: Row | None) -> dict[str, plots.Plot | None]:
@@ -132,8 +154,9 @@ def version_list() -> str:
     chosen = history.version(int_arg("id", task["version_id"] or 0))
     if "id" in request.args and (not chosen or chosen["task"] != key):
         abort(404, "This task has no such version. Retention may have removed it.")
-    earlier = history.versions(key, chosen["id"], 1) if chosen else []
-    base = history.version(int_arg("against", earlier[0]["id"] if earlier else 0))
+    base = chosen and history.previous_version(chosen)
+    if "against" in request.args:
+        base = history.version(int_arg("against"))
     if "against" in request.args and (not base or base["task"] != key):
         abort(404, "This task has no such version to compare with.")
     listed = history.versions(key, int_arg("before"), VERSION_ROWS + 1)

@@ -23,6 +23,7 @@ PAGES = (
     "",
     "?span=1h",
     "?span=7d",
+    "?span=next+24h",
     "tasks",
     "tasks?q=absent",
     "tasks?kind=failing",
@@ -34,11 +35,19 @@ PAGES = (
     "runs?task=health",
     "runs?status=failure",
     "runs?q=absent",
+    "runs?task=SALES",
+    "runs?status=failure&since={since}&until={until}",
     "runs/{run}",
+    "runs/{chained}",
     "logs",
     "logs?task=health",
     "logs?status=error",
     "logs?q=absent",
+    "logs?since={since}&until={until}",
+    "queues",
+    "events",
+    "events?task=health",
+    "state?task=health&run={run}",
     "sql?sql=SELECT+*+FROM+task_runs+ORDER+BY+id+DESC+LIMIT+20",
 )
 
@@ -48,8 +57,27 @@ def make_history(path, runs, tasks, flood=False):
     histories.build(path, runs, tasks)
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         rows = ((runs, seq, ("x" * 99 + "\n") * 640) for seq in range(10, 3200) if flood)
-        db.executemany("INSERT INTO logs VALUES (NULL, ?, ?, 'info', 'stdout', ?, 0)", rows)
+        db.executemany(
+            "INSERT INTO logs (task_run_id, seq, status, stream, value, created_at)"
+            " VALUES (?, ?, 'info', 'stdout', ?, 0)",
+            rows,
+        )
+        add_events_and_chains(db, runs)
     return path
+
+
+def add_events_and_chains(db, runs):
+    """One run in ten has an event and steps, and comes after the run before it."""
+    tenth = "FROM task_runs WHERE id % 10 = (:runs - 1) % 10"
+    for sql in (
+        "INSERT INTO events (at, task, action, detail, account, task_run_id)"
+        f" SELECT scheduled_for, task, 'trigger', '', 'root', id {tenth}",
+        f"INSERT INTO run_followers SELECT id - 1, id {tenth}",
+        f"UPDATE task_runs SET upstream_runs = json_array(id - 1) WHERE id IN (SELECT id {tenth})",
+        "INSERT INTO steps (task_run_id, position, name, status, started_at, ended_at)"
+        f" SELECT id, 1, 'all', status, started_at, ended_at {tenth}",
+    ):
+        db.execute(sql, {"runs": runs})
 
 
 def timer(link, process, run, clock):
@@ -62,9 +90,15 @@ def timer(link, process, run, clock):
     cookie = {"Cookie": welcome.headers["Set-Cookie"].partition(";")[0]}
     clock_id = (~process.pid << 3 | 2) if clock == "cpu" else time.CLOCK_MONOTONIC
 
+    since, until = (
+        time.strftime("%Y-%m-%dT%H:%M", time.localtime(time.time() - hours * 3600))
+        for hours in (24, 12)
+    )
+
     def fetch(page):
+        address = page.format(run=run, chained=run - 1, since=since, until=until)
         start = time.clock_gettime(clock_id)
-        server.request("GET", welcome.headers["Location"] + page.format(run=run), headers=cookie)
+        server.request("GET", welcome.headers["Location"] + address, headers=cookie)
         response = server.getresponse()
         response.read()
         if response.status != 200:

@@ -63,7 +63,7 @@ def test_a_good_cookie_does_not_excuse_a_foreign_request(dashboard):
         assert client.post(root + "trigger", data={"task": "a"}, headers=headers).status_code == 403
 
 
-@pytest.mark.parametrize("action", ["trigger", "kill", "pause", "resume"])
+@pytest.mark.parametrize("action", ["trigger", "kill", "pause", "resume", "ack", "rerun", "retry"])
 def test_a_link_changes_nothing(dashboard, action):
     assert dashboard.get(action, task="a").status_code == 405
 

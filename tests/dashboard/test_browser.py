@@ -13,26 +13,15 @@ from playwright.sync_api import expect
 
 from ngnd.daemon.live import token_file
 from tests.support import wait_for
+from tests.support.browser import fits, follow, press
 
 MARKUP = "</pre></textarea><img src=x onerror=console.log(1)><b>'\"&amp;"
 PAGES = (
     *("", "?span=1h", "?span=6h", "?span=7d", "tasks", "runs", "logs", "sql"),
+    *("?span=next+24h", "queues", "events"),
     *("tasks?q=zz", "runs?q=zz", "logs?q=zz", "sql?sql=SELECT+*+FROM+task_runs+LIMIT+5"),
 )
-TASK_TABS = ("Runs", "Logs", "Stored keys", "Versions", "Summary")
-
-
-def press(tab, name):
-    tab.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(tab, name, within="main"):
-    with tab.expect_navigation():
-        tab.locator(within).get_by_role("link", name=name, exact=True).first.click()
-
-
-def fits(tab):
-    return tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+TASK_TABS = ("Runs", "Logs", "Events", "Stored keys", "Versions", "Summary")
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
@@ -102,7 +91,7 @@ def test_the_theme_is_switched_by_keyboard_and_remembered(tab, open_ui, busy_his
     background = "getComputedStyle(document.body).backgroundColor"
     open_ui("--db", busy_history)
     light = tab.evaluate(background)
-    for _ in range(8):
+    for _ in range(10):
         tab.keyboard.press("Tab")
     expect(tab.locator("#theme")).to_be_focused()
     tab.keyboard.press("Enter")
@@ -242,6 +231,7 @@ def test_the_editor_runs_code_as_a_limited_run(tab, open_ui, project):
 
     run("def task(ctx:\n")
     expect(tab.get_by_role("alert")).to_contain_text(re.compile(r":1\b"))
+    expect(tab.locator("#quoted pre")).to_have_text("def task(ctx:")
 
     endless = "import time\nngn = {'timeout': '%s'}\ndef task(ctx):\n    time.sleep(600)\n"
     run(endless % "200ms")

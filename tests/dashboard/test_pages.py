@@ -1,45 +1,20 @@
 """What the pages say, for histories made by hand."""
 
-import json
 import random
 import re
 import time
 
 import pytest
 
-from ngnd.api import summaries
 from ngnd.api.history import History
+from ngnd.api.timeline import TimelineCells
 from ngnd.core import locations
 from ngnd.dashboard import console, versions
 from ngnd.dashboard.site import Site
 from tests.support import histories
 from tests.support.dashboard import DashboardClient, text_of
-from tests.support.histories import HOUR, MINUTE, insert
-
-NOW = time.time_ns() // 1_000_000
-
-
-def add_task(db, key="job", code=None, **fields):
-    shown = json.dumps({name: [value, "here"] for name, value in fields.items()})
-    digest = f"{random.getrandbits(64):x}"
-    row = {"task": key, "digest": digest, "definition": shown, "code": code, "created_at": NOW}
-    version = insert(db, "task_versions", **row)
-    sql = "REPLACE INTO tasks (key, defined, schedule, version_id) VALUES (?, 1, '@manual', ?)"
-    db.execute(sql, [key, version])
-    return version
-
-
-def add_run(db, task="job", status="success", at=NOW - HOUR, took=1000, **more):
-    times = {"scheduled_for": at, "started_at": at, "ended_at": at + took}
-    return insert(db, "task_runs", task=task, status=status, **times | more)
-
-
-def add_logs(db, run, values, status="info", stream="stdout"):
-    db.executemany(
-        "INSERT INTO logs (task_run_id, seq, status, stream, value, created_at)"
-        " VALUES (?, ?, ?, ?, ?, ?)",
-        [(run, seq, status, stream, value, NOW) for seq, value in enumerate(values)],
-    )
+from tests.support.histories import HOUR, MINUTE
+from tests.support.history_rows import NOW, add_logs, add_run, add_task
 
 
 def listed_runs(pages):
@@ -58,7 +33,9 @@ def test_before_there_is_a_history_pages_are_empty_and_no_file_is_made(tmp_path)
 
 def test_the_overview_says_why_a_task_is_failing(busy_history):
     said = text_of(DashboardClient(Site(str(busy_history))).page(""))
-    assert re.search("failing backup exited with code 1 pg_dump: .* No space left", said)
+    assert re.search(
+        "failing backup exited with code 1 starting: [^:]* pg_dump: .* No space left", said
+    )
 
 
 def test_rates_and_percentiles_are_of_the_latest_finished_runs(db, dashboard):
@@ -96,11 +73,9 @@ def test_the_timeline_puts_each_outcome_in_its_cell(db, seed):
             return "b" if "success" in seen else "f"
         return "s" if "success" in seen else "k" if seen else "-"
 
-    edges = summaries.id_boundaries(History(db), [NOW + cell * MINUTE for cell in range(41)])
+    drawn = TimelineCells(History(db), [NOW + cell * MINUTE for cell in range(41)])
     for key in "ab":
-        assert summaries.outcome_letters(History(db), key, edges) == "".join(
-            map(letter, cells[key])
-        )
+        assert drawn.letters(key) == "".join(map(letter, cells[key]))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -283,6 +258,7 @@ def test_a_history_from_elsewhere_offers_no_actions(db, dashboard):
 
 def test_no_page_does_more_work_in_a_longer_history(tmp_path):
     steps = []
+    day_ago = time.strftime("%Y-%m-%dT%H:%M", time.localtime((NOW - 24 * HOUR) / 1000))
 
     class Counting(Site):
         def open_history(self):
@@ -298,10 +274,12 @@ def test_no_page_does_more_work_in_a_longer_history(tmp_path):
             *("", "tasks", "task?key=health", f"runs/{runs}"),
             *("runs", "runs?status=failure", "runs?task=health", "runs?q=absent"),
             *("logs", "logs?q=absent", "logs?task=health", "logs?task=health&q=absent"),
+            *("?span=next+24h", "queues", "events", "events?task=health", "state?task=health"),
+            *(f"runs?since={day_ago}", f"logs?since={day_ago}", "runs?task=HEAL", "keys?task=a"),
         ):
             steps.clear()
             dashboard.page(address)
-            costs[address.replace(str(runs), "ID")] = len(steps)
+            costs[address.replace(f"runs/{runs}", "runs/ID")] = len(steps)
         return costs
 
     short, long = work(6000), work(60_000)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ngnd.store.schema import migrate
 
 MINUTE, HOUR, DAY, MEGA = 60_000, 3_600_000, 86_400_000, 1 << 20
+LOG_ROWS = 2  # of each run; their ids follow its own, as they do in a real history
 UNIQUE_RUNS = 20_000  # older runs are copies of these, which SQLite makes far faster than Python
 
 
@@ -207,9 +208,9 @@ def _record(db, kind, run_id, row, chance):
         change = f"failures_in_row = failures_in_row + {int(not row['retried'])}"
     db.execute(f"UPDATE tasks SET {change} WHERE key = ?", [kind.key])
     db.executemany(
-        "INSERT INTO logs (task_run_id, seq, status, stream, value, created_at)"
-        " VALUES (?, ?, ?, ?, ?, ?)",
-        [(run_id, seq, *line) for seq, line in enumerate(lines)],
+        "INSERT INTO logs (id, task_run_id, seq, status, stream, value, created_at)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?)",
+        [(LOG_ROWS * run_id + seq, run_id, seq, *line) for seq, line in enumerate(lines)],
     )
     if not kind.command:
         timing = {"label": "fetch", "started_at": start, "duration_ms": (end - start) * 0.7}
@@ -228,9 +229,9 @@ def _copy_backwards(db, missing, block, span):
         args = {"ids": step * block, "ms": step * span, "above": max(missing, step * block)}
         db.execute(f"INSERT INTO task_runs SELECT {copied} FROM task_runs WHERE id > :above", args)
         db.execute(
-            "INSERT INTO logs (task_run_id, seq, status, stream, value, created_at)"
-            " SELECT task_run_id - :ids, seq, status, stream, value, created_at - :ms"
-            " FROM logs WHERE task_run_id > :above",
+            "INSERT INTO logs (id, task_run_id, seq, status, stream, value, created_at)"
+            f" SELECT id - {LOG_ROWS} * :ids, task_run_id - :ids, seq, status, stream, value,"
+            " created_at - :ms FROM logs WHERE task_run_id > :above",
             args,
         )
     db.execute(tally)
