@@ -77,7 +77,7 @@ class PageContext:
         client = ControlClient(self.site.locations.socket, VIA_DASHBOARD)
         return client.send(control_request, timeout_s)
 
-    def link(self, path: str, **args: object) -> str:
+    def link(self, path: str, /, **args: object) -> str:
         """A page's address. Keys go in the query, as a browser would tidy `a/../b` in a path."""
         query = urlencode({name: value for name, value in args.items() if value is not None})
         return f"{self._root}/{path}?{query}" if query else f"{self._root}/{path}"

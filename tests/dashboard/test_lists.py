@@ -26,7 +26,7 @@ def open_db(db, tmp_path, open_ui, monkeypatch):
 def search(tab, **fields):
     for label, text in fields.items():
         tab.get_by_label(label, exact=True).fill(text)
-    with tab.expect_navigation():
+    with tab.expect_event("load"):
         press(tab, "Search")
 
 

@@ -1,5 +1,7 @@
 """The installed dashboard in a browser, on real systemd and Debian's own Flask and waitress."""
 
+# ruff: noqa: F811 (pytest finds the imported fixtures by their names)
+
 import re
 
 from playwright.sync_api import expect

@@ -30,7 +30,7 @@ def browser():
 
 @pytest.fixture
 def servers(tmp_path):
-    """Holds what must outlive the page, which would complain of a server or history that is gone."""
+    """Holds what must outlive the page, which would complain if its server or history went."""
     with contextlib.ExitStack() as stack:
         yield stack
 
@@ -70,7 +70,8 @@ def press(tab, name):
 
 
 def follow(tab, name, within="main"):
-    with tab.expect_navigation():
+    # Not expect_navigation, which a list satisfies when it saves its rows in the history.
+    with tab.expect_event("load"):
         tab.locator(within).get_by_role("link", name=name, exact=True).first.click()
 
 

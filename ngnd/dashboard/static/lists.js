@@ -1,14 +1,15 @@
 // Searches, and the rows that are added to a list.
 import { $, $$, fetchJson, fetchPage, parse } from "./page.js";
 
+const cameBack = performance.getEntriesByType("navigation")[0]?.type === "back_forward";
+
 // The rows are kept in the browser's history, so that Back finds the list as it was left.
 function rememberRows() {
   history.replaceState({ results: $(".results").outerHTML, scrollY }, "");
 }
 
 function restoreRows() {
-  const [navigation] = performance.getEntriesByType("navigation");
-  if (navigation.type !== "back_forward" || !history.state?.results) return;
+  if (!cameBack || !history.state?.results) return;
   $(".results").replaceWith($(".results", parse(history.state.results)));
   $("[data-more]")?.removeAttribute("aria-busy");
   scrollTo(0, history.state.scrollY);
@@ -43,7 +44,9 @@ async function offerKeys(input) {
 
 export function startLists() {
   // A browser that goes Back restores what was typed last, though the rows are of an older search.
-  addEventListener("pageshow", () => $$("form[role=search]").forEach((form) => form.reset()));
+  addEventListener("pageshow", (event) => {
+    if (cameBack || event.persisted) $$("form[role=search]").forEach((form) => form.reset());
+  });
   addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target.matches("input, textarea, select") || !$("[type=search]")) return;
     event.preventDefault();
