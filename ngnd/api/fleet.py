@@ -6,9 +6,12 @@ import contextlib
 import time
 from typing import NamedTuple
 
-from ngnd.api.database import DatabaseError, open_history
-from ngnd.api.history import Row
+from ngnd.api.definitions import fire_after
+from ngnd.api.fleet_view import run_reference
+from ngnd.api.history import History, Row
 from ngnd.core import words
+from ngnd.core.fleet import shared_behind_fault
+from ngnd.core.health import describe_fault
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.fleet.client import FleetClient
@@ -44,7 +47,8 @@ def runs(
     limit: int,
 ) -> list[Row]:
     with _connect(settings) as client:
-        return client.runs(task=task, status=status, since=since, until=until, limit=limit)
+        fires = client.runs(task=task, status=status, since=since, until=until, limit=limit)
+    return [fire | {"ref": run_reference(fire)} for fire in fires]
 
 
 def runs_at(url: str, *, task: str | None, status: str | None, limit: int) -> list[Row]:
@@ -53,16 +57,24 @@ def runs_at(url: str, *, task: str | None, status: str | None, limit: int) -> li
         return client.runs(task=task, status=status, limit=limit)
 
 
-def status(settings: Settings) -> Row:
-    """The `fleet` object of `ngn status --json`."""
+def status(settings: Settings, history: History | None, *, scheduler_is_up: bool) -> Row:
+    """The `fleet` object of `ngn status --json`.
+
+    A scheduler that is up has put the fleet's dropped fires in its own history, which reports them.
+    """
     with _connect(settings) as client:
         try:
             report = client.status()
+            report["behind"] = _behind(client, history, report["now"]) if history else []
         except RefusedError as error:
-            return {"now": None, "hosts": [], "open": [], "failing": [], "troubles": [str(error)]}
-    removed = _removed_task_keys(settings)
+            lists: Row = {name: [] for name in ("hosts", "open", "failing", "behind")}
+            return {"now": None, **lists, "troubles": [str(error)]}
+    # The shared tables outlive a definition, so this host's history says which are gone.
+    removed = history.removed_task_keys() if history else set()
     report["failing"] = [run for run in report["failing"] if run["task"] not in removed]
     errors = [f"the latest fire of {run_label(run)} failed" for run in report["failing"]]
+    if not scheduler_is_up:
+        errors += [f"{each['task']} is behind: {each['detail']}" for each in report["behind"]]
     for run in report["open"]:
         if run["silent"] and run["status"] == "running":
             timeout = "has no timeout"
@@ -76,13 +88,18 @@ def status(settings: Settings) -> Row:
     return report | {"troubles": errors}
 
 
-def _removed_task_keys(settings: Settings) -> set[str]:
-    """The shared tables outlive a definition, so this host's history says which are gone."""
-    with contextlib.suppress(DatabaseError, OSError, RefusedError):
-        if history := open_history(settings.db_path):
-            with contextlib.closing(history):
-                return history.removed_task_keys()
-    return set()
+def _behind(client: FleetClient, history: History, now: int) -> list[Row]:
+    tasks = {task["key"]: task for task in history.tasks() if task["enabled"]}
+    behind = []
+    for state in client.task_states([key for key, task in tasks.items() if not task["each_host"]]):
+        if drops := state.drops:
+            timed_by = (drops.upstream_skip_reason and drops.upstream) or state.key
+            next_fire = fire_after(tasks.get(timed_by, tasks[state.key]), drops.latest)
+            fault = shared_behind_fault(state, next_fire, jitter=0)
+            if fault.is_active(now):
+                detail = describe_fault(fault, now)
+                behind.append({"task": state.key, "fires": fault.fires, "detail": detail})
+    return sorted(behind, key=lambda each: each["task"])
 
 
 def run_label(run: Row) -> str:

@@ -27,8 +27,11 @@ def left_out_bytes(history: History, run_id: int) -> int:
 
 def last_lines(history: History, run: Row) -> list[str]:
     """What to quote beside a failure's explanation: nothing, if that already has the last line."""
-    rows = whole_lines(history.log_tail(run["id"], _EXAMINED_LINES))
-    text = "\n".join(row["value"] for row in rows if row["stream"] != "ngn")
+    if "output" in run:  # it is from a fleet's coordinator
+        text = run["output"] or ""
+    else:
+        rows = whole_lines(history.log_tail(run["id"], _EXAMINED_LINES))
+        text = "\n".join(row["value"] for row in rows if row["stream"] != "ngn")
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     why = run_explanation(run).partition("\n")[0]
     if not lines or lines[-1] in why or lines[-1].endswith(why):

@@ -131,7 +131,8 @@ class StatusReport:
             what = "a source fails" if problem.key == SOURCE_KEY else "a definition is rejected"
             yield f"{what}: {problem}"
         for task in failing_tasks:
-            where = f"run {task['last_run_id']}" if failed_on_this_host(task) else "on another host"
+            name = failed_run_name(task)
+            where = f"run {name}" if name else "on another host"
             yield f"the latest fire of {task['key']} failed ({where})"
         for run in self.overdue:
             yield f"run {run['id']} of {run['task']} has outlasted its next fire"
@@ -144,3 +145,10 @@ class StatusReport:
 def failed_on_this_host(task: Row) -> bool:
     """In a fleet, `failures_in_row` counts every host's fires, but the last run is this host's."""
     return bool(task["last_status"] == "failure")
+
+
+def failed_run_name(task: Row) -> str | None:
+    """How to name a failing task's latest run in a command. None if it is not known here."""
+    if run := task.get("fleet_run"):
+        return str(run["ref"])
+    return str(task["last_run_id"]) if failed_on_this_host(task) else None

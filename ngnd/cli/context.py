@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ngnd.api.database import DatabaseError, open_history
 from ngnd.api.history import History, Row
@@ -13,11 +13,14 @@ from ngnd.cli import times
 from ngnd.cli.terminal import print_stderr
 from ngnd.core.problem import RefusedError, refuse_if_rejected
 from ngnd.core.suggest import did_you_mean
-from ngnd.sources.locate import history_path, locate
+from ngnd.sources.locate import history_path, locate, may_set
 from ngnd.system.sqlite import MEMORY
 
 if TYPE_CHECKING:
+    from ngnd.api.fleet_view import FleetView
     from ngnd.core.settings import Settings
+
+T = TypeVar("T")
 
 _MAX_RUN_ID_DIGITS = 100  # int() refuses a very long number
 
@@ -74,6 +77,29 @@ class CommandContext:
         except NoHistoryError:
             return None
 
+    @cached_property
+    def fleet(self) -> FleetView | None:
+        """None without a coordinator, and for a delegate: its rows are not limited to a grant."""
+        if not may_set(self.locations, "coordinator") or not os.access(self.history_path, os.R_OK):
+            return None
+        from ngnd.api.fleet_view import FleetView
+
+        try:
+            url = self.settings.coordinator
+            return FleetView(url, self.history_or_none()) if url else None
+        except RefusedError as error:
+            print_stderr(f"showing only this host's runs: {error}")
+            return None
+
+    def ask_fleet(self, question: Callable[[FleetView], T]) -> T | None:
+        """The answer, or None if there is no fleet or, with a warning, it cannot be read."""
+        try:
+            return question(self.fleet) if self.fleet else None
+        except RefusedError as error:
+            print_stderr(f"showing only this host's runs: {error}")
+            self.fleet = None
+            return None
+
     def scheduler_is_alive(self) -> bool:
         """Whether the process that the history names still exists. It may not answer."""
         history = self.history_or_none()
@@ -128,15 +154,40 @@ class CommandContext:
         )
 
     def find_run(self, task_or_run: str) -> Row | None:
-        """A run by its id; or a task's latest that started, and failing that its latest row."""
+        """A run by its id; or a task's latest that started, and failing that its latest row.
+
+        In a fleet it may be another host's, for which `is_remote` holds.
+        """
         run_id = parse_run_id(task_or_run)
         if run_id is not None:
             return self.require_run(run_id)
+        host, _, number = task_or_run.rpartition(":")
+        if host and parse_run_id(number) and self.fleet and not self.history.task(task_or_run):
+            return self._require_fleet_run(self.fleet, host, int(number))
         self.require_task(task_or_run)
+        if shared := self.ask_fleet(lambda fleet: fleet.latest(task_or_run)):
+            return self.whole_run(shared)
         if started := self.history.latest_started(task_or_run):
             return started
         rows = self.history.runs(task=task_or_run, limit=1)
         return rows[0] if rows else None
+
+    def _require_fleet_run(self, fleet: FleetView, host: str, run_id: int) -> Row:
+        own = self.history.run(run_id)
+        if own and own["host"] == host:
+            return own
+        if shared := fleet.find(host, run_id):
+            return self.whole_run(shared)
+        raise RefusedError(f"the fleet has no run {run_id} of {host}; see: {self.command('runs')}")
+
+    def whole_run(self, shared: Row) -> Row:
+        """This history's row for a run of the fleet, if it ran here."""
+        return (shared["local_id"] and self.history.run(shared["local_id"])) or shared
+
+
+def is_remote(run: Row) -> bool:
+    """Whether a row is from the coordinator, so that this history has nothing under its id."""
+    return "ref" in run
 
 
 def parse_run_id(argument: str) -> int | None:

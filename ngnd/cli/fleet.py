@@ -19,6 +19,7 @@ def print_status(report: Row) -> None:
             (host["state"], HOST_STYLES.get(host["state"])),
             f"ngnd {host['version']}",
             f"heard {words.relative(host['seen_at'], now)}",
+            ", ".join(host["labels"]),
         ]
         for host in report["hosts"]
     ]

@@ -136,10 +136,15 @@ class LogFollower:
             printer.caught_up()
 
 
+def run_name(run: Row) -> str:
+    """A run's id, with its host if it is from the coordinator. A fire that nobody ran has none."""
+    return str(run.get("ref", run["id"]) or "-")
+
+
 def summary(run: Row) -> str:
     """One sentence on a run's status."""
     verb = {"success": "succeeded", "failure": "failed", "skipped": "was skipped"}
-    text = f"run {run['id']} of {run['task']} {verb.get(run['status'], 'is ' + run['status'])}"
+    text = f"run {run_name(run)} of {run['task']} {verb.get(run['status'], 'is ' + run['status'])}"
     if run["status"] in ("success", "failure") and run["started_at"]:
         text += f" after {words.run_duration(run, times.now())}"
     if why := words.run_explanation(run):

@@ -2,32 +2,71 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Collection
 from typing import Any
 
+from ngnd.core.fleet import SharedTaskState
 from ngnd.core.timing import Instant
-from ngnd.fleet import schema
+from ngnd.fleet import faults, schema
 from ngnd.fleet import statements as sql
 from ngnd.fleet.connections import CoordinatorError, Row, open_connection
 from ngnd.fleet.intervals import FleetIntervals
 from ngnd.fleet.schema import OPEN
 
-_SELECT_RUN = """SELECT f.run_id AS id, f.key AS task, f.status, f.reason, f.detail, f.skip_reason,
-    f.fires, f.scheduled_for, f.started_at, f.ended_at, coalesce(f.attempt, 1) AS attempt,
-    f.trigger, f.exit_code, f.signal, f.host"""
+# Whole rows are selected, since no upgraded scheduler may have added the newer columns yet.
+_FIRE_COLUMNS = (
+    *("status", "reason", "detail", "skip_reason", "fires", "scheduled_for", "started_at"),
+    *("ended_at", "trigger", "exit_code", "signal", "host"),
+)
 
-_HOSTS = f"""SELECT host, version, seen_at,
+_HOSTS = f"""SELECT *,
     CASE WHEN stopped = 1 THEN 'stopped' WHEN {sql.ALIVE} THEN 'up' ELSE 'silent' END AS state
 FROM ngn_hosts ORDER BY host, seen_at DESC"""
 
-_HOLDS = f"""{_SELECT_RUN}, f.hold_until, CASE WHEN {sql.SILENT} THEN 1 ELSE 0 END AS silent
+_HOLDS = f"""SELECT f.*, CASE WHEN {sql.SILENT} THEN 1 ELSE 0 END AS silent
 FROM ngn_fires f WHERE {OPEN}"""
 
+# The parts of `_FAILING` that the tables of release 0.1 cannot answer.
 _NO_SIDE_RUNS = "AND g.side_run = 0"
-_FAILING = f"""{_SELECT_RUN}, t.failures, t.last_success_at FROM ngn_tasks t CROSS JOIN ngn_fires f
-WHERE f.key = t.key AND f.status = 'failure' AND f.scheduled_for = (
+_NOT_ACKNOWLEDGED = """AND NOT EXISTS (SELECT 1 FROM ngn_acks a
+    WHERE a.key = t.key AND a.kind = 'failing' AND a.at >= coalesce(t.failed_at, 0))"""
+_FAILING = f"""SELECT f.*, t.failures, t.last_success_at FROM ngn_tasks t CROSS JOIN ngn_fires f
+WHERE f.key = t.key AND f.status = 'failure' {_NOT_ACKNOWLEDGED} AND f.scheduled_for = (
     SELECT g.scheduled_for FROM ngn_fires g WHERE g.key = t.key
     AND g.status IN ('success', 'failure') {_NO_SIDE_RUNS} ORDER BY g.scheduled_for DESC LIMIT 1)
 ORDER BY f.key"""
+
+# The id of a retry is only in its fire's report, so the fires that were retried are candidates.
+_FIND_RUN = """SELECT * FROM ngn_fires WHERE host = :host
+    AND (run_id = :run_id OR run_id < :run_id AND attempt > 1) ORDER BY run_id DESC LIMIT 100"""
+_STORED_VALUES = """SELECT task, name, value, updated_at FROM ngn_keys
+WHERE task = :task AND value IS NOT NULL ORDER BY name"""
+
+
+def _run(row: Row, *extra_columns: str) -> Row:
+    """A row of `ngn_fires` under the names of `task_runs`, with what its JSON columns hold."""
+    request = json.loads(row.get("request") or "{}")
+    run = {"id": row["run_id"], "task": row["key"], "attempt": row["attempt"] or 1}
+    run |= {name: row[name] for name in (*_FIRE_COLUMNS, *extra_columns)}
+    run |= {
+        "side_run": row.get("side_run", 0),
+        "for_time": request.get("for_time", row["scheduled_for"]),
+        "params": request.get("params"),
+    }
+    report: Row = json.loads(row.get("report") or "{}")
+    if "id" in report:
+        run["retry_of"] = row["run_id"]
+    return run | report
+
+
+def _hold(row: Row) -> Row:
+    return _run(row, "hold_until") | {"silent": bool(row["silent"])}
+
+
+def _host(row: Row) -> Row:
+    host = {name: row[name] for name in ("host", "version", "seen_at", "state")}
+    return host | {"alive": row["state"] == "up", "labels": json.loads(row.get("labels") or "[]")}
 
 
 class FleetClient:
@@ -44,8 +83,10 @@ class FleetClient:
         try:
             if not (version := schema.version(self._connection)):
                 raise CoordinatorError("no scheduler has used it yet")
-            if version == 1:  # no upgraded scheduler has added the column yet
-                reads = [read.replace(_NO_SIDE_RUNS, "") for read in reads]
+            if version == 1:  # no upgraded scheduler has migrated the tables yet
+                reads = [
+                    read.replace(_NO_SIDE_RUNS, "").replace(_NOT_ACKNOWLEDGED, "") for read in reads
+                ]
             values["silent_after_ms"] = round(self._intervals.silent_after_s * 1000)
             return self._connection.exchange(writes, reads, values)
         except CoordinatorError as error:
@@ -69,26 +110,65 @@ class FleetClient:
         }
         conditions = [condition for condition, value in filters.items() if value is not None]
         where = " AND ".join(conditions) or "true"
-        query = (
-            f"{_SELECT_RUN} FROM ngn_fires f WHERE {where} ORDER BY scheduled_for DESC LIMIT :limit"
-        )
-        return self._exchange(
+        query = f"""SELECT * FROM ngn_fires WHERE {where}
+            ORDER BY scheduled_for DESC, key LIMIT :limit"""
+        [rows] = self._exchange(
             [], [query], task=task, status=status, since=since, until=until, limit=limit
-        )[0]
+        )
+        return [_run(row) for row in rows]
+
+    def latest(self, task: str, status: str | None = None) -> Row | None:
+        """A task's latest fire with this status. With none, that started, or else of any kind."""
+        conditions = ["status = :status"] if status else ["started_at IS NOT NULL", "true"]
+        for condition in conditions:
+            query = f"""SELECT * FROM ngn_fires WHERE key = :task AND {condition}
+                ORDER BY scheduled_for DESC LIMIT 1"""
+            if rows := self._exchange([], [query], task=task, status=status)[0]:
+                return _run(rows[0])
+        return None
+
+    def find(self, host: str, run_id: int) -> Row | None:
+        """The fire whose first or last attempt was this run."""
+        [rows] = self._exchange([], [_FIND_RUN], host=host, run_id=run_id)
+        found = [run for run in map(_run, rows) if run_id in (run["id"], run.get("retry_of"))]
+        return max(found, key=lambda run: run["scheduled_for"], default=None)
+
+    def hosts(self) -> list[Row]:
+        return [_host(row) for row in self._exchange([], [_HOSTS])[0]]
 
     def status(self) -> Row:
         """The hosts, the open fires, and the tasks whose latest fire failed."""
         [clock], hosts, holds, failing = self._exchange([], [sql.CLOCK, _HOSTS, _HOLDS, _FAILING])
         return {
             "now": clock["now"],
-            "hosts": [host | {"alive": host["state"] == "up"} for host in hosts],
-            "open": [hold | {"silent": bool(hold["silent"])} for hold in holds],
-            "failing": failing,
+            "hosts": [_host(row) for row in hosts],
+            "open": [_hold(row) for row in holds],
+            "failing": [_run(row, "failures", "last_success_at") for row in failing],
         }
 
-    def holds(self, task: str) -> list[Row]:
-        """A task's fires that are running or waiting, on any host."""
-        return self._exchange([], [f"{_HOLDS} AND key = :key"], key=task)[0]
+    def task_states(self, keys: Collection[str]) -> list[SharedTaskState]:
+        if schema.version(self._connection) < len(schema.STEPS):
+            return []
+        reads = [faults.READ_STATES, faults.READ_ACKS]
+        states, acks = self._exchange([], reads, fault_keys=list(keys))
+        return faults.task_states(states, acks, lambda member: False)
+
+    def holds(self, task: str | None = None) -> list[Row]:
+        """The fires that are running or waiting on any host, of one task or of all."""
+        query = _HOLDS if task is None else f"{_HOLDS} AND key = :key"
+        return [_hold(row) for row in self._exchange([], [query], key=task)[0]]
+
+    def stored_values(self, task: str) -> list[Row]:
+        """A task's `ctx.kv`, with the columns of the history's `kvs`."""
+        return [
+            {
+                "task": row["task"],
+                "key": json.loads(row["name"]),
+                "value": json.loads(row["value"]),
+                "updated_at": row["updated_at"],
+            }
+            for row in self._exchange([], [_STORED_VALUES], task=task)[0]
+        ]
 
     def kill(self, task: str) -> None:
         """Ask each live host to end its runs of a task, and give up those of silent hosts."""

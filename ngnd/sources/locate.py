@@ -27,7 +27,7 @@ def history_path(locations: Locations) -> str:
     """Find the history, even if the settings are wrong or the caller cannot read them."""
     with contextlib.suppress(OSError):
         return os.readlink(locations.history_link)
-    if not any(map(_may_set_db_path, (locations.settings, locations.last_good_settings))):
+    if not may_set(locations, "db_path"):
         return locations.history  # loading the parser is slow, so it is left out
     from ngnd.sources.last_good_settings import usable_settings
     from ngnd.sources.settings_file import load_settings
@@ -38,10 +38,16 @@ def history_path(locations: Locations) -> str:
         return load_settings(locations, only="db_path").db_path
 
 
-def _may_set_db_path(settings_path: str) -> bool:
+def may_set(locations: Locations, option: str) -> bool:
+    """False if the settings certainly lack an option, which is much quicker than parsing them."""
+    paths = (locations.settings, locations.last_good_settings)
+    return any(_mentions(path, option.encode()) for path in paths)
+
+
+def _mentions(settings_path: str, option: bytes) -> bool:
     try:
         with open(settings_path, "rb") as file:
             lines = file.read(1 << 20).replace(b"\0", b"").splitlines()  # NULs: it may be UTF-16
     except OSError:
         return False
-    return any(b"db_path" in line and not line.lstrip().startswith(b"#") for line in lines)
+    return any(option in line and not line.lstrip().startswith(b"#") for line in lines)

@@ -49,12 +49,13 @@ _SAVE_RUN = f"""
 _SAVE_FOLLOWER = "INSERT OR IGNORE INTO run_followers SELECT value, ?1 FROM json_each(?2)"
 _SAVE_TASK = """
     INSERT INTO tasks (key, enabled, description, schedule, timezone, source, file, line,
-                       created_at, grace_ms, schedule_words, blackout, defined, version_id)
-    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?11, ?12, ?13, 1, ?10)
+                       created_at, grace_ms, schedule_words, blackout, each_host, defined,
+                       version_id)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?11, ?12, ?13, ?14, 1, ?10)
     ON CONFLICT (key) DO UPDATE SET
         defined = 1, enabled = ?2, description = ?3, schedule = ?4, timezone = ?5, source = ?6,
         file = ?7, line = ?8, grace_ms = ?11, schedule_words = ?12, blackout = ?13,
-        version_id = excluded.version_id
+        each_host = ?14, version_id = excluded.version_id
 """
 # A less trusted source that takes over a key must not read what its last owner stored.
 _DELETE_KEYS_OF_OTHER_SOURCE = """
@@ -230,7 +231,7 @@ def _task_row(task: Task, version_id: int, now: Instant) -> tuple[object, ...]:
     place = (origin.source, _storable(origin.file), origin.line)
     blackout = task.blackout.to_json() if task.blackout else None
     when = (policy.missed_after(task), task.schedule_words, blackout)
-    return task.key, *shown, *place, now, version_id, *when
+    return task.key, *shown, *place, now, version_id, *when, task.each_host
 
 
 def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:

@@ -29,7 +29,7 @@ PASSWORD = "pw-7c1e-never-shown"
 class Postgres:
     """A temporary PostgreSQL server."""
 
-    def __init__(self, *, durable=False):
+    def __init__(self, *, durable=False, standby_of=None):
         """Unless `durable`, it does not sync: quicker, and still safe from its own crash."""
         found = glob.glob("/usr/lib/postgresql/*/bin/initdb")
         need(found, "PostgreSQL is not installed (apt install postgresql)")
@@ -50,13 +50,24 @@ class Postgres:
         (self._folder / "password").write_text(PASSWORD)
         (self._folder / "password").chmod(0o644)
         options = "-D data -U ngn --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
-        subprocess.run(
-            [self._bin / "initdb", *options.split()],
-            check=True,
-            stdout=subprocess.DEVNULL,
-            **self._as_owner,
-        )
+        command = [self._bin / "initdb", *options.split()]
+        if standby_of:
+            options = "-D data --write-recovery-conf --checkpoint fast --no-sync --dbname"
+            command = [self._bin / "pg_basebackup", *options.split(), standby_of.url()]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **self._as_owner)
         self.start()
+
+    def synchronous_standby(self):
+        """A new server, for which each commit of this one waits."""
+        standby = Postgres(durable=self._durable, standby_of=self)
+        query(self.url(), "ALTER SYSTEM SET synchronous_standby_names = '*'")
+        query(self.url(), "SELECT pg_reload_conf()")
+        is_ready = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
+        wait_for(lambda: query(self.url(), is_ready), "the standby to catch up", 60)
+        return standby
+
+    def promote(self):
+        assert query(self.url(), "SELECT pg_promote()") == [(True,)]
 
     def url(self, database="postgres"):
         return f"postgresql://ngn:{PASSWORD}@127.0.0.1:{self.port}/{database}"

@@ -16,7 +16,8 @@ from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core import words
 from ngnd.core.definitions.definition import DefinitionError
-from ngnd.core.definitions.lint import Mistake
+from ngnd.core.definitions.lint import Mistake, mistakes_in_a_fleet
+from ngnd.core.hosts import Host
 from ngnd.core.locations import SERVICE
 from ngnd.core.problem import SOURCE_KEY, Problem, RefusedError
 from ngnd.core.settings import Settings
@@ -27,6 +28,7 @@ from ngnd.sources.check_paths import CheckResult, check_paths, read_named_settin
 from ngnd.sources.folder import is_ignored
 from ngnd.sources.loader import HostCheck
 from ngnd.sources.settings_file import SettingsError, load_settings, parse_settings
+from ngnd.system.identity import host_name
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -93,7 +95,11 @@ def _check(args: argparse.Namespace, context: CommandContext, settings: Settings
     valid_tasks, task_warnings = [], []
     for task in tasks:
         mistakes = list(_mistakes(task, settings, args.offline, is_for_this_host))
-        if why_cannot_run and (reason := why_cannot_run(task)):
+        if (
+            why_cannot_run
+            and _is_for_this_host(task, settings)
+            and (reason := why_cannot_run(task))
+        ):
             message = f"this host would refuse {task.key}: {reason}"
             task_warnings.append(preflight.problem_for(task, Mistake("", message)))
         for mistake in mistakes:
@@ -110,10 +116,18 @@ def _mistakes(
     if not task.enabled:
         return
     yield from preflight.mistakes_on_any_host(task)
+    if settings.coordinator:
+        yield from mistakes_in_a_fleet(task, settings.labels)
+    if not _is_for_this_host(task, settings):
+        return
     if not offline:
         yield from preflight.mistakes_in_files(task, settings)
     for mistake in preflight.limits_beyond_host(task, settings, offline=offline):
         yield mistake._replace(fails_every_run=is_for_this_host)
+
+
+def _is_for_this_host(task: Task, settings: Settings) -> bool:
+    return Host(host_name(), settings.labels).matches(task.hosts)
 
 
 def _host_check(settings: Settings) -> HostCheck | None:

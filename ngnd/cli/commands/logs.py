@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import json
 import time
 from collections.abc import Iterable
 
 from ngnd.api.history import Row
 from ngnd.api.log_rows import whole_lines
 from ngnd.cli import arguments, output, times
-from ngnd.cli.context import CommandContext, parse_run_id
+from ngnd.cli.context import CommandContext, is_remote
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core.problem import RefusedError
 from ngnd.core.suggest import did_you_mean
 
 _RECENT_RUNS = 100  # more runs than one task starts between two polls
+_FLEET_POLL_INTERVAL_S = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +37,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
     found = context.find_run(args.task_or_run)
-    task = args.task_or_run if parse_run_id(args.task_or_run) is None else None
+    task = args.task_or_run if found is None or found["task"] == args.task_or_run else None
+    if found and is_remote(found):
+        _print_remote(context, args, found)
+        if not (args.follow and task):
+            return 0
+        print_stderr("following only the runs on this host")
+        _follow(context, args, None, task)
+        return 0
     if found is None:
         print_stderr(f"{args.task_or_run} has not run yet")
     elif task:
@@ -57,6 +66,35 @@ def run(args: argparse.Namespace) -> int:
     elif found and found["status"] != "success":
         print_stderr(output.summary(found))
     return 0
+
+
+def _print_remote(context: CommandContext, args: argparse.Namespace, run: Row) -> None:
+    """Another host's run, of which the coordinator gets the end of the output once it is over."""
+    from ngnd.api.fleet_view import log_rows
+
+    on_its_host = f"on {run['host']}: ngn logs {run['id']}"
+    if args.step is not None and run["id"]:
+        raise RefusedError(
+            f"only its own host knows a run's steps; {on_its_host} --step {args.step}"
+        )
+    if args.follow and run["ended_at"] is None:
+        print_stderr(f"waiting for run {run['ref']} to end; to watch it, {on_its_host} -f")
+    while args.follow and run["ended_at"] is None and context.fleet:
+        time.sleep(_FLEET_POLL_INTERVAL_S)
+        at = run["scheduled_for"]
+        [run] = context.fleet.runs(task=run["task"], since=at, until=at + 1, limit=1)
+    rows = log_rows(run, args.lines)
+    if args.json and args.follow:
+        for row in rows:
+            print(json.dumps(row))
+        return
+    if args.json:
+        print_json(rows)
+        return
+    output.print_rows(rows, stamped=args.times)
+    print_stderr(output.summary(run))
+    if run["started_at"]:
+        print_stderr(f"the fleet keeps only the end of a finished run's output; {on_its_host}")
 
 
 def _require_step(context: CommandContext, run: Row, name: str) -> None:

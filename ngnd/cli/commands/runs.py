@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 
 from ngnd.api.history import STATUSES, Row
-from ngnd.cli import arguments, times
+from ngnd.cli import arguments, output, times
 from ngnd.cli.context import CommandContext, NoHistoryError
 from ngnd.cli.table import Cell, print_table
 from ngnd.cli.terminal import STATUS_STYLES, add_json_flag, print_json, print_stderr
@@ -37,7 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="WHEN",
         help="only those scheduled before then",
     )
-    parser.add_argument("--fleet", action="store_true", help="all hosts', from the coordinator")
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--fleet", action="store_true", help="only the coordinator's shared fires")
+    scope.add_argument("--local", action="store_true", help="in a fleet, only this host's history")
     add_json_flag(parser)
 
 
@@ -57,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(shown)
     elif shown:
-        print_runs(shown, context.now, hosts=args.fleet)
+        print_runs(shown, context.now)
     if not rows:
         print_stderr(empty_message)
     elif len(rows) > args.limit and not args.json and is_filtered:
@@ -69,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _total(context: CommandContext, args: argparse.Namespace) -> str:
     if args.fleet:
+        return ""
+    if context.fleet and not args.local:
         return ""
     from ngnd.api import run_search  # not at start-up: seldom needed
 
@@ -88,25 +92,26 @@ def _find_runs(context: CommandContext, args: argparse.Namespace) -> list[Row]:
         return fleet.runs(context.settings, **filters, limit=args.limit + 1)
     if args.task is not None:
         context.require_task(args.task)
+    if not args.local:
+        shared = context.ask_fleet(lambda fleet: fleet.runs(**filters, limit=args.limit + 1))
+        if shared is not None:
+            return shared
     return context.history.runs(**filters, limit=args.limit + 1)
 
 
-def print_runs(runs: Sequence[Row], now: int, *, hosts: bool = False, indent: str = "") -> None:
-    host_header = ["HOST"] if hosts else []
-    header = ["RUN", "TASK", "STATUS", "WHEN", "AGO", "TOOK", *host_header, "NOTE"]
+def print_runs(runs: Sequence[Row], now: int, *, indent: str = "") -> None:
+    header = ["RUN", "TASK", "STATUS", "WHEN", "AGO", "TOOK", "NOTE"]
     rows: list[list[Cell]] = []
     for run in runs:
         at = run["started_at"] or run["scheduled_for"]
-        host_cell = [run["host"] or "-"] if hosts else []
         rows.append(
             [
-                str(run["id"]),
+                output.run_name(run),
                 run["task"],
                 (run["status"], STATUS_STYLES.get(run["status"])),
                 times.short_local(at, now),
                 (words.rough_duration(now - at), "dim"),
                 words.run_duration(run, now),
-                *host_cell,
                 _note(run),
             ]
         )

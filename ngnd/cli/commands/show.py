@@ -11,7 +11,7 @@ from ngnd.api.history import Row, field_values
 from ngnd.api.log_rows import whole_lines
 from ngnd.cli import output, times
 from ngnd.cli.commands.runs import print_runs
-from ngnd.cli.context import CommandContext
+from ngnd.cli.context import CommandContext, is_remote
 from ngnd.cli.step_table import print_steps
 from ngnd.cli.table import Cell, print_facts, print_heading, print_table
 from ngnd.cli.terminal import (
@@ -44,6 +44,9 @@ def run(args: argparse.Namespace) -> int:
     found = context.find_run(args.task_or_run)
     if found is None:
         raise RefusedError(f"{args.task_or_run} has not run yet")
+    if is_remote(found):
+        _show_remote(context, found, as_json=args.json)
+        return 0
     history = context.history
     attempts, timings = history.attempts(found), history.timings(found["id"])
     tail = history.log_tail(found["id"], TAIL_LINES)
@@ -53,10 +56,7 @@ def run(args: argparse.Namespace) -> int:
         parts = {"attempts": attempts, "steps": steps, "chain": chain, "timings": timings}
         print_json(found | parts | {"logs": tail})
         return 0
-    status_text = styled_for_stdout(words.run_status(found), STATUS_STYLES.get(found["status"]))
-    print(
-        styled_for_stdout(one_line(f"Run {found['id']} of {found['task']}:"), "bold"), status_text
-    )
+    _print_title(found)
     print_facts([*_run_facts(found, context.now), *_task_facts(context, found)], indent="  ")
     if steps:
         print_steps(steps, context.now)
@@ -71,6 +71,30 @@ def run(args: argparse.Namespace) -> int:
         _print_tail(context, found, tail)
     output.hint_about_defaults(history, found)
     return 0
+
+
+def _print_title(run: Row) -> None:
+    title = one_line(f"Run {output.run_name(run)} of {run['task']}:")
+    status_text = styled_for_stdout(words.run_status(run), STATUS_STYLES.get(run["status"]))
+    print(styled_for_stdout(title, "bold"), status_text)
+
+
+def _show_remote(context: CommandContext, run: Row, *, as_json: bool) -> None:
+    """The coordinator has a run's outcome and the end of its output. Its host has the rest."""
+    from ngnd.api.fleet_view import log_rows
+
+    tail = log_rows(run, TAIL_LINES)
+    if as_json:
+        print_json(run | {"attempts": [], "steps": [], "chain": [], "timings": [], "logs": tail})
+        return
+    _print_title(run)
+    attempt = ("Attempt", str(run["attempt"]) if run["attempt"] > 1 else "")
+    print_facts([*_run_facts(run, context.now), attempt], indent="  ")
+    if tail:
+        print_heading("End of the output")
+        output.print_rows(tail, indent="  ")
+    if run["started_at"]:
+        print_stderr(one_line(f"All of it, on {run['host']}: ngn show {run['id']}"))
 
 
 def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:

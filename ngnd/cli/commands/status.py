@@ -6,12 +6,13 @@ import argparse
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from operator import methodcaller
 from typing import TypeVar
 
-from ngnd.api.history import Row
+from ngnd.api.history import History, Row
 from ngnd.api.output import last_lines
-from ngnd.api.status import StatusReport, failed_on_this_host, scheduler_state
-from ngnd.cli import scheduler, times
+from ngnd.api.status import StatusReport, failed_run_name, scheduler_state
+from ngnd.cli import output, scheduler, times
 from ngnd.cli.context import CommandContext
 from ngnd.cli.table import Cell, print_heading, print_table, wrap
 from ngnd.cli.terminal import (
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     except RefusedError as error:
         if state.is_up:  # otherwise it has merely never been started
             errors.append(str(error))
-    fleet_report = _fleet_report(context) if args.fleet else None
+    fleet_report = _fleet_report(context, history, state.is_up) if args.fleet else None
     if fleet_report:
         errors += fleet_report["troubles"]
     if state.condition in ("stopped", "crashed"):
@@ -65,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
     with history.snapshot() if history else contextlib.nullcontext():
         report = StatusReport(history, state, context.now, errors)
         failing = report.tasks_with(FAILING, None if args.json else MAX_SECTION_ROWS)
+        if history and not any("coordinator" in error for error in report.health.errors):
+            _add_other_hosts(context, report, failing)
         upcoming = []
         if history and not state.fault:
             upcoming = history.upcoming(context.now, UPCOMING_ROWS)
@@ -88,10 +91,21 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.health.ok else 1
 
 
-def _fleet_report(context: CommandContext) -> Row:
+def _fleet_report(context: CommandContext, history: History | None, is_up: bool) -> Row:
     from ngnd.api import fleet
 
-    return fleet.status(context.settings)
+    return fleet.status(context.settings, history, scheduler_is_up=is_up)
+
+
+def _add_other_hosts(context: CommandContext, report: StatusReport, failing: list[Row]) -> None:
+    """In a fleet, add the other hosts' open runs, and each failing task's `fleet_run`."""
+    for run in context.ask_fleet(lambda fleet: fleet.open_runs()) or ():
+        if not run["local_id"]:
+            runs = report.running if run["status"] == "running" else report.pending
+            runs.append(run | {"overdue": False, "detail": run["skip_reason"]})
+    for task in failing:
+        if failed := context.ask_fleet(methodcaller("latest", task["key"], "failure")):
+            task["fleet_run"] = failed
 
 
 def _settings_errors(context: CommandContext) -> list[str]:
@@ -249,28 +263,30 @@ def _print_wrapped(text: str) -> None:
 def _running_row(run: Row, now: int) -> list[Cell]:
     text = f"for {words.run_duration(run, now)}"
     progress: Cell = (f"{text}, past its next fire", "red") if run["overdue"] else text
-    return [run["task"], f"run {run['id']}", progress]
+    return [run["task"], f"run {output.run_name(run)}", progress]
 
 
 def _waiting_row(run: Row) -> list[Cell]:
     text = run["detail"] or "waiting"
     why: Cell = (f"{text}, past its next fire", "red") if run["overdue"] else text
-    return [run["task"], f"run {run['id']}", why]
+    return [run["task"], f"run {output.run_name(run)}", why]
 
 
 def _print_failing_task(context: CommandContext, task: Row) -> None:
     now = context.now
     key = styled_for_stdout(one_line(task["key"]), "bold")
-    if not failed_on_this_host(task):
+    run = task.get("fleet_run")
+    if not failed_run_name(task):
         print(f"  {key}  on another host")
         return
-    facts = [f"run {task['last_run_id']}", words.relative(task["last_ended_at"], now)]
+    ended_at = run["ended_at"] if run else task["last_ended_at"]
+    facts = [one_line(f"run {failed_run_name(task)}"), words.relative(ended_at, now)]
     if task["failures_in_row"] > 1:
         facts.append(f"{task['failures_in_row']:,} in a row")
     success = task["last_success_at"]
     facts.append(f"last success {words.relative(success, now)}" if success else "never succeeded")
     print(f"  {key}  {', '.join(facts)}")
-    if not (run := context.history.run(task["last_run_id"])):
+    if not (run := run or context.history.run(task["last_run_id"])):
         return
     max_width = (columns() or 200) - 4
     why = words.run_explanation(run).partition("\n")[0]
@@ -292,8 +308,8 @@ def _next_steps(
         yield "To start it", context.start_command
     if is_service and (state.fault or report.health.errors):
         yield "Its own log", "journalctl -u ngnd -n 50"
-    if failing and failed_on_this_host(failing[0]):
-        yield "To see why", context.command("show", failing[0]["last_run_id"])
+    if failing and (name := failed_run_name(failing[0])):
+        yield "To see why", context.command("show", name)
     elif failing:
         yield "To see why", context.command("runs", "--fleet", failing[0]["key"])
     unfinished = [*report.faults[BEHIND].items(), *report.faults[STALE].items()]

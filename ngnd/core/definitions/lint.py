@@ -8,11 +8,12 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ngnd.core.definitions.fields import FIELDS, field_meant_by
 from ngnd.core.definitions.python_exports import EXPORTED_FIELDS
+from ngnd.core.hosts import is_pinned
 from ngnd.core.steps import steps_and_finally
 from ngnd.core.task import FileTarget, Pairs, PythonTarget, Step, Task
 
@@ -48,6 +49,22 @@ def find_mistakes(task: Task) -> Iterator[Mistake]:
         yield from _mistakes_in_list(field, argv)
     if isinstance(task.target, PythonTarget):
         yield from _mistakes_in_code(task.target.code)
+
+
+def mistakes_in_a_fleet(task: Task, labels: Sequence[str]) -> Iterator[Mistake]:
+    """`labels` are this host's. Other hosts may have them too, so they pin no task."""
+    has_one_host = is_pinned(task.hosts) and task.hosts[0] not in labels
+    if task.each_host or has_one_host or not isinstance(task.target, PythonTarget):
+        return
+    for node in ast.walk(ast.parse(task.target.code)):
+        match node:
+            case ast.Attribute(value=ast.Name(id="ctx"), attr="sqlite" | "queue" as name):
+                message = (
+                    f"ctx.{name} is a file on each host, and any host may run this task;"
+                    " set `hosts` to one host's name, or keep its state in ctx.kv"
+                )
+                yield Mistake("", message, line=node.lineno)
+                return
 
 
 def commands_of(task: Task) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -105,3 +105,5 @@ CREATE INDEX events_by_task ON events (task, at);
 CREATE TABLE _recorded_versions (task TEXT PRIMARY KEY, version_id INTEGER) WITHOUT ROWID;
 INSERT INTO _recorded_versions SELECT key, version_id FROM tasks WHERE defined;
 CREATE TABLE _recorded_rejections (mistake TEXT PRIMARY KEY) WITHOUT ROWID;
+
+ALTER TABLE tasks ADD COLUMN each_host INTEGER;  -- 1 if a coordinator has no part in its runs
