@@ -17,6 +17,9 @@ reads exactly one byte from GATE_FD: a byte means start, and end of file means e
     queue      path, name, dead, died_at, at   a queue's dead jobs, as counted then
     outcome    status, and any of reason, detail, skip_reason, result, retry, undone
 
+A job that is to make its task's template first gets a context with only `template`, `target`,
+`preload` and the secrets' names. It answers that with `ready` too, and then reads its own.
+
 An answer may instead be {id, error}. The last `outcome` counts; without one, the exit status does.
 Nothing that a job sends is trusted.
 """
@@ -31,6 +34,11 @@ if TYPE_CHECKING:
     from typing import Any, NotRequired, TypedDict
 
     Message = dict[str, Any]
+
+    class TemplateOptions(TypedDict):
+        """What each run that is forked from a task's template must have to itself."""
+
+        own_keyring: bool
 
     class JobContext(TypedDict):
         """What a job is told about its run."""
@@ -59,10 +67,17 @@ if TYPE_CHECKING:
         database: str  # the name of the task's own database in that folder
         reports_queues: bool  # whether the supervisor takes `queue` messages
         inline: NotRequired[bool]  # for `ngn run:once --inline`: its log goes to stderr
+        preload: NotRequired[list[str]]
+        template: NotRequired[TemplateOptions]
+        variables: NotRequired[dict[str, str]]  # the run's own, which a template is started without
 
 
 GATE_FD = 3
 CHANNEL_FD = 4
+TEMPLATE_FD = 8  # between a task's template and its supervisor
+PRELOAD_TIMEOUT_SIGNAL = 40  # a real-time signal: the job prints where its imports hang, and dies
+# A template's NGN_RUN_ID. It makes room in /proc/PID/environ for the id of each run.
+RUN_ID_PLACEHOLDER = "_" * 24 + "="
 
 MAX_MESSAGE_BYTES = 4 << 20  # in one line from a job
 MAX_RESULT_BYTES = 1 << 20  # as JSON

@@ -20,7 +20,7 @@ From the daemon:
 
 From the supervisor:
 
-    born       pid                 sent by the zygote, once it has forked
+    born       pid                 sent once it has been forked
     ready                          the job is waiting at the gate
     unstarted                      the job was lost before its start
     hello      started_at, timeout, run
@@ -28,7 +28,8 @@ From the supervisor:
     records    items               `log`, `timing`, `step`, `queue` and `kv_set`, each with a `seq`
     lock, unlock, kv_get           as from the job; a lock replayed after `hello` may be `held`
     end        status, and the other keys that executor/wire.py reads
-    idle                           it can take another run
+    idle       template            it can take another run. With a `template` (pid, memory_bytes),
+                                   only one of the same task
 """
 
 from __future__ import annotations
@@ -122,6 +123,7 @@ class RunSpec(TypedDict):
     env_files: list[tuple[str, bool]]  # path, and whether it must exist
     optional_env_files: NotRequired[list[str]]  # read as if they must, but only if they do
     env: dict[str, str]
+    run_variables: NotRequired[list[str]]  # those that are this run's own; only to use a template
     python_folder: NotRequired[str]  # of the task's `python`, for its PATH
     secrets: dict[str, str]
     file_secrets: NotRequired[list[str]]  # those of `secrets` that the job gets as files

@@ -180,6 +180,7 @@ class Task:
     nice: int | None = None
     ionice: int | Literal["idle"] | None = None
     python: str | None = None
+    preload: tuple[str, ...] = ()
     secrets: Pairs = ()  # variable, file
     file_secrets: tuple[str, ...] = ()  # those variables that hold a copy's path, not the value
     timeout: Millis | None = DAY_MS

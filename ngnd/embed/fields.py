@@ -64,6 +64,7 @@ class TaskFields(_KeywordFields, total=False):
     nice: int
     ionice: int | str
     python: str
+    preload: str | Sequence[str]
     secrets: _Parts
     timeout: Duration
     kill_after: Duration

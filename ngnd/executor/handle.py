@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from ngnd.core.launch import Placement, RunEvents
+from ngnd.core.launch import Launch, Placement, RunEvents
 from ngnd.core.messages import Decoder
 from ngnd.core.run import Outcome
 from ngnd.core.spec import GO, RunSpec
@@ -35,8 +35,10 @@ class HandleOwner(Protocol):
     def on_discarded(self, handle: SupervisorHandle) -> None:
         """The run is not wanted. Call `send_drop` as soon as the supervisor may exit."""
 
-    def on_idle(self, stream: socket.socket, pid: int) -> None:
-        """The supervisor on this socket can take another run."""
+    def on_idle(
+        self, handle: SupervisorHandle, stream: socket.socket, template: Message | None
+    ) -> None:
+        """The handle's supervisor, on this socket, can take another run."""
 
     def on_finished(self, handle: SupervisorHandle) -> None:
         """The history has the whole run, and its supervisor is done with it."""
@@ -59,6 +61,7 @@ class SupervisorHandle:
         self.address = placement.address  # for a new run, this is known before `placement` has it
         self.pid: int | None = None
         self.discarded = False
+        self.preloading: Launch | None = None  # the run's launch, if its task has `preload`
         self.on_forked: Callable[[], None] | None = None  # also called if the fork fails
         self.on_resumed: Callable[[int, int], None] | None = None  # run id and start time
         self.first_report = asyncio.Event() if adopted else None
@@ -177,7 +180,7 @@ class SupervisorHandle:
             self.pid = message["pid"]
             self._report_fork()
         elif message["op"] == "idle":
-            self._on_idle()
+            self._on_idle(message.get("template"))
         elif not self._ended:
             self._on_run_message(message)
 
@@ -215,10 +218,10 @@ class SupervisorHandle:
             self.on_forked = None
             on_forked()
 
-    def _on_idle(self) -> None:
+    def _on_idle(self, template: Message | None) -> None:
         self._stop_watchdog()
         if self._connection and self.pid:
-            self._owner.on_idle(self._connection.detach(), self.pid)
+            self._owner.on_idle(self, self._connection.detach(), template)
             self._connection = self.address = None
             self._finish_if_done()
 

@@ -22,7 +22,7 @@ INLINE = "inline"
 PROCESS_ONLY_FIELDS = frozenset(
     {"user", "group", "cwd", "env", "env_file", "stdin", "umask", "nice", "python", "secrets"}
     | {"limits", "sandbox", "allow_setuid", "kill_after", "leftovers", "condition", "budget"}
-    | {"finally", "ionice"}
+    | {"finally", "ionice", "preload"}
 )
 
 # Preparing a run takes microseconds, so only a burst is worth a wake-up before its tick.

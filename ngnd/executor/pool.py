@@ -29,33 +29,46 @@ class IdleSupervisor(NamedTuple):
     expires_at: float  # by the event loop's clock
 
 
-class SupervisorPool:
-    """Keeps idle supervisors for reuse, and owns the zygote process that forks new ones."""
+def is_alive(stream: socket.socket) -> bool:
+    """Whether the idle supervisor on this socket is still there."""
+    try:
+        stream.recv(1)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # no end of file
+    return False
 
-    def __init__(self) -> None:
-        self._zygote: subprocess.Popen[bytes] | None = None
-        self._zygote_socket: socket.socket | None = None
-        self._idle: deque[IdleSupervisor] = deque()  # the oldest first
-        self._expiry_timer: asyncio.TimerHandle | None = None
-        # Jobs get the limit that the scheduler started with, not the one that it raises itself to.
-        self.open_files_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+class Zygote:
+    """A process that forks supervisors. It is started when it is needed, and again if it dies."""
+
+    def __init__(self, argv: list[str], variables: dict[str, str], greeting: bytes = b"") -> None:
+        self._argv = argv
+        self._variables = variables
+        self._greeting = greeting  # its first message, if it needs one
+        self._process: subprocess.Popen[bytes] | None = None
+        self._socket: socket.socket | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has exited with an error, as it would again. Being killed is no failure."""
+        return self._process is not None and (self._process.poll() or 0) > 0
 
     def start(self) -> socket.socket:
-        """Start the zygote, or replace it, and return its socket."""
+        """Start the process, or replace it, and return its socket."""
         self.close()
         ours, theirs = _socket_pair(socket.SOCK_SEQPACKET)
-        import_path = [*filter(os.path.isabs, sys.path), os.path.dirname(_PACKAGE_FOLDER)]
-        ours.send(json.dumps([import_path, self.open_files_limit]).encode())
+        if self._greeting:
+            ours.send(self._greeting)
         with theirs:
-            self._zygote = subprocess.Popen(
-                [sys.executable, "-IS", _ZYGOTE_SCRIPT],  # isolated and without `site`, for size
+            self._process = subprocess.Popen(
+                self._argv,
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env=without_systemd_variables(os.environ),
+                env=self._variables,
                 start_new_session=True,
             )
         ours.setblocking(False)
-        self._zygote_socket = ours
+        self._socket = ours
         return ours
 
     def spawn(self) -> socket.socket:
@@ -63,11 +76,41 @@ class SupervisorPool:
         ours, theirs = _socket_pair(socket.SOCK_STREAM)
         with theirs:
             try:
-                socket.send_fds(self._zygote_socket or self.start(), [b"."], [theirs.fileno()])
-            except ConnectionError:  # the zygote has died
+                socket.send_fds(self._socket or self.start(), [b"."], [theirs.fileno()])
+            except ConnectionError:  # the process has died
                 socket.send_fds(self.start(), [b"."], [theirs.fileno()])
         ours.setblocking(False)
         return ours
+
+    def close(self) -> None:
+        if self._socket and self._process:
+            self._socket.close()
+            self._process.kill()
+            self._process.wait()
+        self._socket = self._process = None
+
+
+class SupervisorPool:
+    """Keeps idle supervisors for reuse, and owns the zygote process that forks new ones."""
+
+    def __init__(self) -> None:
+        self._idle: deque[IdleSupervisor] = deque()  # the oldest first
+        self._expiry_timer: asyncio.TimerHandle | None = None
+        # Jobs get the limit that the scheduler started with, not the one that it raises itself to.
+        self.open_files_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        import_path = [*filter(os.path.isabs, sys.path), os.path.dirname(_PACKAGE_FOLDER)]
+        self._zygote = Zygote(
+            [sys.executable, "-IS", _ZYGOTE_SCRIPT],  # isolated and without `site`, for size
+            without_systemd_variables(os.environ),
+            greeting=json.dumps([import_path, self.open_files_limit]).encode(),
+        )
+
+    def start(self) -> None:
+        self._zygote.start()
+
+    def spawn(self) -> socket.socket:
+        """Ask for a new supervisor. Its pid arrives on the returned socket, in a `born` message."""
+        return self._zygote.spawn()
 
     def release(self, stream: socket.socket, pid: int) -> None:
         """Keep an idle supervisor for a while, in case another run comes."""
@@ -79,12 +122,8 @@ class SupervisorPool:
     def take_idle(self) -> IdleSupervisor | None:
         while self._idle:
             supervisor = self._idle.pop()  # the newest, so that any surplus expires
-            try:
-                supervisor.stream.recv(1)
-            except BlockingIOError:  # no end of file, so it is alive
+            if is_alive(supervisor.stream):
                 return supervisor
-            except OSError:
-                pass
             supervisor.stream.close()
         return None
 
@@ -102,11 +141,8 @@ class SupervisorPool:
             self._expiry_timer.cancel()
         while self._idle:
             self._idle.pop().stream.close()
-        if self._zygote_socket and self._zygote:
-            self._zygote_socket.close()
-            self._zygote.kill()
-            self._zygote.wait()
-        self._zygote_socket = self._zygote = self._expiry_timer = None
+        self._expiry_timer = None
+        self._zygote.close()
 
 
 def _socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]:

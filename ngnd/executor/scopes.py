@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ngnd.core.launch import Launch
-from ngnd.executor.specs import scope_properties
+from ngnd.executor.specs import scope_properties, template_scope_properties
 from ngnd.system import clock, scope
 from ngnd.system.threads import ThreadPool
 
@@ -43,8 +43,12 @@ class ScopeRequest:
     delayed: Callable[[str], None]  # with the reason why it has to wait
     waiting_since: float = field(default_factory=time.monotonic)
     accepted_retries: int = 0
+    template_pid: int | None = None  # if the scope is for this template, and not for the run
 
     def properties(self) -> dict[str, scope.Property]:
+        if self.template_pid:
+            pids = [self.template_pid, self.pid]
+            return template_scope_properties(self.launch, pids, self.slice_name)
         return scope_properties(self.launch, self.pid, self.slice_name)
 
 

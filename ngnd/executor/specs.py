@@ -34,6 +34,8 @@ from ngnd.system.scope import SLICE, Property, mount_unit_name
 
 _RUNTIME_SCRIPT = os.path.join(os.path.dirname(ngnd.__file__), "runtime", "boot.py")
 _DEFAULT_TAIL_CHARS = 2000
+TEMPLATE_IDLE_TIMEOUT_S = 16 * 60  # long enough for a task that fires every quarter of an hour
+_TEMPLATE_STOP_TIMEOUT_MS = 5000
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "INVOCATION_ID", "JOURNAL_STREAM")
 # A scope's limits are its job's, with this much room for the supervisor.
 _SUPERVISOR_MEMORY_BYTES = 96 << 20
@@ -143,9 +145,17 @@ def build_spec(
         _add_steps(spec, task, run)
     if task.python and os.path.isabs(task.python):
         spec["python_folder"] = os.path.dirname(task.python)
+    if task.preload and _fires_again_soon(launch):
+        spec["run_variables"] = [*(time_variables.keys() - dict(task.env).keys()), *run_variables]
     if task.final_step:
         spec["final_step"] = step_spec(task.final_step)
     return spec
+
+
+def _fires_again_soon(launch: Launch) -> bool:
+    """Whether a template would still be there for the next fire. One without a time may be."""
+    next_at = launch.next_at
+    return next_at is None or next_at - launch.run.due_at < TEMPLATE_IDLE_TIMEOUT_S * 1000
 
 
 def _syscalls_spec(found: SyscallFilter | None) -> SyscallsSpec | None:
@@ -204,8 +214,12 @@ def _argv(task: Task) -> list[str]:
         return list(task.target.argv)
     if isinstance(task.target, StepsTarget):
         return []
-    options = ["-S"] if isinstance(task.target, ApiTarget) else []  # it needs no site-packages
-    return [task.python or sys.executable, *options, _RUNTIME_SCRIPT]
+    return runtime_argv(task.python or sys.executable, is_api=isinstance(task.target, ApiTarget))
+
+
+def runtime_argv(python: str, *, is_api: bool) -> list[str]:
+    options = ["-S"] if is_api else []  # it needs no site-packages
+    return [python, *options, _RUNTIME_SCRIPT]
 
 
 def without_systemd_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -265,6 +279,7 @@ def job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
         "file_secrets": list(task.file_secrets),
         "database": f"{name}.db",
         "reports_queues": True,
+        "preload": list(task.preload),
     }
 
 
@@ -313,3 +328,16 @@ def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Pro
     if limits.io_weight:
         properties["IOWeight"] = limits.io_weight
     return properties
+
+
+def template_scope_properties(
+    launch: Launch, pids: list[int], slice_name: str
+) -> dict[str, Property]:
+    """A task's template has the limits of its runs, but no timeout."""
+    properties = scope_properties(launch, pids[0], slice_name)
+    properties.pop("RuntimeMaxUSec", None)
+    return properties | {
+        "Description": f"{launch.task.key}, template",
+        "PIDs": pids,
+        "TimeoutStopUSec": _TEMPLATE_STOP_TIMEOUT_MS * 1000,
+    }

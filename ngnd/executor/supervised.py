@@ -11,6 +11,7 @@ import itertools
 import os
 import socket
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ngnd.core.launch import AdoptionEvents, Launch, Placement, RunEvents
 from ngnd.core.run import Run
@@ -18,17 +19,22 @@ from ngnd.core.task import PROGRAM_TARGETS, Task
 from ngnd.executor import discovery
 from ngnd.executor.handle import SupervisorHandle
 from ngnd.executor.host import HostCapabilities
-from ngnd.executor.pool import SupervisorPool
+from ngnd.executor.pool import SupervisorPool, is_alive
 from ngnd.executor.scopes import ScopeManager, ScopeRequest
 from ngnd.executor.shares import choose_slice
 from ngnd.executor.specs import ExecutorConfig, build_spec
-from ngnd.system import scope, spool
+from ngnd.executor.templates import TemplatePool
+from ngnd.system import cgroup, scope, spool
 from ngnd.system.credentials import peer_pid, peer_uid
 from ngnd.system.identity import boot_id
+
+if TYPE_CHECKING:
+    from ngnd.core.messages import Message
 
 _MAX_PLACING = 32  # supervisors being forked and put into scopes at one time
 _CONNECT_RETRY_S = 0.25
 _SPOOL_SWEEP_DELAY_S = 2
+_TEMPLATE_SCOPE_END = "-template.scope"
 
 # How long before its tick a run is prepared.
 _BASE_LEAD_MS = 400
@@ -57,6 +63,7 @@ class SupervisedExecutor:
         self.config = config
         self._host = host
         self._pool = pool or SupervisorPool()
+        self._templates = TemplatePool(config, self._pool.open_files_limit)
         self._scopes = ScopeManager(host.manager) if host.manager else None
         self._loop = asyncio.get_running_loop()
         self._boot = boot_id()[:8]
@@ -95,9 +102,12 @@ class SupervisedExecutor:
             self._loop.call_soon(self._process_queue)
 
     def _assign_supervisor(self, handle: SupervisorHandle, launch: Launch) -> None:
-        idle = self._pool.take_idle()
+        handle.preloading = launch if launch.task.preload else None
+        idle = self._templates.take(launch)
         try:
-            stream = idle.stream if idle else self._pool.spawn()
+            if (stream := self._templates.spawn_shared(launch)) is None:
+                idle = idle or self._pool.take_idle()
+                stream = idle.stream if idle else self._pool.spawn()
         except OSError as error:
             handle.fail_setup(f"no supervisor could be started: {error.strerror}")
             return
@@ -180,8 +190,41 @@ class SupervisedExecutor:
         if handle not in self._placing:  # or systemd would be handed a dead process
             handle.send_drop()
 
-    def on_idle(self, stream: socket.socket, pid: int) -> None:
-        self._pool.release(stream, pid)
+    def on_idle(
+        self, handle: SupervisorHandle, stream: socket.socket, template: Message | None
+    ) -> None:
+        assert handle.pid
+        if template and handle.preloading:
+            self._keep_template(handle.preloading, stream, handle.pid, template)
+        else:
+            self._pool.release(stream, handle.pid)
+
+    def _keep_template(
+        self, launch: Launch, stream: socket.socket, pid: int, template: Message
+    ) -> None:
+        """A new template is still in its first run's scope, and must move to one of its own."""
+        key = launch.task.key
+
+        def keep(_unit: str = "", scope_error: str | None = None) -> None:
+            if scope_error:
+                stream.close()
+            else:
+                self._templates.keep(key, stream, pid, template["memory_bytes"])
+
+        if not self._scopes or _is_in_template_scope(pid):
+            keep()
+            return
+        request = ScopeRequest(
+            launch,
+            scope.unit_name(key, launch.run.id, pid).removesuffix(".scope") + _TEMPLATE_SCOPE_END,
+            choose_slice(launch.task, self._host.controllers),
+            pid,
+            is_alive=lambda: is_alive(stream),
+            done=keep,
+            delayed=lambda _reason: None,
+            template_pid=template["pid"],
+        )
+        self._scopes.place(request)
 
     def on_finished(self, handle: SupervisorHandle) -> None:
         self._handles.discard(handle)
@@ -266,8 +309,16 @@ class SupervisedExecutor:
             handle.close()
         self._queue.clear()
         self._pool.close()
+        self._templates.close()
         if self._scopes:
             self._scopes.close()
+
+
+def _is_in_template_scope(pid: int) -> bool:
+    try:
+        return cgroup.path_of(pid).endswith(_TEMPLATE_SCOPE_END)
+    except OSError:  # it has died
+        return False
 
 
 def _next_power_of_two(number: int) -> int:

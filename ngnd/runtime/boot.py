@@ -1,4 +1,7 @@
-"""The entry point of a Python, api or handler job. It is run by its path, by any interpreter."""
+"""The entry point of a Python, api or handler job. It is run by its path, by any interpreter.
+
+With the arguments `--main MODULE`, it calls that module's `main` in place of the runtime's.
+"""
 
 import gc
 import os
@@ -21,9 +24,8 @@ if __name__ == "__main__":
         sys.exit(sys.executable + " is too old: ngnd runs tasks on Python 3.9 or later")
     gc.disable()  # imports make little garbage; main enables it again
     import_package()
-    from ngnd.runtime.main import main
-
-    sys.exit(main())
+    module = sys.argv[2] if sys.argv[1:2] == ["--main"] else "ngnd.runtime.main"
+    sys.exit(__import__(module, fromlist=["main"]).main())
 elif __name__ == "__mp_main__":  # a child of multiprocessing, about to import the task file
     import_package()
     sys.dont_write_bytecode = True

@@ -10,19 +10,29 @@ from ngnd.core.messages import helper_folder
 from ngnd.runtime.imports import add_to_search_path, disable_bytecode_cache
 from ngnd.runtime.python_runner import PythonRunner
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ngnd.core.messages import JobContext
+    from ngnd.runtime.supervisor_client import SupervisorClient
+
 
 class HandlerRunner(PythonRunner):
     """Imports the registry at the tick, and calls the handler that the target names."""
 
-    def run(self) -> int:
-        target = self.context["target"]
+    def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
+        super().__init__(context, supervisor)
+        target = context["target"]
         sys.dont_write_bytecode = True
         if target.get("root_only"):
-            disable_bytecode_cache(helper_folder(target), root_only=self.supervisor)
+            disable_bytecode_cache(helper_folder(target), root_only=supervisor)
         if target.get("path"):
             add_to_search_path(helper_folder(target))
+
+    def run(self) -> int:
+        target = self.context["target"]
         module, _, attribute = target["registry"].partition(":")
         try:
+            self.finish_preload()
             work = attrgetter(attribute)(import_module(module)).resolve(target["key"])
         except BaseException as error:
             self.fail(error, retry=False)

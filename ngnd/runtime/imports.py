@@ -19,7 +19,7 @@ def add_to_search_path(folder: str) -> None:
     """Search `folder` after the standard library, which a `queue.py` there must not replace."""
     library = os.path.dirname(os.__file__)
     index = sys.path.index(library) + 1 if library in sys.path else 0
-    while index < len(sys.path) and not _is_installed_package(sys.path[index]):
+    while index < len(sys.path) and not is_installed_package(sys.path[index]):
         index += 1
     sys.path.insert(index, folder)
 
@@ -40,7 +40,7 @@ def disable_bytecode_cache(folder: str, root_only: SupervisorClient | None = Non
     def finder(path: str) -> machinery.FileFinder:
         if (
             not f"{path}/".startswith(f"{folder}/")
-            or _is_installed_package(path)
+            or is_installed_package(path)
             or not os.path.isdir(path)
         ):
             raise ImportError
@@ -73,7 +73,7 @@ def _root_uid() -> int:
     return os.stat("/").st_uid
 
 
-def _is_installed_package(path: str) -> bool:
+def is_installed_package(path: str) -> bool:
     return "/site-packages" in path or "/dist-packages" in path
 
 

@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 class PythonRunner:
-    """Base of the runners that call a user's Python function and report how it ended."""
+    """Base of the runners that call a user's Python function and report how it ended.
+
+    A runner may be made in a template, whose context has only the target and `preload`. What
+    belongs to one run goes in `prepare`.
+    """
 
     def __init__(self, context: JobContext, supervisor: SupervisorClient) -> None:
         self.context = context
@@ -26,8 +30,36 @@ class PythonRunner:
         self.caller = FunctionCaller()
         self.outcome: Message = {"op": "outcome"}
         self.exit_code = 0
+        self.preload_warning: str | None = None
+        self._preload_error: BaseException | None = None
         faulthandler.enable()  # a segfault leaves a traceback too
         after_import("logging", self._capture_logging)
+
+    def prepare(self, context: JobContext) -> None:
+        """Get ready, before the tick, for the run that `context` describes."""
+        self.context = context
+
+    def run(self) -> int:
+        """Run the target, report its outcome, and return the exit code."""
+        raise NotImplementedError
+
+    def import_preloaded(self) -> bool:
+        """Import the modules of `preload`. An error is kept for `finish_preload` to raise."""
+        try:
+            for name in self.context.get("preload", ()):
+                __import__(name)
+        except BaseException as error:
+            self._preload_error = error
+        return self._preload_error is None
+
+    def finish_preload(self) -> None:
+        """Call this at the tick. A run that has no template imports the modules only now."""
+        if self.preload_warning:
+            self.supervisor.log("warning", self.preload_warning)
+        if self._preload_error is None:
+            self.import_preloaded()
+        if self._preload_error is not None:
+            raise self._preload_error
 
     def perform(self, work: Callable[[], object]) -> BaseException | None:
         """Do the work and report its outcome. Returns the error, if it failed."""

@@ -54,6 +54,8 @@ class SupervisorClient:
 
     def read_context(self) -> JobContext:
         """Wait for the supervisor's first message, which describes the run."""
+        if self.forked:  # from a template, so this process is a job in its own right
+            self._pid, self._has_forked = os.getpid(), False
         while not (messages := self._read()):
             pass
         self.secrets = {name: os.environ.get(name, "") for name in messages[0]["secrets"]}

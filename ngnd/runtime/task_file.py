@@ -34,7 +34,6 @@ class TaskFileRunner(PythonRunner):
         super().__init__(context, supervisor)
         path = context["target"]["path"]
         source = context["target"]["code"].removeprefix("\ufeff")
-        self._ctx = TaskContext._of_this_run = TaskContext(context, supervisor)
         self._undone: list[str] = []  # what has gone wrong since `task` ended
         self._module = _new_module(context["target"], supervisor)
         self._code: CodeType | Exception
@@ -47,13 +46,18 @@ class TaskFileRunner(PythonRunner):
         sys.stderr = stderr
         sys.argv = [path, *context["target"].get("args", ())]
         imports.after_import("linecache", lambda: _remember_source(path, source))
-        if "async def" in source:
+
+    def prepare(self, context: JobContext) -> None:
+        super().prepare(context)
+        self._ctx = TaskContext._of_this_run = TaskContext(context, self.supervisor)
+        if "async def" in context["target"]["code"]:
             self.caller.loop()  # imports asyncio before the tick
         abort_on_term(self._ctx.run.signal)
 
     def run(self) -> int:
         self._ctx.run._start_budget()
         try:
+            self.finish_preload()
             self._load()
         except BaseException as error:
             self.fail(error, retry=False)

@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor import oom, secret_files
@@ -21,6 +22,28 @@ from ngnd.system.io_priority import set_io_priority
 _NO_CRASH_HANDLER_BYTES = 1
 
 
+class JobIdentity(NamedTuple):
+    """What only a job's own process, or the thread that starts it, can take on."""
+
+    ids: tuple[int, int, tuple[int, ...]] | None  # as `Credentials.ids`
+    allow_setuid: bool
+    separate: bool  # whether it needs a Landlock domain
+    umask: int
+    hides_core: bool
+    open_files: int | None
+
+
+def identity_of(spec: RunSpec, environment: JobEnvironment) -> JobIdentity:
+    return JobIdentity(
+        ids=environment.credentials.ids,
+        allow_setuid=spec["allow_setuid"],
+        separate=_needs_landlock(spec),
+        umask=spec["umask"],
+        hides_core=_has_private_variables(spec),
+        open_files=spec["limits"]["open_files"],
+    )
+
+
 def start_as_job(
     spec: RunSpec, environment: JobEnvironment, tree: ProcessTree, create_process: Callable[[], int]
 ) -> int:
@@ -30,26 +53,52 @@ def start_as_job(
     supervisor stays as it was, and can go on to start other jobs. Raises SetupError or OSError.
     """
     credentials = environment.credentials
-    separate = _needs_landlock(spec)
+    identity = identity_of(spec, environment)
     needs_mounts = bool(environment.secret_files) and not spec["sandbox"]
 
     def create() -> int:
         if needs_mounts:
             _mount_secret_files(environment)
-        if credentials.switches_user:
-            # Made as root, so that it does not count against the user's small quota of keys.
-            keyring.join_new_session_keyring()
-        if not spec["allow_setuid"]:
-            libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
-        if separate:
-            landlock.enter_new_domain()
+        _separate_this_thread(identity)
         with credentials.assume(real_ids=True):
             return create_process()
 
     # Those changes cannot be undone, but they apply only to the thread that makes them.
-    needs_thread = needs_mounts or credentials.switches_user or separate or not spec["allow_setuid"]
-    with _umask(spec["umask"]), _core_limit(spec):
+    needs_thread = needs_mounts or identity.ids or identity.separate or not identity.allow_setuid
+    with _umask(identity.umask), _core_limit(identity):
         pid = _call_in_new_thread(create) if needs_thread else create()
+    apply_limits(spec, tree, pid)
+    return pid
+
+
+def take_identity(identity: JobIdentity) -> None:
+    """Do in a forked process what `start_as_job`, the launcher and an exec do for a new one."""
+    os.setpgid(0, 0)
+    os.umask(identity.umask)
+    _limit_core(identity)
+    _separate_this_thread(identity)
+    if identity.ids:
+        uid, gid, groups = identity.ids
+        os.setgroups(groups)
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+        libc.prctl(libc.PR_SET_DUMPABLE, 1)  # or it could not read its own files in /proc
+    if identity.open_files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (identity.open_files, identity.open_files))
+
+
+def _separate_this_thread(identity: JobIdentity) -> None:
+    if identity.ids:
+        # Made as root, so that it does not count against the user's small quota of keys.
+        keyring.join_new_session_keyring()
+    if not identity.allow_setuid:
+        libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+    if identity.separate:
+        landlock.enter_new_domain()
+
+
+def apply_limits(spec: RunSpec, tree: ProcessTree, pid: int) -> None:
+    """Put a job's process, which must be waiting, in its cgroup and give it its priorities."""
     try:
         tree.add(pid)
         oom.set_score(pid, oom.JOB_SCORE)
@@ -60,7 +109,6 @@ def start_as_job(
     except OSError as error:
         os.kill(pid, signal.SIGKILL)
         raise SetupError(f"its limits or `nice` could not be set: {error.strerror}") from None
-    return pid
 
 
 def _mount_secret_files(environment: JobEnvironment) -> None:
@@ -110,17 +158,20 @@ def _umask(mask: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _core_limit(spec: RunSpec) -> Iterator[None]:
-    """Keep a crash from recording the variables that the history leaves out."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
-    if hard == 0 or not _has_private_variables(spec):
-        yield
-        return
-    resource.setrlimit(resource.RLIMIT_CORE, (_NO_CRASH_HANDLER_BYTES, hard))
+def _core_limit(identity: JobIdentity) -> Iterator[None]:
+    previous = resource.getrlimit(resource.RLIMIT_CORE)
+    _limit_core(identity)
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_CORE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_CORE, previous)
+
+
+def _limit_core(identity: JobIdentity) -> None:
+    """Keep a crash from recording the variables that the history leaves out."""
+    hard = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    if hard != 0 and identity.hides_core:
+        resource.setrlimit(resource.RLIMIT_CORE, (_NO_CRASH_HANDLER_BYTES, hard))
 
 
 def _has_private_variables(spec: RunSpec) -> bool:

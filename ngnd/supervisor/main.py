@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import socket
 from typing import cast
@@ -15,7 +16,10 @@ from typing import cast
 from ngnd.core.messages import Decoder, encode
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor.link import DaemonLink
+from ngnd.supervisor.preload import PreloadTemplate
 from ngnd.supervisor.run import Supervisor
+from ngnd.supervisor.runtime_start import WarmSources
+from ngnd.supervisor.standby import Standby
 from ngnd.system import cgroup, libc
 
 # Pages that a supervisor touches in a scope keep that scope's memory cgroup alive in the kernel.
@@ -25,29 +29,47 @@ _MAX_DESCRIPTORS = 4  # the gate, and for `ngn shell` its stdin, stdout and stde
 _IDLE_CGROUP = cgroup.own_path()  # the zygote's, since this is read before the fork
 
 
-def serve_runs(daemon: socket.socket) -> None:
+def serve_runs(daemon: socket.socket, standby: Standby | None = None) -> None:
+    """The process must lead a session. With a standby, it serves only one run."""
+    with contextlib.closing(PreloadTemplate()) as template:
+        _serve_runs(daemon, WarmSources(standby, template), 1 if standby else _MAX_RUNS)
+
+
+def _serve_runs(daemon: socket.socket, sources: WarmSources, max_runs: int) -> None:
     signal_fd = _set_up_process()
-    for run_count in range(1, _MAX_RUNS + 1):
+    for run_count in range(1, max_runs + 1):
         if (received := _receive_spec(daemon)) is None:
             return
         spec, gate = received
         link = DaemonLink(daemon)
-        supervisor = Supervisor(spec, link, gate, signal_fd)
+        supervisor = Supervisor(spec, link, gate, signal_fd, sources)
         supervisor.run()
-        if run_count == _MAX_RUNS or link.daemon is not daemon or not supervisor.reusable:
+        if run_count == max_runs or link.daemon is not daemon or not supervisor.reusable:
             return
         supervisor.close()
+        if (template := sources.template.describe()) is None:
+            sources.template.close()
         try:
-            if spec["unit"]:
-                cgroup.write(_IDLE_CGROUP, "cgroup.procs", 0)  # leave the scope, which ends it
-            daemon.sendall(encode({"op": "idle"}))
+            if spec["unit"]:  # leave the scope, which ends it
+                folder = sources.template.cgroup_folder() if template else _IDLE_CGROUP
+                cgroup.write(folder, "cgroup.procs", 0)
+            daemon.sendall(encode({"op": "idle", **({"template": template} if template else {})}))
         except OSError:  # a user may not move a process back to a login session
             return
+        if template and not _wait_beside_template(daemon, signal_fd, sources.template):
+            return
+
+
+def _wait_beside_template(daemon: socket.socket, signal_fd: int, template: PreloadTemplate) -> bool:
+    """Returns whether the daemon has spoken. If the template ends, so must its scope."""
+    while daemon.fileno() not in select.select([daemon.fileno(), signal_fd], [], [])[0]:
+        if signal.SIGTERM in os.read(signal_fd, _READ_BYTES) or not template.is_alive:
+            return False
+    return True
 
 
 def _set_up_process() -> int:
     """Returns a pipe from which the numbers of arriving signals can be read."""
-    os.setsid()
     libc.prctl(libc.PR_SET_NAME, b"ngn-supervisor")
     libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

@@ -17,6 +17,7 @@ from ngnd.supervisor.link import DaemonLink
 from ngnd.supervisor.monitor import JobMonitor
 from ngnd.supervisor.outcome import failure
 from ngnd.supervisor.output import RunLog
+from ngnd.supervisor.runtime_start import WarmSources
 from ngnd.supervisor.sequence import StepSequence
 from ngnd.supervisor.tree import CgroupTree
 from ngnd.system import clock, journal, spool
@@ -33,7 +34,10 @@ _MAX_START_NOTICE_DELAY_S = 60  # a longer delay means that the clock was set
 class Supervisor:
     """Takes one run through its stages: prepare, wait for the start, run, report."""
 
-    def __init__(self, spec: RunSpec, link: DaemonLink, gate: int, signal_fd: int) -> None:
+    def __init__(
+        self, spec: RunSpec, link: DaemonLink, gate: int, signal_fd: int, sources: WarmSources
+    ) -> None:
+        self._sources = sources
         self._spec = spec
         self._link = link
         self._gate = gate
@@ -44,7 +48,7 @@ class Supervisor:
             journal_output = JournalOutput(run_fields)
         self._log = RunLog(spec["limits"]["output"], link.queue_record, journal_output)
         self._monitor = JobMonitor(spec, link, self._log, signal_fd)
-        self._sequence = StepSequence(spec, self._monitor, self._log, link.queue_record)
+        self._sequence = StepSequence(spec, self._monitor, self._log, link.queue_record, sources)
         # The monotonic time at which the job ended, if that was before the `started` message.
         self._early_exit_at: float | None = None
 
@@ -54,6 +58,8 @@ class Supervisor:
         if spec["address"]:
             link.listen(spec["address"], spec.get("run"))
         setup_failure = spec["refusal"] or self._prepare()
+        if standby := self._sources.standby:
+            standby.close()
         link.send({"op": "ready"})
         if not self._wait_for_start(setup_failed=setup_failure is not None):
             self._cancel()
@@ -80,7 +86,7 @@ class Supervisor:
         return monitor.all_stored and not (
             monitor.stop_cause
             or monitor.stop_request
-            or monitor.has_children
+            or monitor.has_processes
             or monitor.had_heavy_output  # this process has grown
             or monitor.had_spawn_failure  # descriptors may have been left open
         )
@@ -101,6 +107,7 @@ class Supervisor:
                 self._monitor.tree = CgroupTree(spec["unit"], spec["limits"])
         except OSError as error:
             return failure("spawn", str(error))
+        self._monitor.tree.template_pid = self._sources.template.pid
         return self._sequence.prepare(self._gate)
 
     def _wait_for_start(self, *, setup_failed: bool) -> bool:

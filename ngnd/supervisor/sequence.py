@@ -9,6 +9,7 @@ from ngnd.core.spec import CONDITION, FINALLY, TARGET, RunSpec, StepSpec
 from ngnd.supervisor.monitor import Deadline, JobMonitor
 from ngnd.supervisor.outcome import failure
 from ngnd.supervisor.output import RunLog
+from ngnd.supervisor.runtime_start import WarmSources
 from ngnd.supervisor.step_records import StepRecorder
 from ngnd.supervisor.step_runner import StepRunner
 
@@ -27,9 +28,14 @@ class StepSequence:
     """Decides which of a run's steps start, passes outputs on, and gives the run's outcome."""
 
     def __init__(
-        self, spec: RunSpec, monitor: JobMonitor, log: RunLog, emit: Callable[[Message], None]
+        self,
+        spec: RunSpec,
+        monitor: JobMonitor,
+        log: RunLog,
+        emit: Callable[[Message], None],
+        sources: WarmSources,
     ) -> None:
-        self._runner = StepRunner(spec, monitor, log)
+        self._runner = StepRunner(spec, monitor, log, sources)
         self._spec = spec
         self._monitor = monitor
         self._log = log

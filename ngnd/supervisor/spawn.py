@@ -12,14 +12,15 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ngnd
-from ngnd.core.messages import CHANNEL_FD, GATE_FD, helper_folder
+from ngnd.core.messages import CHANNEL_FD, GATE_FD, TEMPLATE_FD, helper_folder
 from ngnd.core.protections import needs_filter
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor import sandbox
-from ngnd.supervisor.become import start_as_job
+from ngnd.supervisor.become import apply_limits, start_as_job
 from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
 from ngnd.supervisor.protection_filter import compile_filter
 from ngnd.supervisor.stdio import put_in_foreground, use_callers_stdio
@@ -47,6 +48,7 @@ class JobCommand(NamedTuple):
     stdin: str | None = None
     context: dict[str, Any] | None = None  # the JobContext, if the program is ngnd's job runtime
     bash_init: str | None = None  # if the program is bash, what it is to run before its script
+    template_fd: int | None = None  # if the job is to make its task's template; `spawn` closes it
 
 
 class JobProcess(NamedTuple):
@@ -93,12 +95,9 @@ def spawn(
         packed = b"".join(os.fsencode(option) + b"\0" for option in options)
         child_fds[_SANDBOX_ARGS_FD] = _memory_file(packed)
         argv = [_find_bubblewrap(), "--args", str(_SANDBOX_ARGS_FD), "--", *argv]
-    # Made as the user, so that the job may open /dev/stdout.
-    with environment.credentials.assume():
-        stdout, child_fds[1] = os.pipe()
-        stderr, child_fds[2] = os.pipe()
-        if command.stdin is not None:
-            child_fds[0] = _memory_file(command.stdin.encode())
+    stdout, stderr = _make_stdio(command, environment, child_fds)
+    if command.template_fd is not None:
+        child_fds[TEMPLATE_FD] = command.template_fd
     use_callers_stdio(spec, environment.credentials, child_fds)
 
     channel = release_launcher = None
@@ -121,6 +120,48 @@ def spawn(
         os.write(release_launcher, b"\n")
         os.close(release_launcher)
     return JobProcess(pid, stdout, stderr, channel, refuser)
+
+
+def spawn_forked(
+    command: JobCommand,
+    spec: RunSpec,
+    environment: JobEnvironment,
+    tree: ProcessTree,
+    gate: int,
+    fork: Callable[[list[int]], int | None],
+) -> JobProcess | None:
+    """As `spawn`, for ngnd's job runtime. Returns None if `fork` gives no process.
+
+    `fork` gets the job's descriptors in the order of their numbers, and returns the pid of a child
+    of this process, which waits for its context.
+    """
+    child_fds: dict[int, int] = {}
+    stdout, stderr = _make_stdio(command, environment, child_fds)
+    channel, child_end = socket.socketpair()
+    pid = fork([child_fds.get(0, 0), child_fds[1], child_fds[2], gate, child_end.fileno()])
+    child_end.close()
+    for descriptor in child_fds.values():
+        os.close(descriptor)
+    if pid is None:
+        channel.close()
+        os.close(stdout)
+        os.close(stderr)
+        return None
+    apply_limits(spec, tree, pid)
+    return JobProcess(pid, stdout, stderr, channel, None)
+
+
+def _make_stdio(
+    command: JobCommand, environment: JobEnvironment, child_fds: dict[int, int]
+) -> tuple[int, int]:
+    """Adds the job's ends to `child_fds`, and returns ours of its stdout and stderr."""
+    # Made as the user, so that the job may open /dev/stdout.
+    with environment.credentials.assume():
+        stdout, child_fds[1] = os.pipe()
+        stderr, child_fds[2] = os.pipe()
+        if command.stdin is not None:
+            child_fds[0] = _memory_file(command.stdin.encode())
+    return stdout, stderr
 
 
 def launch_error(stderr: bytes, returncode: int, *, sandboxed: bool) -> str | None:

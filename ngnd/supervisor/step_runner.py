@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import signal
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ngnd.core.messages import package_folder
 from ngnd.core.spec import CONDITION, GO, TARGET, RunSpec, StepSpec, spec_for_step
 from ngnd.supervisor.environment import JobEnvironment, SetupError, readable_secrets
 from ngnd.supervisor.failed_line import ERR_TRAP, ScriptStderr, script_to_trace
@@ -20,13 +18,13 @@ from ngnd.supervisor.outcome import (
     failure,
 )
 from ngnd.supervisor.output import OutputStream, RunLog
+from ngnd.supervisor.runtime_start import RuntimeStarter, WarmSources
 from ngnd.supervisor.spawn import JobCommand, launch_error, spawn
 from ngnd.supervisor.step_output import CapturedStdout
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
 
-_RUNTIME_READY_TIMEOUT_S = 60
 _REFUSED_CALLS_IN_DETAIL = 3  # the log names them all
 _SIGTERM_WAIT_S = 0.05  # systemd may signal the job a moment before the supervisor
 
@@ -34,7 +32,10 @@ _SIGTERM_WAIT_S = 0.05  # systemd may signal the job a moment before the supervi
 class StepRunner:
     """Runs one step at a time. To it, a condition, a target and `finally` are steps too."""
 
-    def __init__(self, spec: RunSpec, monitor: JobMonitor, log: RunLog) -> None:
+    def __init__(
+        self, spec: RunSpec, monitor: JobMonitor, log: RunLog, sources: WarmSources
+    ) -> None:
+        self._sources = sources
         self._spec = spec
         self._monitor = monitor
         self._log = log
@@ -63,7 +64,11 @@ class StepRunner:
         try:
             environment = JobEnvironment(spec, outputs)
             log.masker.add(environment.secrets.values())
-            process = spawn(command, spec, environment, monitor.tree, gate)
+            if context is None:
+                process = spawn(command, spec, environment, monitor.tree, gate)
+            else:
+                starter = RuntimeStarter(spec, environment, monitor, self._sources)
+                process = starter.spawn(command, gate)
         except (SetupError, OSError) as error:
             monitor.had_spawn_failure = True
             return failure("spawn", str(error))
@@ -72,24 +77,12 @@ class StepRunner:
             CapturedStdout(log) if step.get("output") else OutputStream("stdout", "info", log),
             ScriptStderr(script, log) if script else OutputStream("stderr", "warning", log),
         )
-        return None if context is None else self._load_runtime(step, context, environment)
-
-    def _load_runtime(
-        self, step: StepSpec, context: Message, environment: JobEnvironment
-    ) -> Message | None:
-        """Send the job runtime its context, and wait until it is ready."""
-        monitor, channel = self._monitor, self._monitor.channel
-        assert channel
-        if context["target"].get("root_only"):
-            channel.root_only_folder = package_folder(context["target"])
-        channel.send({**context, "data_folder": environment.data_folder})
-        deadline = time.monotonic() + _RUNTIME_READY_TIMEOUT_S
-        while not channel.ready and monitor.returncode is None and not monitor.discarded:
-            if (left_s := deadline - time.monotonic()) < 0:
-                monitor.kill()
-            monitor.poll(max(left_s, 0.1))
-        if channel.ready or monitor.discarded:
+        if context is None or starter.load(context, process.pid) or monitor.discarded:
             return None
+        return self._why_runtime_failed(step)
+
+    def _why_runtime_failed(self, step: StepSpec) -> Message:
+        monitor = self._monitor
         monitor.kill_and_wait()
         outcome = self.outcome_of(step)
         if outcome.get("reason") not in ("exit", None):

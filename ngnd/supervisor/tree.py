@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ngnd.core.spec import LimitsSpec
 from ngnd.supervisor import oom
 from ngnd.system import cgroup
-from ngnd.system.processes import descendants, send_signal
+from ngnd.system.processes import children, descendants, send_signal
 
 _CPU_PERIOD_US = 100_000
 _MAX_NAMED_PROCESSES = 20
@@ -26,15 +26,22 @@ class ProcessTree:
     controllers: frozenset[str] = frozenset()  # the cgroup controllers that apply to the job
     events_fd: int | None = None  # signals POLLPRI when the tree empties
     ancestors: Sequence[str] = ()  # the cgroups whose limits the job shares with other jobs
+    template_pid: int | None = None  # a child of the supervisor that is no part of the job
 
     def add(self, pid: int) -> None:
         """Put a new child of the supervisor under the tree's limits."""
 
+    def set_template_aside(self, pid: int) -> None:
+        """Stop counting a process that the job has forked to be its task's template."""
+        self.template_pid = pid
+
     def is_populated(self, has_children: bool) -> bool:
+        if has_children and self.template_pid:
+            return any(pid != self.template_pid for pid in children(os.getpid()))
         return has_children
 
     def pids(self) -> list[int]:
-        return descendants(os.getpid())
+        return [pid for pid in descendants(os.getpid()) if pid != self.template_pid]
 
     def strays(self) -> list[int]:
         """The job's processes that have left its cgroup, as PAM makes those under `su` do."""
@@ -114,10 +121,16 @@ class CgroupTree(ProcessTree):
             cgroup.write(job, "cpu.max", f"{quota_us} {_CPU_PERIOD_US}")
         cgroup.write(job, "cgroup.procs", pid)
 
+    def set_template_aside(self, pid: int) -> None:
+        super().set_template_aside(pid)
+        with contextlib.suppress(ProcessLookupError):
+            cgroup.write(cgroup.own_path(), "cgroup.procs", pid)
+
     def is_populated(self, has_children: bool) -> bool:
         assert self.events_fd is not None
         # Read in any case, since poll() goes on reporting a change until it has been read.
-        return b"populated 1" in os.pread(self.events_fd, 100, 0) or has_children
+        in_cgroup = b"populated 1" in os.pread(self.events_fd, 100, 0)
+        return in_cgroup or super().is_populated(has_children)
 
     def pids(self) -> list[int]:
         return sorted({*cgroup.pids_below(self._job), *super().pids()})

@@ -88,6 +88,11 @@ class Credentials:
     def switches_user(self) -> bool:
         return self._groups is not None
 
+    @property
+    def ids(self) -> tuple[int, int, tuple[int, ...]] | None:
+        """The user, group and other groups to change to, if a change is needed."""
+        return None if self._groups is None else (self.uid, self.gid, tuple(self._groups))
+
     @contextlib.contextmanager
     def assume(self, *, real_ids: bool = False) -> Iterator[None]:
         """Act as this user. With `real_ids`, a program started meanwhile cannot regain root."""

@@ -10,10 +10,10 @@ TYPE_CHECKING = False  # spares the start of a sandboxed job the import of typin
 if TYPE_CHECKING:
     from typing import NoReturn
 
-PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 15, 36, 38
+PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 15, 36, 38
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_prctl, _syscall = _libc.prctl, _libc.syscall
+_prctl, _syscall, _exit = _libc.prctl, _libc.syscall, _libc.exit
 _prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong)
 
 
@@ -52,6 +52,23 @@ def execvpe(argv: list[bytes], variables: list[bytes]) -> NoReturn:
     environment = (ctypes.c_char_p * (len(variables) + 1))(*variables)
     _libc.execvpe(argv[0], arguments, environment)
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def address_of_variable(name: str) -> int | None:
+    """Where a variable's value is. For one that the process started with, /proc reads it there."""
+    _libc.getenv.restype = ctypes.c_void_p
+    address: int | None = _libc.getenv(name.encode())
+    return address
+
+
+def write_memory(address: int, data: bytes) -> None:
+    ctypes.memmove(address, data, len(data))
+
+
+def exit(code: int) -> NoReturn:
+    """Unlike `os._exit`, it flushes C's streams and calls the libraries' exit handlers."""
+    _exit(code)
+    raise AssertionError("exit returned")
 
 
 def _checked(result: int) -> int:

@@ -21,20 +21,26 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
+def children(pid: int) -> list[int]:
+    if _HAS_CHILDREN_FILES:
+        return _children(pid)
+    return _descendants_by_scan(pid, recursive=False)
+
+
 def _children(pid: int) -> list[int]:
-    children: list[int] = []
+    found: list[int] = []
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError):
-                children += map(int, cgroup.read(f"/proc/{pid}/task/{thread}", "children").split())
-    return children
+                found += map(int, cgroup.read(f"/proc/{pid}/task/{thread}", "children").split())
+    return found
 
 
-def _descendants_by_scan(pid: int) -> list[int]:
+def _descendants_by_scan(pid: int, *, recursive: bool = True) -> list[int]:
     import psutil  # loaded only when needed: it takes over a megabyte
 
     try:
-        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        return [child.pid for child in psutil.Process(pid).children(recursive=recursive)]
     except psutil.Error:
         return []
 

@@ -44,9 +44,9 @@ class Recorder:
     def spool_path(self, handle):
         return self._spool
 
-    def on_idle(self, stream, pid):
+    def on_idle(self, handle, stream, template):
         stream.close()
-        self.calls.append(("on_idle", pid))
+        self.calls.append(("on_idle", handle.pid))
 
     def __getattr__(self, name):
         return lambda run_id, *args: self.calls.append((name, *args))

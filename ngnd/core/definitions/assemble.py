@@ -148,6 +148,8 @@ def _why_ineffective(name: str, values: Values, timing: Trigger, target: Target)
             return "is only for a command written as text; a list needs no shell"
         case "python" if not is_code and not is_python_file(target):
             return "is only for a .py target; name the interpreter in the command instead"
+        case "preload" if not is_code:
+            return "is only for Python task files and handlers; remove it"
         case "budget" if not is_code:
             return "is only for Python task files and handlers; use timeout"
         case "success_codes" if not isinstance(target, FileTarget | StepsTarget | PythonTarget):

@@ -58,6 +58,12 @@ def _read_umask(raw: object, handwritten: bool) -> int:
     return int(raw, 8)
 
 
+def _check_module_name(name: str) -> str:
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise InvalidError("needs modules as `import` names them, such as [requests, shop.setup]")
+    return name
+
+
 def _read_percent(raw: object, handwritten: bool) -> int:
     found = re.fullmatch(r"([0-9]{1,6}) ?%", raw.strip()) if isinstance(raw, str) else None
     if not found or not int(found[1]):
@@ -191,6 +197,7 @@ OUTPUT_NAME = ValueType(
     _read_output_name, {"type": "string", "pattern": f"^{VARIABLE_NAME_RULE[0]}$"}
 )
 REQUIRES = v.one_or_many(v.LINE.then(parse_requirement))
+PRELOAD = v.one_or_many(v.LINE.then(_check_module_name))
 SUCCESS_CODES = v.one_or_many(v.integer(0, 255)).then(v.not_empty)
 _IO_LEVEL = v.integer(0, 7)
 IONICE = ValueType(_read_ionice, {"anyOf": [_IO_LEVEL.schema, {"const": "idle"}]})

@@ -77,6 +77,9 @@ FIELDS: Mapping[str, Field] = {
     "nice": Field(v.integer(-20, 19), "CPU priority, from -20 (first) to 19 (last)"),
     "ionice": Field(kinds.IONICE, "Disk priority, from 0 (first) to 7 (last), or idle"),
     "python": Field(v.LINE, "The interpreter for a .py or handler target", "the scheduler's"),
+    "preload": Field(
+        kinds.PRELOAD, "Modules to import once, in a process that runs are forked from"
+    ),
     "secrets": Field(kinds.SECRETS, "Variables read from files at each run, and masked"),
     "timeout": Field(
         v.or_none(v.duration()), "How long one attempt may last", "24h; 30s for api and handler"

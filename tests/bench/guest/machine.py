@@ -119,11 +119,16 @@ def sampling(probe, period):
 
 
 @contextlib.contextmanager
-def web_server(answer):
-    """The URL of a server on the guest's loopback, which sends what `answer()` gives."""
+def web_server(answer, on_request=None, tls=None):
+    """The URL of a server on the guest's loopback, which sends what `answer()` gives.
+
+    `on_request` gets each path, and `tls` is an SSLContext.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if on_request:
+                on_request(self.path)
             body = answer()
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
@@ -135,10 +140,15 @@ def web_server(answer):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(HTTPServer):
+        request_queue_size = 128  # a tick's calls all come at once
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}/"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/"
         finally:
             server.shutdown()
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 
-from . import many, pressure, sources, starting
+from . import many, pressure, sources, starting, warm
 from .figures import BrokenError
 from .schedulers import clear
 
@@ -17,6 +17,7 @@ ROWS = {
         *(starting.floor, starting.cold, starting.pileup, pressure.rate, pressure.overload),
         *(pressure.reload, pressure.retention, pressure.reader, many.control),
         starting.steps,
+        *(warm.warm, warm.warm_memory),
         pressure.flood_secrets,
         *sources.ROWS,
     )

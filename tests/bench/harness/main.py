@@ -25,7 +25,10 @@ from tests.support.images import CHECKOUT
 BENCH = CHECKOUT / "tests/bench"
 # These need no guest, and print their own tables.
 SCRIPTS = {path.stem: path for path in sorted(BENCH.glob("*.py"))}
-PACKAGES = {"postgres": ("postgresql", "python3-psycopg")}
+PACKAGES = {
+    "postgres": ("postgresql", "python3-psycopg"),
+    "warm": ("python3-django", "python3-requests", "ca-certificates", "openssl", "curl"),
+}
 
 PREPARE = f"""
 # Nothing reads the console, and PID 1 would block once it had filled it.
