@@ -5,6 +5,7 @@
 Each case is a fresh process with default settings and a new file. It adds every job, one durable
 transaction each, and waits until all have run and their rows are gone. The jobs are due `now`, as
 they are added, or all `later`, after the last has been added. CPU is the whole process's.
+The file is in $TMPDIR, which should be on a disk.
 """
 
 import argparse
@@ -59,7 +60,7 @@ def apscheduler(path, paused):
 
 
 def measure(who, due, jobs):
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+    with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "jobs.db")
         add, release, table = {"ngnd": ngnd, "APScheduler": apscheduler}[who](path, due == "later")
         cpu, wall = time.process_time(), time.perf_counter()
