@@ -16,7 +16,7 @@ _FIRST_POLL_WAIT_MS = 120_000  # after a start, a remote source may take this lo
 _OUTAGE_SUMMARIES = {
     "history": ("the history cannot be written", "the history is being written again"),
     "coordinator": (
-        "the coordinator cannot be reached, so shared fires are skipped",
+        "the coordinator cannot be reached, so no shared fire can start",
         "the coordinator answers again",
     ),
 }

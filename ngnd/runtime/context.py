@@ -131,7 +131,8 @@ class KeyValueStore:
             if secret and (secret in key or secret in (value or "")):
                 raise ValueError(f"ctx.kv is part of the history, so it may not hold {name}")
         supervisor = self._supervisor
-        if supervisor.is_shared:  # the coordinator may refuse it, so the job must wait to know
+        # The coordinator may refuse it, so the job waits to know. A forked child cannot wait.
+        if supervisor.is_shared and not supervisor.forked:
             supervisor.answer(supervisor.ask({"op": "kv_put", "key": key, "value": value}))
         else:
             supervisor.send({"op": "kv_set", "key": key, "value": value})
