@@ -31,6 +31,7 @@ class LocalSupervisor:
     """Stands in for `SupervisorClient`. Keys and locks are in memory, and lines go to `logging`."""
 
     forked = False
+    is_shared = False
 
     def __init__(self) -> None:
         self.secrets: dict[str, str] = {}

@@ -94,10 +94,7 @@ class SupervisorClient:
     def ask(self, message: Message) -> int:
         """Send a request, and return the id to await its `answer` by."""
         if self.forked:
-            action = "use" if self.is_shared else "read"
-            raise RuntimeError(
-                f"a child process cannot {action} ctx.kv or take a lock; do it in task()"
-            )
+            raise RuntimeError("a child process cannot read ctx.kv or take a lock; do it in task()")
         request = next(self._request_ids)
         self.send({**message, "id": request})
         return request

@@ -123,8 +123,8 @@ def test_three_hosts_through_kills_a_cut_link_and_a_failover(hosts):
                 )
             runs = report(fleet["b"], "runs", "--status", "success", "--limit", "100000")
             assert {(run["task"], run["scheduled_for"]) for run in runs} == set(starts)
-            assert all(run["output"] == f"fire {run['scheduled_for']}\n" for run in runs)
+            assert all(run["output"] == f"fire {run['scheduled_for']}" for run in runs)
             for run, host in itertools.product([runs[0], runs[-1]], fleet.values()):
-                assert host.ngn("logs", run["ref"]).stdout == run["output"]
+                assert host.ngn("logs", run["ref"]).stdout == run["output"] + "\n"
                 assert report(host, "show", run["ref"])["result"] == run["result"]
             print(len(runs), "runs:", dict(Counter(run["host"] for run in runs)))
