@@ -61,7 +61,7 @@ class Engine:
         self._backfills = Backfills(context, lifecycle, self._ticker, lambda: self._running)
         self._ticker.on_due = self._followers.on_due
         lifecycle.on_missed = self._on_fire_end
-        lifecycle.faults.calendar_of = self._followers.calendar_of
+        lifecycle.faults.find_task = self.tasks.get
         self._running = False
         self._prune_above = policy.NEVER
 

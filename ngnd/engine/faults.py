@@ -11,7 +11,7 @@ from ngnd.core.fleet import CLAIM_ALLOWANCE_MS
 from ngnd.core.health import TaskFacts, active_faults
 from ngnd.core.run import Run
 from ngnd.core.timers import Timer
-from ngnd.core.timing import Calendar, Instant, Millis
+from ngnd.core.timing import Instant, Millis
 from ngnd.engine.state import EngineContext, ScheduledTask
 
 # Until the coordinator has a skipped fire, it may turn out to have run on another host. Several
@@ -33,7 +33,7 @@ class FaultTracker:
     def __init__(self, context: EngineContext) -> None:
         self._context = context
         self._started = False
-        self.calendar_of: Callable[[str], Calendar | None] = lambda key: None  # of any task
+        self.find_task: Callable[[str], ScheduledTask | None] = lambda key: None
         self._rejections: Mapping[str, str] = {}
         self._timers: dict[tuple[str, str], Timer] = {}  # by task key and kind
 
@@ -267,8 +267,11 @@ class FaultTracker:
         self, scheduled: ScheduledTask, fire: Instant, timed_by: str | None
     ) -> Instant | None:
         """When a task gets its next chance, by its own trigger or by that of `timed_by`."""
-        task = scheduled.task
-        if calendar := (self.calendar_of(timed_by) if timed_by else task.calendar):
+        upstream = self.find_task(timed_by) if timed_by else None
+        task = (upstream or scheduled).task
+        if task.timing.file_watch:  # the file goes back to waiting, and is soon offered again
+            return fire
+        if calendar := task.calendar:
             # A follower's fire can be 1 ms before its upstream's: see Ticker.new_unscheduled_run.
             return calendar.first_after(fire + 1 if timed_by else fire)
         gap = task.timing.gap_after_run_ms

@@ -4,11 +4,14 @@ import pytest
 
 from ngnd.core.events import EventListener
 from ngnd.core.health import active_faults, task_health
-from ngnd.core.run import Outcome, Pause
+from ngnd.core.run import Outcome, Pause, RunRequest
 from ngnd.core.task import Breaker, Notify, Retry
 from ngnd.core.triggers.after import AfterTrigger
 from ngnd.core.triggers.interval import IntervalTrigger
+from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
 from ngnd.core.triggers.manual import ManualTrigger
+from ngnd.core.triggers.watch import WatchTrigger
+from ngnd.core.watch import FileWatch
 from ngnd.scheduler.health import scheduled_task_facts
 from tests.engine.test_policies import DAY, HOUR, MINUTE, SECOND, running, task
 from tests.support.simulation import START, Simulation
@@ -162,6 +165,25 @@ def test_a_follower_is_behind_as_soon_as_its_upstream_meets_a_held_lock():
     sim, _ = with_lock_held(job, task("next", AfterTrigger(("job",))))
     sim.advance(HOUR)
     assert (state(sim), state(sim, "next")) == ("behind", "behind")
+
+
+def test_a_file_that_meets_a_held_lock_is_behind_only_after_15_minutes():
+    job = task(timing=WatchTrigger(FileWatch("/in/*", None)), exclusive=("db",))
+    sim, events = with_lock_held(job, task("next", AfterTrigger(("job",))))
+    sim.advance(MINUTE)
+    assert sim.engine.offer_fire("job", RunRequest("watch"))
+    sim.advance(15 * MINUTE - SECOND)
+    assert (state(sim), state(sim, "next"), events) == ("ok", "ok", [])
+    sim.advance(2 * SECOND)
+    assert (state(sim), state(sim, "next")) == ("behind", "behind")
+
+
+def test_a_follower_of_an_interval_from_the_end_is_behind_no_sooner_than_it():
+    job = task(timing=IntervalFromEndTrigger(MINUTE), exclusive=("db",))
+    sim, _ = with_lock_held(job, task("next", AfterTrigger(("job",))))
+    sim.advance(10 * MINUTE)
+    assert sim.rows("next")[-1].status == "skipped"
+    assert (state(sim), state(sim, "next")) == ("ok", "ok")
 
 
 def test_a_failed_claim_is_a_drop():
