@@ -14,6 +14,7 @@ from ngnd.dashboard import (
     editor,
     events,
     filters,
+    fleet,
     lists,
     overview,
     queues,
@@ -33,7 +34,19 @@ def create_app(site: Site) -> AuthMiddleware:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(filters.FILTERS)
     app.jinja_env.globals.update(site=site, release=__version__)
-    for module in (overview, tasks, runs, lists, queues, events, console, editor, actions, state):
+    for module in (
+        overview,
+        tasks,
+        runs,
+        lists,
+        queues,
+        events,
+        fleet,
+        console,
+        editor,
+        actions,
+        state,
+    ):
         app.register_blueprint(module.pages)
 
     @app.before_request

@@ -5,10 +5,10 @@ from __future__ import annotations
 from flask import Blueprint, render_template
 
 from ngnd.api import summaries
-from ngnd.api.history import Row
 from ngnd.api.status import StatusReport
 from ngnd.core.faults import FAILING
 from ngnd.dashboard import timeline
+from ngnd.dashboard.failures import latest_failures
 from ngnd.dashboard.site import choice_arg, page_context
 
 pages = Blueprint("overview", __name__)
@@ -24,10 +24,7 @@ def overview() -> str:
     history = context.history
     span = choice_arg("span", timeline.SPANS) or "24h"
     report = StatusReport(history, context.scheduler, context.now)
-    failing: list[Row] = [
-        task | {"failure": summaries.last_failure(history, task["key"])}
-        for task in report.tasks_with(FAILING, FAULT_ROWS)
-    ]
+    failing = report.tasks_with(FAILING, FAULT_ROWS)
     open_runs = report.running + report.pending
     keys = [task["key"] for task in failing]
     keys += [key for faults in report.faults.values() for key in faults]
@@ -44,6 +41,7 @@ def overview() -> str:
         fault_rows=FAULT_ROWS,
         report=report,
         failing=failing,
+        failures=latest_failures(failing),
         open_runs=open_runs,
         upcoming=history.upcoming(context.now, LIST_ROWS),
         locks=history.locks(),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import urlencode
 
@@ -12,6 +13,7 @@ from flask import abort, g, request
 
 from ngnd.api.client import ControlClient
 from ngnd.api.database import open_history_or_empty
+from ngnd.api.fleet_view import FleetView
 from ngnd.api.history import MAX_ID, History, Row
 from ngnd.api.status import SchedulerState, recorded_state, scheduler_state
 from ngnd.api.task_states import TaskStates
@@ -35,6 +37,7 @@ class Site:
     history_path: str
     locations: Locations | None = None  # None unless its scheduler writes this history
     live_url: str | None = None  # of the endpoint that runs the editor's code
+    coordinator: str | None = field(default=None, repr=False)  # a URL, which may hold a password
 
     def open_history(self) -> History:
         return open_history_or_empty(self.history_path)
@@ -47,12 +50,18 @@ class PageContext:
         self.site = site
         self.now = time.time_ns() // 1_000_000
         self._root = request.script_root
+        self._opened = contextlib.ExitStack()
 
     @cached_property
     def history(self) -> History:
-        history = self.site.open_history()
+        history = self._opened.enter_context(contextlib.closing(self.site.open_history()))
         history.begin_snapshot()
         return history
+
+    @cached_property
+    def fleet(self) -> FleetView | None:
+        url = self.site.coordinator
+        return self._opened.enter_context(FleetView(url, self.history)) if url else None
 
     @cached_property
     def scheduler(self) -> SchedulerState:
@@ -83,8 +92,7 @@ class PageContext:
         return f"{self._root}/{path}?{query}" if query else f"{self._root}/{path}"
 
     def close(self) -> None:
-        if "history" in vars(self):
-            self.history.close()
+        self._opened.close()
 
 
 def page_context() -> PageContext:

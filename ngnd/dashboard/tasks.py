@@ -15,6 +15,7 @@ from ngnd.core.faults import REJECTED
 from ngnd.core.problem import InvalidError
 from ngnd.core.units import parse_duration, parse_size
 from ngnd.dashboard import filters, plots, versions
+from ngnd.dashboard.failures import latest_failures
 from ngnd.dashboard.parameters import declared_parameters
 from ngnd.dashboard.site import PAGE_ROWS, choice_arg, int_arg, page_context, task_or_404
 
@@ -40,11 +41,7 @@ def listing() -> str:
     return render_template(
         "tasks.html",
         page=page,
-        failures={
-            task["key"]: summaries.last_failure(context.history, task["key"])
-            for task in page.rows
-            if task["failures_in_row"]
-        },
+        failures=latest_failures(page.rows),
         problems=[each for each in problems if text.casefold() in str(each).casefold()],
         max_problems=PROBLEM_ROWS,
         kinds=search.TASK_FILTERS,
@@ -63,7 +60,7 @@ def summary() -> str:
     return render_template(
         "task.html",
         **heading_values(task),
-        failure=task["failures_in_row"] and summaries.last_failure(history, key),
+        failure=latest_failures([task]).get(key),
         statistics=statistics,
         plots=_plots(statistics.runs, version),
         recent=search.recent_runs(history, key, RECENT_RUNS),
@@ -130,9 +127,15 @@ def _limit(value: object, parse: Callable[[str], int]) -> int | None:
 def stored_keys() -> str:
     history, task = page_context().history, task_or_404(request.args["key"])
     text = request.args.get("q", "").strip()
-    rows = search.stored_keys(
-        history, task["key"], request.args.get("after"), text, MAX_VALUE_CHARS + 1
-    )
+    after, shared = request.args.get("after"), _shared_values(task["key"])
+    if shared is None:
+        rows = search.stored_keys(history, task["key"], after, text, MAX_VALUE_CHARS + 1)
+    else:
+        rows = (
+            shared[name]
+            for name in sorted(shared)
+            if (after is None or name > after) and text.casefold() in name.casefold()
+        )
     page = search.take_page(rows, PAGE_ROWS)
     return render_template(
         "keys.html", **heading_values(task), page=page, q=text, shown=MAX_VALUE_CHARS
@@ -141,10 +144,20 @@ def stored_keys() -> str:
 
 @pages.get("/task/value")
 def stored_value() -> Response:
-    row = page_context().history.stored_value(request.args["key"], request.args["name"])
+    key, name = request.args["key"], request.args["name"]
+    shared = _shared_values(key)
+    row = page_context().history.stored_value(key, name) if shared is None else shared.get(name)
     if row is None:
         abort(404, "That key is not stored.")
     return Response(row["value"], mimetype="text/plain")
+
+
+def _shared_values(key: str) -> dict[str, Row] | None:
+    """The task's `ctx.kv` by name, if a fleet's coordinator holds it and not the history."""
+    fleet = page_context().fleet
+    if fleet is None or not fleet.is_shared(key):
+        return None
+    return {row["key"]: row for row in fleet.stored_values(key)}
 
 
 @pages.get("/task/versions")

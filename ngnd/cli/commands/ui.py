@@ -15,6 +15,7 @@ from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import print_stderr
 from ngnd.core.loopback import ADDRESS, cross_site_reason
 from ngnd.core.problem import RefusedError
+from ngnd.sources.locate import may_set
 
 if TYPE_CHECKING:
     from ngnd.dashboard.site import Site
@@ -90,4 +91,15 @@ def _site(args: argparse.Namespace) -> Site:
         context.history.close()  # opening it refuses whatever cannot be shown
     if args.live and not (is_own_history and context.locations.root):
         raise RefusedError("--live needs a project and its own history; give --root, and no --db")
-    return Site(context.history_path, context.locations if is_own_history else None, args.live)
+    if not is_own_history:
+        return Site(context.history_path)
+    return Site(context.history_path, context.locations, args.live, _coordinator(context))
+
+
+def _coordinator(context: CommandContext) -> str | None:
+    try:
+        if may_set(context.locations, "coordinator"):
+            return context.settings.coordinator
+    except RefusedError as error:
+        print_stderr(f"showing only this host's runs: {error}")
+    return None
