@@ -13,7 +13,7 @@ class Caller(NamedTuple):
     """The process at the far end of the control socket. The ids are the kernel's word."""
 
     uid: int
-    gids: tuple[int, ...]
+    principals: frozenset[str]  # its user and its groups: see core/access.py
     account: str
     login: str | None = None  # the account that became this one, as with sudo
     via: str = VIA_COMMAND

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from ngnd.api.history import History, Row
+from ngnd.api.history import History, Row, delegated
 
 MAX_CHAIN_FIRES = 2000
 
@@ -25,6 +25,7 @@ def upstream_ids(run: Row) -> list[int]:
     return ids
 
 
+@delegated
 def whole_chain(history: History, run: Row) -> list[Row]:
     """The last attempt of each fire that `after` connects with `run`, in the order they were made.
 
@@ -40,6 +41,7 @@ def whole_chain(history: History, run: Row) -> list[Row]:
     ]
 
 
+@delegated
 def followers(history: History, run: Row) -> list[Row]:
     """The first attempt of each fire that came straight after the fire of `run`."""
     sql = f"SELECT * FROM task_runs WHERE id IN ({_FOLLOWERS}) ORDER BY id"

@@ -6,18 +6,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from ngnd.api.caller import Caller
+from ngnd.api.delegation import DelegateRules, Grants
 from ngnd.api.messages import (
     AckReply,
     AckRequest,
     BackfillRequest,
     BackfillStatusRequest,
     ChainStatusRequest,
+    EmptyReply,
     KillReply,
     KillRequest,
     MatchReply,
     MatchRequest,
     PauseReply,
     PauseRequest,
+    ReadHistoryRequest,
     RerunRequest,
     ResumeReply,
     ResumeRequest,
@@ -35,6 +38,7 @@ from ngnd.core.units import format_duration
 from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.selection import is_glob, select_keys, task_matcher
 from ngnd.system import clock
+from ngnd.system.sqlite import MEMORY
 
 MAX_REASON_CHARS = 500
 
@@ -46,13 +50,17 @@ class RequestDispatcher:
     """Checks that the caller may make a request, and passes it to its handler.
 
     It has the handlers that any scheduler can serve. Its owner adds others with `register`.
+    Make it before the scheduler loads its tasks.
     """
 
     def __init__(self, scheduler: Scheduler, project_root: str | None) -> None:
         self._scheduler = scheduler
         self._project_root = project_root
         self._handlers: dict[type, Handler[Any]] = {}
-        runs = RunHandlers(scheduler)
+        self.grants = Grants()
+        scheduler.add_listener(self.grants)
+        self._delegate_rules = DelegateRules(scheduler, self.grants)
+        runs = RunHandlers(scheduler, self.grants)
         self.register(TriggerRequest, runs.trigger)
         self.register(RerunRequest, runs.rerun)
         self.register(ChainStatusRequest, runs.chain_status)
@@ -63,17 +71,23 @@ class RequestDispatcher:
         self.register(ResumeRequest, self._resume)
         self.register(AckRequest, self._acknowledge)
         self.register(MatchRequest, self._match)
+        self.register(ReadHistoryRequest, self._prepare_reads)
 
     def register(self, request_type: type[RequestT], handler: Handler[RequestT]) -> None:
         self._handlers[request_type] = handler
 
     async def call(self, request: ControlRequest[ReplyT], caller: Caller) -> ReplyT:
         """Carry out a request. Every request passes through here."""
-        _authorize(request, caller)
+        await self._authorize(request, caller)
         handler = self._handlers.get(type(request))
         if handler is None:
             raise RefusedError(f"this scheduler does not take {request.OP} requests")
         return cast(ReplyT, await handler(request, caller))
+
+    async def _authorize(self, request: ControlRequest[Any], caller: Caller) -> None:
+        """A request is root's alone, unless api/delegation.py has a rule for it."""
+        if not caller.is_admin:
+            await self._delegate_rules.check(request, caller)
 
     async def replies(
         self, request: ControlRequest[Any], caller: Caller
@@ -122,7 +136,11 @@ class RequestDispatcher:
         return KillReply(run_ids=run_ids)
 
     async def _pause(self, request: PauseRequest, caller: Caller) -> PauseReply:
-        keys = [ALL_TASKS] if request.task == ALL_TASKS else await self._find_keys(request.task)
+        keys = (
+            [ALL_TASKS]
+            if request.task == ALL_TASKS
+            else await self._find_keys(request.task, caller)
+        )
         now, until = clock.now(), request.until
         if until is None and request.duration_ms is not None:
             until = now + request.duration_ms
@@ -136,12 +154,16 @@ class RequestDispatcher:
         pauses = self._scheduler.pauses
         if request.task == ALL_TASKS:
             keys = [ALL_TASKS] if ALL_TASKS in pauses else []
+        elif not caller.is_admin:
+            keys = [key for key in await self._find_keys(request.task, caller) if key in pauses]
+            if not keys and ALL_TASKS in pauses:
+                raise RefusedError("all tasks are paused together, which only root can end")
         else:
             # Among the pauses first, since a pause outlives its task's definition.
             is_key = self._scheduler.task(request.task) is not None
             keys = select_keys(request.task, pauses.keys() - {ALL_TASKS}, literally=is_key)
             if not keys:
-                await self._find_keys(request.task)
+                await self._find_keys(request.task, caller)
                 if ALL_TASKS in pauses:
                     raise RefusedError("all tasks are paused together; use `ngn resume --all`")
         self._scheduler.record_events([caller.event("resume", key) for key in keys])
@@ -151,7 +173,7 @@ class RequestDispatcher:
     async def _acknowledge(self, request: AckRequest, caller: Caller) -> AckReply:
         keys: set[str] = set()
         for pattern in request.tasks:
-            keys.update(await self._find_keys(str(pattern)))
+            keys.update(await self._find_keys(str(pattern), caller))
         faults = await self._scheduler.acknowledge(sorted(keys), _stored(request.reason))
         kinds = {key: [fault.kind for fault in faults[key]] for key in faults}
         reason = request.reason and f": {_stored(request.reason)}"
@@ -160,8 +182,10 @@ class RequestDispatcher:
         await self._scheduler.flush()
         return AckReply(faults=kinds)
 
-    async def _find_keys(self, pattern: str) -> list[str]:
+    async def _find_keys(self, pattern: str, caller: Caller) -> list[str]:
         """The tasks that a key or a glob names. Raises RefusedError if there are none."""
+        if not caller.is_admin:
+            return await self._delegate_rules.find_keys(pattern, caller)
         scheduler = self._scheduler
         if scheduler.task(pattern) or not is_glob(pattern):
             return [(await scheduler.require_task(pattern)).key]
@@ -169,6 +193,12 @@ class RequestDispatcher:
         if keys := select_keys(pattern, scheduler.tasks()):
             return keys
         raise RefusedError(f"no task matches {pattern}; see: ngn list")
+
+    async def _prepare_reads(self, request: ReadHistoryRequest, caller: Caller) -> EmptyReply:
+        """The owner of the connection does the rest."""
+        if self._scheduler.history_path in (None, MEMORY):
+            raise RefusedError(f"no history is kept, as db_path is {MEMORY}")
+        return EmptyReply()
 
     async def _match(self, request: MatchRequest, caller: Caller) -> MatchReply:
         await self._scheduler.sync_sources()
@@ -186,8 +216,3 @@ def _describe_pause(pause: Pause) -> str:
 
 def _stored(reason: str) -> str:
     return storable(reason[:MAX_REASON_CHARS])
-
-
-def _authorize(request: ControlRequest[Any], caller: Caller) -> None:
-    if not caller.is_admin:
-        raise RefusedError("only root and the scheduler's own user may do this")

@@ -7,11 +7,12 @@ No query's cost grows with the number of runs.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ngnd.api.log_rows import in_current_form
 from ngnd.core.problem import Problem
@@ -29,6 +30,27 @@ _LOG_PAGE_ROWS = 500
 _LOG_OF_RUN = "task_run_id = :run AND (:step IS NULL OR step = :step)"
 
 
+QueryT = TypeVar("QueryT", bound=Callable[..., Any])
+DELEGATED_QUERIES: dict[str, Callable[..., Any]] = {}  # by name
+
+
+def delegated(query: QueryT) -> QueryT:
+    """Marks a query that a delegate may make. Its first argument is a `History`.
+
+    The delegate chooses its other arguments, as JSON, so none of them may be SQL. It is run by
+    api/history_reader.py, which must import its module, on a `GrantedHistory`.
+    """
+    DELEGATED_QUERIES[query.__name__] = query
+
+    @functools.wraps(query)
+    def call(history: History, /, *arguments: object, **options: object) -> object:
+        if history.is_remote:
+            return history.forward(query.__name__, arguments, options)
+        return query(history, *arguments, **options)
+
+    return cast(QueryT, call)
+
+
 class RunSpan(NamedTuple):
     """A range of times, and the ids between which the runs that were scheduled in it lie."""
 
@@ -44,8 +66,17 @@ class History:
     `stream`, `select` and the `columns` arguments take SQL, and are for this package's own use.
     """
 
+    is_remote = False  # true for a delegate's, which has no `db`
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
+
+    def forward(self, name: str, arguments: Sequence[object], options: Mapping[str, object]) -> Any:
+        """Have the scheduler answer a query of a remote history."""
+        raise NotImplementedError
+
+    def check_columns(self, columns: Sequence[str]) -> None:
+        """Raises RefusedError if this history's user may not choose these, which are SQL."""
 
     def close(self) -> None:
         self.db.close()
@@ -78,11 +109,13 @@ class History:
 
     # Runs
 
+    @delegated
     def run(self, run_id: int) -> Row | None:
         if not 0 <= run_id <= MAX_ID:
             return None
         return self.select_one("SELECT * FROM task_runs WHERE id = ?", [run_id])
 
+    @delegated
     def runs(
         self,
         *,
@@ -153,11 +186,13 @@ class History:
         lowest: int | None = self.db.execute(sql, values).fetchone()[0]
         return lowest
 
+    @delegated
     def attempts(self, run: Row) -> list[Row]:
         """Every attempt at the fire of `run`, in order."""
         sql = "SELECT * FROM task_runs WHERE id = :first OR retry_of = :first ORDER BY id"
         return self.select(sql, {"first": run["retry_of"] or run["id"]})
 
+    @delegated
     def latest_started(self, task: str) -> Row | None:
         """The task's newest run that was not skipped and is not waiting."""
         candidates = []
@@ -165,11 +200,13 @@ class History:
             candidates += self.runs(task=task, status=status, limit=1)
         return max(candidates, key=lambda row: row["id"], default=None)
 
+    @delegated
     def open_runs(self) -> list[Row]:
         """Pending and running runs, oldest first."""
         return self.select("""SELECT * FROM task_runs INDEXED BY runs_by_status
             WHERE status IN ('pending', 'running') ORDER BY id""")
 
+    @delegated
     def running_counts(self) -> dict[str, int]:
         """The number of running runs, for each task that has any."""
         sql = """SELECT task, count(*) FROM task_runs INDEXED BY runs_by_status
@@ -178,6 +215,7 @@ class History:
 
     # What runs recorded
 
+    @delegated
     def logs(
         self, run_id: int, *, after: int = -1, limit: int = -1, step: str | None = None
     ) -> list[Row]:
@@ -199,6 +237,7 @@ class History:
             yield from page
             after = page[-1]["seq"]
 
+    @delegated
     def log_tail(self, run_id: int, lines: int, *, step: str | None = None) -> list[Row]:
         """The rows that hold a run's last `lines` lines, in order, the first cut to fit."""
         sql = f"SELECT * FROM logs WHERE {_LOG_OF_RUN} ORDER BY seq DESC"
@@ -219,6 +258,7 @@ class History:
                 break
         return tail[::-1]
 
+    @delegated
     def steps(self, run_id: int) -> list[Row]:
         """A run's steps in order. It has none unless it started, with `steps` or `finally`."""
         steps = self.select("SELECT * FROM steps WHERE task_run_id = ? ORDER BY position", [run_id])
@@ -233,6 +273,7 @@ class History:
             row["output_name"]: row["output"] for row in self.steps(run_id) if row["output_name"]
         }
 
+    @delegated
     def timings(self, run_id: int, limit: int = -1) -> list[Row]:
         sql = "SELECT * FROM timings WHERE task_run_id = ? ORDER BY seq LIMIT ?"
         return self.select(sql, [run_id, limit])
@@ -243,16 +284,20 @@ class History:
 
     # Tasks
 
+    @delegated
     def task(self, key: str) -> Row | None:
         """A task, even one whose definition is gone."""
         return self.select_one("SELECT * FROM tasks WHERE key = ?", [key])
 
+    @delegated
     def tasks(self) -> list[Row]:
         """The tasks that are defined, by key."""
         return self.select("SELECT * FROM tasks WHERE defined ORDER BY key")
 
+    @delegated
     def task_values(self, names: Sequence[str]) -> list[tuple[Any, ...]]:
         """Only the named columns of `tasks()`, which is much faster for many tasks."""
+        self.check_columns(names)
         sql = f"SELECT {', '.join(names)} FROM tasks WHERE defined ORDER BY key"
         return self.db.execute(sql).fetchall()
 
@@ -262,12 +307,14 @@ class History:
     def removed_task_keys(self) -> set[str]:
         return {key for (key,) in self.db.execute("SELECT key FROM tasks WHERE NOT defined")}
 
+    @delegated
     def task_counts(self) -> tuple[int, int]:
         """How many tasks are defined, and how many of those are disabled."""
         sql = "SELECT count(*), coalesce(sum(NOT enabled), 0) FROM tasks WHERE defined"
         defined, disabled = self.db.execute(sql).fetchone()
         return defined, disabled
 
+    @delegated
     def upcoming(self, now: int, limit: int) -> list[Row]:
         """The tasks that fire soonest, without those that will be paused then."""
         sql = """
@@ -278,6 +325,7 @@ class History:
         """
         return self.select(sql, [now, limit])
 
+    @delegated
     def version(self, version_id: int | None) -> Row | None:
         return self.select_one("SELECT * FROM task_versions WHERE id = ?", [version_id])
 
@@ -297,11 +345,13 @@ class History:
 
     # The scheduler
 
+    @delegated
     def pauses(self, now: int) -> list[Row]:
         """The pauses in force. The task `*` stands for all."""
         sql = "SELECT * FROM pauses WHERE until IS NULL OR until > ? ORDER BY task"
         return self.select(sql, [now])
 
+    @delegated
     def problems(self) -> list[Problem]:
         """What the scheduler last rejected."""
         sql = "SELECT file, line, field, message, key FROM problems ORDER BY file, line"
@@ -310,6 +360,7 @@ class History:
     def locks(self) -> list[Row]:
         return self.select("SELECT * FROM locks ORDER BY name")
 
+    @delegated
     def daemon(self) -> Row | None:
         """The scheduler's row, with `alive`: false if it crashed. None after a clean stop."""
         row = self.select_one("SELECT * FROM daemon")

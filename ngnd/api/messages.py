@@ -318,6 +318,13 @@ class MatchRequest(ControlRequest[MatchReply]):
     pattern: str = wire_field("pattern", str)
 
 
+class ReadHistoryRequest(ControlRequest[EmptyReply]):
+    """Go on to query the history on this connection: see api/history_reader.py."""
+
+    OP = "read_history"
+    REPLY = EmptyReply
+
+
 class StopRequest(ControlRequest[EmptyReply]):
     """Exit once the runs in progress have ended."""
 

@@ -13,7 +13,7 @@ from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
 _INDEX_HINT = re.compile(r"\bINDEXED BY \w+")
 
 
-class _ConnectionWithoutHints(sqlite3.Connection):
+class ConnectionWithoutHints(sqlite3.Connection):
     """Drops `INDEXED BY` from each query, since SQLite refuses it for a view."""
 
     def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
@@ -25,7 +25,7 @@ def open_older_history(path: str) -> sqlite3.Connection:
 
     A temporary view hides each table that lacks columns, and gives those their defaults.
     """
-    db = open_readonly(path, factory=_ConnectionWithoutHints)
+    db = open_readonly(path, factory=ConnectionWithoutHints)
     db.execute("PRAGMA temp_store = MEMORY")
     with contextlib.closing(open_writable(MEMORY, 0, 0)) as current:
         schema.migrate(current, MEMORY)

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import json
 from collections.abc import Mapping
 
 from ngnd.api.caller import Caller
 from ngnd.api.database import DatabaseError, open_history
+from ngnd.api.delegation import Grants
 from ngnd.api.history import OPEN_STATUSES, Row
 from ngnd.api.messages import (
     BackfillPlanReply,
@@ -44,7 +46,8 @@ _FIRES_LISTED_AT_ONCE = 500  # a long list must not hold up a tick
 class RunHandlers:
     """The handlers of the requests that make runs, and of those that ask how far they are."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, grants: Grants) -> None:
+        self._grants = grants
         self._scheduler = scheduler
 
     async def trigger(self, request: TriggerRequest, caller: Caller) -> RunCreatedReply:
@@ -121,6 +124,11 @@ class RunHandlers:
 
     async def chain_status(self, request: ChainStatusRequest, caller: Caller) -> ChainStatusReply:
         is_open, waiting = self._scheduler.chain_status(set(request.fire_ids))
+        if not caller.is_admin:  # nothing is waited for that the caller cannot see
+            is_shown = functools.partial(self._grants.may_view, caller)
+            waiting = [key for key in waiting if is_shown(key)]
+            open_keys = [run.task for run in self._scheduler.open_runs()]
+            is_open = is_open and any(map(is_shown, [*waiting, *open_keys]))
         if not is_open:  # the caller now reads the outcomes
             await self._scheduler.flush()
         return ChainStatusReply(is_open=is_open, waiting=waiting)

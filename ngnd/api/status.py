@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -64,9 +65,17 @@ def scheduler_state(
             return SchedulerState("on_demand", details, reply.health_errors)
         return SchedulerState("running", details, reply.health_errors)
     if state.is_up:
-        with contextlib.suppress(OSError), open(locations.health_errors) as file:
-            return state._replace(health_errors=file.read().splitlines())
+        with contextlib.suppress(OSError):
+            return state._replace(health_errors=_read_health_errors(locations.health_errors))
     return state
+
+
+def _read_health_errors(path: str) -> list[str]:
+    try:
+        with open(path) as file:
+            return file.read().splitlines()
+    except PermissionError:  # they can name any task
+        return ["the scheduler is in trouble; root can see why"] if os.path.getsize(path) else []
 
 
 def recorded_state(history: History | None, control_error: str) -> SchedulerState:

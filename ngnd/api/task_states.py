@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ngnd.api.definitions import fire_after
-from ngnd.api.history import History, Row
+from ngnd.api.history import History, Row, delegated
 from ngnd.core.faults import (
     BEHIND,
     BEHIND_AFTER_MS,
@@ -60,8 +60,8 @@ class TaskStates:
         ] = {}  # expired ones too, which are left if it is down
         self._open_runs: dict[str, tuple[bool, bool]] = {}  # whether running, and retrying
         if history:
-            self._pause_ends = dict(history.db.execute("SELECT task, until FROM pauses"))
-            for key, running, retrying in history.db.execute(_OPEN_RUNS_BY_TASK):
+            self._pause_ends = _pause_ends(history)
+            for key, running, retrying in _open_runs_by_task(history):
                 self._open_runs[key] = bool(running), bool(retrying)
             self._facts = {facts.key: facts for facts in self._read_possibly_faulty(history)}
         if edits:
@@ -103,10 +103,8 @@ class TaskStates:
         """The state of each enabled task that has a fault, a pause of its own or an open run."""
         if self._history is None:
             return {}
-        sql = """SELECT key FROM tasks
-            WHERE key IN (SELECT value FROM json_each(?)) AND defined AND enabled"""
-        keys = self._history.db.execute(sql, [json.dumps(list(self._facts))])
-        return {key: self.state(key, True) for (key,) in keys}
+        keys = _enabled_keys(self._history, list(self._facts))
+        return {key: self.state(key, True) for key in keys}
 
     def counts(self, defined: int, disabled: int) -> dict[TaskHealth, int]:
         """How many tasks are in each state."""
@@ -141,7 +139,7 @@ class TaskStates:
             "expected_by": expected_by,
             "catch_up_grace_ms": catch_up_grace_ms,
         }
-        for task in history.stream(_POSSIBLY_FAULTY, values):
+        for task in _possibly_faulty(history, values):
             faults = decode_faults(json.loads(task["faults"])) if task["faults"] else ()
             is_behind = any(each.kind == BEHIND and each.is_active(self.now) for each in faults)
             missed = (
@@ -184,6 +182,28 @@ class TaskStates:
             if detail is not None and all(each.kind != REJECTED for each in faults):
                 faults.append(Fault(REJECTED, self.now, self.now, detail))
             self._facts[key] = facts._replace(enabled=bool(edits.enabled.get(key)), faults=faults)
+
+
+@delegated
+def _pause_ends(history: History) -> dict[str, int | None]:
+    return dict(history.db.execute("SELECT task, until FROM pauses"))
+
+
+@delegated
+def _open_runs_by_task(history: History) -> list[tuple[str, int, int]]:
+    return history.db.execute(_OPEN_RUNS_BY_TASK).fetchall()
+
+
+@delegated
+def _possibly_faulty(history: History, values: dict[str, int | None]) -> list[Row]:
+    return history.select(_POSSIBLY_FAULTY, values)
+
+
+@delegated
+def _enabled_keys(history: History, keys: list[str]) -> list[str]:
+    sql = """SELECT key FROM tasks
+        WHERE key IN (SELECT value FROM json_each(?)) AND defined AND enabled"""
+    return [key for (key,) in history.db.execute(sql, [json.dumps(keys)])]
 
 
 def is_rejected(task: Row) -> bool:

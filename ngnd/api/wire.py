@@ -74,6 +74,11 @@ class WireMessage(_Record):
     def to_wire(self) -> dict[str, Any]:
         return {field.name: getattr(self, attribute) for attribute, field in self._fields.items()}
 
+    def given_fields(self) -> list[str]:
+        """The attributes whose values are not their defaults."""
+        fields = self._fields.items()
+        return [name for name, field in fields if getattr(self, name) != field.default]
+
     @classmethod
     def from_wire(cls, message: Mapping[str, Any]) -> Self:
         """Raises ValueError for a missing or mistyped field. Unknown fields are ignored."""

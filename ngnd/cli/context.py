@@ -63,13 +63,40 @@ class CommandContext:
         try:
             history = open_history(path)
         except PermissionError:
-            fix = "ask its owner" if self.locations.root else "use sudo, or join the group adm"
-            raise RefusedError(f"you may not read {path}; {fix}") from None
+            if self.locations.root:
+                raise RefusedError(f"you may not read {path}; ask its owner") from None
+            return self._history_for_delegate()
         except DatabaseError as error:
             raise RefusedError(f"cannot read {path}: {error}") from None
         if history is None:
             raise NoHistoryError(f"there is no history yet at {path}; {self._start_hint()}")
         return history
+
+    def _history_for_delegate(self) -> History:
+        from ngnd.api.client import DaemonDownError, NotAllowedError  # only delegates need these
+        from ngnd.api.remote_history import RemoteHistory
+
+        try:
+            return RemoteHistory(self.locations.socket)
+        except NotAllowedError:
+            raise self._unreadable_error() from None
+        except DaemonDownError as error:
+            raise RefusedError(f"{error}, and {self._unreadable_error()}") from None
+
+    def _unreadable_error(self) -> RefusedError:
+        path = self.history_path
+        return RefusedError(f"you may not read {path}; use sudo, or join the group adm")
+
+    @property
+    def is_delegate(self) -> bool:
+        """Whether the caller sees only the tasks that are granted to it."""
+        history = self.history_or_none()
+        return history is not None and history.is_remote
+
+    def refuse_delegate(self) -> None:
+        """For a command that `access` does not grant."""
+        if self.is_delegate:
+            raise self._unreadable_error()
 
     def history_or_none(self) -> History | None:
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
+from ngnd.core.access import Access
 from ngnd.core.blackout import Blackout, without_blackout
 from ngnd.core.params import Param
 from ngnd.core.syscalls import SyscallFilter
@@ -143,6 +144,7 @@ class Origin:
     file: str  # a path, or what stands for one: a table, or a URL less its password
     line: int | None = None
     trusted: bool = True  # written by the daemon's own user, so files may be read on its behalf
+    owner: str | None = None  # the account that its confined folder belongs to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +202,7 @@ class Task:
     notify: Notify | None = None
     ping: str | None = None
     each_host: bool = False
+    access: Access | None = None
     hosts: tuple[str, ...] = ()  # labels, host names and globs of them; empty means any host
     # The definition, secrets and all, packed so that a last good version can be built again.
     packed_definition: str = field(default="", repr=False, compare=False)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ngnd.api.caller import Caller, is_admin
+from ngnd.core.access import principals_of
 from ngnd.core.audit import VIA_COMMAND, VIA_DASHBOARD
 from ngnd.core.text import printable
 from ngnd.system import threads
@@ -27,7 +28,8 @@ class CallerIdentifier:
         self._pool = threads.ThreadPool("ngn-accounts")
 
     async def identify(self, link: socket.socket, request: Mapping[str, Any]) -> Caller:
-        uid, gids, login_uid = peer_uid(link), peer_gids(link), peer_login_uid(link)
+        uid, login_uid = peer_uid(link), peer_login_uid(link)
+        principals = principals_of(uid, peer_gids(link))
         account, login = await self._name(uid), None
         if login_uid is not None and login_uid != uid:
             login = await self._name(login_uid)
@@ -35,7 +37,7 @@ class CallerIdentifier:
             # A container often has no login ids. Anybody else could put any name here.
             login = printable(claimed[:_MAX_NAME_CHARS])
         via = VIA_DASHBOARD if request.get("via") == VIA_DASHBOARD else VIA_COMMAND
-        return Caller(uid, gids, account, login if login and login != account else None, via)
+        return Caller(uid, principals, account, login if login and login != account else None, via)
 
     async def _name(self, uid: int) -> str:
         if time.monotonic() - self._cached_at > _NAME_CACHE_S:

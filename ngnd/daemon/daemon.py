@@ -50,6 +50,7 @@ from ngnd.scheduler.scheduler import Scheduler
 from ngnd.scheduler.selection import task_matcher
 from ngnd.scheduler.state_dir import StateDir
 from ngnd.sources.catalog import Catalog
+from ngnd.sources.grants import folders_by_uid
 from ngnd.sources.last_good_settings import save_last_good, settings_problem
 from ngnd.sources.settings_file import load_settings
 from ngnd.system import clock, memory, service
@@ -98,10 +99,11 @@ class Daemon:
         self._idle_timer: asyncio.TimerHandle | None = None
         self._reload_lock = asyncio.Lock()
         self._executor = SupervisedExecutor(host, setup.executor_config(settings), pool)
+        storage = setup.storage_config(settings, state_dir, host.executor)
         self.scheduler = scheduler = Scheduler(
             SchedulerConfig(
                 executor=self._executor,
-                storage=setup.storage_config(settings, state_dir, host.executor),
+                storage=storage,
                 adoption_timeout_s=ADOPTION_TIMEOUT_S,
                 retention=settings.retention,
                 max_running=settings.max_running or DEFAULT_MAX_RUNNING,
@@ -111,11 +113,15 @@ class Daemon:
         )
         self._notifier = Notifier(settings, scheduler.host_name, scheduler.task)
         scheduler.add_health_check(self._notifier.health_errors)
-        self._status_line = StatusLine(scheduler, HealthErrorFile(settings, scheduler).refresh)
+        error_file = HealthErrorFile(settings, scheduler, storage.reader_gid)
+        self._status_line = StatusLine(scheduler, error_file.refresh)
         self._metrics = MetricsEndpoint(scheduler.health_errors, self._status_line.send_soon)
         scheduler.add_health_check(self._metrics.health_errors)
+        self._dispatcher = self._request_dispatcher()
+        self._dispatcher.grants.folders_by_uid = folders_by_uid(settings)
+        shared_history = settings.db_path if settings.locations.root is None else None
         self._control = ControlServer(
-            settings.locations.socket, self._request_dispatcher(), self.check_idle
+            settings.locations.socket, self._dispatcher, self.check_idle, shared_history
         )
         self._reporter = DaemonReporter(self._notifier, self._status_line, self.check_idle)
         scheduler.observer = self._reporter
@@ -144,7 +150,7 @@ class Daemon:
             scheduler.start()
             self._status_line.send()
             await scheduler.flush()
-            await self._control.start()
+            self._control.start()
             if self._mode.on_ready:
                 self._mode.on_ready(self._status(), live_url)
             self.check_idle()
@@ -279,6 +285,7 @@ class Daemon:
         except RefusedError as error:
             return [settings_problem(old.locations, "the old settings stay", error)]
         await asyncio.to_thread(_keep_as_last_good, new)
+        self._dispatcher.grants.folders_by_uid = await asyncio.to_thread(folders_by_uid, new)
         held_back = {
             name: getattr(old, name)
             for name in SETTINGS_THAT_NEED_RESTART

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -77,9 +78,10 @@ class DaemonReporter(SchedulerObserver):
 
 
 class HealthErrorFile:
-    """A copy of the service's health errors, for accounts that may not use the control socket."""
+    """A copy of the service's health errors, for the group that may read the history."""
 
-    def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
+    def __init__(self, settings: Settings, scheduler: Scheduler, reader_gid: int | None) -> None:
+        self._reader_gid = -1 if reader_gid is None else reader_gid
         self._locations = settings.locations
         self._scheduler = scheduler
         self._written: list[str] | None = None
@@ -90,6 +92,8 @@ class HealthErrorFile:
         is_service = self._locations.root is None  # a project has no other readers
         if is_service and errors != self._written:
             with contextlib.suppress(OSError), open(self._locations.health_errors, "w") as file:
+                os.fchmod(file.fileno(), 0o640)
+                os.fchown(file.fileno(), -1, self._reader_gid)
                 file.write(printable("\n".join(errors)))
                 self._written = errors
         return errors

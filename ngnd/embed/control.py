@@ -35,7 +35,7 @@ class ScheduleControl:
         self._url = coordinator_url
         self._dispatcher = RequestDispatcher(scheduler, None)
         user = own_user()
-        self._caller = Caller(os.getuid(), (), user.name, via=VIA_PROGRAM)
+        self._caller = Caller(os.getuid(), frozenset(), user.name, via=VIA_PROGRAM)
 
     async def trigger(
         self, key: str, params: Mapping[str, str] | None, for_time: date | str | None

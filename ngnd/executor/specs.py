@@ -248,7 +248,9 @@ def job_context(launch: Launch, config: ExecutorConfig) -> dict[str, Any]:
         case PythonTarget(path, code):
             target = {"type": "python", "path": path, "code": code}
             # Only the system service has a data root.
-            target["root_only"] = bool(config.data_root and task.origin.source)
+            target["root_only"] = (
+                bool(config.data_root and task.origin.source) and not task.origin.owner
+            )
             target |= _import_folders(task, path, config)
             name = os.path.splitext(os.path.basename(path))[0]
         case ApiTarget(url, method, headers, body):

@@ -251,6 +251,14 @@ class Scheduler:
         """The latest run of each fire that is past its tick and not over."""
         return [attempt.run for attempt in self._engine.open_attempts]
 
+    def tasks_of_open_runs(self, *, key: str | None, run_id: int | None) -> list[Task]:
+        """The version that each open run has, of a task's or of one run's fire."""
+        return [
+            each.task
+            for each in self._engine.open_attempts
+            if key in (None, each.run.task) and run_id in (None, each.run.id, each.fire_id)
+        ]
+
     @property
     def history_path(self) -> str | None:
         return self._config.storage.history_path if self._config.storage else None

@@ -12,7 +12,7 @@ from ngnd.core.definitions.yaml_text import yaml_definitions
 from ngnd.core.globs import matcher
 from ngnd.core.problem import InvalidError
 from ngnd.sources.files import FileProbe, read_file, why_unreadable
-from ngnd.system.trust import only_root_can_change, others_can_change
+from ngnd.system.trust import Author, only_root_can_change, others_can_change
 
 MAX_FILES = 100_000
 MAX_FOLDERS = 5000
@@ -55,6 +55,7 @@ class FolderSource:
         self.path = os.path.abspath(path)
         self._matches = matcher(match) if match else None
         self._root_only = root_only
+        self._author: Author | None = None  # who may change them besides root
 
     def read(self) -> list[TaskFile]:
         files, faults = self.list_files()
@@ -76,9 +77,10 @@ class FolderSource:
                 if error.errno != errno.ELOOP:
                     raise
                 data, status = read_file(path, probe)
-                fault = only_root_can_change(path)  # a link, so check all of its target's path
+                # It is a link, so check all of its target's path.
+                fault = only_root_can_change(path, author=self._author)
             if self._root_only:
-                fault = others_can_change(path, status) or fault
+                fault = others_can_change(path, status, author=self._author) or fault
             return TaskFile(path, self.key_of(path), b"" if fault else data, fault, status)
         except (OSError, InvalidError) as error:
             return TaskFile(path, self.key_of(path), b"", why_unreadable(error))
@@ -101,8 +103,7 @@ class FolderSource:
                 if (
                     identity := (status.st_dev, status.st_ino)
                 ) not in ancestors:  # or it is a loop of links
-                    if self._root_only and (reason := only_root_can_change(folder)):
-                        raise InvalidError(reason)
+                    self._refuse_if_others_can_change(folder)
                     on_folder(folder)
                     subfolders = self._scan_folder(folder, found, on_link)
                     unvisited += [(path, ancestors | {identity}) for path in reversed(subfolders)]
@@ -115,6 +116,10 @@ class FolderSource:
             if not unvisited:
                 return found
         raise InvalidError(f"has over {MAX_FILES:,} task files or {MAX_FOLDERS:,} folders")
+
+    def _refuse_if_others_can_change(self, folder: str) -> None:
+        if self._root_only and (reason := only_root_can_change(folder, author=self._author)):
+            raise InvalidError(reason)
 
     def _scan_folder(
         self, folder: str, found: FolderListing, on_link: Callable[[str], object]

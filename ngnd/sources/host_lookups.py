@@ -30,6 +30,9 @@ class HostLookups:
     def is_barred(self, user: User, path: str, wanted: int) -> bool:
         return trust.is_barred(user, path, wanted)
 
+    def path_owner(self, path: str) -> int:
+        return trust.path_owner(path)
+
     def is_plain_file(self, path: str) -> bool:
         """Whether it is a file that cannot be executed."""
         return os.path.isfile(path) and not os.access(path, os.X_OK)
@@ -62,6 +65,9 @@ class OfflineLookups(HostLookups):
 
     def is_barred(self, user: User, path: str, wanted: int) -> bool:
         return False
+
+    def path_owner(self, path: str) -> int:
+        return 0
 
     def is_plain_file(self, path: str) -> bool:
         return False

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ngnd.core.access import Access
 from ngnd.core.channels import check_channel_name
 from ngnd.core.definitions.assemble import is_python_file
 from ngnd.core.definitions.blackout_kinds import add_entries
@@ -22,6 +23,7 @@ from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.syscalls import SyscallFilter, resolve_filter
 from ngnd.core.task import FileTarget, HandlerTarget, Origin, Step, StepsTarget, Task
 from ngnd.sources.files import why_unreadable
+from ngnd.sources.grants import folder_owner, refuse_outsiders, resolve_access
 from ngnd.sources.host_lookups import HostLookups, OfflineLookups
 from ngnd.system.accounts import User
 from ngnd.system.identity import host_name
@@ -64,6 +66,9 @@ class Loader:
         self._syscall_filter = functools.lru_cache(64)(self._resolve_filter)
         self._find_group = lookups.find_group
         self._is_barred = functools.lru_cache(256)(lookups.is_barred)
+        self.find_folder_owner = functools.partial(folder_owner, settings, source, lookups)
+        self._folder_owner = functools.cache(self.find_folder_owner)
+        self._access_for = functools.lru_cache(256)(resolve_access)
         self._uid = os.geteuid()
         self._host = Host(host_name(), settings.labels)
         self._root = settings.locations.root
@@ -73,6 +78,8 @@ class Loader:
     def clear_permission_cache(self) -> None:
         """Call before each read of the source, so that changed file permissions count."""
         self._is_barred.cache_clear()
+        self._folder_owner.cache_clear()
+        self._access_for.cache_clear()
 
     def load_entries(self, file: str, parse: Callable[[], Iterable[Definition]]) -> list[Entry]:
         """Parse and build one file or row. Any error rejects only that file or row."""
@@ -97,10 +104,12 @@ class Loader:
     def build(self, definition: Definition, *, last_good: bool = False) -> Task:
         """Build a task. A `last_good` version stays valid even if its channel has gone."""
         fields, file, line, key, handwritten, script, _ = definition
+        owner = self._folder_owner()
 
         def finish(task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
             is_for_this_host = self._host.matches(task.get("hosts", ()))
             (self if is_for_this_host else self._for_other_hosts)._resolve(task, own_fields)
+            self._resolve_access(task, own_fields, owner)
             if not last_good:
                 self._check_references(task)
             stored = definition
@@ -111,7 +120,9 @@ class Loader:
 
         task = build_task(
             fields,
-            Origin(self.source.name, file, line, not self.source.users),
+            Origin(
+                self.source.name, file, line, not self.source.users, owner.name if owner else None
+            ),
             defaults=self._defaults,
             key=key,
             handwritten=handwritten,
@@ -302,6 +313,17 @@ class Loader:
             inner = ("command",) if error.path == ("target",) else error.path
             raise FieldError((*path, *inner), str(error)) from None
         return replace(step, cwd=cwd, secrets=secrets)
+
+    def _resolve_access(
+        self, task: TaskArguments, own_fields: Mapping[str, Any], owner: User | None
+    ) -> None:
+        if not (task.get("access") or owner):
+            return
+        if self._root is not None:
+            raise FieldError(("access",), "only the service has delegates; leave this out here")
+        if self.source.users:
+            refuse_outsiders(own_fields.get("access") or {}, self.source)
+        task["access"] = self._access_for(task.get("access") or Access(), owner, self._lookups)
 
     def _check_references(self, task: TaskArguments) -> None:
         if notify := task.get("notify"):

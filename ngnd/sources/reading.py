@@ -13,6 +13,7 @@ from ngnd.core.definitions.definition import Definition
 from ngnd.core.definitions.reconcile import Entry
 from ngnd.core.locations import PRIVATE_USER, SERVICE_USER
 from ngnd.core.problem import InvalidError
+from ngnd.sources.confined_folder import ConfinedFolderSource
 from ngnd.sources.folder import FolderParser, FolderSource, TaskFile
 from ngnd.sources.lines import FileSource, LineParser
 from ngnd.sources.loader import Loader
@@ -25,9 +26,10 @@ from ngnd.system.trust import only_root_can_change
 
 def folder_of(loader: Loader) -> FolderSource:
     source = loader.source
-    return FolderSource(
-        source.location, source.match, root_only=loader.settings.locations.root is None
-    )
+    is_service = loader.settings.locations.root is None
+    if is_service and source.users:
+        return ConfinedFolderSource(source.location, source.match, loader.find_folder_owner)
+    return FolderSource(source.location, source.match, root_only=is_service)
 
 
 def file_entries(loader: Loader, file: TaskFile) -> list[Entry]:

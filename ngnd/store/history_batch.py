@@ -17,6 +17,7 @@ from ngnd.core.task import Task
 from ngnd.core.text import storable
 from ngnd.core.timing import Instant
 from ngnd.store import audit_rows
+from ngnd.store.grant_rows import save_grants
 from ngnd.store.keys import KeyName, KeyWrite
 from ngnd.store.log_rows import save_log_record
 from ngnd.store.records import StoredPause, StoredRun, StoredTaskState
@@ -200,6 +201,7 @@ class HistoryBatch:
         if tasks := [*self.replaced_tasks, *self.tasks.values()]:
             confined = [(task.key, task.origin.source) for task in tasks if not task.origin.trusted]
             db.executemany(_DELETE_KEYS_OF_OTHER_SOURCE, confined)
+            save_grants(db, tasks)
             for task in tasks:
                 version_id = save_version(db, task, version_key, self.now)
                 db.execute(_SAVE_TASK, _task_row(task, version_id, self.now))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 
@@ -12,7 +13,25 @@ if TYPE_CHECKING:
     from ngnd.system.accounts import User
 
 
-def only_root_can_change(path: str, root: int = 0) -> str | None:
+class Author:
+    """An account that may change some files, as root may."""
+
+    def __init__(self, name: str, uid: int, private_gid: int | None) -> None:
+        self.name = name
+        self.uid = uid
+        self.private_gid = private_gid  # of a group that has no other member
+
+
+def path_owner(path: str) -> int:
+    """The first uid other than root's that owns something on the way to a path, or else 0."""
+    with contextlib.suppress(OSError):
+        for step in walk_path(path):
+            if step.status and step.status.st_uid != 0:
+                return step.status.st_uid
+    return 0
+
+
+def only_root_can_change(path: str, root: int = 0, *, author: Author | None = None) -> str | None:
     """None if so; otherwise why not, with the fix. Raises OSError if the path leads nowhere.
 
     Every folder and link on the way counts, since whoever can change one can swap what follows.
@@ -24,7 +43,9 @@ def only_root_can_change(path: str, root: int = 0) -> str | None:
     for step in walk_path(path if os.path.isabs(path) else os.path.join(os.getcwd(), path)):
         if step.status is None:
             break
-        reason = others_can_change(step.path, step.status, root, is_ancestor=not step.is_last)
+        reason = others_can_change(
+            step.path, step.status, root, is_ancestor=not step.is_last, author=author
+        )
         if reason or step.is_last:
             return reason
     os.stat(path)
@@ -32,17 +53,26 @@ def only_root_can_change(path: str, root: int = 0) -> str | None:
 
 
 def others_can_change(
-    path: str, status: os.stat_result, root: int = 0, *, is_ancestor: bool = False
+    path: str,
+    status: os.stat_result,
+    root: int = 0,
+    *,
+    is_ancestor: bool = False,
+    author: Author | None = None,
 ) -> str | None:
     """The same check for one file or folder. `is_ancestor` marks a folder on the way to it."""
-    if status.st_uid != root:
+    if author and status.st_uid not in (root, author.uid):
+        return f"{path} is not owned by root or {author.name}; run: chown -h {author.name} {path}"
+    if not author and status.st_uid != root:
         return f"{path} is not owned by root; run: chown -h root {path}"
     mode = status.st_mode
     if stat.S_ISLNK(mode) or (is_ancestor and mode & stat.S_ISVTX):
         return None  # in a sticky folder, nobody else can replace what root owns
-    by_group = mode & stat.S_IWGRP and (root != 0 or status.st_gid != 0 or _has_acl(path))
+    is_trusted_group = root == 0 and status.st_gid in (0, author and author.private_gid)
+    by_group = mode & stat.S_IWGRP and (not is_trusted_group or _has_acl(path))
     if by_group or mode & stat.S_IWOTH:
-        return f"{path} can be changed by others than root; run: chmod go-w {path}"
+        trusted = f"root and {author.name}" if author else "root"
+        return f"{path} can be changed by others than {trusted}; run: chmod go-w {path}"
     return None
 
 

@@ -54,6 +54,7 @@ REQUESTS = [
         {"op": "queue", "task": "a", "name": "q", "path": "/a.db", "action": "show", "limit": 20}
         | {"status": None, "job_ids": None, "keys": None, "groups": None, "older_than": 5},
     ),
+    (messages.ReadHistoryRequest(), {"op": "read_history"}),
     (messages.StopRequest(), {"op": "stop"}),
     (messages.HandOverRequest(), {"op": "hand_over"}),
 ]

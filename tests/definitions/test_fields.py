@@ -159,6 +159,8 @@ GOOD = [
 ]
 
 BAD = [
+    ("access: {view: root}", "access", "only the service has delegates"),
+    ("access: {veiw: root}", "access.veiw", "did you mean view?"),
     ("user: private", "user", "only the service makes private accounts"),
     ("secrets: {A: {as: file}}", "secrets.A", "needs `path`"),
     ("secrets: {A: {path: /a, as: fil}}", "secrets.A.as", "did you mean file?"),

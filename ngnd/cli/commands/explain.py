@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
+    context.refuse_delegate()
     tasks = CurrentTasks(context)
     task = tasks.states.annotate(tasks.get(args.task))
     version = None if "definition" in task else context.history.version(task["version_id"])

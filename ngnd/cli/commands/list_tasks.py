@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     tasks = CurrentTasks(context)
     paused = {pause["task"] for pause in tasks.pauses}
     running = context.history.running_counts() if tasks.from_scheduler else {}
-    if args.json and tasks.from_scheduler and not sys.stdout.isatty():
+    if args.json and tasks.from_scheduler and not (sys.stdout.isatty() or context.is_delegate):
         objects = task_objects_as_json(context.history, tasks.states, paused, running)
         print(f"[{','.join(objects)}]")
     elif args.json:
@@ -56,11 +56,14 @@ def run(args: argparse.Namespace) -> int:
     elif rows := _table_rows(tasks, paused, running, context.now):
         print_table(["TASK", "SCHEDULE", "NEXT", "STATE", "LAST", "ENDED"], rows, squeeze=(1, 0))
         tasks.warn_if_scheduler_down()
+    elif context.is_delegate:
+        print_stderr("no task is granted to you")
     else:
         print_stderr(f"no tasks in {context.locations.definitions}")
     if tasks.problems:
         errors = words.count(len(tasks.problems), "error")
-        print_stderr(f"{errors} in definitions or sources; see: {context.command('check')}")
+        command = context.command("status" if context.is_delegate else "check")
+        print_stderr(f"{errors} in definitions or sources; see: {command}")
     return 0
 
 

@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     now = times.now()
     if not is_trial:
         context = CommandContext(args.root)
+        context.refuse_delegate()
         defined = CurrentTasks(context)
         fires = _fires_of_tasks(context, defined, args)
         if fires and not args.json:

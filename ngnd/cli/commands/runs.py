@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _total(context: CommandContext, args: argparse.Namespace) -> str:
-    if args.fleet:
+    if args.fleet or context.is_delegate:
         return ""
     if context.fleet and not args.local:
         return ""

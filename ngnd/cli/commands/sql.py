@@ -75,6 +75,7 @@ def run(args: argparse.Namespace) -> int:
 def _database_path(args: argparse.Namespace) -> str:
     if args.db is None:
         context = CommandContext(args.root)
+        context.refuse_delegate()
         context.history.close()  # opening it refuses a history that is missing or unreadable
         return context.history_path
     path: str = os.path.abspath(args.db.removeprefix("file:"))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ngnd.core.access import Access
 from ngnd.core.definitions.blackout_kinds import take_blackout
 from ngnd.core.definitions.field_kinds import secret_arguments
 from ngnd.core.definitions.located import FieldError
@@ -86,6 +87,8 @@ def assemble(values: Values, own: Mapping[str, Any], script: PythonTarget | None
         task["limits"] = intern_value(Limits(**task["limits"]))
     if "notify" in task:
         task["notify"] = intern_value(Notify(**task["notify"] or {"to": ()}))
+    if "access" in task:
+        task["access"] = Access(**task["access"]) if task["access"] else None
     if "active" in task or "except" in task:
         take_blackout(task)
     if timing.default_catch_up and "grace" not in own and "catch_up" not in own:

@@ -239,6 +239,7 @@ RETRY = v.either(
     v.record(RETRY_PARTS).then(_build_retry),
 ).cached()
 
+ACCESS_PARTS = {"view": v.one_or_many(v.LINE), "run": v.one_or_many(v.LINE)}
 NOTIFY_PARTS = {
     "to": v.one_or_many(v.LINE).then(v.not_empty),
     "failures": v.integer(1, 10_000),

@@ -111,6 +111,9 @@ FIELDS: Mapping[str, Field] = {
     ),
     "notify": Field(v.or_none(v.record(kinds.NOTIFY_PARTS)), "Whom to alert, and when"),
     "ping": Field(v.or_none(v.URL), "A URL told of each start and outcome", redact=hide),
+    "access": Field(
+        v.or_none(v.record(kinds.ACCESS_PARTS)), "The accounts and %groups that may view or run it"
+    ),
     "each_host": Field(v.FLAG, "Under a coordinator, run on every host", "false"),
     "hosts": Field(
         v.one_or_many(v.LINE.then(parse_host_pattern), MAX_LABELS).then(v.not_empty),

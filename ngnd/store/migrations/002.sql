@@ -107,3 +107,11 @@ INSERT INTO _recorded_versions SELECT key, version_id FROM tasks WHERE defined;
 CREATE TABLE _recorded_rejections (mistake TEXT PRIMARY KEY) WITHOUT ROWID;
 
 ALTER TABLE tasks ADD COLUMN each_host INTEGER;  -- 1 if a coordinator has no part in its runs
+
+-- Which delegates may see a task, and from which run and version on.
+CREATE TABLE _grants (
+    task                TEXT PRIMARY KEY,
+    viewers             TEXT NOT NULL DEFAULT '',  -- principals, each between spaces
+    last_hidden_run     INTEGER NOT NULL DEFAULT 0,
+    last_hidden_version INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;

@@ -1,0 +1,37 @@
+"""The record of who did what, on the installed service."""
+
+from tests.e2e.test_dashboard import VISIT
+
+
+def test_the_table_and_the_journal_tell_a_tasks_story(box):
+    box.sh("id alice || useradd alice; echo 'alice ALL=NOPASSWD: ALL' > /etc/sudoers.d/alice")
+    box.define("job", command="true", env={"TOKEN": "first"})
+    run = box.trigger("job")
+    box.define("job", command="true", env={"TOKEN": "second"}, timeout="1m")
+    box.sh("ngn reload")
+    box.define("job", comand="true")
+    box.run("ngn reload")
+    box.sh("cd / && runuser -u alice -- sudo ngn pause job --for 1h --reason 'disk swap'")
+    box.sh(f"cd / && python3 - {run['id']}", stdin=VISIT)
+    box.sh("rm /etc/ngn.d/job.yaml /etc/sudoers.d/alice; ngn reload")
+
+    events = box.ngn("events", "job")[::-1]
+    story = [
+        ("added", None, None, None),
+        ("trigger", "root", None, "command"),
+        ("changed", None, None, None),
+        ("rejected", None, None, None),
+        ("pause", "root", "alice", "command"),
+        ("trigger", "root", None, "dashboard"),
+        ("removed", None, None, None),
+    ]
+    assert [(e["action"], e["account"], e["login"], e["via"]) for e in events] == story
+    assert events[2]["detail"].startswith("timeout, env, in /etc/ngn.d/job.yaml")
+    assert "alice as root" in box.sh("ngn events")
+
+    box.wait(lambda: box.journal("NGN_EVENT=removed"), "the last entry")
+    entries = box.journal("NGN_EVENT_TASK=job")
+    fields = ("NGN_EVENT", "NGN_ACCOUNT", "NGN_LOGIN", "NGN_VIA")
+    assert [tuple(entry.get(name) for name in fields) for entry in entries] == story
+    assert entries[4]["MESSAGE"] == "pause of job by alice as root: for 1h: disk swap"
+    assert "second" not in str([entries, events])
