@@ -144,6 +144,8 @@ class RunInfo:
 
 def abort_on_term(abort: AbortSignal) -> None:
     """Have SIGTERM set `abort` instead of ending this process."""
+    if callable(signal.getsignal(signal.SIGTERM)):
+        return  # a preloaded module has its own handler, which would have replaced this one
     handler = abort._terminate
     signal.signal(signal.SIGTERM, handler)
 

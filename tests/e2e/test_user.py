@@ -101,3 +101,19 @@ def test_two_projects_and_the_service_may_share_a_key(box):
 
     box.wait_until('test "$(pgrep -c -x sleep)" = 3')
     assert len(box.scopes()) == 3
+
+
+def test_python_runs_are_forked_in_scopes_of_the_users_manager(box, dev):
+    code = "timing = '*/2 * * * * *'\nngn = {}\ndef task(): print(hash('seed'))\n"
+    dev.write("tasks/shared.py", code.format({}))
+    dev.write("tasks/preloads.py", code.format({"preload": "colorsys"}))
+    dev.sh(f"systemctl --user start {UNIT}")
+
+    def last_two_share_a_seed(key):
+        runs = dev.runs(key, "success")[:2]
+        seeds = {dev.sh(f"ngn logs {run['id']}").split()[-1] for run in runs}
+        return len(runs) == 2 and len(seeds) == 1 and runs[0]["executor"] == "scope"
+
+    box.wait(lambda: last_two_share_a_seed("shared"), "forks of the shared template")
+    box.wait(lambda: last_two_share_a_seed("preloads"), "forks of the task's template")
+    assert "-template.scope" in dev.sh("systemctl --user list-units --full 'ngn-preloads-*'")

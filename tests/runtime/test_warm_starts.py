@@ -387,6 +387,13 @@ def test_what_cannot_be_shared_is_used_for_one_run(shop, code, reason):
     assert "preload: every run imports" in second["log"] and reason in second["log"]
 
 
+def test_a_preloaded_modules_handler_of_term_is_kept(shared, key):
+    shared.write("tasks/_term.py", "import signal\nsignal.signal(15, lambda *_: print('handled'))")
+    code = "import signal\nngn = {'preload': '_term'}\ndef task(): signal.raise_signal(15)"
+    write_task(shared, code, key)
+    assert [trigger(shared, key)["log"] for _ in range(3)] == ["handled"] * 3
+
+
 def test_a_log_file_is_shared_until_it_is_rotated(shop):
     log = shop.folder / "shop.log"
     code = f"import atexit\nlog = open({str(log)!r}, 'a')\natexit.register(log.write, 'x')"
