@@ -1,18 +1,21 @@
 """The record of who did what, on the installed service."""
 
-from tests.e2e.test_dashboard import VISIT
+# ruff: noqa: F811 (pytest finds the imported fixtures by their names)
+
+from tests.e2e.test_dashboard import TRIGGER, open_on
+from tests.support.browser import browser, servers, tab  # noqa: F401
 
 
-def test_the_table_and_the_journal_tell_a_tasks_story(box):
+def test_the_table_and_the_journal_tell_a_tasks_story(box, tab, servers):
     box.sh("id alice || useradd alice; echo 'alice ALL=NOPASSWD: ALL' > /etc/sudoers.d/alice")
     box.define("job", command="true", env={"TOKEN": "first"})
-    run = box.trigger("job")
+    box.trigger("job")
     box.define("job", command="true", env={"TOKEN": "second"}, timeout="1m")
     box.sh("ngn reload")
     box.define("job", comand="true")
     box.run("ngn reload")
     box.sh("cd / && runuser -u alice -- sudo ngn pause job --for 1h --reason 'disk swap'")
-    box.sh(f"cd / && python3 - {run['id']}", stdin=VISIT)
+    assert "error" not in tab.evaluate(TRIGGER, open_on(tab, servers, box) + "trigger")
     box.sh("rm /etc/ngn.d/job.yaml /etc/sudoers.d/alice; ngn reload")
 
     events = box.ngn("events", "job")[::-1]

@@ -88,6 +88,7 @@ def _site(args: argparse.Namespace) -> Site:
             is_own_history = False
         context.history_path = os.path.abspath(args.db)
     if not context.keeps_history or context.history_or_none():
+        context.refuse_delegate()
         context.history.close()  # opening it refuses whatever cannot be shown
     if args.live and not (is_own_history and context.locations.root):
         raise RefusedError("--live needs a project and its own history; give --root, and no --db")
