@@ -98,7 +98,8 @@ class SupervisorPool:
         self._expiry_timer: asyncio.TimerHandle | None = None
         # Jobs get the limit that the scheduler started with, not the one that it raises itself to.
         self.open_files_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        import_path = [*filter(os.path.isabs, sys.path), os.path.dirname(_PACKAGE_FOLDER)]
+        # This copy of ngnd comes first, since an upgrade may have installed another by now.
+        import_path = [os.path.dirname(_PACKAGE_FOLDER), *filter(os.path.isabs, sys.path)]
         self._zygote = Zygote(
             [sys.executable, "-IS", _ZYGOTE_SCRIPT],  # isolated and without `site`, for size
             without_systemd_variables(os.environ),
