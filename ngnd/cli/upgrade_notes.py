@@ -14,7 +14,7 @@ from ngnd.api.database import open_history_or_empty
 from ngnd.core.locations import PRIVATE_USER, SERVICE_USER
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
-from ngnd.core.task import ApiTarget, FileTarget, Task
+from ngnd.core.task import PROGRAM_TARGETS, ApiTarget, FileTarget, PythonTarget, Task
 from ngnd.notify.channels.webhook import WebhookChannel
 from ngnd.notify.channels.webhook_formats import default_format
 from ngnd.notify.recipients import can_mail_root
@@ -111,6 +111,16 @@ def _changes_everywhere(settings: Settings) -> list[BehaviourChange]:
             "to keep it off, set PATH in `env`",
         ),
         BehaviourChange(
+            lambda task: not isinstance(task.target, PROGRAM_TARGETS),
+            "a frequent run is now forked from a template, whose command line `ps` shows",
+            "find a run by its scope, and read its variables from os.environ",
+        ),
+        BehaviourChange(
+            lambda task: settings.coordinator and _is_a_shared_task_file(task),
+            "ctx.kv and ctx.lock are now shared by all hosts of the fleet",
+            "for values of each host, set `each_host` or put the host's name in the keys",
+        ),
+        BehaviourChange(
             _uses_an_https_proxy,
             "the login of an https:// proxy is no longer sent unencrypted, so the run fails",
             "if that is acceptable on your network, write https_proxy=http://...",
@@ -167,6 +177,10 @@ def _allows_setuid_by_default(task: Task) -> bool:
 
 def _is_a_script(task: Task) -> bool:
     return isinstance(task.target, FileTarget) and bool(script_to_trace(list(task.target.argv)))
+
+
+def _is_a_shared_task_file(task: Task) -> bool:
+    return isinstance(task.target, PythonTarget) and not task.each_host
 
 
 def _can_fire_at_boot(task: Task) -> bool:

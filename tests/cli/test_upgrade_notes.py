@@ -63,3 +63,15 @@ def test_there_are_none_for_later_tasks_or_once_the_old_history_is_deleted(proje
     assert notes(project) == []
     old_copy.unlink()
     assert notes(project) == []
+
+
+def test_a_task_file_is_told_that_a_fleet_now_shares_its_keys(project):
+    project.configure("coordinator: sqlite:fleet.sqlite")
+    code = 'timing = "@manual"\ndef task(ctx): ...\n'
+    project.write("tasks/shared.py", code)
+    project.write("tasks/local.py", code + 'ngn = {"each_host": True}')
+    project.start().stop()
+    Path(f"{project.locations.history}.v1").touch()
+    changes = json.loads(project.ngn("doctor", "--json").stdout)["changed_by_upgrade"]
+    assert [change["keys"] for change in changes if "ctx.kv" in change["change"]] == [["shared"]]
+    assert "shared: ctx.kv and ctx.lock" in project.ngn("doctor").stdout
