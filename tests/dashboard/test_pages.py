@@ -2,7 +2,9 @@
 
 import random
 import re
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,21 @@ def test_before_there_is_a_history_pages_are_empty_and_no_file_is_made(tmp_path)
     assert not list(tmp_path.iterdir())
     histories.build(project.history, runs=200)
     assert "The scheduler is not running" in text_of(dashboard.page(""))
+
+
+def test_a_history_that_the_first_release_wrote_last_has_every_page(tmp_path):
+    released = Path(__file__).parents[1] / "fixtures/0.1.0/ngn.sqlite"
+    site = Site(shutil.copy(released, str(tmp_path)))
+    dashboard = DashboardClient(site)
+    for page in ("", "?span=next+24h", "tasks", "logs", "queues", "events"):
+        dashboard.page(page)
+    runs = listed_runs(dashboard.pages("runs"))
+    assert runs
+    for run in runs:
+        assert f"run {run}" in dashboard.page(f"runs/{run}")
+    for key in re.findall(r'class="key"[^>]*>([^<]+)</a>', dashboard.page("tasks")):
+        for page in ("task", "task/versions", "task/keys"):
+            assert f"<h1>{key}</h1>" in dashboard.page(page, key=key)
 
 
 def test_the_overview_says_why_a_task_is_failing(busy_history):
