@@ -81,7 +81,7 @@ def test_a_disabled_task_is_not_failing(project, status_line, dashboard):
     wait_for(lambda: "1 failing" in status_line(), "the failure in the status line")
     assert project.ngn("status").returncode == 1
     assert "Failing 1" in text_of(dashboard.page(""))
-    assert "job failing" in text_of(dashboard.page("tasks", kind="failing"))
+    assert "job exit code 1 failing" in text_of(dashboard.page("tasks", kind="failing"))
 
     project.write("tasks/job.yaml", definition + "enabled: false\n")
     project.ask("reload")
