@@ -121,8 +121,14 @@ def test_three_hosts_through_kills_a_cut_link_and_a_failover(hosts):
                 assert (
                     counts == list(range(1, len(counts) + 1)) and values[key] == f'"{counts[-1]}"'
                 )
-            runs = report(fleet["b"], "runs", "--status", "success", "--limit", "100000")
-            assert {(run["task"], run["scheduled_for"]) for run in runs} == set(starts)
+            runs, failed = (
+                report(fleet["b"], "runs", "--status", status, "--limit", "100000")
+                for status in ("success", "failure")
+            )
+            assert {(run["task"], run["scheduled_for"]) for run in runs + failed} == set(starts)
+            # A host that is cut off keeps its lock, so a run elsewhere may give up waiting for it.
+            assert all(run["detail"].startswith("LockBusyError") for run in failed)
+            assert len(runs) == len(hosts.notes("stored"))
             assert all(run["output"] == f"fire {run['scheduled_for']}" for run in runs)
             for run, host in itertools.product([runs[0], runs[-1]], fleet.values()):
                 assert host.ngn("logs", run["ref"]).stdout == run["output"] + "\n"
