@@ -76,9 +76,15 @@ def check_reports_from_the_history(project, dashboard, expected):  # noqa: F811
     assert dict(re.findall(r'ngn_task_fault{task="(\w+)",fault="(\w+)"} 1', metrics)) == faulty
     assert "\nngn_ok 0\n" in metrics
 
-    overview, tasks = text_of(dashboard.page("")), text_of(dashboard.page("tasks"))
+    overview = text_of(dashboard.page(""))
+    rows = re.findall(
+        r'<td class="name">.*?task\?key=(\w+).*?<td class="tight">(.*?)</td>',
+        dashboard.page("tasks"),
+        re.DOTALL,
+    )
+    listed = {key: text_of(cell).strip() for key, cell in rows}
     for state in TASK_STATES:
-        assert f"{state} {state}" in tasks.partition("Success")[2]
+        assert listed[state] == state
         assert f"{state} {state}" in text_of(dashboard.page("task", key=state))
     for state in faulty:
         assert f"{state.capitalize()} 1" in overview
