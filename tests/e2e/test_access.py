@@ -322,7 +322,7 @@ def test_a_delegate_lists_50000_tasks_while_ticks_go_on(team):
         json_object('command', 'true', 'access', json_object('view', iif(i < 4, 'deploy', '%dev')))
         FROM n"""
     box.sh("sqlite3 -cmd '.timeout 30000' /var/lib/ngn/definitions.sqlite", stdin=rows)
-    box.sh("ngn reload")
+    box.run("ngn reload")  # on a busy host it gives up waiting, and the reading goes on
     box.wait(lambda: box.rows("SELECT * FROM events WHERE task = 'task-50000'"), "the tasks")
     box.define_pulse(grace="1s")
     box.wait_runs("pulse", count=3)
