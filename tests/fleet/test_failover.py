@@ -125,6 +125,8 @@ def test_three_hosts_through_kills_a_cut_link_and_a_failover(hosts):
                 report(fleet["b"], "runs", "--status", status, "--limit", "100000")
                 for status in ("success", "failure")
             )
+            # A fire is lost, and never started, if its daemon is killed just after the claim.
+            failed = [run for run in failed if run["reason"] != "lost"]
             assert {(run["task"], run["scheduled_for"]) for run in runs + failed} == set(starts)
             # A host that is cut off keeps its lock, so a run elsewhere may give up waiting for it.
             assert all(run["detail"].startswith("LockBusyError") for run in failed)
