@@ -15,6 +15,7 @@ from ngnd.core.triggers.registry import calendar_from_label
 _MAX_READ_RUNS = 50
 _CELL_SAMPLE_ROWS = 5
 _MAX_SHARED_ROWS = 100  # rows that stand for several fires
+_EARLIER_SHARED_ROWS = 5  # of those before the first cell, only the last can reach into it
 
 _OF_TASK = """task_runs INDEXED BY runs_by_outcome
     WHERE task = :task AND status = :status AND status NOT IN ('pending', 'running')"""
@@ -73,12 +74,12 @@ class TimelineCells:
 
     def _cells_of_shared_rows(self, task: str) -> set[int]:
         """One row stands for all the fires of an outage or a pause, from its time to its end."""
-        latest = self._history.runs(
-            task=task,
-            status="skipped",
-            limit=_MAX_SHARED_ROWS,
-            columns="scheduled_for, ended_at, fires",
-        )
+        skips = f"SELECT scheduled_for, ended_at, fires FROM {_OF_TASK}"
+        sql = f"""SELECT * FROM ({skips} AND id >= :first ORDER BY id DESC LIMIT {_MAX_SHARED_ROWS})
+            UNION ALL
+            SELECT * FROM ({skips} AND id < :first ORDER BY id DESC LIMIT {_EARLIER_SHARED_ROWS})"""
+        values = {"task": task, "status": "skipped", "first": self._first_id}
+        latest = self._history.select(sql, values)
         rows = [row for row in latest if row["fires"] > 1 and _last_time(row) >= self._times[0]]
         if not rows or (stored := self._history.task(task)) is None:
             return set()
