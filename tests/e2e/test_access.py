@@ -114,7 +114,9 @@ def try_commands(box, role, lines):
     return json.loads(box.sh("cat /srv/test/results"))
 
 
-def test_each_role_can_do_and_learn_only_what_it_is_granted(team):
+def test_each_role_can_do_and_learn_only_what_it_is_granted(team, suite):
+    if suite != "bookworm" and not SOAK:
+        pytest.skip("it takes minutes, so only a soak runs it on each release")
     box, runs = team, {}
     steps = [{"name": name, "command": "echo done"} for name in ("first", "second")]
     params = {"SIZE": {"default": "s", "choices": ["s", "l"]}, "NOTE": {"default": "x"}}
