@@ -38,7 +38,7 @@ def late_start_delay(task: Task, jitter: Millis, room: Millis) -> Millis:
     return jitter * max(0, min(task.jitter, room)) // task.jitter if jitter else 0
 
 
-class Backlog(NamedTuple):
+class OverdueFires(NamedTuple):
     """What becomes of the fires that came due while the scheduler could not start them."""
 
     missed: int  # how many fires, from the first due, get one skipped row
@@ -47,7 +47,7 @@ class Backlog(NamedTuple):
     latest_missed: Instant  # meaningless if none is missed
 
 
-def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Backlog:
+def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> OverdueFires:
     """What to do about the fires in (cursor, now]. There is at least one."""
 
     def fire_before(instant: Instant) -> Instant:
@@ -67,7 +67,7 @@ def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> Ba
         late.append(fire_before(late[-1]))
     missed = due - len(late)
     latest_missed = fire_before(late[-1]) if missed and late else latest
-    return Backlog(missed, tuple(reversed(late)), latest, latest_missed)
+    return OverdueFires(missed, tuple(reversed(late)), latest, latest_missed)
 
 
 def within_grace(task: Task, due: Instant, now: Instant) -> bool:

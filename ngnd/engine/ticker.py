@@ -181,7 +181,7 @@ class Ticker:
         return [attempt]
 
     def _catch_up(
-        self, scheduled: ScheduledTask, first: Instant, backlog: policy.Backlog, now: Instant
+        self, scheduled: ScheduledTask, first: Instant, backlog: policy.OverdueFires, now: Instant
     ) -> list[Attempt]:
         self._runner.withdraw(scheduled)
         scheduled.task_state.cursor = backlog.latest
@@ -228,10 +228,10 @@ class Ticker:
         cursor, until = scheduled.task_state.cursor, self._context.now() - scheduled.jitter
         if cursor < until and (count := calendar.count(cursor, until)):
             first, latest = calendar.bounds(cursor, until)
-            self._record_missed(scheduled, first, policy.Backlog(count, (), latest, latest))
+            self._record_missed(scheduled, first, policy.OverdueFires(count, (), latest, latest))
 
     def _record_missed(
-        self, scheduled: ScheduledTask, first: Instant, backlog: policy.Backlog
+        self, scheduled: ScheduledTask, first: Instant, backlog: policy.OverdueFires
     ) -> None:
         run = self._context.new_run(scheduled, first, first + scheduled.jitter, SCHEDULED_REQUEST)
         run.fires = count = backlog.missed
