@@ -154,8 +154,6 @@ def test_commands_cannot_tell_the_difference(host):
 
 @pytest.mark.parametrize("user", ["root", "nobody"])
 def test_protections_take_what_systemd_takes(host, user):
-    if host.run("dpkg -s python3-seccomp").returncode:
-        host.host.apt(["python3-seccomp"])
     host.write("/srv/test/trials", TRIALS, 0o755)
     network = host.sh("touch /home/marker /var/tmp/marker /dev/marker; readlink /proc/1/ns/net")
     lines = [f"User={user}", f"Environment=HOST_NET={network}", *PROTECTIONS.split()]
@@ -232,9 +230,7 @@ def test_triggers_requirements_and_what_is_lost(host):
 
 
 def test_every_timer_of_debian_imports_and_logrotate_rotates(boot, deb, suite):
-    server = Service(
-        boot(testbed.Box, suite, [deb, "logrotate", "python3-seccomp", *SERVER_PACKAGES])
-    )
+    server = Service(boot(testbed.Box, suite, [deb, "logrotate", *SERVER_PACKAGES]))
     try:
         server.sh("systemctl start logrotate.timer")
         listing = server.sh("cd /lib/systemd/system && ls *.timer")

@@ -64,8 +64,6 @@ def test_a_file_secret_costs_a_job_neither_its_setuid_programs_nor_later_mounts(
 
 
 def test_a_filtered_call_is_refused_and_named(box):
-    box.host.apt(["python3-seccomp"])
-    box.sh("systemctl restart ngnd")
     sandbox = {"syscalls": ["@system-service", "~@privileged"]}
     command = "id -u; cat /proc/1/environ || echo init is out of reach; chroot / true"
     for user in ("private", "ngn", "root"):
