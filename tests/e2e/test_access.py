@@ -10,13 +10,13 @@ from ngnd.cli.parsers import COMMANDS
 from tests.support import SOAK
 
 ACCOUNTS = """
-getent group dev || groupadd dev
+getent group developers || groupadd developers
 for name in viewer deploy stranger app; do id $name || useradd -m $name; done
 id reader || useradd -G adm reader
-usermod -aG dev viewer
+usermod -aG developers viewer
 chgrp adm /etc/ngn.d && chmod 750 /etc/ngn.d
 """
-ACCESS = {"view": ["%dev"], "run": ["deploy"]}
+ACCESS = {"view": ["%developers"], "run": ["deploy"]}
 HIDDEN = "payroll"  # the start of every ungranted task's key
 TRY_COMMANDS = Path(__file__).with_name("try_commands.py").read_text()
 
@@ -321,7 +321,8 @@ def test_a_delegate_lists_50000_tasks_while_ticks_go_on(team):
     box = team
     rows = """WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 50000)
         INSERT INTO task_definitions (key, expression, options) SELECT 'task-' || i, '0 0 1 1 *',
-        json_object('command', 'true', 'access', json_object('view', iif(i < 4, 'deploy', '%dev')))
+        json_object('command', 'true',
+                    'access', json_object('view', iif(i < 4, 'deploy', '%developers')))
         FROM n"""
     box.sh("sqlite3 -cmd '.timeout 30000' /var/lib/ngn/definitions.sqlite", stdin=rows)
     box.run("ngn reload")  # on a busy host it gives up waiting, and the reading goes on

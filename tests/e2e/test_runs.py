@@ -86,7 +86,7 @@ def test_a_job_gets_its_users_home_and_groups_and_nothing_of_the_daemons(box):
     assert box.logs(box.trigger("who")) == ["www-data uploads", "/var/www", "1024", "0 1 2 3"]
     env = dict(line.split("=", 1) for line in box.logs(box.trigger("env")))
     assert (env["HOME"], env["USER"], env["LOGNAME"]) == ("/var/www", "www-data", "www-data")
-    ours = {"NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT"}
+    ours = {"NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_DATE", "NGN_TIME", "NGN_ATTEMPT"}
     assert env.keys() == {"HOME", "USER", "LOGNAME", "PATH", "LANG", *ours}
 
 

@@ -174,16 +174,16 @@ def test_a_long_reader_cannot_make_the_wal_fill_the_disk(project, disk):
 
 
 def test_a_silent_run_writes_little_to_the_wal(project):
-    project.write("tasks/job.yaml", "schedule: '@manual'\ncommand: 'true'")
-    project.start().trigger("job")
+    project.write("tasks/job.yaml", "every: 500ms\ncommand: 'true'")
+    project.start()
+    wait_for(lambda: project.runs("job", "success"))
     wal = Path(f"{project.locations.history}-wal")
     with long_reader(project):  # so that every write adds to it
         before = wal.stat().st_size
-        for _ in range(10):
-            run_to_end(project, "job")
+        wait_for(lambda: commit_count(wal, before) >= 10)
         written = wal.stat().st_size - before
         commits = commit_count(wal, before)
-    assert commits >= 10 and written / commits < 14_000
+    assert written / commits < 14_000
 
 
 def commit_count(wal, offset):

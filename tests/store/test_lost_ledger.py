@@ -132,7 +132,7 @@ def test_an_older_state_folder_repeats_no_fire_and_takes_no_key_back(project, tm
         run_to_end(project, "count")
         project.kill()
     state, older = project.root / ".ngn", tmp_path / "older"
-    shutil.copytree(state, older, ignore=shutil.ignore_patterns("*.sock", "*.part"))
+    shutil.copytree(state, older, symlinks=True, ignore=shutil.ignore_patterns("*.sock", "*.part"))
     project.start().trigger("count")
     wait_for_more_fires(project)
     project.stop()
