@@ -8,17 +8,18 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ngnd.core import drops, policy
 from ngnd.core.backfill import Backfill
-from ngnd.core.fleet import OfferedFire
-from ngnd.core.hosts import Host
 from ngnd.core.problem import RefusedError
-from ngnd.core.run import ALL_TASKS, MANUAL_REQUEST, PAUSED, Pause, Run, RunRequest, TaskState
+from ngnd.core.run import MANUAL_REQUEST, Pause, Run, RunRequest, TaskState
 from ngnd.core.task import FileTarget, Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.engine.backfills import Backfills, running_backfill
+from ngnd.engine.executor_events import ExecutorEvents
+from ngnd.engine.fleet_events import FleetEvents
 from ngnd.engine.fleet_faults import FleetFaults
 from ngnd.engine.followers import Followers
 from ngnd.engine.lifecycle import Lifecycle
+from ngnd.engine.pauses import Pauses
 from ngnd.engine.ports import Adopter
 from ngnd.engine.recovery import Recovery
 from ngnd.engine.runner import Runner
@@ -30,8 +31,6 @@ log = logging.getLogger("ngnd")
 # Removed tasks are pruned each time the number of task states has grown by this much.
 PRUNE_GROWTH_PERCENT = 25
 PRUNE_GROWTH_TASKS = 100
-
-_SKIPPED_BY_PAUSE = (RunState.RECOVERED, RunState.WAITING, RunState.QUEUED)
 
 
 class Engine:
@@ -50,15 +49,26 @@ class Engine:
         self._should_schedule = should_schedule
         self._lifecycle = lifecycle = Lifecycle(context)
         self.faults = lifecycle.faults
-        self.fleet_faults = FleetFaults(context, lifecycle.faults)
         self.dead_jobs = lifecycle.dead_jobs
         self._runner = Runner(context, lifecycle, self._on_fire_closed)
+        self._runner.events = ExecutorEvents(context, lifecycle, self._runner)
         self._recovery = Recovery(context, lifecycle, self._runner)
         self._ticker = Ticker(context, lifecycle, self._runner)
         self._followers = Followers(
             context, lifecycle, self._ticker, self.tasks, should_schedule, self._may_fire
         )
         self._backfills = Backfills(context, lifecycle, self._ticker, lambda: self._running)
+        self._pauses = Pauses(context, self.tasks, self._ticker, self._runner)
+        self._fleet_faults = FleetFaults(context, lifecycle.faults)
+        self.fleet = FleetEvents(
+            context,
+            self.tasks,
+            ticker=self._ticker,
+            followers=self._followers,
+            faults=lifecycle.faults,
+            fleet_faults=self._fleet_faults,
+            may_fire=self._may_fire,
+        )
         self._ticker.on_due = self._followers.on_due
         lifecycle.on_missed = self._on_fire_end
         lifecycle.faults.find_task = self.tasks.get
@@ -110,7 +120,7 @@ class Engine:
         self._followers.add(scheduled)
         self.context.publish(lambda listener: listener.defined(task))
         self.faults.task_defined(scheduled, was_enabled=was_enabled)
-        self.fleet_faults.check_hosts(scheduled)
+        self._fleet_faults.check_hosts(scheduled)
         self.dead_jobs.task_defined(scheduled)
         if self._running:
             self._plan(scheduled)
@@ -234,8 +244,7 @@ class Engine:
             is_defined = key in self.tasks and self.tasks[key].defined
             if task_state.timing and not is_defined:  # removed while no scheduler was running
                 self._undefine(key, task_state)
-        for key, pause in self.context.pauses.items():
-            self._schedule_resume(key, pause)
+        self._pauses.start()
         for scheduled in self.tasks.values():
             if scheduled.defined and scheduled.next_fire is None:
                 self._plan(scheduled, at_start=True, new_boot=new_boot)
@@ -261,6 +270,10 @@ class Engine:
         for scheduled in self.tasks.values():
             if scheduled.next_fire is not None:
                 self._ticker.replan(scheduled)
+
+    def coordinator_is_back(self) -> None:
+        if self._running:
+            self._runner.outages.coordinator_is_back()
 
     def set_max_running(self, max_running: int | None) -> None:
         self.context.max_running = max_running
@@ -359,83 +372,7 @@ class Engine:
         return [attempt.run.id for attempt in chosen]
 
     def pause(self, key: str, pause: Pause) -> None:
-        """Pause one task, or with ALL_TASKS every task. Runs that have started go on."""
-        affected = self._tasks_named([key])
-        for scheduled in affected:
-            self._ticker.fire_if_due(scheduled)
-        self.context.pauses[key] = pause
-        self.context.store.pause(key, pause)
-        self._schedule_resume(key, pause)
-        for scheduled in affected:
-            self._runner.withdraw(scheduled)
-            for attempt in reversed(scheduled.fires):
-                if not attempt.is_manual and attempt.state in _SKIPPED_BY_PAUSE:
-                    self._runner.skip(attempt, PAUSED, pause.reason or None)
+        self._pauses.pause(key, pause)
 
-    def _schedule_resume(self, key: str, pause: Pause) -> None:
-        def expire() -> None:
-            if self.context.pauses.get(key) is pause:
-                self.resume([key], pause.until)
-
-        if pause.until is not None:
-            self.context.timers.add(pause.until, expire)
-
-    def resume(self, keys: Sequence[str], since: Instant | None = None) -> None:
-        """End these pauses, as of now or of an earlier time."""
-        affected = self._tasks_named(keys)
-        for scheduled in affected:
-            self._ticker.fire_if_due(scheduled, since)
-        for key in keys:
-            self.context.pauses.pop(key, None)
-            self.context.store.pause(key, None)
-        for scheduled in affected:
-            if scheduled.task_state.paused_row and not self.context.pause_of(scheduled.task.key):
-                scheduled.task_state.paused_row = ()
-                self.context.save_task_state(scheduled)
-
-    def _tasks_named(self, keys: Sequence[str]) -> list[ScheduledTask]:
-        if ALL_TASKS in keys:
-            return list(self.tasks.values())
-        return [self.tasks[key] for key in keys if key in self.tasks]
-
-    # What the coordinator tells
-
-    def coordinator_is_back(self) -> None:
-        if self._running:
-            self._runner.outages.coordinator_is_back()
-
-    def set_live_hosts(self, hosts: Sequence[Host]) -> None:
-        self.context.live_hosts = hosts
-        for scheduled in self.tasks.values():
-            if scheduled.task.hosts or scheduled.task_state.faults:
-                self.fleet_faults.check_hosts(scheduled)
-
-    def accept_offer(self, offer: OfferedFire) -> None:
-        scheduled = self.tasks.get(offer.key)
-        if not (scheduled and scheduled.task.enabled and self._may_fire(scheduled)):
-            return
-        is_open = any(fire.run.scheduled_for == offer.scheduled_for for fire in scheduled.fires)
-        if self.context.may_run_here(scheduled.task) and not is_open:
-            request = offer.request
-            upstream = () if request.is_side_run else self._followers.shared_upstream(scheduled)
-            self._ticker.fire_now(scheduled, request, upstream, offer.scheduled_for)
-
-    def remote_fire_lost(self, key: str, fire: Instant) -> None:
-        """A fire was lost with another host, which so cannot skip its followers."""
-        if scheduled := self.tasks.get(key):
-            lost = Run(0, key, fire, status="failure", reason="lost", ended_at=self.context.now())
-            self._followers.on_fire_end(scheduled.task, lost)
-
-    def apply_remote_state(
-        self, key: str, failures: int, last_success_at: Instant | None
-    ) -> TaskState | None:
-        """Take over a task's counts from another host, which has ended one of its fires."""
-        if (scheduled := self.tasks.get(key)) is None:
-            return None
-        task_state = scheduled.task_state
-        self.faults.remote_fire_ended(scheduled, failures, last_success_at)
-        task_state.failures, task_state.breaker_skips = failures, 0
-        task_state.last_success_at = last_success_at
-        task_state.latest_for_time = self.context.now()  # no fire of this host is the latest now
-        self.context.save_task_state(scheduled)
-        return task_state
+    def resume(self, keys: Sequence[str]) -> None:
+        self._pauses.resume(keys)

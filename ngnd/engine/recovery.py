@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class Recovery:
     """Brings the ledger's runs back into the engine.
 
-    It implements `AdoptionEvents` for the runs that it adopts, and passes to the `Runner` whatever
-    is no different for an adopted run. Call `recover` for each run, and then `complete`.
+    It implements `AdoptionEvents` for the runs that it adopts, and passes on whatever is no
+    different for an adopted run. Call `recover` for each run, and then `complete`.
     """
 
     def __init__(self, context: EngineContext, lifecycle: Lifecycle, runner: Runner) -> None:
@@ -56,7 +56,7 @@ class Recovery:
         """Adoption is over: serve the deferred requests, and resubmit the waiting runs."""
         self._completed = True
         for run_id, request in self._deferred_requests:
-            self._runner.asked(run_id, request)
+            self._runner.events.asked(run_id, request)
         self._deferred_requests.clear()
         for attempt in sorted(self._lifecycle.open_attempts, key=lambda attempt: attempt.run.id):
             self._advance_cursor(attempt)
@@ -137,23 +137,23 @@ class Recovery:
             self._announce_end_again(attempt, outcome)
         else:
             self._advance_cursor(attempt)
-            self._runner.ended(run_id, outcome, lingers=lingers)
+            self._runner.events.ended(run_id, outcome, lingers=lingers)
 
     def asked(self, run_id: int, request: Message) -> None:
         # No lock may be granted until every adopted job has said which locks it holds.
         if self._completed or request.get("held"):
-            self._runner.asked(run_id, request)
+            self._runner.events.asked(run_id, request)
         else:
             self._deferred_requests.append((run_id, request))
 
     def ready(self, run_id: int) -> None:
-        self._runner.ready(run_id)
+        self._runner.events.ready(run_id)
 
     def recorded(self, run_id: int, records: Sequence[Message]) -> None:
-        self._runner.recorded(run_id, records)
+        self._runner.events.recorded(run_id, records)
 
     def gone(self, run_id: int) -> None:
-        self._runner.gone(run_id)
+        self._runner.events.gone(run_id)
 
 
 def _is_ahead_of_cursor(attempt: Attempt) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, assert_never
+from typing import assert_never
 
 from ngnd.core import drops, policy, words
 from ngnd.core.fleet import ClaimResult
 from ngnd.core.hosts import no_host_detail
-from ngnd.core.launch import Launch
+from ngnd.core.launch import Launch, RunEvents
 from ngnd.core.params import bind_params
 from ngnd.core.problem import InvalidError
 from ngnd.core.run import (
@@ -17,7 +17,6 @@ from ngnd.core.run import (
     CIRCUIT_OPEN,
     NO_HOST,
     STILL_RUNNING,
-    UNCLAIMED,
     Outcome,
     Run,
     lock_held,
@@ -33,27 +32,24 @@ from ngnd.engine.admission import (
     WaitForSlot,
 )
 from ngnd.engine.claims import ClaimBatcher
-from ngnd.engine.job_requests import JobRequestHandler
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.locks import Locks
 from ngnd.engine.outages import OutageWaits
 from ngnd.engine.requirements import Requirements, RequirementWait
+from ngnd.engine.retries import next_tick_after, retry_time
 from ngnd.engine.slots import RunSlots
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
 
-if TYPE_CHECKING:
-    from ngnd.core.messages import Message
-
-MAX_PREPARE_FAILURES = 3
 CLAIM_RETRY_MS = 250  # between claims of a fire that is busy on another host
 
 
 class Runner:
     """Chooses each run's next step, and has `Lifecycle` carry it out.
 
-    It acts on the decisions of `Admission` and of the coordinator, and implements `RunEvents` for
-    the executor.
+    It acts on the decisions of `Admission` and of the coordinator.
     """
+
+    events: RunEvents  # for the runs that it prepares; its owner sets this
 
     def __init__(
         self,
@@ -69,7 +65,6 @@ class Runner:
         self._requirements = Requirements(context)
         self._admission = Admission(context, self.locks, self.slots, self._requirements)
         self._claims = ClaimBatcher(context, self._apply_claim_result)
-        self._job_requests = JobRequestHandler(context, self.locks, lifecycle.dead_jobs)
         self.outages = OutageWaits(context, lifecycle, self.skip, self._acquire_resources)
         self._unannounced: list[Attempt] | None = None  # a list only during `fire_together`
 
@@ -77,12 +72,13 @@ class Runner:
 
     def prepare(self, attempt: Attempt) -> None:
         task, run = attempt.task, attempt.run
-        next_at = _next_tick_after(attempt)
+        next_at = next_tick_after(attempt)
         retry_until = policy.retry_until(task.retry, run.attempt, next_at)
         is_shared = self._context.shared_state_of(task, run.trigger) is not None
-        self._lifecycle.prepare(attempt, Launch(task, run, next_at, retry_until, is_shared), self)
+        launch = Launch(task, run, next_at, retry_until, is_shared)
+        self._lifecycle.prepare(attempt, launch, self.events)
         if getattr(attempt.handle, "instant", False):
-            self.ready(run.id)
+            self.events.ready(run.id)
 
     def withdraw(self, scheduled: ScheduledTask) -> None:
         """Drop the run that was prepared for the task's next tick, if there is one."""
@@ -208,7 +204,7 @@ class Runner:
         if self._context.coordinator_of(attempt.task, attempt.run.trigger):
             self._ask_coordinator(attempt)
         else:
-            self._admit(attempt)
+            self.admit(attempt)
 
     def _wait_for_requirements(self, attempt: Attempt) -> None:
         """A run that has its locks and slot keeps them only if the first answer is good."""
@@ -299,7 +295,7 @@ class Runner:
         elif attempt.kill_detail:
             self.skip(attempt, CANCELLED, attempt.kill_detail)
         elif result.kind == "won":
-            self._admit(attempt)
+            self.admit(attempt)
         elif result.kind == "unreachable" and not attempt.deadline_passed:
             self.outages.wait_or_skip(attempt, result.detail)
             self.release_resources(attempt, keep_locks=attempt.run.attempt > 1)
@@ -314,22 +310,23 @@ class Runner:
 
     # The start
 
-    def _admit(self, attempt: Attempt) -> None:
+    def admit(self, attempt: Attempt) -> None:
+        """The run has passed every check. It starts once it is prepared and claimed."""
         self._lifecycle.admit(attempt)
         if detail := attempt.unmet_detail:
             outcome = Outcome(status="failure", reason="spawn", detail=detail, retry=False)
             self._lifecycle.finish(attempt, outcome)
-            self._retry_or_close(attempt, outcome)
+            self.retry_or_close(attempt, outcome)
             return
         if attempt.claimed:
-            self._start(attempt)
+            self.start(attempt)
             return
         if attempt.handle is None:
             self.prepare(attempt)
         if attempt.state is RunState.ADMITTED:  # with no ledger to wait for, it has started
             self._lifecycle.save(attempt)
 
-    def _start(self, attempt: Attempt) -> None:
+    def start(self, attempt: Attempt) -> None:
         now, run = self._context.now(), attempt.run
         is_early = 0 < run.scheduled_for - now <= policy.CLOCK_CORRECTION_MS
         if is_early and run.attempt == 1 and run.trigger in ("schedule", "catch_up"):
@@ -382,98 +379,9 @@ class Runner:
             self.locks.release_exclusive(attempt.run)
         self.slots.wake_waiters()
 
-    def _retry_time(self, attempt: Attempt, outcome: Outcome) -> Instant | None:
-        if outcome.status != "failure" or outcome.reason in ("killed", "lost"):
-            return None
-        if not (outcome.retry and attempt.may_retry):
-            return None
-        if self._context.pause_of(attempt.run.task) and not attempt.is_manual:
-            return None
-        retry, now = attempt.scheduled.task.retry, self._context.now()
-        return policy.next_retry(retry, attempt.run.attempt, now, _next_tick_after(attempt))
-
-    def schedule_retry(self, retry: Attempt) -> None:
-        if (next_tick := _next_tick_after(retry)) is not None:
-            # Just before that tick, so that its fire does not overlap this one.
-            retry.deadline = self._context.timers.add(
-                next_tick - 1, lambda: self.skip(retry, CANCELLED, "the next fire came first")
-            )
-            if next_tick <= self._context.now():
-                return
-        self._acquire_resources_at(retry, retry.run.due_at)
-
-    # RunEvents
-
-    def ready(self, run_id: int) -> None:
-        if (attempt := self._lifecycle.at_executor.get(run_id)) is None:
-            return
-        handle = attempt.handle
-
-        def on_claimed(error: str | None) -> None:
-            if attempt.handle is not handle or attempt.is_over:
-                return
-            attempt.claimed = error is None
-            if error and attempt.state is RunState.PLANNED:
-                self.withdraw(attempt.scheduled)
-            elif error:
-                self.skip(attempt, UNCLAIMED, error)
-            elif attempt.state is RunState.ADMITTED:
-                self._start(attempt)
-
-        self._lifecycle.record_placement(attempt)
-        attempt.run.detail = None  # it is no longer delayed
-        self._context.store.claim(attempt.run, on_claimed, needed_by=attempt.run.due_at)
-
-    def delayed(self, run_id: int, detail: str) -> None:
-        attempt = self._lifecycle.at_executor.get(run_id)
-        if attempt and attempt.state is RunState.ADMITTED and attempt.run.detail != detail:
-            attempt.run.detail = detail
-            self._lifecycle.save(attempt)
-
-    def prepare_failed(self, run_id: int) -> None:
-        if (attempt := self._lifecycle.at_executor.get(run_id)) is None:
-            return
-        if attempt.state is RunState.PLANNED:
-            self.withdraw(attempt.scheduled)
-            return
-        attempt.prepare_failures += 1
-        if attempt.prepare_failures > MAX_PREPARE_FAILURES:
-            detail = "its supervisor keeps dying before the start"
-            self.ended(run_id, Outcome(status="failure", reason="spawn", detail=detail))
-            return
-        self._lifecycle.undo_start(attempt, RunState.WAITING)
-        if attempt.kill_detail:
-            self.skip(attempt, CANCELLED, attempt.kill_detail)
-        else:
-            self._lifecycle.unprepare(attempt)
-            self._admit(attempt)
-
-    def recorded(self, run_id: int, records: Sequence[Message]) -> None:
-        if attempt := self._lifecycle.at_executor.get(run_id):
-            self._job_requests.store_records(attempt, records)
-
-    def asked(self, run_id: int, request: Message) -> None:
-        if attempt := self._lifecycle.at_executor.get(run_id):
-            self._job_requests.serve(attempt, request)
-
-    def ended(self, run_id: int, outcome: Outcome, *, lingers: bool = False) -> None:
+    def retry_or_close(self, attempt: Attempt, outcome: Outcome) -> None:
         lifecycle = self._lifecycle
-        if (attempt := lifecycle.at_executor.get(run_id)) is None:
-            return
-        self._job_requests.release_locks(run_id)
-        lifecycle.dead_jobs.run_ended(attempt.scheduled, run_id)
-        outcome = self._job_requests.storable_outcome(run_id, outcome)
-        lifecycle.finish(attempt, outcome)
-        if lingers:
-            attempt.lingering_outcome = outcome
-            lifecycle.end_fire(attempt, attempt.run, outcome)
-            return
-        del lifecycle.at_executor[run_id]
-        self._retry_or_close(attempt, outcome)
-
-    def _retry_or_close(self, attempt: Attempt, outcome: Outcome) -> None:
-        lifecycle = self._lifecycle
-        if due := self._retry_time(attempt, outcome):
+        if due := retry_time(self._context, attempt, outcome):
             retry = lifecycle.open_retry(attempt, outcome, due)
             self.locks.take(retry.run.held_locks, retry.run)
             self.schedule_retry(retry)
@@ -482,21 +390,12 @@ class Runner:
             lifecycle.end_fire(attempt, attempt.run, outcome)
             self.close(attempt)
 
-    def gone(self, run_id: int) -> None:
-        if attempt := self._lifecycle.at_executor.pop(run_id, None):
-            if outcome := attempt.lingering_outcome:
-                self._lifecycle.report_to_coordinator(attempt, attempt.run, outcome)
-            self.close(attempt)
-
-
-def _next_tick_after(attempt: Attempt) -> Instant | None:
-    """The task's next tick, by which this fire's retries must be done. None if there is none."""
-    scheduled, run = attempt.scheduled, attempt.run
-    calendar = scheduled.task.calendar
-    if run.trigger == "once" or calendar is None or not scheduled.task_state.timing:
-        return None
-    after = run.scheduled_for
-    if run.trigger == "catch_up" or attempt.is_manual:
-        after = max(run.due_at, scheduled.task_state.cursor)
-    fire = calendar.first_after(after)
-    return None if fire is None else fire + scheduled.jitter
+    def schedule_retry(self, retry: Attempt) -> None:
+        if (next_tick := next_tick_after(retry)) is not None:
+            # Just before that tick, so that its fire does not overlap this one.
+            retry.deadline = self._context.timers.add(
+                next_tick - 1, lambda: self.skip(retry, CANCELLED, "the next fire came first")
+            )
+            if next_tick <= self._context.now():
+                return
+        self._acquire_resources_at(retry, retry.run.due_at)

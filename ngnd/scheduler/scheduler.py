@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ngnd.core.audit import AuditEvent
@@ -17,7 +15,7 @@ from ngnd.core.events import EventListener
 from ngnd.core.faults import Fault
 from ngnd.core.problem import Problem, RefusedError, refuse_if_rejected
 from ngnd.core.queues import QueueCount
-from ngnd.core.run import Outcome, Pause, Run, RunRequest, TaskState
+from ngnd.core.run import Pause, Run, RunRequest
 from ngnd.core.settings import Retention, Settings
 from ngnd.core.suggest import did_you_mean
 from ngnd.core.task import Task
@@ -29,25 +27,22 @@ from ngnd.engine.engine import Engine
 from ngnd.engine.ports import ClaimCoordinator
 from ngnd.engine.side_runs import is_other_work
 from ngnd.engine.state import EngineContext, ScheduledTask
-from ngnd.executor import discovery
-from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver, StorageConfig
+from ngnd.scheduler.config import SchedulerConfig, SchedulerObserver
+from ngnd.scheduler.ended_runs import EndedRuns
 from ngnd.scheduler.except_files import ExceptFileMonitor
 from ngnd.scheduler.file_watches import FileWatches
 from ngnd.scheduler.host_probe import HostProbe
 from ngnd.scheduler.null_store import NullStore
+from ngnd.scheduler.storage import open_store
 from ngnd.sources.catalog import Catalog
-from ngnd.store.history_file import HistoryFile
 from ngnd.store.sqlite_store import SqliteStore
 from ngnd.system import clock
-from ngnd.system.identity import boot_id, booted_with_systemd, host_name
+from ngnd.system.identity import booted_with_systemd, host_name
 from ngnd.system.sqlite import MEMORY
 
 if TYPE_CHECKING:
     from ngnd.fleet.coordinator import DatabaseCoordinator
     from ngnd.scheduler.fleet_link import FleetLink
-
-# A fire that another host has taken closes without an event, so waiters also look this often.
-_RECHECK_INTERVAL_S = 0.1
 
 
 class Scheduler:
@@ -65,7 +60,7 @@ class Scheduler:
         self._config = config
         self._settings_problems: Sequence[Problem] = ()
         self._health_checks: list[Callable[[], Sequence[str]]] = []
-        self._ended_runs = _EndedRunFeed()
+        self._ended_runs = EndedRuns()
         self._store: SqliteStore | None = None
         self._fleet: DatabaseCoordinator | None = None
         self._fleet_link: FleetLink | None = None
@@ -85,7 +80,9 @@ class Scheduler:
             timers=TimerQueue(config.tick_step_ms),
         )
         if config.storage:
-            self._open_store(config.storage)
+            self._store = open_store(
+                config.storage, config.retention, self._context, lambda: self.observer
+            )
         self._engine = Engine(self._context, self._is_scheduled)
         self._engine.on_idle = lambda: self.observer.became_idle()
         self._except_files = ExceptFileMonitor(self.sync_sources)
@@ -104,36 +101,6 @@ class Scheduler:
         return self._config.is_scheduled(task)
 
     # Starting
-
-    def _open_store(self, storage: StorageConfig) -> None:
-        context = self._context
-        context.boot = boot_id()
-        history = HistoryFile(
-            path=storage.history_path,
-            host=self.host_name,
-            executor=storage.executor_name,
-            group=storage.reader_gid,
-        )
-        state_dir, retention = storage.state_dir, self._config.retention
-        survey = functools.partial(discovery.survey, state_dir.spools)
-        store = SqliteStore(state_dir.ledger, history, retention, context.boot, survey)
-
-        def report_health() -> None:
-            self.observer.health_changed("history", "; ".join(store.health_errors.values()) or None)
-
-        def report_rebuilt(notice: str | None) -> None:
-            with contextlib.suppress(OSError):  # it may have gone together with the ledger
-                os.mkdir(state_dir.spools, 0o700)
-            self.observer.ledger_rebuilt(notice)
-
-        store.on_health_error = report_health
-        store.on_rebuilt = report_rebuilt
-        store.on_definition_events = lambda events: self.observer.events_recorded(events)
-        context.store = self._store = store
-        context.last_id = store.recovered.last_id
-        context.task_states = store.recovered.task_states
-        context.pauses = store.recovered.pauses
-        context.unknown_until = store.recovered.unknown_until
 
     def add_listener(self, listener: EventListener) -> None:
         """Listeners hear of each of the engine's events in the order in which they were added."""
@@ -164,7 +131,6 @@ class Scheduler:
         self._fleet_link = link = FleetLink(fleet, self._engine, self.observer, key_mover)
         self.add_listener(link)
         self.add_health_check(link.health_errors)
-        fleet.on_pause = lambda key, pause: self._apply_pause([key], pause)
         self._context.coordinator = self._context.shared = self._fleet = fleet
 
     def use_coordinator(self, coordinator: ClaimCoordinator) -> None:
@@ -280,9 +246,7 @@ class Scheduler:
         errors: list[str] = []
         if self._store:
             self._store.check_ledger()
-            errors += self._store.health_errors.values()
-            if notice := self._store.rebuilt_notice:
-                errors.append(notice)
+            errors += self._store.health.all_errors()
         if self._catalog:
             errors += self._catalog.health_errors()
         if error := self._context.internal_error:
@@ -355,25 +319,20 @@ class Scheduler:
 
     async def pause(self, keys: Sequence[str], pause: Pause) -> None:
         """Pause some tasks, or `ALL_TASKS`, on every host of the fleet."""
-        await self._set_pause(keys, pause)
+        for key in keys:
+            self._engine.pause(key, pause)
+        await self._publish_pause(keys, pause)
 
     async def resume(self, keys: Sequence[str]) -> None:
-        await self._set_pause(keys, None)
+        self._engine.resume(keys)
+        await self._publish_pause(keys, None)
 
-    async def _set_pause(self, keys: Sequence[str], pause: Pause | None) -> None:
-        self._apply_pause(keys, pause)
+    async def _publish_pause(self, keys: Sequence[str], pause: Pause | None) -> None:
+        self.observer.pauses_changed()
         if self._fleet:
             for key in keys:
                 self._fleet.pause(key, pause)
         await self.flush()
-
-    def _apply_pause(self, keys: Sequence[str], pause: Pause | None) -> None:
-        if pause is None:
-            self._engine.resume(keys)
-        else:
-            for key in keys:
-                self._engine.pause(key, pause)
-        self.observer.pauses_changed()
 
     async def acknowledge(self, keys: Iterable[str], reason: str) -> dict[str, list[Fault]]:
         """Clear these tasks' faults until new ones arise. Returns the faults, by task key."""
@@ -402,15 +361,9 @@ class Scheduler:
 
     # Waiting
 
-    @contextlib.contextmanager
-    def watch_ended_runs(self) -> Iterator[asyncio.Queue[Run]]:
+    def watch_ended_runs(self) -> contextlib.AbstractContextManager[asyncio.Queue[Run]]:
         """A queue that gets each run that ends while the block lasts."""
-        queue = asyncio.Queue[Run]()
-        self._ended_runs.queues.add(queue)
-        try:
-            yield queue
-        finally:
-            self._ended_runs.queues.remove(queue)
+        return self._ended_runs.watch()
 
     async def wait_for_runs(
         self, run_ids: Collection[int] | None = None, *, lingering: bool = False
@@ -423,13 +376,7 @@ class Scheduler:
         def is_awaited(run: Run) -> bool:
             return (lingering or not run.over) and (run_ids is None or run.id in run_ids)
 
-        with self.watch_ended_runs() as ended:
-            while any(is_awaited(run) for run in self.open_runs()):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_RECHECK_INTERVAL_S):
-                        await ended.get()
-                while not ended.empty():  # one look serves a burst
-                    ended.get_nowait()
+        await self._ended_runs.wait_while(lambda: any(map(is_awaited, self.open_runs())))
 
     async def flush(self) -> None:
         """Wait until the history has all that has happened, unless it cannot be written."""
@@ -500,14 +447,3 @@ class Scheduler:
             if self._watches:
                 cleanup.callback(self._watches.stop)
             cleanup.callback(self._except_files.close)
-
-
-class _EndedRunFeed(EventListener):
-    """Puts each run that ends on the queues of `Scheduler.watch_ended_runs`."""
-
-    def __init__(self) -> None:
-        self.queues: set[asyncio.Queue[Run]] = set()
-
-    def ended(self, task: Task, run: Run, outcome: Outcome, task_state: TaskState) -> None:
-        for queue in self.queues:
-            queue.put_nowait(run)

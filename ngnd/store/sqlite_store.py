@@ -18,6 +18,8 @@ from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
 from ngnd.store.backlog import MAX_KEY_BYTES, Backlog
+from ngnd.store.batch_timer import BatchTimer
+from ngnd.store.health import StoreHealth
 from ngnd.store.history import HistoryWriter
 from ngnd.store.history_batch import HistoryBatch, LockRow, RunRecords, TaskStateRow
 from ngnd.store.history_file import HistoryFile
@@ -47,15 +49,11 @@ _PROGRESS_DELAY_S = 0.1  # open runs and task states, which nobody waits for
 _CLEANUP_DELAY_S = 1.0  # removing finished runs from the ledger
 _MAX_CLAIM_DELAY_S = 2.0
 _CLAIM_WRITE_TIME_S = 0.15  # allowed for a claim to reach the disk
-# After this long without a write, a single run is written at once: a timer would only add latency.
-_IDLE_AFTER_S = 0.2
-_TIMER_SLACK_S = 0.002  # the timer is not moved for less than this
 
 _LEDGER_RETRY_S = 1.0
 _FLUSH_TIMEOUT_S = 3.0
 _UNHEALTHY_FLUSH_TIMEOUT_S = 0.2
 _CLOSE_TIMEOUT_S = 20.0
-_REBUILT_NOTICE_S = 10  # how long a rebuilt ledger counts as a health error
 _DISK_FULL = "the disk is full"
 
 ClaimCallback = Callable[[str | None], None]
@@ -78,10 +76,7 @@ class SqliteStore:
         boot: str,
         survey: Surveyor,
     ) -> None:
-        self.health_errors: dict[str, str] = {}  # by file: "ledger" or "history"
-        self.rebuilt_notice: str | None = None  # a health error for a short time
-        self.on_health_error: Callable[[], None] = lambda: None
-        self.on_rebuilt: Callable[[str | None], None] = lambda notice: None  # None: it has expired
+        self.health = StoreHealth()
         self.on_definition_events: Callable[[Sequence[AuditEvent]], None] = lambda events: None
         self._loop = asyncio.get_running_loop()
         self._call_on_loop = functools.partial(threads.post, self._loop)
@@ -99,9 +94,7 @@ class SqliteStore:
             version_key=load_version_key(os.path.dirname(ledger_path)),
             on_written=functools.partial(self._call_on_loop, self._history_written),
             on_delayed=functools.partial(self._call_on_loop, _call_all),
-            on_health_error=functools.partial(
-                self._call_on_loop, self._set_health_error, "history"
-            ),
+            on_health_error=functools.partial(self._call_on_loop, self.health.set_error, "history"),
         )
         supervisors = survey({run.address for run in recovered.runs})
         check_recovered_state(recovered, supervisors, self._history, history_file.path)
@@ -127,8 +120,7 @@ class SqliteStore:
         self._changed_runs: dict[int, Run] = {}
         self._saved_ids: set[int] = set()  # those of them that get a row; the rest are only claims
         self._changed_states: dict[str, tuple[TaskState | None, Instant | None]] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        self._submitted_at = 0.0
+        self._timer = BatchTimer(self._submit)
         self._closed = False
 
         # What is on its way to the history.
@@ -142,7 +134,7 @@ class SqliteStore:
             self._ledger_batch.clears = True
             self._rewrite_ledger({run.id: encode_ledger_run(run) for run in recovered.runs})
         if recovered.fault:
-            self._loop.call_soon(self._report_rebuilt, recovered.fault)
+            self._loop.call_soon(self.health.report_rebuilt, recovered.fault)
         elif recovered.unknown_until:
             log.warning("the ledger was missing or a backup, and has been rebuilt")
 
@@ -154,9 +146,9 @@ class SqliteStore:
         self._ledger_batch.durable = True
         spare_s = (needed_by - clock.now()) / 1000 - _CLAIM_WRITE_TIME_S
         if spare_s <= 0 or self._is_single_write_after_idle():
-            self._submit_within(0)
+            self._timer.submit_within(0)
         else:
-            self._submit_within(min(spare_s, _MAX_CLAIM_DELAY_S))
+            self._timer.submit_within(min(spare_s, _MAX_CLAIM_DELAY_S))
 
     def withdraw(self, run: Run, done: Callable[[], None]) -> None:
         self._changed_runs.pop(run.id, None)
@@ -164,7 +156,7 @@ class SqliteStore:
         self._open_runs.pop(run.id, None)
         self._ledger_batch.runs[run.id] = None
         self._ledger_callbacks.append(lambda error: done())
-        self._submit_within(0)
+        self._timer.submit_within(0)
 
     def save(
         self,
@@ -182,9 +174,9 @@ class SqliteStore:
         if run.status != "running":  # a running run's claim is already durable
             self._ledger_batch.durable = True
         if run.over and self._is_single_write_after_idle():
-            self._submit_within(0)
+            self._timer.submit_within(0)
         else:
-            self._submit_within(_BATCH_DELAY_S if run.over else _PROGRESS_DELAY_S)
+            self._timer.submit_within(_BATCH_DELAY_S if run.over else _PROGRESS_DELAY_S)
 
     def reserve_result(self, result: str) -> str | None:
         if len(result) <= MAX_INLINE_RESULT_CHARS:
@@ -195,7 +187,7 @@ class SqliteStore:
         self, key: str, task_state: TaskState | None, next_at: Instant | None
     ) -> None:
         self._changed_states[key] = (task_state, next_at)
-        self._submit_within(_PROGRESS_DELAY_S)
+        self._timer.submit_within(_PROGRESS_DELAY_S)
 
     def define(self, task: Task, now: Instant) -> str:
         batch = self._history_batch
@@ -204,29 +196,29 @@ class SqliteStore:
         batch.tasks[task.key] = task
         batch.removed_keys.discard(task.key)
         self._add_keys(self._pending_keys.note_source(task, now))
-        self._submit_within(0)
+        self._timer.submit_within(0)
         return task_digest(task)
 
     def undefine(self, key: str) -> None:
         self._history_batch.removed_keys.add(key)
-        self._submit_within(0)
+        self._timer.submit_within(0)
 
     def pause(self, key: str, pause: Pause | None) -> None:
         stored = None if pause is None else encode_pause(pause)
         self._ledger_batch.pauses[key] = stored
         self._ledger_batch.durable = True
         self._history_batch.pauses[key] = stored
-        self._submit_within(0)
+        self._timer.submit_within(0)
 
     def lock(self, name: str, holder: Run | None, now: Instant) -> None:
         self._history_batch.locks[name] = LockRow(holder.task, holder.id, now) if holder else None
-        self._submit_within(_BATCH_DELAY_S)
+        self._timer.submit_within(_BATCH_DELAY_S)
 
     def record(self, run: Run, records: Sequence[Message], done: Callable[[], None]) -> None:
         if records:
             self._history_batch.records.append(RunRecords(run.id, run.task, records))
         self._history_batch.callbacks.append(done)
-        self._submit_within(_BATCH_DELAY_S)
+        self._timer.submit_within(_BATCH_DELAY_S)
 
     def write_keys(self, run: Run, values: Mapping[str, str | None]) -> str | None:
         pending = self._pending_keys
@@ -238,7 +230,7 @@ class SqliteStore:
                 return error
         self._add_keys(pending.write(run.task, values, clock.now()))
         self._changed_runs[run.id] = run  # for its `last_key_seq`
-        self._submit_within(_BATCH_DELAY_S)
+        self._timer.submit_within(_BATCH_DELAY_S)
         return None
 
     def read_key(self, run: Run, key: str, done: Callable[[str | None, str | None], None]) -> None:
@@ -264,7 +256,7 @@ class SqliteStore:
     def save_problems(self, problems: Sequence[Problem]) -> None:
         """Replace the history's list of rejected definitions."""
         self._history_batch.problems = problems
-        self._submit_within(0)
+        self._timer.submit_within(0)
 
     def complete_start(self, problems: Sequence[Problem]) -> None:
         """All tasks are loaded, so any other was removed while no scheduler was running."""
@@ -273,7 +265,7 @@ class SqliteStore:
 
     def save_events(self, events: Sequence[AuditEvent]) -> None:
         self._history_batch.events += events
-        self._submit_within(0)
+        self._timer.submit_within(0)
 
     def set_retention(self, retention: Retention) -> None:
         self._history.set_retention(retention)
@@ -287,15 +279,15 @@ class SqliteStore:
         """Wait until the history has every write so far, unless it cannot be written."""
         written = asyncio.Event()
         self._history_batch.callbacks.append(written.set)
-        self._submit_within(0)
-        if self.health_errors:
+        self._timer.submit_within(0)
+        if self.health.errors:
             timeout_s = _UNHEALTHY_FLUSH_TIMEOUT_S
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(written.wait(), timeout_s)
 
     async def close(self) -> None:
         await self.flush(_CLOSE_TIMEOUT_S)
-        self._submit()  # the ledger can now forget the runs whose outcomes the history has
+        self._timer.submit_now()  # so that the ledger forgets the runs that the history has
         if self._ledger_writer.close(_CLOSE_TIMEOUT_S):
             self._ledger.close()
         self._history.close(_CLOSE_TIMEOUT_S)
@@ -310,7 +302,7 @@ class SqliteStore:
             if run_id in self._saves_in_flight
         }
         self._rewrite_ledger(waiting | self._open_runs)
-        self._report_rebuilt("was deleted or overwritten")
+        self.health.report_rebuilt("was deleted or overwritten")
 
     def _rewrite_ledger(self, runs: Mapping[int, LedgerRun]) -> None:
         state = self.recovered
@@ -325,37 +317,16 @@ class SqliteStore:
             completes=True,
         )
         self._ledger_batch = whole.merge(self._ledger_batch)
-        self._submit_within(0)
-
-    def _report_rebuilt(self, fault: str) -> None:
-        notice = f"the ledger {fault}, and has been rebuilt"
-        log.error("%s", notice)
-        self._set_rebuilt_notice(notice)
-        self._loop.call_later(_REBUILT_NOTICE_S, self._set_rebuilt_notice, None)
-
-    def _set_rebuilt_notice(self, notice: str | None) -> None:
-        self.rebuilt_notice = notice
-        self.on_rebuilt(notice)
+        self._timer.submit_within(0)
 
     # Batching
 
     def _is_single_write_after_idle(self) -> bool:
-        idle_s = self._loop.time() - self._submitted_at
-        return len(self._changed_runs) == 1 and idle_s > _IDLE_AFTER_S
-
-    def _submit_within(self, delay_s: float) -> None:
-        """Even with no delay, this waits for the loop: one engine step is one transaction."""
-        when = self._loop.time() + delay_s
-        if self._timer is None or when < self._timer.when() - _TIMER_SLACK_S:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = self._loop.call_at(when, self._submit)
+        """Such a write is made at once, since waiting for others would only add latency."""
+        return len(self._changed_runs) == 1 and self._timer.is_idle
 
     def _submit(self) -> None:
         """Hand the batch to the ledger's thread, which passes its history part on."""
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._submitted_at = None, self._loop.time()
         if self._closed:
             return
         self._encode_changed_runs()
@@ -404,7 +375,7 @@ class SqliteStore:
         self._ledger.tidy()
 
     def _ledger_error_changed(self, error: Exception | None) -> None:
-        self._call_on_loop(self._set_health_error, "ledger", _describe_ledger_error(error))
+        self._call_on_loop(self.health.set_error, "ledger", _describe_ledger_error(error))
 
     # Back on the loop
 
@@ -424,19 +395,13 @@ class SqliteStore:
                 del self._saves_in_flight[run_id]
                 if stored["status"] not in OPEN_STATUSES:
                     self._ledger_batch.runs[run_id] = None
-                    self._submit_within(_CLEANUP_DELAY_S)
+                    self._timer.submit_within(_CLEANUP_DELAY_S)
 
     def _drop_written_keys(self, written: HistoryBatch) -> None:
         for name, write in written.keys.items():
             if self._pending_keys.remove(name, write):
                 self._ledger_batch.keys[name] = None
-                self._submit_within(_CLEANUP_DELAY_S)
-
-    def _set_health_error(self, file: str, text: str | None) -> None:
-        self.health_errors.pop(file, None)
-        if text:
-            self.health_errors[file] = text
-        self.on_health_error()
+                self._timer.submit_within(_CLEANUP_DELAY_S)
 
 
 def _describe_ledger_error(error: Exception | None) -> str | None:

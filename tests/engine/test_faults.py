@@ -196,9 +196,9 @@ def test_a_failed_claim_is_a_drop():
 def test_a_fire_that_another_host_ran_is_not_dropped():
     sim = running(task(timing=HOURLY))
     stop_for(sim, HOUR + 5 * MINUTE)
-    sim.engine.apply_remote_state("job", 0, START + 5 * MINUTE)
+    sim.engine.fleet.apply_remote_state("job", 0, START + 5 * MINUTE)
     assert state(sim) == "behind"
-    sim.engine.apply_remote_state("job", 0, START + HOUR + SECOND)
+    sim.engine.fleet.apply_remote_state("job", 0, START + HOUR + SECOND)
     assert state(sim) == "ok"
 
 

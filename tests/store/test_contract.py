@@ -309,6 +309,6 @@ def test_a_ledger_that_cannot_be_written_fails_claims_and_then_catches_up(harnes
         store.pause("job", Pause(NOW))
         (error,) = call(harness, "claim", new_run(), needed_by=NOW)
         assert "the ledger cannot be written" in error
-        assert store.health_errors == {"ledger": error}
-    harness.run_until(lambda: not store.health_errors)
+        assert store.health.errors == {"ledger": error}
+    harness.run_until(lambda: not store.health.errors)
     assert harness.after_crash().pauses == {"job": Pause(NOW)}

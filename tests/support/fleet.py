@@ -100,12 +100,13 @@ class FleetHost:
             intervals=QUICK._replace(**intervals),
         )
         self.killed, self.pauses, self.task_states = [], {}, {}
-        self.coordinator.on_kill = self.killed.append
-        self.coordinator.on_pause = self.pauses.__setitem__
-        self.coordinator.on_task_state = lambda key, *rest: self.task_states.__setitem__(key, rest)
         self.lost, self.health_errors = [], []
-        self.coordinator.on_lost = lambda *fields: self.lost.append(fields)
-        self.coordinator.on_health_error = self.health_errors.append
+        listener = self.coordinator.listener
+        listener.kill_requested = self.killed.append
+        listener.pause_changed = self.pauses.__setitem__
+        listener.outcomes_changed = lambda key, *rest: self.task_states.__setitem__(key, rest)
+        listener.fire_lost = lambda key, fire, *rest: self.lost.append((key, *rest))
+        listener.health_changed = self.health_errors.append
         self.coordinator.resume(open_run_ids)
         self._ids = itertools.count(first_id)
         self.ids = {}  # by key and fire
