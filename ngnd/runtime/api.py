@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MAX_KEPT_BYTES = 64 << 10  # of the response's body
 _READ_BYTES = 64 << 10
-_SECRET_REFERENCE = r"\$\{(\w+)\}"
+_SECRET_REFERENCE = re.compile(r"\$\{(\w+)\}")
 _URL_SYNTAX = "%/:@!$&'()*+,;=?[]"
 # The library's own messages quote the URL or the header, which the history must not hold.
 _UNSENDABLE = "the request cannot be sent: look for a line break or a stray sign in url and headers"
@@ -80,7 +80,7 @@ class ApiRunner:
             self._unknown_names.add(match[1])
             return match[0]
 
-        return re.sub(_SECRET_REFERENCE, value, text)
+        return _SECRET_REFERENCE.sub(value, text)
 
     def _build_request(self, target: Message) -> HttpRequest:
         url = self._expand_url(target["url"])
@@ -96,7 +96,7 @@ class ApiRunner:
 
     def _expand_url(self, template: str) -> str:
         """A secret is escaped to suit its part of the URL. One at the start is a URL itself."""
-        if leading := re.match(_SECRET_REFERENCE, template):
+        if leading := _SECRET_REFERENCE.match(template):
             template = self._expand(leading[0]) + template[leading.end() :]
         parts = urlsplit(template)
         login, at_sign, host = parts.netloc.rpartition("@")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
+import ctypes
 import gc
 import io
 import os
 import socket
 import sys
 import time
+from importlib.machinery import PathFinder
 
 from ngnd.core.messages import CHANNEL_FD, RUN_ID_PLACEHOLDER
 from ngnd.system import libc
@@ -19,6 +21,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
+
+_OPENSSL_INIT_NO_ATEXIT = ctypes.c_uint64(0x80000)
 
 
 class TemplateState:
@@ -90,6 +94,13 @@ class TemplateState:
                 file.flush()
 
 
+def skip_openssl_cleanup() -> None:
+    """OpenSSL frees all its memory at exit, unless it is told not to before its first use."""
+    if (module := PathFinder.find_spec("_ssl")) and module.origin:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(module.origin).OPENSSL_init_crypto(_OPENSSL_INIT_NO_ATEXIT, None)
+
+
 def has_other_threads() -> bool:
     """Threads that a C library keeps to itself do not count."""
     return _thread._count() > 0 or len(sys._current_frames()) > 1
@@ -114,20 +125,3 @@ def _needs_finalizing(value: Any) -> bool:
         return not value.closed and value.fileno() > 2
     except Exception:
         return not isinstance(value, (io.BytesIO, io.StringIO))
-
-
-def reopen_standard_streams() -> None:
-    """The old objects remember what kind of file the template's descriptors were."""
-    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
-        old = getattr(sys, name)
-        mode = "w" if descriptor else "r"
-        buffering = 0 if descriptor and old.write_through else -1
-        binary: Any = open(descriptor, f"{mode}b", buffering, closefd=False)  # noqa: SIM115
-        getattr(binary, "raw", binary).name = f"<{name}>"
-        line_buffering = name == "stderr" and not old.write_through
-        new: Any = io.TextIOWrapper(
-            binary, old.encoding, old.errors, "\n", line_buffering, old.write_through
-        )
-        new.mode = mode
-        setattr(sys, name, new)
-        setattr(sys, f"__{name}__", new)

@@ -9,6 +9,10 @@ from types import ModuleType
 
 from ngnd.runtime.imports import is_installed_package
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 
 class LoadedCode:
     """A record of the files behind this interpreter and its modules, as they are now.
@@ -16,26 +20,42 @@ class LoadedCode:
     Each is looked at by the path that it was imported by, so a swapped symbolic link shows too.
     """
 
-    def __init__(self, log_files: list[str] | None = None) -> None:
+    def __init__(self, log_files: Iterable[str] = ()) -> None:
         folders = [folder for folder in sys.path if isinstance(folder, str)]
         # Installing a package changes its folder. Other folders change whenever a job saves a file.
         installed = [folder for folder in folders if is_installed_package(folder)]
         paths = {sys.executable, *installed, *_path_files(installed), *_module_files()}
-        self._versions = {path: _version(path) for path in paths}
-        self._identities = {path: _identity(path) for path in (*folders, *(log_files or ()))}
+        # Each is one object. After a fork, using hundreds of small ones would copy as many pages.
+        self._files = _join(paths)
+        self._places = _join([*folders, *log_files])  # these may change, but not be replaced
+        self._fingerprint = self._take_fingerprint()
 
     def has_changed(self) -> bool:
-        return any(_version(path) != known for path, known in self._versions.items()) or any(
-            _identity(path) != known for path, known in self._identities.items()
-        )
+        return self._take_fingerprint() != self._fingerprint
 
     def was_changed_since(self, time_ns: int) -> bool:
         """Whether a file or link changed during the imports, so that the record may be wrong."""
-        links = filter(os.path.islink, _with_ancestors(list(self._versions)))
+        files = self._files.split(b"\0")
+        links = filter(os.path.islink, _with_ancestors(files))
         times = [os.lstat(link).st_ctime_ns for link in links]
-        times += [version[-1] for version in self._versions.values() if version]
+        times += [status.st_ctime_ns for status in map(_status, files) if status]
         now_ns = time.time_ns()
         return any(time_ns <= changed_at <= now_ns for changed_at in times)
+
+    def _take_fingerprint(self) -> bytearray:
+        fingerprint = bytearray()
+        for file in map(_status, self._files.split(b"\0")):
+            if file:
+                version = (file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns)
+                fingerprint += b"%d %d %d %d" % version
+            fingerprint += b"\n"
+        for place in map(_status, self._places.split(b"\0")):
+            fingerprint += b"%d %d\n" % (place.st_dev, place.st_ino) if place else b"\n"
+        return fingerprint
+
+
+def _join(paths: Iterable[str]) -> bytes:
+    return b"\0".join(map(os.fsencode, sorted(paths)))
 
 
 def _module_files() -> list[str]:
@@ -61,8 +81,8 @@ def _path_files(folders: list[str]) -> list[str]:
     return [path for path in paths if path.endswith(".pth")]
 
 
-def _with_ancestors(paths: list[str]) -> set[str]:
-    found: set[str] = set()
+def _with_ancestors(paths: list[bytes]) -> set[bytes]:
+    found: set[bytes] = set()
     for path in paths:
         while path not in found:
             found.add(path)
@@ -70,14 +90,8 @@ def _with_ancestors(paths: list[str]) -> set[str]:
     return found
 
 
-def _version(path: str) -> tuple[int, ...] | None:
+def _status(path: bytes) -> os.stat_result | None:
     try:
-        status = os.stat(path)
+        return os.stat(path)
     except OSError:
         return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
-
-
-def _identity(path: str) -> tuple[int, ...] | None:
-    version = _version(path)
-    return version and version[:2]

@@ -13,10 +13,11 @@ import os
 import signal
 import socket
 import stat
+import sys
 import time
 
 from ngnd.core.messages import CHANNEL_FD, PRELOAD_TIMEOUT_SIGNAL, TEMPLATE_FD
-from ngnd.runtime.forked import TemplateState, has_other_threads, open_files
+from ngnd.runtime.forked import TemplateState, has_other_threads, open_files, skip_openssl_cleanup
 from ngnd.runtime.loaded_code import LoadedCode
 from ngnd.system import keyring, libc
 
@@ -29,15 +30,24 @@ if TYPE_CHECKING:
 
 _JOB_FDS = range(CHANNEL_FD + 1)  # stdin, stdout, stderr, the gate and the channel
 _PID_BYTES = 32
+# What a library imports only when it is first used, and so would import again in every run.
+_LATE_IMPORTS = {
+    "django.db.models": "django.db.models.sql.compiler",  # at the first query
+    "http.client": "encodings.idna",  # at the first connection
+    "requests": "netrc",  # at the first request
+}
 
 
 def make_template(runner: PythonRunner, options: TemplateOptions) -> TemplateState:
     """Import the modules and fork the template. Returns in this process, and in each later run."""
     os.set_inheritable(TEMPLATE_FD, False)
     state = TemplateState()
+    skip_openssl_cleanup()
     started_ns = time.time_ns()
     faulthandler.register(PRELOAD_TIMEOUT_SIGNAL, chain=True)
     imported = runner.import_preloaded()
+    if imported:
+        _import_late_modules()
     faulthandler.unregister(PRELOAD_TIMEOUT_SIGNAL)
 
     with socket.socket(fileno=TEMPLATE_FD) as control:
@@ -53,6 +63,13 @@ def make_template(runner: PythonRunner, options: TemplateOptions) -> TemplateSta
                 state.freeze(log_files)
                 _fork_template(control, code, options)
     return state
+
+
+def _import_late_modules() -> None:
+    for library, module in _LATE_IMPORTS.items():
+        if library in sys.modules:
+            with contextlib.suppress(Exception):  # a run that needs it gets the error itself
+                __import__(module)
 
 
 def _fork_template(control: socket.socket, code: LoadedCode, options: TemplateOptions) -> None:
@@ -107,17 +124,15 @@ def _take_own_keyring(options: TemplateOptions) -> None:
 def _fork_for_supervisor(control: socket.socket, set_up: Callable[[], None]) -> bool:
     """Fork a process, and send its pid, or 0 if that fails. Returns True in the new process.
 
-    It is forked twice: an orphan becomes the child of the supervisor, which can then wait for it.
+    As an orphan it becomes the child of the supervisor, which can then wait for it.
     """
     reader, writer = os.pipe()
     try:
-        parent = os.fork()
+        pid_between = libc.fork_orphan()
     except OSError:
-        parent = None
-    if parent == 0:
+        pid_between = None
+    if pid_between == 0:
         try:
-            if os.fork():
-                os._exit(0)
             os.setpgid(0, 0)
             set_up()
             os.write(writer, b"%d" % os.getpid())
@@ -127,9 +142,9 @@ def _fork_for_supervisor(control: socket.socket, set_up: Callable[[], None]) -> 
         os.close(writer)
         return True
     os.close(writer)
-    if parent:
+    if pid_between:
         with contextlib.suppress(ChildProcessError):  # the modules ignore SIGCHLD
-            os.waitpid(parent, 0)
+            os.waitpid(pid_between, 0)
     control.send(os.read(reader, _PID_BYTES) or b"0")
     os.close(reader)
     return False

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import select
-import sys
-import termios
 import time
 from typing import TYPE_CHECKING
 
@@ -21,6 +18,7 @@ from ngnd.supervisor.runtime_start import WarmSources
 from ngnd.supervisor.sequence import StepSequence
 from ngnd.supervisor.tree import CgroupTree
 from ngnd.system import clock, journal, spool
+from ngnd.system.descriptors import unread_bytes
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -118,13 +116,13 @@ class Supervisor:
             return False
         if setup_failed or monitor.returncode is None:
             # The gate counts too, since the daemon may have died just after writing to it.
-            if monitor.started_at is not None or _unread_bytes(self._gate):
+            if monitor.started_at is not None or unread_bytes(self._gate):
                 return True
             if setup_failed:
                 return False
             monitor.kill_and_wait()
         # The job is dead. It had started only if it took the first byte of GO from the gate.
-        unread = _unread_bytes(self._gate)
+        unread = unread_bytes(self._gate)
         return unread < len(GO) and (unread > 0 or monitor.started_at is not None)
 
     def _sleep_until_started(self, *, setup_failed: bool) -> None:
@@ -142,9 +140,9 @@ class Supervisor:
             if self._early_exit_at is None:
                 poller.register(self._signal_fd, select.POLLIN)
             ready = [descriptor for descriptor, _ in poller.poll(_GATE_CHECK_INTERVAL_MS)]
-            if ready == [self._signal_fd] and _unread_bytes(self._gate):
+            if ready == [self._signal_fd] and unread_bytes(self._gate):
                 self._early_exit_at = time.monotonic()
-            elif not ready and _unread_bytes(self._gate):
+            elif not ready and unread_bytes(self._gate):
                 return  # the daemon has opened the gate, and then stalled
             else:
                 monitor.poll(0)
@@ -222,7 +220,3 @@ def _to_monotonic(started_at: int) -> float:
     """A start time that the daemon gave by the wall clock, on the monotonic clock."""
     delay_s = (clock.now() - started_at) / 1000
     return time.monotonic() - (delay_s if 0 < delay_s < _MAX_START_NOTICE_DELAY_S else 0)
-
-
-def _unread_bytes(pipe: int) -> int:
-    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -15,6 +15,7 @@ from typing import NoReturn
 from ngnd.supervisor.main import serve_runs
 from ngnd.supervisor.standby import Standby, wait_to_become_job
 from ngnd.system import libc
+from ngnd.system.descriptors import unread_bytes
 
 # Lower descriptors are filled with /dev/null. No pipe then gets one of the fixed numbers that a
 # job's descriptors are copied to, where it could be overwritten before its own turn.
@@ -34,21 +35,28 @@ def main(open_files: int) -> None:
         os.close(link)
 
 
-def serve_with_standbys(open_files: int, before_fork: Callable[[int], None]) -> dict[str, str]:
+def serve_with_standbys(open_files: int, before_forks: Callable[[int], None]) -> dict[str, str]:
     """As `main`, but each supervisor has a standby. Returns only in one that has become a job.
 
-    It returns the job's variables. `before_fork` gets the socket, which has a request waiting.
+    It returns the job's variables. `before_forks` gets the socket, once for all the requests that
+    are waiting in it.
     """
     requests, null = _set_up(open_files, b"ngn-template")
+    # The daemon may have been started with these ignored, and a job must not inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     while requests.recv(1, socket.MSG_PEEK):
-        before_fork(requests.fileno())
-        if (link := _receive_link(requests)) is None:
-            break
-        with contextlib.suppress(OSError):  # the daemon sees the socket close
-            if not os.fork():
-                _leave_zygote(requests, null, link)
-                return _split_into_supervisor_and_standby(link)
-        os.close(link)
+        request_count = unread_bytes(requests.fileno())  # each is one byte
+        before_forks(requests.fileno())
+        for _ in range(request_count):
+            if (link := _receive_link(requests)) is None:
+                os._exit(0)
+            with contextlib.suppress(OSError):  # the daemon sees the socket close
+                if not os.fork():
+                    _leave_zygote(requests, null, link)
+                    return _split_into_supervisor_and_standby(link)
+            os.close(link)
     os._exit(0)
 
 
@@ -65,9 +73,6 @@ def _split_into_supervisor_and_standby(link: int) -> dict[str, str]:
         os._exit(0)
     os.close(link)
     supervisor_end.close()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
     return wait_to_become_job(standby_end)
 
 

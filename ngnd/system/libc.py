@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 4, 15, 36, 38
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_with_gil = ctypes.PyDLL(None, use_errno=True)  # also has the interpreter's own functions
 _prctl, _syscall, _exit = _libc.prctl, _libc.syscall, _libc.exit
 _prctl.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong)
 
@@ -44,6 +45,21 @@ def mount(file_system: str | None, target: str, flags: int, options: str = "") -
     """Mount a file system that has no device, or with None change an existing mount."""
     kind = file_system and file_system.encode()
     _checked(_libc.mount(kind, os.fsencode(target), kind, ctypes.c_ulong(flags), options.encode()))
+
+
+def fork_orphan() -> int:
+    """Fork twice, and end the process in between. Returns that one's pid, or 0 in its child.
+
+    Python's fork hooks run as for one `os.fork`. The caller must have no other thread.
+    """
+    _with_gil.PyOS_BeforeFork()
+    if pid := _with_gil.fork():
+        _with_gil.PyOS_AfterFork_Parent()
+        return _checked(pid)
+    if _with_gil.fork():
+        os._exit(0)
+    _with_gil.PyOS_AfterFork_Child()
+    return 0
 
 
 def execvpe(argv: list[bytes], variables: list[bytes]) -> NoReturn:

@@ -394,6 +394,22 @@ def test_a_preloaded_modules_handler_of_term_is_kept(shared, key):
     assert [trigger(shared, key)["log"] for _ in range(3)] == ["handled"] * 3
 
 
+def test_a_preloaded_modules_fork_hook_is_called_in_the_run(shared, key):
+    hook = "os.register_at_fork(after_in_child=lambda: pids.append(os.getpid()))"
+    shared.write("tasks/_hook.py", f"import os\npids = []\n{hook}")
+    code = "import os, _hook\ndef task(): return _hook.pids[1:], os.getpid()"
+    write_task(shared, f"ngn = {{'preload': '_hook'}}\n{code}", key)
+    trigger(shared, key)
+    pids, own_pid = trigger(shared, key)["result"]
+    assert pids == [own_pid]
+
+
+def test_what_a_library_imports_at_its_first_use_is_preloaded_too(shared, key):
+    code = "import sys\nngn = {'preload': 'http.client'}\ndef task(): return list(sys.modules)"
+    write_task(shared, code, key)
+    assert "encodings.idna" in trigger(shared, key)["result"]
+
+
 def test_a_log_file_is_shared_until_it_is_rotated(shop):
     log = shop.folder / "shop.log"
     code = f"import atexit\nlog = open({str(log)!r}, 'a')\natexit.register(log.write, 'x')"
