@@ -1,11 +1,16 @@
-"""A Django project with `preload`, through a restart of PostgreSQL and a deploy."""
+"""A Django project with `preload`, through a restart of PostgreSQL and a deploy.
+
+With NGND_SOAK=1 it fires each minute, as a real one does.
+"""
 
 import json
 
-from tests.support import wait_for
+from tests.support import SOAK, wait_for
 from tests.support.postgres import PASSWORD, Postgres
 from tests.support.tasks import write_task
 
+TIMING, PERIOD_S = ("* * * * *", 60) if SOAK else ("*/2 * * * * *", 2)
+WAIT_S = 60 + 3 * PERIOD_S
 SETTINGS = """
 SECRET_KEY = "not secret"
 INSTALLED_APPS = ["shop"]
@@ -50,7 +55,7 @@ def test_django_runs_through_a_database_restart_and_a_deploy(project):
             results = [json.loads(run["result"]) for run in runs if run["status"] == "success"]
             return len(results) > 1 and results[-1] == results[-2] and results[-1]
 
-        result = wait_for(last_two_alike, "two runs from one template", 60)
+        result = wait_for(last_two_alike, "two runs from one template", WAIT_S)
         assert result[:2] == [release, 1]
         return result[2]
 
@@ -58,11 +63,11 @@ def test_django_runs_through_a_database_restart_and_a_deploy(project):
         deploy(1)
         env = {"PYTHONPATH": f"{project.root}/current", "DJANGO_SETTINGS_MODULE": "shop.settings"}
         fields = {"preload": "shop.setup", "env": env}
-        write_task(project, TASK.format(fields=fields), timing="*/2 * * * * *")
+        write_task(project, TASK.format(fields=fields), timing=TIMING)
         project.start()
         first_template = wait_for_forked_run(1)
         server.stop()
-        failed = wait_for(lambda: project.runs("job", "failure"), "a run without the database")
+        failed = wait_for(lambda: project.runs("job", "failure"), "a failed run", WAIT_S)
         assert failed[0]["detail"].startswith("OperationalError")
         server.start()
         wait_for_forked_run(1)
