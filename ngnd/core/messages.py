@@ -75,8 +75,10 @@ if TYPE_CHECKING:
 GATE_FD = 3
 CHANNEL_FD = 4
 TEMPLATE_FD = 8  # between a task's template and its supervisor
+MAX_PID_BYTES = 32  # the template answers on it with a pid, in decimal
 PRELOAD_TIMEOUT_SIGNAL = 40  # a real-time signal: the job prints where its imports hang, and dies
-# A template's NGN_RUN_ID. It makes room in /proc/PID/environ for the id of each run.
+# A template's NGN_RUN_ID. Each run writes its id and a NUL over the start of it, for
+# /proc/PID/environ to show. The `=` makes what is left there a well-formed variable.
 RUN_ID_PLACEHOLDER = "_" * 24 + "="
 
 MAX_MESSAGE_BYTES = 4 << 20  # in one line from a job

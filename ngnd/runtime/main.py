@@ -48,7 +48,6 @@ def main(template: TemplateState | None = None) -> int:
 def _prepare(context: JobContext, supervisor: SupervisorClient) -> Callable[[], int]:
     """Returns the function that runs the target. Only that target's module is imported."""
     if context["target"]["type"] == "api":
-        _skip_tls_if_unused(context["target"]["url"])
         from ngnd.runtime.api import ApiRunner
 
         return ApiRunner(context, supervisor).run
@@ -81,10 +80,3 @@ def _python_runner(context: JobContext, supervisor: SupervisorClient) -> PythonR
     from ngnd.runtime.task_file import TaskFileRunner
 
     return TaskFileRunner(context, supervisor)
-
-
-def _skip_tls_if_unused(url: str) -> None:
-    """`http.client` loads OpenSSL if it can, which takes longer than a plain request does."""
-    has_proxy = any(name.lower() == "http_proxy" for name in os.environ)
-    if url.startswith("http://") and not has_proxy:
-        sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # makes `import ssl` fail

@@ -16,7 +16,7 @@ import stat
 import sys
 import time
 
-from ngnd.core.messages import CHANNEL_FD, PRELOAD_TIMEOUT_SIGNAL, TEMPLATE_FD
+from ngnd.core.messages import CHANNEL_FD, MAX_PID_BYTES, PRELOAD_TIMEOUT_SIGNAL, TEMPLATE_FD
 from ngnd.runtime.forked import TemplateState, has_other_threads, open_files, skip_openssl_cleanup
 from ngnd.runtime.loaded_code import LoadedCode
 from ngnd.system import keyring, libc
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from ngnd.runtime.python_runner import PythonRunner
 
 _JOB_FDS = range(CHANNEL_FD + 1)  # stdin, stdout, stderr, the gate and the channel
-_PID_BYTES = 32
 # What a library imports only when it is first used, and so would import again in every run.
 _LATE_IMPORTS = {
     "django.db.models": "django.db.models.sql.compiler",  # at the first query
@@ -145,7 +144,7 @@ def _fork_for_supervisor(control: socket.socket, set_up: Callable[[], None]) -> 
     if pid_between:
         with contextlib.suppress(ChildProcessError):  # the modules ignore SIGCHLD
             os.waitpid(pid_between, 0)
-    control.send(os.read(reader, _PID_BYTES) or b"0")
+    control.send(os.read(reader, MAX_PID_BYTES) or b"0")
     os.close(reader)
     return False
 

@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 
+from ngnd.core.messages import MAX_PID_BYTES
 from ngnd.core.spec import RunSpec
 from ngnd.core.warm_starts import startup_variables
 from ngnd.supervisor.environment import JobEnvironment
@@ -19,7 +20,6 @@ from ngnd.system import cgroup
 from ngnd.system.processes import children, sum_proc_fields
 
 _FORK_TIMEOUT_S = 10
-_PID_BYTES = 32
 # What a template is started with, besides its variables, folder and user.
 _SPEC_KEYS = ("key", "argv", "secrets", "umask", "nice", "ionice", "limits", "allow_setuid")
 
@@ -84,7 +84,7 @@ class PreloadTemplate:
         assert self._control
         self._control.settimeout(timeout_s)
         try:
-            pid = int(self._control.recv(_PID_BYTES))
+            pid = int(self._control.recv(MAX_PID_BYTES))
         except (OSError, ValueError):
             return None
         return pid if pid != self.pid and pid in children(os.getpid()) else None

@@ -5,7 +5,7 @@
 - Redirects are not followed, as they would take secrets to another server.
 - No status is an error: that is for the caller to judge.
 
-Every api run imports this module, so it loads TLS and urllib only for a request that needs them.
+Every api run imports this module, so it loads certificates and urllib only when they are needed.
 """
 
 from __future__ import annotations
