@@ -91,9 +91,10 @@ class FleetView:
         """The fires that are running or waiting on any host."""
         return [self._as_run(fire) for fire in self._client.holds()]
 
-    def find(self, host: str, run_id: int) -> Row | None:
-        fire = self._client.find(host, run_id) if run_id <= MAX_ID else None
-        return fire and self._as_run(fire)
+    def find(self, host: str, run_id: int, fire: tuple[str, int] | None = None) -> Row | None:
+        """It is quicker with `fire`, the run's task and due time."""
+        found = self._client.find(host, run_id, fire) if run_id <= MAX_ID else None
+        return found and self._as_run(found)
 
     def latest(self, task: str, status: str | None = None) -> Row | None:
         """A shared task's latest fire with this status, or else that started, or else of all."""

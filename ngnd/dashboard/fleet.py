@@ -28,7 +28,8 @@ def hosts_and_runs() -> str:
 def run() -> str:
     host, run_id = request.args["host"], int_arg("id", 0)
     missing = f"The coordinator has no run {run_id} of {host[:100]}."
-    found = _fleet_or_404().find(host, run_id) or abort(404, missing)
+    fire = (request.args["task"], int_arg("at", 0)) if "task" in request.args else None
+    found = _fleet_or_404().find(host, run_id, fire) or abort(404, missing)
     return render_template("fleet_run.html", run=found)
 
 

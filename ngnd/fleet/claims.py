@@ -84,6 +84,8 @@ def claim_row(request: ClaimRequest, *, inherited: bool) -> Row:
         row |= {"follows": 1, "round_turn": asked.link and asked.link.round_turn}
     if stored_request := encode_request(request):
         row["request"] = stored_request
+    if timing.one_off_times:
+        row["one_off_until"] = max(timing.one_off_times)
     if request.shared_upstream:
         row["needs"] = json.dumps(request.shared_upstream)
     return row

@@ -12,7 +12,7 @@ from ngnd.fleet import faults, schema
 from ngnd.fleet import statements as sql
 from ngnd.fleet.connections import CoordinatorError, Row, open_connection
 from ngnd.fleet.intervals import FleetIntervals
-from ngnd.fleet.schema import OPEN
+from ngnd.fleet.schema import OPEN, UNSUCCESSFUL
 
 # Whole rows are selected, since no upgraded scheduler may have added the newer columns yet.
 _FIRE_COLUMNS = (
@@ -40,8 +40,15 @@ ORDER BY f.key"""
 # The id of a retry is only in its fire's report, so the fires that were retried are candidates.
 _FIND_RUN = """SELECT * FROM ngn_fires WHERE host = :host
     AND (run_id = :run_id OR run_id < :run_id AND attempt > 1) ORDER BY run_id DESC LIMIT 100"""
+_FIND_FIRE = "SELECT * FROM ngn_fires WHERE key = :task AND scheduled_for = :at AND host = :host"
 _STORED_VALUES = """SELECT task, name, value, updated_at FROM ngn_keys
 WHERE task = :task AND value IS NOT NULL ORDER BY name"""
+
+
+def _has_status(status: str | None) -> str:
+    """The condition on `:status`, with that of the partial index that has such rows, if any."""
+    partial = [each for each in (OPEN, UNSUCCESSFUL) if f"'{status}'" in each]
+    return " AND ".join(["status = :status", *partial])
 
 
 def _run(row: Row, *extra_columns: str) -> Row:
@@ -104,7 +111,7 @@ class FleetClient:
         """Fires, newest first, each with its last attempt's outcome."""
         filters = {
             "key = :task": task,
-            "status = :status": status,
+            _has_status(status): status,
             "scheduled_for >= :since": since,
             "scheduled_for < :until": until,
         }
@@ -119,7 +126,7 @@ class FleetClient:
 
     def latest(self, task: str, status: str | None = None) -> Row | None:
         """A task's latest fire with this status. With none, that started, or else of any kind."""
-        conditions = ["status = :status"] if status else ["started_at IS NOT NULL", "true"]
+        conditions = [_has_status(status)] if status else ["started_at IS NOT NULL", "true"]
         for condition in conditions:
             query = f"""SELECT * FROM ngn_fires WHERE key = :task AND {condition}
                 ORDER BY scheduled_for DESC LIMIT 1"""
@@ -127,9 +134,15 @@ class FleetClient:
                 return _run(rows[0])
         return None
 
-    def find(self, host: str, run_id: int) -> Row | None:
-        """The fire whose first or last attempt was this run."""
-        [rows] = self._exchange([], [_FIND_RUN], host=host, run_id=run_id)
+    def find(self, host: str, run_id: int, fire: tuple[str, Instant] | None = None) -> Row | None:
+        """The fire whose first or last attempt was this run.
+
+        No index has run ids, so this reads the whole table unless given the task and due time.
+        """
+        if fire:
+            [rows] = self._exchange([], [_FIND_FIRE], host=host, task=fire[0], at=fire[1])
+        else:
+            [rows] = self._exchange([], [_FIND_RUN], host=host, run_id=run_id)
         found = [run for run in map(_run, rows) if run_id in (run["id"], run.get("retry_of"))]
         return max(found, key=lambda run: run["scheduled_for"], default=None)
 

@@ -195,6 +195,7 @@ def truncate(text: str | None) -> str | None:
 
 
 def _encode_range(skipped: SkippedRange) -> list[object]:
+    optional = [skipped.blackout, skipped.drop_cause, skipped.one_off_until]
     return [
         skipped.key,
         skipped.first,
@@ -206,7 +207,7 @@ def _encode_range(skipped: SkippedRange) -> list[object]:
         skipped.schedule,
         skipped.timezone,
         skipped.settle_ms,
-        *([skipped.blackout, skipped.drop_cause] if skipped.blackout or skipped.drop_cause else ()),
+        *(optional if any(optional) else ()),
     ]
 
 
@@ -224,6 +225,7 @@ def _decode_range(stored: Sequence[Any]) -> SkippedRange:
         settle_ms=stored[9],
         blackout=stored[10] if len(stored) > 10 else None,
         drop_cause=stored[11] if len(stored) > 11 else None,
+        one_off_until=stored[12] if len(stored) > 12 else None,
     )
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from ngnd.fleet.connections import CoordinatorError, DatabaseConnection
 
+# SQLite uses a partial index only for a query that repeats its condition word for word.
 OPEN = "status IN ('pending', 'running')"
+UNSUCCESSFUL = "status IN ('failure', 'skipped')"
 
 # Each step is released, and never changes.
 STEPS = [
@@ -95,7 +97,13 @@ STEPS = [
         "ALTER TABLE ngn_fires ADD COLUMN drop_turn BIGINT",  # in which that last changed
         "CREATE INDEX ngn_fires_dropped ON ngn_fires (key, last_for) WHERE drop_cause IS NOT NULL",
         "CREATE INDEX ngn_fires_by_drop ON ngn_fires (drop_turn) WHERE drop_turn IS NOT NULL",
+        f"""CREATE INDEX ngn_fires_unsuccessful ON ngn_fires (status, scheduled_for)
+        WHERE {UNSUCCESSFUL}""",
+        f"""CREATE INDEX ngn_fires_unsuccessful_by_key ON ngn_fires (key, status, scheduled_for)
+        WHERE {UNSUCCESSFUL}""",
         "ALTER TABLE ngn_tasks ADD COLUMN failed_at BIGINT",
+        "ALTER TABLE ngn_tasks ADD COLUMN one_off_until BIGINT",  # a one-off job's last time
+        "CREATE INDEX ngn_tasks_by_turn ON ngn_tasks (turn)",
         """CREATE TABLE ngn_acks (
             key    TEXT NOT NULL,
             kind   TEXT NOT NULL,  -- of fault

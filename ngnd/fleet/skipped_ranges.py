@@ -30,6 +30,7 @@ class SkippedRange(NamedTuple):
     settle_ms: Millis
     blackout: str | None = None  # as JSON
     drop_cause: str | None = None  # as JSON, unless the skip was asked for
+    one_off_until: Instant | None = None  # the last time of a one-off job
 
     @property
     def calendar(self) -> Calendar | None:

@@ -54,6 +54,16 @@ ON CONFLICT (key, kind) DO UPDATE
 SET at = excluded.at, reason = excluded.reason, turn = excluded.turn
 WHERE ngn_acks.at < excluded.at OR ngn_acks.at > {_LATEST_VALID}"""
 
+
+def _add_tasks(source: str) -> str:
+    """Give each key in `source` a row of `ngn_tasks`, writing only those that differ."""
+    return f"""INSERT INTO ngn_tasks (key, one_off_until)
+    SELECT key, max(one_off_until) FROM {source} s WHERE (SELECT 1 FROM ngn_tasks t
+        WHERE t.key = s.key AND coalesce(t.one_off_until, 0) = coalesce(s.one_off_until, 0)) IS NULL
+    GROUP BY key
+    ON CONFLICT (key) DO UPDATE SET one_off_until = excluded.one_off_until"""
+
+
 # Ending
 
 _ENDS = """WITH e AS MATERIALIZED ({rows ends: key text, at bigint, run_id bigint, status text,
@@ -169,6 +179,7 @@ UPDATE ngn_fires SET teller = NULL WHERE (key, scheduled_for) IN (SELECT key, at
 #   side_run   1 if it changes no state, and only delays the task's own fires
 #   request    what followers need to know of it
 #   worker     the process inside which it runs, if it cannot outlive that
+#   one_off_until  the last time of a one-off job
 
 _CLAIMS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint, trigger text,
     inherited int, catches_up int,
@@ -176,7 +187,7 @@ _CLAIMS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id b
     gap_ms bigint, follows int, needs text, round_turn bigint, side_run int, request text,
     worker text})"""
 _CLAIM_KEYS = """WITH b AS MATERIALIZED ({rows claims: key text, at bigint, run_id bigint,
-    replaces int, follows int, round_turn bigint})"""
+    replaces int, follows int, round_turn bigint, one_off_until bigint})"""
 _MY_ROW = (
     "f.key = b.key AND f.scheduled_for = b.at AND f.process = :process AND f.run_id = b.run_id"
 )
@@ -250,8 +261,7 @@ _CLAIMED = """last_for, trigger, status, skip_reason, detail, host, member, proc
 _RECLAIMED = ", ".join(f"{name} = excluded.{name}" for name in _CLAIMED.replace(",", "").split())
 
 CLAIM = [
-    f"""{_CLAIM_KEYS} INSERT INTO ngn_tasks (key) SELECT key FROM b WHERE true
-    ON CONFLICT DO NOTHING""",
+    f"{_CLAIM_KEYS} {_add_tasks('b')}",
     f"""{_CLAIMS}, {_LOCK_CONFLICTS}, {_FACTS}, {_DECIDED}
     INSERT INTO ngn_fires (key, scheduled_for, {_CLAIMED})
     SELECT key, at, at, trigger, status, why, detail, :host, :member, :process, run_id, locks,
@@ -299,7 +309,8 @@ FROM b JOIN ngn_fires f ON {_STILL_MINE} LEFT JOIN clash ON clash.key = b.key AN
 # Fires that this host did not run
 
 _RANGES = """WITH p AS MATERIALIZED ({rows ranges: nth int, key text, first bigint, last bigint,
-    fires bigint, trigger text, skip_reason text, detail text, drop_cause text})"""
+    fires bigint, trigger text, skip_reason text, detail text, drop_cause text,
+    one_off_until bigint})"""
 # The rows that overlap a range: those that begin in it, and the one before if it reaches in.
 _OVERLAPPING = """FROM ngn_fires f WHERE f.key = p.key AND f.last_for >= p.first
     AND f.scheduled_for <= p.last AND f.scheduled_for >= coalesce((
@@ -308,7 +319,7 @@ _OVERLAPPING = """FROM ngn_fires f WHERE f.key = p.key AND f.last_for >= p.first
 _PRUNED_UNTIL = "coalesce((SELECT pruned_until FROM ngn_tasks t WHERE t.key = p.key), 0)"
 
 ADD_SKIPPED = [
-    f"{_RANGES} INSERT INTO ngn_tasks (key) SELECT key FROM p WHERE true ON CONFLICT DO NOTHING",
+    f"{_RANGES} {_add_tasks('p')}",
     f"""{_RANGES} INSERT INTO ngn_fires
         (key, scheduled_for, last_for, fires, trigger, status, skip_reason, detail, host, ended_at,
         member, drop_cause, drop_turn)

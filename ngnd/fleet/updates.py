@@ -80,6 +80,7 @@ class PendingUpdates:
             settle_ms=self._settle_ms + task.jitter,
             blackout=task.blackout.to_json() if task.blackout else None,
             drop_cause=encode_drop_cause(run),
+            one_off_until=max(task.timing.one_off_times, default=None),
         )
         if run.fires > 1 and (calendar := task.calendar):
             last = skipped_ranges.last_fire(calendar, first, run.fires, run.ended_at or first)
@@ -199,4 +200,5 @@ def _range_row(skipped: SkippedRange, nth: int) -> Row:
         "skip_reason": skipped.skip_reason,
         "detail": skipped.detail,
         "drop_cause": skipped.drop_cause,
+        "one_off_until": skipped.one_off_until,
     }

@@ -12,6 +12,7 @@ from ngnd.core.run import MISSED, PAUSED, STILL_RUNNING, UNCLAIMED, Pause
 from ngnd.core.settings import Retention
 from ngnd.core.task import Retry
 from ngnd.core.triggers.after import AfterTrigger
+from ngnd.core.triggers.at import OneOffTrigger
 from ngnd.core.triggers.cron import CronTrigger
 from ngnd.core.triggers.interval_from_end import IntervalFromEndTrigger
 from ngnd.fleet import pruning, skipped_ranges
@@ -325,6 +326,40 @@ async def test_a_pruned_fire_is_never_claimed_again(url, monkeypatch):
     await b.flush()
     left = set(fires(url, "scheduled_for, fires")) - {(at(10), 1)}  # its turn may have come too
     assert left == {(at(0), 1), (at(11), 1), (at(12), 1)}
+
+
+@on_a_loop
+async def test_no_row_of_a_one_off_job_outlasts_the_retention(url, monkeypatch):
+    def one_off(key, *times):
+        return task(key, timing=OneOffTrigger(times, "UTC", even_if_past=True))
+
+    def keys(table):
+        return {key for (key,) in select(url, f"SELECT key FROM {table}")}
+
+    monkeypatch.setattr(pruning, "DELETE_BATCH_ROWS", 2)
+    monkeypatch.setattr(pruning, "ONE_OFF_STATE_KEPT_MS", 60_000)
+    a, now = FleetHost(url, "a"), clock.now()
+    for key, status in (("done", "success"), ("failed", "failure"), ("reused", "success")):
+        await a.run(one_off(key, at(0)), at(0), status)
+    await a.run(task("reused"), at(1))
+    await a.run(one_off("young", at(3000)), at(3000))
+    await a.run(one_off("twice", at(0), now + 3_600_000), at(0))
+    assert await a.claim(one_off("running", at(0)), at(0)) == "won"
+    assert await a.claim(late := one_off("late", at(0)), at(0)) == "won"
+    await a.end(late, at(0), ended_at=now)
+    a.skip(one_off("missed", at(0)), at(0))
+    await a.flush()
+    write(url, f"UPDATE ngn_fires SET ended_at = {at(1)} WHERE key = 'missed'")
+    write(url, f"INSERT INTO ngn_acks VALUES ('failed', 'failing', {at(1)}, '', 1)")
+    pauses = f"('done', NULL, NULL, NULL, {at(1)}, 1), ('failed', 1, NULL, '', {at(1)}, 1)"
+    write(url, f"INSERT INTO ngn_pauses VALUES {pauses}")
+
+    FleetHost(url, "b", retention=Retention(age=1_800_000), prune_s=0.1)
+    in_use = {"reused", "twice", "running", "late"}
+    await until(lambda: keys("ngn_fires") == in_use | {"young"})
+    assert keys("ngn_tasks") == in_use
+    assert keys("ngn_acks") == set()
+    assert keys("ngn_pauses") == {"failed"}  # it is still in force, for the next job with that key
 
 
 @on_a_loop
