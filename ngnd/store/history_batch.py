@@ -58,6 +58,8 @@ _SAVE_TASK = """
         file = ?7, line = ?8, grace_ms = ?11, schedule_words = ?12, blackout = ?13,
         each_host = ?14, version_id = excluded.version_id
 """
+_MARK_ONE_OFF = "INSERT OR IGNORE INTO _one_offs VALUES (?)"
+_UNMARK_ONE_OFF = "DELETE FROM _one_offs WHERE task = ?"
 # A less trusted source that takes over a key must not read what its last owner stored.
 _DELETE_KEYS_OF_OTHER_SOURCE = """
     DELETE FROM kvs WHERE task = ?1 AND EXISTS (SELECT 1 FROM tasks WHERE key = ?1 AND source != ?2)
@@ -205,6 +207,8 @@ class HistoryBatch:
             for task in tasks:
                 version_id = save_version(db, task, version_key, self.now)
                 db.execute(_SAVE_TASK, _task_row(task, version_id, self.now))
+                is_one_off = task.timing.one_off_times
+                db.execute(_MARK_ONE_OFF if is_one_off else _UNMARK_ONE_OFF, (task.key,))
         for key in self.removed_keys:
             db.execute("UPDATE tasks SET defined = 0, next_at = NULL WHERE key = ?", (key,))
         db.executemany(_SAVE_TASK_STATE, (_state_row(*pair) for pair in self.task_states.items()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ngnd.core.settings import Retention
 from ngnd.core.timing import Instant
@@ -16,6 +16,7 @@ from ngnd.system import clock
 _EXPIRED_RUNS_PER_STEP = 200
 _OVERSIZE_RUNS_PER_STEP = 20  # fewer, so that little more is deleted than the size limit needs
 _EVENTS_PER_STEP = 2000
+_ONE_OFFS_PER_STEP = 1000
 _EVENT_BYTES = 200  # a usual row, with its indexes
 _EVENTS_SHARE = 0.2  # of the size limit, so that events cannot crowd out the runs
 _MAX_INTERVAL_S = 600  # between passes, while there are writes
@@ -42,6 +43,15 @@ _DELETE_UNUSED_VERSIONS = """
     AND id < (SELECT version_id FROM task_runs WHERE task = ?1 ORDER BY id LIMIT 1)
     AND id NOT IN (SELECT version_id FROM tasks WHERE key = ?1)
     AND NOT EXISTS (SELECT 1 FROM task_runs WHERE task = ?1 AND version_id = task_versions.id)
+"""
+_IS_ENDED_ONE_OFF = "SELECT 1 FROM _one_offs JOIN tasks ON key = task WHERE key = ? AND NOT defined"
+_NEXT_ONE_OFFS = "SELECT task FROM _one_offs WHERE task > ? ORDER BY task LIMIT ?"
+# A task that has values in `kvs` keeps its row, which says whose they are.
+_UNNEEDED_ONE_OFFS = """
+    SELECT task FROM _one_offs AS job JOIN tasks ON tasks.key = job.task
+    WHERE job.task IN (SELECT value FROM json_each(?)) AND NOT defined
+    AND NOT EXISTS (SELECT 1 FROM task_runs WHERE task = job.task)
+    AND NOT EXISTS (SELECT 1 FROM kvs WHERE task = job.task)
 """
 
 
@@ -113,6 +123,7 @@ def used_bytes(db: sqlite3.Connection) -> int:
 def prune(db: sqlite3.Connection, policy: Retention, now: Instant) -> Iterator[None]:
     """One pass, oldest first. It yields between transactions, to let other writes through."""
     yield from _prune_events(db, policy, now)
+    yield from _prune_cancelled_one_offs(db)
     target_bytes = _target_bytes(db, policy)
     position = (-_FAR_FUTURE, 0)  # the `scheduled_for` and id of the last run examined
     while True:
@@ -145,6 +156,16 @@ def _prune_events(db: sqlite3.Connection, policy: Retention, now: Instant) -> It
             yield
 
 
+def _prune_cancelled_one_offs(db: sqlite3.Connection) -> Iterator[None]:
+    """These never had a run. The others go with their last run."""
+    keys = [""]
+    while keys := [key for (key,) in db.execute(_NEXT_ONE_OFFS, (keys[-1], _ONE_OFFS_PER_STEP))]:
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            _delete_unneeded_one_offs(db, keys)
+        yield
+
+
 def _target_bytes(db: sqlite3.Connection, policy: Retention) -> float:
     used = used_bytes(db)
     if used <= policy.size:
@@ -169,6 +190,8 @@ def _pragma(db: sqlite3.Connection, name: str) -> int:
 
 
 def _oldest_kept_id(db: sqlite3.Connection, task: str, keep: int) -> int:
+    if db.execute(_IS_ENDED_ONE_OFF, (task,)).fetchone():  # there is no end to such keys
+        return _FAR_FUTURE
     row = db.execute(_NTH_LATEST_RUN, (task, max(keep, 1) - 1)).fetchone()
     return row[0] if row else 0
 
@@ -188,3 +211,11 @@ def _delete_runs(db: sqlite3.Connection, tasks_by_run_id: dict[int, str]) -> Non
             sql = f"DELETE FROM {table} WHERE {column} IN (SELECT value FROM json_each(?))"
             db.execute(sql, (ids,))
         db.executemany(_DELETE_UNUSED_VERSIONS, ((task,) for task in set(tasks_by_run_id.values())))
+        _delete_unneeded_one_offs(db, tasks_by_run_id.values())
+
+
+def _delete_unneeded_one_offs(db: sqlite3.Connection, keys: Iterable[str]) -> None:
+    unneeded = db.execute(_UNNEEDED_ONE_OFFS, (json.dumps(list(keys)),)).fetchall()
+    db.executemany("DELETE FROM tasks WHERE key = ?", unneeded)
+    for table in ("task_versions", "_grants", "_one_offs"):
+        db.executemany(f"DELETE FROM {table} WHERE task = ?", unneeded)

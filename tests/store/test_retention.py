@@ -2,9 +2,11 @@
 
 import contextlib
 import sqlite3
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from ngnd import Registry, RowParser, Schedule, SqliteSource
 from ngnd.core.settings import Retention
 from ngnd.store import retention
 from tests.support import histories, wait_for
@@ -48,3 +50,32 @@ def test_no_run_is_deleted_to_make_room_for_stored_keys(tmp_path):
         db.execute("INSERT INTO kvs VALUES ('greedy', 'k', hex(zeroblob(3000000)), 0)")
         list(retention.prune(db, Retention(size=2 << 20, keep=1), 0))
         assert db.execute("SELECT id FROM task_runs").fetchall() == runs
+
+
+def test_nothing_of_a_one_off_job_outlasts_the_retention(tmp_path):
+    path, now = tmp_path / "history.db", datetime.now(UTC)
+    chain = Schedule().source(SqliteSource(tmp_path / "jobs.db")).task(RowParser)
+    chain = chain.registry(Registry("pass", lambda: None)).executor("process").history(path)
+    target = {"type": "handler", "key": "pass"}
+    with chain.sync("60s", allow_empty=True).background() as schedule:
+        for key in ("waiting", "cancelled", "reused"):
+            schedule.add({"key": key, "at": now + timedelta(days=1), "target": target})
+        schedule.add({"key": "reused", "schedule": "@yearly", "target": target})
+        schedule.add({"key": "done", "at": now, "target": target})
+        schedule.trigger("reused")
+        wait_for(lambda: len(schedule.runs(status="success")) == 2, "the runs")
+        schedule.remove("cancelled")
+        schedule.remove("reused")
+        wait_for(lambda: [task.key for task in schedule.status().tasks] == ["waiting"])
+
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+
+        def keys_after(days):
+            then = round((now + timedelta(days=days)).timestamp() * 1000)
+            list(retention.prune(db, Retention(), then))
+            queries = ("key FROM tasks", "task FROM task_versions", "task FROM task_runs")
+            return [{key for (key,) in db.execute(f"SELECT {query}")} for query in queries]
+
+        assert keys_after(29) == [{"waiting", "reused", "done"}] * 2 + [{"reused", "done"}]
+        assert keys_after(31) == [{"waiting", "reused"}] * 2 + [{"reused"}]
+        assert db.execute("SELECT task FROM _one_offs").fetchall() == [("waiting",)]

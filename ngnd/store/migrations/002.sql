@@ -115,3 +115,6 @@ CREATE TABLE _grants (
     last_hidden_run     INTEGER NOT NULL DEFAULT 0,
     last_hidden_version INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
+
+-- The tasks that are, or last were, one-off jobs. Retention keeps nothing of those that are gone.
+CREATE TABLE _one_offs (task TEXT PRIMARY KEY) WITHOUT ROWID;
