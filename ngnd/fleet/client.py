@@ -14,6 +14,8 @@ from ngnd.fleet.connections import CoordinatorError, Row, open_connection
 from ngnd.fleet.intervals import FleetIntervals
 from ngnd.fleet.schema import OPEN, UNSUCCESSFUL
 
+_OPEN_STATUSES = ("pending", "running")
+
 # Whole rows are selected, since no upgraded scheduler may have added the newer columns yet.
 _FIRE_COLUMNS = (
     *("status", "reason", "detail", "skip_reason", "fires", "scheduled_for", "started_at"),
@@ -47,8 +49,9 @@ WHERE task = :task AND value IS NOT NULL ORDER BY name"""
 
 def _has_status(status: str | None) -> str:
     """The condition on `:status`, with that of the partial index that has such rows, if any."""
-    partial = [each for each in (OPEN, UNSUCCESSFUL) if f"'{status}'" in each]
-    return " AND ".join(["status = :status", *partial])
+    if status == "success":
+        return "status = :status"
+    return f"status = :status AND {OPEN if status in _OPEN_STATUSES else UNSUCCESSFUL}"
 
 
 def _run(row: Row, *extra_columns: str) -> Row:
@@ -117,8 +120,10 @@ class FleetClient:
         }
         conditions = [condition for condition, value in filters.items() if value is not None]
         where = " AND ".join(conditions) or "true"
+        # Open fires are few. The sum keeps SQLite from reading the whole table in order of time.
+        time = "scheduled_for + 0" if status in _OPEN_STATUSES else "scheduled_for"
         query = f"""SELECT * FROM ngn_fires WHERE {where}
-            ORDER BY scheduled_for DESC, key LIMIT :limit"""
+            ORDER BY {time} DESC, key LIMIT :limit"""
         [rows] = self._exchange(
             [], [query], task=task, status=status, since=since, until=until, limit=limit
         )
