@@ -13,13 +13,9 @@ import tempfile
 import time
 
 from ngnd.fleet.intervals import FleetIntervals
+from tests.bench.sample_projects import fill_coordinator
 from tests.support import postgres
 from tests.support.fleet import FleetHost, at, task
-
-OLD_ROWS = """
-INSERT INTO ngn_fires (key, scheduled_for, last_for, trigger, status, host, run_id, reported)
-SELECT 'job' || n %% 1000, t, t, 'schedule', 'success', 'old', n, 1
-FROM generate_series(1, %s) n, LATERAL (SELECT %s - 1000 * (1 + n / 1000)::bigint AS t) times"""
 
 
 def ours(url, name, burst_size, first, seconds, gate):
@@ -87,8 +83,7 @@ def main():
     print(f"{'':22}{'hosts':>6}{'fires/tick':>12}{'fires/s':>10}{'claims/s':>10}")
     with postgres.Postgres(durable=True) as server, tempfile.TemporaryDirectory() as folder:
         url = server.database()
-        rate(ours, url, 1, 1, 0)
-        postgres.query(url, OLD_ROWS, [args.history, at(0)])
+        fill_coordinator(url, [f"job{n}" for n in range(1000)], args.history, at(0))
         postgres.query(
             url, "CREATE TABLE runs (key text, at bigint, ok bool, PRIMARY KEY (key, at))"
         )

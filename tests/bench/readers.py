@@ -10,7 +10,6 @@ import os
 import sqlite3
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -18,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from ngnd.api.history import History
 from ngnd.system.identity import process_identity
+from tests.bench.sample_projects import add_keep_option, sample_projects
 from tests.support import histories
 
 NGN = str(Path(sys.executable).with_name("ngn"))
@@ -35,6 +35,11 @@ COMMANDS = (
     "show RUN",
     "logs RUN",
     "logs backup",
+    "events",
+    "events --json",
+    "events health",
+    "events --since 2d",
+    "events renew-certs --since 3650d",
     "list",
     "list --json",
     "explain backup",
@@ -44,15 +49,20 @@ COMMANDS = (
 )
 
 
-def make_project(root, runs, tasks):
-    """A project with that history, in which this process stands for the scheduler."""
-    root.mkdir()
-    histories.build(root / "ngn.sqlite", runs, tasks)
+@contextlib.contextmanager
+def standing_in_for_scheduler(root):
+    """Has the history say that this process is its scheduler. Gives the newest run's id."""
     with contextlib.closing(sqlite3.connect(root / "ngn.sqlite", isolation_level=None)) as db:
         db.execute("PRAGMA journal_mode = WAL")
         me = {"pid": os.getpid(), "identity": process_identity(os.getpid()), "started_at": 0}
         histories.insert(db, "daemon", host="web-1", executor="scope", version="", **me)
-        return History(db).runs(limit=1)[0]["id"]
+        # In a history that was kept, they would have passed, and every task would be behind.
+        soon = time.time_ns() // 1_000_000 + histories.HOUR
+        db.execute("UPDATE tasks SET next_at = max(next_at, ?)", [soon])
+        try:
+            yield History(db).runs(limit=1)[0]["id"]
+        finally:
+            db.execute("DELETE FROM daemon")
 
 
 def time_once(argv, clock):
@@ -73,25 +83,26 @@ def medians(commands, rounds, clock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1_000_000, help="try 10000000; needs 4 GB")
+    parser.add_argument("--runs", type=int, default=1_000_000, help="a tenth have an event")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--clock", choices=("wall", "cpu"), default="wall")
+    parser.add_argument("--only", default="", metavar="WORD", help="the commands that begin so")
+    add_keep_option(parser)
     args = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    sizes = {
-        "1,000 runs": (1000, 10),
-        f"{args.runs:,} runs": (args.runs, 10),
-        "5,000 tasks": (20_000, 5000),
-        "50,000 tasks": (20_000, 50_000),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        roots = [Path(folder, str(index)) for index in range(len(sizes))]
-        newest = [
-            make_project(root, *size) for root, size in zip(roots, sizes.values(), strict=True)
-        ]
+    with contextlib.ExitStack() as stack:
+        large, make_smaller = stack.enter_context(sample_projects(args.keep, args.runs))
+        sizes = {
+            "1,000 runs": make_smaller(1000, 10),
+            f"{args.runs:,} runs": large,
+            "5,000 tasks": make_smaller(20_000, 5000),
+            "50,000 tasks": make_smaller(20_000, 50_000),
+        }
+        roots = sizes.values()
+        newest = [stack.enter_context(standing_in_for_scheduler(root)) for root in roots]
         print(f"{args.clock} ms (and times the peer's); growth is many runs against few")
         print(f"{'ngn':<40}{'peer':>6}{''.join(f'{name:>17}' for name in sizes)}{'growth':>8}")
-        for command in COMMANDS:
+        for command in [each for each in COMMANDS if each.startswith(args.only)]:
             argvs = [
                 [NGN, "--root", str(root), *command.replace("RUN", str(run)).split()]
                 for root, run in zip(roots, newest, strict=True)
