@@ -345,8 +345,8 @@ async def test_no_row_of_a_one_off_job_outlasts_the_retention(url, monkeypatch):
     await a.run(one_off("young", at(3000)), at(3000))
     await a.run(one_off("twice", at(0), now + 3_600_000), at(0))
     assert await a.claim(one_off("running", at(0)), at(0)) == "won"
-    assert await a.claim(late := one_off("late", at(0)), at(0)) == "won"
-    await a.end(late, at(0), ended_at=now)
+    assert await a.claim(one_off("late", at(0)), at(0)) == "won"
+    await a.end(one_off("late", at(0)), at(0), ended_at=now)
     a.skip(one_off("missed", at(0)), at(0))
     await a.flush()
     write(url, f"UPDATE ngn_fires SET ended_at = {at(1)} WHERE key = 'missed'")
