@@ -2,6 +2,8 @@
 
 import json
 import os
+import pwd
+import re
 import sqlite3
 import time
 
@@ -96,6 +98,20 @@ def test_show_has_what_it_takes_to_find_the_cause(project, report):
     ):
         assert fact in text
     assert report("show", "backup").items() >= failed.items()
+
+
+def test_show_and_explain_name_the_user_of_a_task_that_sets_none(project):
+    project.write("tasks/job.yaml", 'schedule: "@manual"\ncommand: id -un\n')
+    user = project.ngn("run:once", "job").stdout.strip()
+    assert re.search(rf"User +{user} \(the default\)\n", project.ngn("show", "job").stdout)
+    assert re.search(rf"user +{user}\n", project.ngn("explain", "job").stdout)
+
+
+def test_explain_names_the_default_user_of_a_confined_source(project):
+    project.write("more/job.yaml", 'schedule: "@manual"\ncommand: "true"\ncwd: /\n')
+    user = pwd.getpwuid(os.geteuid() or 1).pw_name  # only root may name another account
+    project.write("ngn.yaml", f"sources: [{{type: folder, path: more, users: [{user}]}}]")
+    assert re.search(rf"user +{user}\n", project.ngn("explain", "job").stdout)
 
 
 def test_status_does_not_blame_a_good_run_for_another_hosts_failure(project, db, add_run):

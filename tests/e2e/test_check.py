@@ -41,7 +41,7 @@ def ansible_host(boot, deb, suite):
 
 def test_ansible_installs_only_what_is_valid(ansible_host):
     host = ansible_host
-    manual = (CHECKOUT / "man/ngn.1.md").read_text()
+    manual = (CHECKOUT / "man/ngn-howto.7.md").read_text()
     [playbook] = re.findall(r"```text\n(- hosts:.*?)```", manual, re.DOTALL)
     host.write("/root/site/site.yaml", playbook)
     good_settings = "channels: {ops: {command: cat}}\n"
@@ -57,6 +57,7 @@ def test_ansible_installs_only_what_is_valid(ansible_host):
 
     assert deploy(good_settings, good_task).returncode == 0
     host.wait(lambda: [task["key"] for task in host.ngn("list")] == ["backup"], "the new task")
+    assert [event["action"] for event in host.ngn("events", "backup")] == ["added"]
     refused = deploy(good_settings, good_task + "timout: 1h\n")
     assert refused.returncode != 0 and "did you mean timeout?" in refused.stdout
     refused = deploy(good_settings + "max_running: lots\n", good_task)

@@ -1,4 +1,7 @@
-"""The recipes of ngn-howto(7), followed as they are printed."""
+"""The recipes of ngn-howto(7), followed as they are printed.
+
+test_check.py runs the playbook, on a host that has Ansible.
+"""
 
 import os
 import re
@@ -33,10 +36,12 @@ def follow(box, heading):
 
 def test_a_first_job(box):
     assert "Hello from ngn" in follow(box, "A first job")
+    assert re.search(r"User +ngn ", box.sh("ngn show hello"))
 
 
 def test_a_backup_with_alerts_and_finding_out_why_it_did_not_run(box):
     follow(box, "A backup with alerts")
+    assert "rejected" not in [event["action"] for event in box.ngn("events", "backup")]
     assert "etc/ngn.yaml" in box.sh("tar -tzf /var/backups/etc-*.tar.gz").split()
     assert box.sh("stat -c %a /var/backups/etc-*.tar.gz; rm /var/backups/etc-*.tar.gz") == "600"
     box.wait_until("journalctl -q -t ngn-alert | grep .")
@@ -58,11 +63,6 @@ def test_moving_off_cron_and_timers(box):
     box.sh("ngn reload")
     printed = [box.logs(box.trigger(task["key"])) for task in box.ngn("list")]
     assert sorted(printed) == [["from a timer"], ["from cron"]]
-
-
-def test_the_playbook_is_the_one_that_is_tested_under_ansible():
-    [(_, playbook)] = blocks("Deploying with Ansible")
-    assert playbook in (CHECKOUT / "man/ngn.1.md").read_text()
 
 
 def test_a_project_in_the_foreground(tmp_path):

@@ -10,11 +10,11 @@ from ngnd.api.history import Row, definition_fields
 from ngnd.cli import times
 from ngnd.cli.context import CommandContext
 from ngnd.cli.current_tasks import CurrentTasks, warn_of_rejections
+from ngnd.cli.default_user import default_user
 from ngnd.cli.table import Cell, print_facts, print_heading, print_table, wrap
 from ngnd.cli.terminal import add_json_flag, one_line, print_json, styled_for_stdout
 from ngnd.core import words
 from ngnd.core.definitions.fields import FIELDS
-from ngnd.core.locations import SERVICE_DEFINITIONS_DB, SERVICE_USER
 from ngnd.core.problem import ProblemIndex
 
 DEFAULT_ORIGIN = "default"
@@ -59,11 +59,9 @@ def _defaults(context: CommandContext, task: Row, given: Row) -> dict[str, str]:
     values |= {
         "key": task["key"],
         "timeout": "30s" if has_short_timeout else "24h",
-        "user": "whoever starts the scheduler" if root else SERVICE_USER,
+        "user": default_user(context, task),
         "cwd": root or "the user's home, or /",
     }
-    if not root and task["source"] not in (context.locations.definitions, SERVICE_DEFINITIONS_DB):
-        values["user"] = f"the first of its source's users, or {SERVICE_USER}"
     texts = [given[name]["value"] for name in ("command", "condition") if name in given]
     if not any(isinstance(text, str) for text in texts) and not given.keys() & {"steps", "finally"}:
         del values["shell"]

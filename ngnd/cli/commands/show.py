@@ -12,6 +12,7 @@ from ngnd.api.log_rows import whole_lines
 from ngnd.cli import output, times
 from ngnd.cli.commands.runs import print_runs
 from ngnd.cli.context import CommandContext, is_remote
+from ngnd.cli.default_user import default_user
 from ngnd.cli.step_table import print_steps
 from ngnd.cli.table import Cell, print_facts, print_heading, print_table
 from ngnd.cli.terminal import (
@@ -138,12 +139,15 @@ def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
 def _task_facts(context: CommandContext, run: Row) -> Iterator[tuple[str, str]]:
     """What else bears on it: its definition, and how the task did before."""
     history = context.history
+    task = history.task(run["task"])
     if version := history.version(run["version_id"]):
         fields = field_values(version)
+        if task and "user" not in fields:
+            fields["user"] = f"{default_user(context, task)} (the default)"
         for name in ("command", "target", "user", "cwd", "timeout", "limits"):
             if name in fields:
                 yield name.capitalize(), words.field_value(fields[name])
-    if (task := history.task(run["task"])) and task["file"]:
+    if task and task["file"]:
         changed = version and task["version_id"] != version["id"]
         note = " (changed since)" if changed else ""
         yield (
