@@ -38,6 +38,7 @@ def test_version():
         (["runs", "--limit", "-1"], "not a whole number"),
         (["runs", "--since", "5"], "write 5s or 5m"),
         (["runs", "--status", "broken"], "failure"),
+        (["run", "backup"], "to run one task now: ngn trigger backup"),
         (["pause"], "TASK --all"),
         (["pause", "job", "--all"], "not allowed with"),
         (["next", "job", "--timezone", "UTC"], "goes with --cron"),

@@ -39,6 +39,9 @@ def test_the_fires_in_the_table_of_schedules(line):
         ("0 0 */31 * 5#2", "never comes"),
         ("* * * *", "4 fields; write five"),
         ("", "0 fields"),
+        ("Daily", 'write "@daily"'),
+        ("02:30", "use the field calendar"),
+        ("Mon 9:00", "use the field calendar"),
         ("0 0 0 * * * 2027", "no field for the year"),
         ("60 * * * *", "minute 60 is out of range; use 0 to 59"),
         ("0 24 * * *", "hour 24 is out of range"),
@@ -75,6 +78,12 @@ def test_nearest_zone_is_suggested(name):
     ["", "localtime", "Europe", "/etc/passwd", "../x", "zone.tab", "a\0", "UTC+2", "x" * 999],
 )
 def test_a_name_that_is_no_zone_is_refused(name):
+    with pytest.raises(InvalidError, match="IANA name"):
+        check_zone(name)
+
+
+@pytest.mark.parametrize("name", ["CEST", "AEST", "EEST"])
+def test_an_abbreviation_is_not_taken_for_a_misspelling_of_another(name):
     with pytest.raises(InvalidError, match="IANA name"):
         check_zone(name)
 

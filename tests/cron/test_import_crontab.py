@@ -36,6 +36,10 @@ def convert(tmp_path, capsys, monkeypatch):
     return run
 
 
+def test_the_user_is_named_as_for_crontab(convert):
+    assert convert("@daily true", "-u", "daemon")[0]["user"] == "daemon"
+
+
 def test_a_task_behaves_as_under_cron(convert):
     (task,) = convert('MAILTO=""\n07\t04 * *\t7\troot\tsync-it', "--system")
     assert task == {

@@ -71,5 +71,5 @@ def _key_and_extension(name: str) -> tuple[str, str]:
     if os.path.isabs(key) or ".." in key.split("/"):
         raise RefusedError(f"{name} is not below tasks/; give a name such as reports/daily")
     if any(part.startswith((".", "_")) for part in key.split("/")):
-        raise RefusedError(f"{name} would be passed over: names that start with . or _ are")
+        raise RefusedError(f"{name} would be ignored, because its name starts with . or _")
     return check_key(line(key)), extension.lower()

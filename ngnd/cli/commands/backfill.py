@@ -26,10 +26,10 @@ _ENDED_RUNS = """SELECT * FROM task_runs INDEXED BY runs_by_task
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "A TIME is a date or an ISO time, in the task's zone. The scheduler runs the fires one at\n"
-        "a time, and goes on after a restart. Without --from and --to, it says how far it is."
+        "a time, and continues after a restart. Without --from and --to, it shows progress."
     )
     parser.add_argument("task", metavar="TASK", help="the task's key")
-    parser.add_argument("--from", dest="first", metavar="TIME", help="the start of the span")
+    parser.add_argument("--from", dest="first", metavar="TIME", help="the start of the period")
     parser.add_argument("--to", dest="last", metavar="TIME", help="its end, which is included")
     starting.add_param_option(parser)
     parser.add_argument("--alone", action="store_true", help=starting.ALONE_HELP)

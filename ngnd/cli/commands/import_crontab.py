@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help="a crontab, or - for stdin")
     whose = parser.add_mutually_exclusive_group()
     whose.add_argument("--system", action="store_true", help="each line names its user")
-    whose.add_argument("--user", metavar="NAME", help="whose crontab it is (default: yours)")
+    whose.add_argument("-u", "--user", metavar="NAME", help="whose crontab it is (default: yours)")
     parser.add_argument("--timezone", metavar="ZONE", help="cron's zone (default: this host's)")
     parser.add_argument(
         "--split",
@@ -103,7 +103,7 @@ def _chosen_crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
         if path == "-":
             yield crontabs.from_stream(sys.stdin.buffer, "stdin", user(path))
         elif crontabs.is_ignored_by_cron(path):
-            print_stderr(f"{path}: passed over, as cron does not read a file with such a name")
+            print_stderr(f"{path}: ignored, as cron does not read a file with such a name")
         else:
             yield crontabs.from_file(path, user(path))
 

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "task_or_run", metavar="TASK|RUN", help="a run's id, or a task for its latest"
     )
     parser.add_argument(
-        "-f", "--follow", action="store_true", help="go on as it comes; for a task, run after run"
+        "-f", "--follow", action="store_true", help="keep printing; for a task, later runs too"
     )
     parser.add_argument(
         "-n", "--lines", type=arguments.whole_number, metavar="N", help="only the last N lines"

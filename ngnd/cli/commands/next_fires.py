@@ -29,8 +29,8 @@ Fire = tuple[int, str, str]  # when, the task's key, its time zone
 def configure(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("task", nargs="?", metavar="TASK", help="only this task's (default: all)")
-    which.add_argument("--cron", metavar="EXPR", help="try out an expression; quote it")
-    which.add_argument("--calendar", metavar="EXPR", help="try out one of systemd's OnCalendar")
+    which.add_argument("--cron", metavar="EXPR", help="try a cron expression; quote it")
+    which.add_argument("--calendar", metavar="EXPR", help="try an OnCalendar expression")
     parser.add_argument(
         "--timezone", metavar="ZONE", help="the expression's time zone, or local (UTC)"
     )

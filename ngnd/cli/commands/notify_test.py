@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     locations = context.locations
     channel = find_channel(args.channel, load_settings(locations).channels)
     alert = AlertFactory(os.uname().nodename, locations.root).create(
-        "test", "a trial alert", "someone ran ngn notify-test; nothing is wrong"
+        "test", "a test alert", "someone ran ngn notify-test; nothing is wrong"
     )
     try:
         channel.deliver(alert, DeliveryContext(is_service=locations.root is None, show_output=True))

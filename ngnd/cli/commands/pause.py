@@ -24,7 +24,7 @@ def task_or_all(args: argparse.Namespace) -> str:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Runs under way go on, and trigger still works. Paused fires are never made up."
+    parser.epilog = "Runs continue, and trigger still works. Skipped fires are never caught up."
     add_task_or_all(parser, "every task, and any that is added meanwhile")
     end = parser.add_mutually_exclusive_group()
     end.add_argument(

@@ -10,7 +10,7 @@ from ngnd.cli.context import CommandContext, parse_run_id
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It runs today's definition, for that run's time and with its parameters."
+    parser.epilog = "It runs the current definition, for that run's time and with its parameters."
     parser.add_argument("run", metavar="RUN", help="a run's id")
     parser.add_argument(
         "--from", dest="step", metavar="STEP", help="start at this step, with that run's outputs"

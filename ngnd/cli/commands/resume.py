@@ -14,7 +14,7 @@ from ngnd.core.problem import RefusedError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_task_or_all(parser, "end the pause of all; '*' ends the pauses of single tasks")
+    add_task_or_all(parser, "end what pause --all began; for all other pauses, give '*'")
     add_json_flag(parser)
 
 

@@ -27,10 +27,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--match", metavar="GLOB", help="schedule only the tasks whose key or file matches"
     )
+    parser.add_argument("task", nargs="?", help=argparse.SUPPRESS)  # a common mistake
 
 
 def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
+    if args.task is not None:
+        command = context.command("run:once" if context.locations.root else "trigger", args.task)
+        args.misuse(f"this starts a project's scheduler; to run one task now: {command}")
     root = context.require_project()
 
     def headline(tasks: list[Task]) -> str:

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--root DIR] [--step NAME] TASK [-- COMMAND ...]"
     parser.epilog = (
         "It has the job's user, variables, secrets, folder, sandbox and limits, but no timeout.\n"
-        "It is no run: it takes no lock, and nothing is recorded or masked.\n"
+        "This does not count as a run: it takes no lock, and nothing is recorded or masked.\n"
         "A COMMAND after -- is run in place of the shell. Exits with the status of either."
     )
     parser.add_argument("task", metavar="TASK", help="the task's key")

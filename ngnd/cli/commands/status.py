@@ -307,7 +307,7 @@ def _next_steps(
     elif state.fault:
         yield "To start it", context.start_command
     if is_service and (state.fault or report.health.errors):
-        yield "Its own log", "journalctl -u ngnd -n 50"
+        yield "To read its log", "journalctl -u ngnd -n 50"
     if failing and (name := failed_run_name(failing[0])):
         yield "To see why", context.command("show", name)
     elif failing:

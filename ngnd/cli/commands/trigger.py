@@ -14,7 +14,7 @@ from ngnd.core.problem import RefusedError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "A pause or an open breaker does not hold it back; overlap and locks do."
+    parser.epilog = "It runs even if paused or its breaker is open. Overlap and locks still apply."
     parser.add_argument("task", metavar="TASK", help="the task's key")
     starting.add_param_option(parser)
     parser.add_argument(

@@ -100,6 +100,10 @@ def split_expression(expression: str) -> list[str]:
         hint = "there is no field for the year, so drop the last; active sets a first and last day"
     elif re.fullmatch(r"(every )?[0-9]+ ?[a-z]+", expression):
         hint = f"for an interval, write every: {expression.removeprefix('every ')}"
+    elif f"@{expression.lower()}" in MACROS:
+        hint = f'write "@{expression.lower()}"'
+    elif re.search(r"[0-9]:[0-9]{2}", expression):
+        hint += '; or use the field calendar, as in calendar: "Mon..Fri 09:00"'
     noun = "field" if len(parts) == 1 else "fields"
     raise InvalidError(f"{expression!r} has {len(parts)} {noun}; {hint}")
 

@@ -14,6 +14,7 @@ from ngnd.core.dates import as_datetime
 from ngnd.core.problem import InvalidError
 
 _BLOCK_S = 1 << 24  # about half a year, the unit in which spans are worked out and cached
+_MAX_ABBREVIATION_CHARS = 4
 _PROBE_S = 86_400  # no zone has changed its clocks twice in a day
 
 
@@ -99,7 +100,9 @@ def _suggest_zone(name: str) -> str:
     known |= {zone.lower(): zone for zone in zones}
     # The nearest spelling of UTC+2 is Etc/GMT+2, which is two hours the other way.
     if not any(map(str.isdigit, name)):
-        for match in difflib.get_close_matches(name.lower(), known, 1, 0.8):
+        # One letter changes an abbreviation's meaning: the nearest to CEST is EST.
+        cutoff = 1.0 if len(name) <= _MAX_ABBREVIATION_CHARS else 0.8
+        for match in difflib.get_close_matches(name.lower(), known, 1, cutoff):
             return f"did you mean {known[match]}?"
     return "use an IANA name such as Europe/Berlin (timedatectl list-timezones)"
 
