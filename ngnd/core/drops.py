@@ -23,6 +23,19 @@ SCHEDULER_STOPPING = "the scheduler is stopping"
 REPLACED_BY_RUN = "replaced by run"
 
 KILLED_BY_HAND = "killed"  # how the detail begins if somebody did ask
+# The details of the fires that are called off here because they are another host's to run.
+TAKEN_BY_OTHER_HOST = "another scheduler took this fire"
+LEFT_TO_OTHER_HOSTS = "it is left to other hosts"
+
+
+def went_to_other_host(run: Run) -> bool:
+    """Whether a fire that has closed here has its outcome on another host.
+
+    It has a skipped row here only if it had been waiting with a pending one.
+    """
+    if run.skip_reason == CANCELLED:
+        return run.detail in (TAKEN_BY_OTHER_HOST, LEFT_TO_OTHER_HOSTS)
+    return not run.over
 
 
 def had_nothing_to_do(run: Run) -> bool:
@@ -39,10 +52,7 @@ def is_dropped(run: Run) -> bool:
         return not blocker.asked_for
     if run.skip_reason == CANCELLED:
         return (run.detail or "").startswith((SCHEDULER_STOPPING, REPLACED_BY_RUN))
-    if run.skip_reason in (STILL_RUNNING, NOT_STARTED) and run.trigger in (
-        "manual",
-        "once",
-        "rerun",
-    ):
+    overlapped = run.skip_reason in (STILL_RUNNING, NOT_STARTED)
+    if overlapped and run.trigger in ("manual", "once", "rerun"):
         return False  # a run is under way, as was wanted, and no due time has gone by
     return run.skip_reason not in ASKED_FOR

@@ -28,6 +28,7 @@ RunCause = Literal[
     "watch",
 ]
 
+CLOCK_CAUSES = ("schedule", "catch_up")  # a fire's time has come, or has gone by
 MANUAL_CAUSES = ("manual", "once", "live", "rerun", "backfill")
 # These arise on one host, so no coordinator hears of them, even once their task is gone.
 HOST_CAUSES = ("reboot", "watch", "live")
@@ -161,6 +162,11 @@ class Run:
     def trigger(self) -> RunCause:
         """The cause of the run, under the name that the history gives it."""
         return self.request.cause
+
+    @property
+    def fire_id(self) -> int:
+        """The id of its fire's first run."""
+        return self.retry_of or self.id
 
     @property
     def for_time(self) -> Instant:

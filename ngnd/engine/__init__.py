@@ -1,1 +1,1 @@
-"""The tick loop, gates, retries and adoption."""
+"""Ticks, admission, retries and adoption: the state machine that turns tasks into runs."""

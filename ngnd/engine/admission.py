@@ -8,6 +8,7 @@ from ngnd.core import policy
 from ngnd.core.run import (
     BACKLOG,
     CIRCUIT_OPEN,
+    CLOCK_CAUSES,
     EXCEPTED,
     MISSED,
     NOT_STARTED,
@@ -94,7 +95,7 @@ class Admission:
 
     def _check_not_repeated(self, attempt: Attempt) -> Skip | None:
         run, context = attempt.run, self._context
-        if run.scheduled_for > context.unknown_until or run.trigger not in ("schedule", "catch_up"):
+        if run.scheduled_for > context.unknown_until or run.trigger not in CLOCK_CAUSES:
             return None
         if context.coordinator_of(attempt.task):  # which remembers the fires that have run
             return None

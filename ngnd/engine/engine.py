@@ -55,7 +55,7 @@ class Engine:
         self._recovery = Recovery(context, lifecycle, self._runner)
         self._ticker = Ticker(context, lifecycle, self._runner)
         self._followers = Followers(
-            context, lifecycle, self._ticker, self.tasks, should_schedule, self._may_fire
+            context, lifecycle, self._ticker, self.tasks, self.is_scheduled, self._may_fire
         )
         self._backfills = Backfills(context, lifecycle, self._ticker, lambda: self._running)
         self._pauses = Pauses(context, self.tasks, self._ticker, self._runner)
@@ -85,6 +85,10 @@ class Engine:
         """The time of the next tick, and the key of one of its tasks."""
         return self._ticker.next_due
 
+    def is_scheduled(self, task: Task) -> bool:
+        """Whether this scheduler fires the task by itself, and not only on request."""
+        return not self.context.is_for_other_hosts(task) and self._should_schedule(task)
+
     # Definitions
 
     def update(self, tasks: Iterable[Task], removed: Iterable[str] = ()) -> None:
@@ -106,6 +110,10 @@ class Engine:
             scheduled = self.tasks[task.key] = ScheduledTask(task, task_state)
         return scheduled
 
+    def _find_or_add_removed(self, key: str) -> ScheduledTask:
+        """If the key's definition is gone, a task that does nothing stands in for it."""
+        return self._find_or_add(Task(key=key, timing=ManualTrigger(), target=FileTarget(())))
+
     def _define(self, scheduled: ScheduledTask, task: Task) -> None:
         self._unplan(scheduled)
         if self._running and scheduled.defined and scheduled.task.blackout != task.blackout:
@@ -122,6 +130,8 @@ class Engine:
         self.faults.task_defined(scheduled, was_enabled=was_enabled)
         self._fleet_faults.check_hosts(scheduled)
         self.dead_jobs.task_defined(scheduled)
+        if not self.context.may_run_here(task):
+            self._backfills.cancel(scheduled)
         if self._running:
             self._plan(scheduled)
         if was_enabled and not task.enabled:
@@ -132,14 +142,15 @@ class Engine:
     def _remove(self, scheduled: ScheduledTask) -> None:
         self._unplan(scheduled)
         scheduled.defined = False
-        self.faults.task_removed(scheduled)
-        self._undefine(scheduled.task.key, scheduled.task_state)
-        self._backfills.cancel(scheduled)
+        self._undefine(scheduled)
         kill_running = scheduled.task.cascade == "stop"
         self._cancel(scheduled.fires, "its definition is gone", kill_running=kill_running)
         self._followers.stop_waiting_for(scheduled.task.key)
 
-    def _undefine(self, key: str, task_state: TaskState) -> None:
+    def _undefine(self, scheduled: ScheduledTask) -> None:
+        key, task_state = scheduled.task.key, scheduled.task_state
+        self.faults.task_removed(scheduled)
+        self._backfills.cancel(scheduled)
         task_state.timing = task_state.boot = ""
         self.context.store.save_task_state(key, task_state, None)
         self.context.store.undefine(key)
@@ -169,8 +180,10 @@ class Engine:
         self, scheduled: ScheduledTask, *, at_start: bool = False, new_boot: bool = False
     ) -> None:
         task, task_state = scheduled.task, scheduled.task_state
-        if not self._should_schedule(task):
+        if not self.is_scheduled(task):
             if task_state.timing:  # so that no reader expects the fire that was planned before
+                if self.context.is_for_other_hosts(task):  # it starts afresh if it comes back
+                    task_state.timing = task_state.boot = ""
                 self.context.save_task_state(scheduled)
             return
         timing = sys.intern(f"{task.timing.label} {task.timezone}") if task.enabled else ""
@@ -194,7 +207,7 @@ class Engine:
             self._ticker.fire_now(scheduled, RunRequest(cause))
 
     def _may_fire(self, scheduled: ScheduledTask) -> bool:
-        return self._running and scheduled.defined and self._should_schedule(scheduled.task)
+        return self._running and scheduled.defined and self.is_scheduled(scheduled.task)
 
     def _on_fire_closed(self, scheduled: ScheduledTask, run: Run) -> None:
         task_state = scheduled.task_state
@@ -220,17 +233,12 @@ class Engine:
             if kill_running or attempt.state is not RunState.RUNNING:
                 self._runner.kill(attempt, detail)
 
-    def _open_oldest_first(self) -> list[Attempt]:
-        return sorted(self.open_attempts, key=lambda attempt: attempt.run.id)
-
     # Starting and stopping
 
     def recover(self, runs: Iterable[Run], adopter: Adopter) -> None:
         """Take over the runs that the last scheduler left in the ledger."""
         for run in runs:
-            # It stands in for a definition that has gone.
-            placeholder = Task(key=run.task, timing=ManualTrigger(), target=FileTarget(()))
-            self._recovery.recover(self._find_or_add(placeholder), run, adopter)
+            self._recovery.recover(self._find_or_add_removed(run.task), run, adopter)
 
     def start(self, *, new_boot: bool = False) -> None:
         """Start to fire tasks. `new_boot` says that this is the first scheduler since a reboot."""
@@ -243,14 +251,14 @@ class Engine:
         for key, task_state in self.context.task_states.items():
             is_defined = key in self.tasks and self.tasks[key].defined
             if task_state.timing and not is_defined:  # removed while no scheduler was running
-                self._undefine(key, task_state)
+                self._undefine(self._find_or_add_removed(key))
         self._pauses.start()
         for scheduled in self.tasks.values():
             if scheduled.defined and scheduled.next_fire is None:
                 self._plan(scheduled, at_start=True, new_boot=new_boot)
         for scheduled in self.tasks.values():
             self._followers.fire_if_ready(scheduled)
-            if self._should_schedule(scheduled.task):
+            if self.is_scheduled(scheduled.task):
                 self._backfills.resume(scheduled)
         self._prune_removed_tasks()
 
@@ -260,7 +268,7 @@ class Engine:
         for scheduled in self.tasks.values():
             self._ticker.unplan(scheduled)
         if cancel_waiting:
-            self._cancel(self._open_oldest_first(), drops.SCHEDULER_STOPPING)
+            self._cancel(self._lifecycle.oldest_first(), drops.SCHEDULER_STOPPING)
 
     def clock_stepped(self, step: Millis, *, suspended: Millis = 0) -> None:
         """`suspended` is the part of the step that really passed, while the host was asleep."""
@@ -310,9 +318,7 @@ class Engine:
 
     def start_backfill(self, key: str, backfill: Backfill) -> None:
         scheduled = self.tasks[key]
-        if not self._running:
-            raise RefusedError("the scheduler is stopping")
-        self.refuse_unless_here(scheduled.task)
+        self._refuse_unless_runnable(scheduled.task)
         if running_backfill(scheduled):
             raise RefusedError(f"a backfill of {key} is under way; wait for it, or use --cancel")
         self._backfills.begin(scheduled, backfill)
@@ -342,10 +348,13 @@ class Engine:
         return self._fire_on_request(scheduled, RunRequest("live"))
 
     def _fire_on_request(self, scheduled: ScheduledTask, request: RunRequest) -> Run:
+        self._refuse_unless_runnable(scheduled.task)
+        return self._ticker.fire_now(scheduled, request)
+
+    def _refuse_unless_runnable(self, task: Task) -> None:
         if not self._running:
             raise RefusedError("the scheduler is stopping")
-        self.refuse_unless_here(scheduled.task)
-        return self._ticker.fire_now(scheduled, request)
+        self.refuse_unless_here(task)
 
     def refuse_unless_here(self, task: Task) -> None:
         if self.context.may_run_here(task):
@@ -358,7 +367,7 @@ class Engine:
         """End a task's fires, or one fire, or all. Returns the ids of their runs."""
         chosen = [
             attempt
-            for attempt in self._open_oldest_first()
+            for attempt in self._lifecycle.oldest_first()
             if key in (None, attempt.run.task)
             and run_id in (None, attempt.run.id, attempt.fire_id)
             and not attempt.run.over

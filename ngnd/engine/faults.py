@@ -230,6 +230,9 @@ class FaultTracker:
             self.clear(scheduled, FAILING)
         if last_success_at is not None:
             self._succeeded(scheduled, last_success_at)
+            incomplete = find_fault(scheduled, INCOMPLETE)
+            if incomplete and incomplete.at < last_success_at:  # it was about an earlier success
+                self.clear(scheduled, INCOMPLETE)
 
     def _succeeded(self, scheduled: ScheduledTask, at: Instant) -> None:
         # An adopted run, or one on another host, may have ended before the dropped fire was due.

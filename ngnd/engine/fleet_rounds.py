@@ -13,7 +13,7 @@ from typing import Protocol
 from ngnd.core import rounds
 from ngnd.core.chains import Round, UpstreamFire, UpstreamOutcome
 from ngnd.core.rounds import CompleteRound
-from ngnd.core.run import Run
+from ngnd.core.run import CLOCK_CAUSES, Run
 from ngnd.core.timing import Calendar
 from ngnd.engine.state import EngineContext, ScheduledTask
 
@@ -70,7 +70,7 @@ class FleetRounds:
         """Whether this host alone cannot tell what the end of an upstream's fire means."""
         if self.shared_upstream(follower):
             return True
-        skipped_tick = run.status == "skipped" and run.trigger in ("schedule", "catch_up")
+        skipped_tick = run.status == "skipped" and run.trigger in CLOCK_CAUSES
         return skipped_tick and run.attempt == 1 and self._is_shared(run.task)
 
     def check(self, follower: ScheduledTask, current: Round, outcome: UpstreamOutcome) -> None:

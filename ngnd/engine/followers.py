@@ -103,7 +103,7 @@ class Followers:
                 self.fire_if_ready(follower)
 
     def _tell_followers(self, task: Task, run: Run) -> None:
-        if not run.over:
+        if drops.went_to_other_host(run):
             self.stop_waiting_for(task.key)
             return
         outcome = _outcome_of(task, run)
@@ -122,12 +122,13 @@ class Followers:
             if not continues_pause:
                 self._fleet.check(follower, current, outcome)
             return
+        backfill_of = run.request.backfill_of  # a backfill's run of the latest fire is no side run
         rounds.end_if_overtaken(current, outcome, follower.task.timing.upstream, self.calendar_of)
         if rounds.add_outcome(current, outcome) and not continues_pause:
-            self.skip(follower, outcome)
-        self.fire_if_ready(follower)
+            self.skip(follower, outcome, backfill_of=backfill_of)
+        self.fire_if_ready(follower, backfill_of)
 
-    def fire_if_ready(self, follower: ScheduledTask) -> None:
+    def fire_if_ready(self, follower: ScheduledTask, backfill_of: str | None = None) -> None:
         task_state, keys = follower.task_state, follower.task.timing.upstream
         if not (keys and self._may_fire(follower)):
             return
@@ -141,10 +142,10 @@ class Followers:
         complete, broken_by = rounds.decide(current, keys, self._is_busy, self.calendar_of)
         self._context.save_task_state(follower)
         if broken_by:
-            self.skip(follower, broken_by)
+            self.skip(follower, broken_by, backfill_of=backfill_of)
         elif complete:
             task_state.round = Round(unchecked=current.unchecked) if current.unchecked else None
-            self.fire(follower, complete)
+            self.fire(follower, complete, backfill_of=backfill_of)
 
     def _is_busy(self, key: str) -> bool:
         if (upstream := self._tasks.get(key)) is None:
@@ -176,7 +177,7 @@ class Followers:
         self, follower: ScheduledTask, run: Run, outcome: UpstreamOutcome
     ) -> None:
         link = run.request.link
-        chain = (link and link.side_chain) or SideChain(run.task, run.retry_of or run.id)
+        chain = (link and link.side_chain) or SideChain(run.task, run.fire_id)
         if follower.task.key not in self._members_of_side_chain(chain.task):
             return
         side_rounds = follower.task_state.side_rounds = follower.task_state.side_rounds or {}
@@ -197,8 +198,9 @@ class Followers:
         del side_rounds[chain]
         self._context.save_task_state(follower)
         outcomes = list(side_round.outcomes.values())
-        request = _request_after(follower.task, outcomes, side_chain=chain)
-        request = replace(request, is_side_run=True, backfill_of=side_round.backfill_of)
+        request = _request_after(
+            follower.task, outcomes, side_chain=chain, backfill_of=side_round.backfill_of
+        )
         if blocker := next((outcome.blocker for outcome in outcomes if outcome.blocker), None):
             self._record_skip(follower, request, blocker)
         else:
@@ -220,19 +222,34 @@ class Followers:
     # What becomes of a follower
 
     def fire(
-        self, follower: ScheduledTask, complete: CompleteRound, round_turn: int | None = None
+        self,
+        follower: ScheduledTask,
+        complete: CompleteRound,
+        round_turn: int | None = None,
+        *,
+        backfill_of: str | None = None,
     ) -> None:
         request = _request_after(
-            follower.task, complete.successes, in_step=complete.in_step, round_turn=round_turn
+            follower.task,
+            complete.successes,
+            in_step=complete.in_step,
+            round_turn=round_turn,
+            backfill_of=backfill_of,
         )
         self._ticker.fire_now(follower, request, self.shared_upstream(follower))
 
     def skip(
-        self, follower: ScheduledTask, cause: UpstreamOutcome, fire: int | None = None
+        self,
+        follower: ScheduledTask,
+        cause: UpstreamOutcome,
+        fire: int | None = None,
+        *,
+        backfill_of: str | None = None,
     ) -> None:
         """Write a skipped row. `fire` is its identity, if other hosts may write the same one."""
         assert cause.blocker
-        self._record_skip(follower, _request_after(follower.task, [cause]), cause.blocker, fire)
+        request = _request_after(follower.task, [cause], backfill_of=backfill_of)
+        self._record_skip(follower, request, cause.blocker, fire)
 
     def _record_skip(
         self,
@@ -248,7 +265,7 @@ class Followers:
 
 
 def _outcome_of(task: Task, run: Run) -> UpstreamOutcome:
-    request, fire_id = run.request, run.retry_of or run.id
+    request, fire_id = run.request, run.fire_id
     blocker = None
     # A skipped retry leaves the failure of the attempt before it as the fire's outcome.
     if run.status == "failure" or (run.status == "skipped" and run.attempt > 1):
@@ -278,6 +295,7 @@ def _request_after(
     in_step: bool = True,
     side_chain: SideChain | None = None,
     round_turn: int | None = None,
+    backfill_of: str | None = None,
 ) -> RunRequest:
     """A follower's request, which has its time from the last of `outcomes`."""
     declared = {param.name for param in task.params}
@@ -297,4 +315,11 @@ def _request_after(
         side_chain=side_chain,
         round_turn=round_turn,
     )
-    return RunRequest("after", for_time=latest.for_time or None, params=params, link=link)
+    return RunRequest(
+        "after",
+        for_time=latest.for_time or None,
+        params=params,
+        is_side_run=side_chain is not None,
+        backfill_of=backfill_of,
+        link=link,
+    )

@@ -76,6 +76,10 @@ class Lifecycle:
         # Told of each fire that `record_missed` ends, since no such fire is ever opened or closed.
         self.on_missed: Callable[[ScheduledTask, Run], None] = lambda scheduled, run: None
 
+    def oldest_first(self) -> list[Attempt]:
+        """The open attempts, in the order in which their runs were made."""
+        return sorted(self.open_attempts, key=lambda attempt: attempt.run.id)
+
     def move(self, attempt: Attempt, state: RunState) -> None:
         """Change the state and nothing else."""
         if state not in TRANSITIONS[attempt.state]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ngnd.core import policy
-from ngnd.core.run import UNCLAIMED
+from ngnd.core.run import CLOCK_CAUSES, UNCLAIMED
 from ngnd.core.timing import Instant
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.state import Attempt, EngineContext, RunState, ScheduledTask
@@ -42,8 +42,11 @@ class OutageWaits:
             timers = self._context.timers
             attempt.timer = timers.add(give_up_at, lambda: self._skip(attempt, UNCLAIMED, detail))
 
-    def make_way(self, attempt: Attempt) -> None:
-        """Call it when a fire comes due, before it is opened."""
+    def apply_catch_up(self, attempt: Attempt) -> None:
+        """Skip or keep the fires that are still waiting when this one comes due, by `catch_up`.
+
+        Call it before the new fire is opened.
+        """
         scheduled = attempt.scheduled
         if not _is_tick(attempt):
             return
@@ -63,8 +66,8 @@ class OutageWaits:
             self._skip(oldest, UNCLAIMED, _SUPERSEDED)
 
     def coordinator_is_back(self) -> None:
-        waiting = [each for each in self._lifecycle.open_attempts if each.awaits_coordinator]
-        for attempt in sorted(waiting, key=lambda attempt: attempt.run.id):
+        waiting = [each for each in self._lifecycle.oldest_first() if each.awaits_coordinator]
+        for attempt in waiting:
             attempt.awaits_coordinator = False
             if attempt.timer:
                 attempt.timer.cancel()
@@ -88,7 +91,7 @@ def outage_deadline(attempt: Attempt) -> Instant | None:
 
 def _is_tick(attempt: Attempt) -> bool:
     is_first_attempt = attempt.run.attempt == 1 and attempt.task.calendar is not None
-    return is_first_attempt and attempt.run.trigger in ("schedule", "catch_up")
+    return is_first_attempt and attempt.run.trigger in CLOCK_CAUSES
 
 
 def _mark_late(attempt: Attempt) -> None:

@@ -58,7 +58,7 @@ class Recovery:
         for run_id, request in self._deferred_requests:
             self._runner.events.asked(run_id, request)
         self._deferred_requests.clear()
-        for attempt in sorted(self._lifecycle.open_attempts, key=lambda attempt: attempt.run.id):
+        for attempt in self._lifecycle.oldest_first():
             self._advance_cursor(attempt)
             if attempt.state is RunState.RECOVERED:
                 self._resubmit(attempt)
@@ -72,14 +72,15 @@ class Recovery:
         task, run, runner = attempt.task, attempt.run, self._runner
         self._lifecycle.move(attempt, RunState.WAITING)
         in_grace = policy.within_grace(task, run.due_at, self._context.now())
-        was_held = bool(run.detail)  # admission had made it wait, so it may start late
+        was_held = bool(run.detail)  # admission had made it wait
+        may_start_late = was_held or task.catch_up != "none" or run.request.backfill_of is not None
         if not attempt.may_retry:
             runner.skip(attempt, CANCELLED, "its definition is gone or disabled")
         elif run.attempt > 1:
             runner.schedule_retry(attempt)
         elif run.detail == AWAITING_COORDINATOR and not in_grace and outage_deadline(attempt):
             runner.skip(attempt, UNCLAIMED, "the coordinator could not be reached within its grace")
-        elif in_grace or was_held or task.catch_up != "none":
+        elif in_grace or may_start_late:
             runner.submit_after_jitter(attempt)
         else:
             runner.skip(attempt, MISSED, "the scheduler stopped before it could start")
@@ -90,7 +91,7 @@ class Recovery:
         run.result = run.result or outcome.result  # the ledger leaves out large results
         self._lifecycle.save_outcome(attempt)
         outcome = replace(outcome, status=run.status, reason=run.reason, detail=run.detail)
-        coordinator = self._context.coordinator_of(attempt.task)
+        coordinator = self._context.coordinator_of(attempt.task, run.trigger)
         if coordinator and run.started_at and not run.retried:
             coordinator.release(attempt.task, run, outcome)
         self._lifecycle.announce_end(attempt, run, outcome)

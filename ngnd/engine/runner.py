@@ -15,6 +15,7 @@ from ngnd.core.run import (
     BAD_PARAMS,
     CANCELLED,
     CIRCUIT_OPEN,
+    CLOCK_CAUSES,
     NO_HOST,
     STILL_RUNNING,
     Outcome,
@@ -103,7 +104,7 @@ class Runner:
 
     def fire(self, attempt: Attempt) -> None:
         if attempt.scheduled.fires and self._context.shared:
-            self.outages.make_way(attempt)
+            self.outages.apply_catch_up(attempt)
         self._lifecycle.open(attempt)
         if not self._context.may_run_here(attempt.task):
             self._leave_to_other_hosts(attempt)
@@ -123,10 +124,9 @@ class Runner:
             self.skip(attempt, CANCELLED, "this host may no longer run it")
         elif self._context.lacks_host(task):
             self.skip(attempt, NO_HOST, no_host_detail(task.hosts))
-        elif run.trigger == "after" and (shared := self._context.shared_state_of(task)):
-            shared.offer(run)
-            self._close_as_taken(attempt, is_reported=False)
         else:
+            if run.trigger == "after" and (shared := self._context.shared_state_of(task)):
+                shared.offer(run)
             self._close_as_taken(attempt, is_reported=False)
 
     def _close_as_taken(self, attempt: Attempt, *, is_reported: bool = True) -> None:
@@ -135,9 +135,9 @@ class Runner:
             attempt.run.ended_at = self._context.now()
             self.close(attempt)
         elif is_reported:
-            self.skip(attempt, CANCELLED, "another scheduler took this fire")
+            self.skip(attempt, CANCELLED, drops.TAKEN_BY_OTHER_HOST)
         else:  # a skipped row in the coordinator would keep the others from taking up an offer
-            detail = "it is left to other hosts"
+            detail = drops.LEFT_TO_OTHER_HOSTS
             outcome = Outcome(status="skipped", skip_reason=CANCELLED, detail=detail)
             self._lifecycle.finish(attempt, outcome)
             self.close(attempt)
@@ -329,7 +329,7 @@ class Runner:
     def start(self, attempt: Attempt) -> None:
         now, run = self._context.now(), attempt.run
         is_early = 0 < run.scheduled_for - now <= policy.CLOCK_CORRECTION_MS
-        if is_early and run.attempt == 1 and run.trigger in ("schedule", "catch_up"):
+        if is_early and run.attempt == 1 and run.trigger in CLOCK_CAUSES:
             self._lifecycle.hold(attempt, RunState.WAITING, "waiting: the clock was set back")
             timers = self._context.timers
             attempt.timer = timers.add(run.scheduled_for, lambda: self._submit(attempt))

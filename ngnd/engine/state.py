@@ -113,8 +113,7 @@ class Attempt:
 
     @property
     def fire_id(self) -> int:
-        """The id of its fire's first run."""
-        return self.run.retry_of or self.run.id
+        return self.run.fire_id
 
     def cancel_timers(self) -> None:
         for timer in (self.timer, self.deadline):
@@ -182,6 +181,13 @@ class EngineContext:
 
     def may_run_here(self, task: Task) -> bool:
         return not task.hosts or Host(self.host, self.labels).matches(task.hosts)
+
+    def is_for_other_hosts(self, task: Task) -> bool:
+        """Whether the task has no fires on this host, and so can miss none.
+
+        A shared task ticks even where it may not run, so that some host notices if none does.
+        """
+        return task.each_host and not self.may_run_here(task)
 
     def lacks_host(self, task: Task) -> bool:
         """Whether it is known that no live host may run the task."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 from ngnd.core import policy
 from ngnd.core.blackout import without_blackout
 from ngnd.core.faults import BEHIND_AFTER_MS
 from ngnd.core.run import MISSED, SCHEDULED_REQUEST, Run, RunRequest
+from ngnd.core.run_times import iso_time
 from ngnd.core.timers import Timer
 from ngnd.core.timing import Calendar, Instant, TimeList
 from ngnd.core.triggers.registry import calendar_from_label
@@ -235,7 +235,7 @@ class Ticker:
     ) -> None:
         run = self._context.new_run(scheduled, first, first + scheduled.jitter, SCHEDULED_REQUEST)
         run.fires = count = backlog.missed
-        since = datetime.fromtimestamp(first // 1000, UTC).isoformat()
+        since = iso_time(first, "UTC")
         fires = "1 fire at" if count == 1 else f"{count} fires from"
         detail = f"{fires} {since}: the scheduler was stopped or held up, or the clock jumped"
         self._lifecycle.record_missed(scheduled, run, MISSED, detail, backlog.latest_missed)

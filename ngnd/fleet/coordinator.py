@@ -134,7 +134,7 @@ class DatabaseCoordinator:
             self._wake.set()
 
     def release(self, task: Task, run: Run, outcome: Outcome) -> None:
-        self._claims.release(run.retry_of or run.id)
+        self._claims.release(run.fire_id)
         self._updates.add_end(run, outcome.tail)
         self._wake.set()
 

@@ -115,9 +115,7 @@ class SharedLocks:
         self._wake()
 
     def _fire_of(self, run: Run) -> _FireLocks:
-        return self._fires.setdefault(
-            run.retry_of or run.id, _FireLocks(run.task, run.scheduled_for)
-        )
+        return self._fires.setdefault(run.fire_id, _FireLocks(run.task, run.scheduled_for))
 
     def _start_timeout(self, fire: _FireLocks, name: str) -> asyncio.TimerHandle:
         return self._loop.call_later(

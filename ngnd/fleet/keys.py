@@ -112,7 +112,7 @@ class SharedKeys:
             self._wake()
 
     def _add(self, run: Run, row: Row, writes: list[Row], done: KeyCallback) -> None:
-        fire = {"key": run.task, "at": run.scheduled_for, "run_id": run.retry_of or run.id}
+        fire = {"key": run.task, "at": run.scheduled_for, "run_id": run.fire_id}
         call = _KeyCall(fire | row, writes, done)
         call.timeout = asyncio.get_running_loop().call_later(
             self._timeout_s, lambda: self._answer(call, None, self._timeout_message())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ngnd.core.events import EventListener
@@ -21,11 +20,8 @@ if TYPE_CHECKING:
 class FileWatches(EventListener):
     """Follows the engine's tasks. It has no thread until one of them has a `watch`."""
 
-    def __init__(
-        self, engine: Engine, state_dir: str, is_scheduled: Callable[[Task], bool]
-    ) -> None:
+    def __init__(self, engine: Engine, state_dir: str) -> None:
         self._engine = engine
-        self._is_scheduled = is_scheduled
         self._store = ClaimedFiles(os.path.join(state_dir, "watch.sqlite"))
         self._store_thread: ThreadPool | None = None
         self._watches: dict[str, TaskWatch] = {}
@@ -50,7 +46,7 @@ class FileWatches(EventListener):
         return [error for watch in list(self._watches.values()) if (error := watch.error)]
 
     def defined(self, task: Task) -> None:
-        if not (task.timing.file_watch and task.enabled and self._is_scheduled(task)):
+        if not (task.timing.file_watch and task.enabled and self._engine.is_scheduled(task)):
             self.undefined(task.key)
         elif self._running:
             self._watch(task)

@@ -83,22 +83,15 @@ class Scheduler:
             self._store = open_store(
                 config.storage, config.retention, self._context, lambda: self.observer
             )
-        self._engine = Engine(self._context, self._is_scheduled)
+        self._engine = Engine(self._context, config.is_scheduled)
         self._engine.on_idle = lambda: self.observer.became_idle()
         self._except_files = ExceptFileMonitor(self.sync_sources)
         self.add_listener(self._except_files)
         self._watches: FileWatches | None = None
         if config.storage:
-            state_dir = config.storage.state_dir.path
-            self._watches = FileWatches(self._engine, state_dir, self._is_scheduled)
+            self._watches = FileWatches(self._engine, config.storage.state_dir.path)
             self.add_listener(self._watches)
             self.add_health_check(self._watches.health_errors)
-
-    def _is_scheduled(self, task: Task) -> bool:
-        """A shared task ticks even where it may not run, so that some host notices if none does."""
-        if task.each_host and not self._context.may_run_here(task):
-            return False
-        return self._config.is_scheduled(task)
 
     # Starting
 

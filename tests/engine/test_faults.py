@@ -202,6 +202,20 @@ def test_a_fire_that_another_host_ran_is_not_dropped():
     assert state(sim) == "ok"
 
 
+def test_work_left_undone_is_forgotten_after_a_later_success_on_another_host():
+    sim = running(task(timing=ManualTrigger()))
+    sim.behave = lambda start: (HOUR, True)
+    sim.engine.trigger("job")
+    sim.advance(MINUTE)
+    [job] = sim.jobs.values()
+    job.end(Outcome(status="success", undone="a hook raised"))
+    sim.advance(MINUTE)
+    sim.engine.fleet.apply_remote_state("job", 0, START + MINUTE)
+    assert list(faults(sim)) == ["incomplete"]
+    sim.engine.fleet.apply_remote_state("job", 0, START + 2 * MINUTE)
+    assert faults(sim) == {}
+
+
 def test_stale_counts_from_the_last_success_and_through_downtime():
     sim = running(task(timing=ManualTrigger(), notify=STALE_IN_AN_HOUR))
     sim.advance(50 * MINUTE)
