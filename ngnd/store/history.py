@@ -82,6 +82,7 @@ class HistoryWriter:
         self._current_state = HistoryBatch()
         self._needs_current_state = False
         self._failing_since: float | None = None
+        self._full_disk_error: str | None = None
         self._prune_error: str | None = None
         self._health_error: str | None = None
 
@@ -178,6 +179,8 @@ class HistoryWriter:
             timeout_s = _RETRY_S
         elif self._backlog or self._pruner.in_progress:
             timeout_s = 0
+        elif self._full_disk_error:
+            timeout_s = _RETRY_S
         deadline = time.monotonic() + (timeout_s or 0)
         with contextlib.suppress(queue.Empty):
             while (command := self._commands.get(timeout=timeout_s)) is not None:
@@ -230,7 +233,7 @@ class HistoryWriter:
         else:
             if not self._pruner.in_progress:
                 self._prune_error = None
-        self._set_health_error(self._prune_error)
+        self._report_lasting_errors()
 
     def _write(self) -> None:
         """Write the oldest batches of the backlog in one transaction."""
@@ -256,7 +259,7 @@ class HistoryWriter:
         self._pruner.note_written(written_bytes)
         self._bytes_since_release += written_bytes
         self._failing_since = None
-        self._set_health_error(self._prune_error)
+        self._report_lasting_errors()
         self._on_written(batches)
         if empties_backlog:
             self._release_memory()
@@ -296,6 +299,18 @@ class HistoryWriter:
         if not history_file.is_locked(error) or now - self._failing_since >= _REPORT_LOCK_AFTER_S:
             fault = history_file.describe_error(error, self._file.path)
             self._set_health_error(f"{fault}. Jobs still run, and their outcomes are kept")
+            if history_file.is_disk_full(self._file.path):
+                self._full_disk_error = self._health_error
+
+    def _report_lasting_errors(self) -> None:
+        """Report what is still wrong although writes succeed.
+
+        On a full disk, they succeed for a while each time that the WAL is reused. To call that a
+        recovery would turn the status green, and send two more alerts, every few runs.
+        """
+        if self._full_disk_error and not history_file.is_disk_full(self._file.path):
+            self._full_disk_error = None
+        self._set_health_error(self._full_disk_error or self._prune_error)
 
     def _set_health_error(self, text: str | None) -> None:
         if text != self._health_error:

@@ -110,7 +110,7 @@ def describe_error(error: Exception, path: str) -> str:
         why = "cannot be written while another program keeps reading it; end its query"
     elif is_locked(error):
         why = "is locked by another program; end its transaction"
-    elif has_code(error, "SQLITE_FULL") or _is_disk_full(path):
+    elif has_code(error, "SQLITE_FULL") or is_disk_full(path):
         why = "cannot be written: its disk is full; make room"
     elif is_damage(error):
         why = f"is damaged ({error}); restore a backup, or move it away to start a new one"
@@ -119,7 +119,7 @@ def describe_error(error: Exception, path: str) -> str:
     return f"the history {path} {why}"
 
 
-def _is_disk_full(path: str) -> bool:
+def is_disk_full(path: str) -> bool:
     with contextlib.suppress(OSError):
         return os.statvfs(os.path.dirname(path)).f_bavail == 0
     return False

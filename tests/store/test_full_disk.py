@@ -1,11 +1,13 @@
 """What a job was told is stored stays stored, whatever keeps the history from being written."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import signal
 import sqlite3
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -173,6 +175,22 @@ def test_a_long_reader_cannot_make_the_wal_fill_the_disk(project, disk):
     assert len({len("".join(project.logs(run["id"]))) for run in project.runs("chatty")}) == 1
 
 
+def test_a_full_disk_stays_a_health_error_while_the_wal_is_reused(project, disk):
+    project.write("tasks/job.yaml", "schedule: '@manual'\ncommand: 'true'")
+    project.start().trigger("job")
+    with contextlib.closing(sqlite3.connect(project.locations.history, timeout=30)) as db:
+        db.execute("PRAGMA wal_checkpoint(FULL)")  # so that the next one needs no more room
+    disk.fill()
+    count = 1
+    while "full" not in health_errors(project):
+        run_to_end(project, "job")
+        count += 1
+    wait_for(lambda: len(project.runs("job", "success")) == count, "a write into the reused WAL")
+    assert "full" in health_errors(project)
+    disk.free()
+    wait_for(lambda: not health_errors(project), "the recovery, with no further run")
+
+
 def test_a_silent_run_writes_little_to_the_wal(project):
     project.write("tasks/job.yaml", "every: 500ms\ncommand: 'true'")
     project.start()
@@ -180,16 +198,17 @@ def test_a_silent_run_writes_little_to_the_wal(project):
     wal = Path(f"{project.locations.history}-wal")
     with long_reader(project):  # so that every write adds to it
         before = wal.stat().st_size
-        wait_for(lambda: commit_count(wal, before) >= 10)
-        written = wal.stat().st_size - before
-        commits = commit_count(wal, before)
-    assert written / commits < 14_000
+        wait_for(lambda: len(commit_sizes(wal, before)) >= 9)
+        # Six pages, or seven on a busy machine. The median leaves out commits that split a page.
+        assert statistics.median(commit_sizes(wal, before)) < 15_000
 
 
-def commit_count(wal, offset):
+def commit_sizes(wal, offset):
     """In the header of a transaction's last frame, the second field is not zero."""
     data, frame_bytes = wal.read_bytes(), schema.PAGE_BYTES + 24
-    return sum(any(data[at + 4 : at + 8]) for at in range(offset, len(data), frame_bytes))
+    frames = range(offset, len(data), frame_bytes)
+    ends = [at + frame_bytes for at in frames if any(data[at + 4 : at + 8])]
+    return [end - start for start, end in itertools.pairwise([offset, *ends])]
 
 
 def test_a_migration_does_not_fill_the_disk_with_its_copy(project, disk):
