@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 
 from ngnd.core.problem import InvalidError
+from ngnd.system import thread_ids
 from ngnd.system.accounts import find_group, find_user, own_user
 
 _ACCOUNT_FILES = [path for path in ("/etc/passwd", "/etc/group") if os.path.exists(path)]
@@ -95,18 +96,21 @@ class Credentials:
 
     @contextlib.contextmanager
     def assume(self, *, real_ids: bool = False) -> Iterator[None]:
-        """Act as this user. With `real_ids`, a program started meanwhile cannot regain root."""
+        """Have the calling thread act as this user.
+
+        With `real_ids`, a program that it starts meanwhile cannot regain root.
+        """
         if self._groups is None:
             yield
             return
-        gids, groups = os.getresgid(), os.getgroups()
-        os.setgroups(self._groups)
-        os.setresgid(self.gid if real_ids else -1, self.gid, -1)
-        # The saved id lets this process return to root. An exec overwrites it.
-        os.setresuid(self.uid if real_ids else -1, self.uid, 0)
+        (real_gid, effective_gid, saved_gid), groups = os.getresgid(), os.getgroups()
+        thread_ids.set_groups(self._groups)
+        thread_ids.set_gids(self.gid if real_ids else real_gid, self.gid, saved_gid)
+        # The saved id lets this thread return to root. An exec overwrites it.
+        thread_ids.set_uids(self.uid if real_ids else 0, self.uid, 0)
         try:
             yield
         finally:
-            os.setresuid(0, 0, 0)
-            os.setresgid(*gids)
-            os.setgroups(groups)
+            thread_ids.set_uids(0, 0, 0)
+            thread_ids.set_gids(real_gid, effective_gid, saved_gid)
+            thread_ids.set_groups(groups)

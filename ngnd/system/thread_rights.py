@@ -6,24 +6,12 @@ import ctypes
 import errno
 import os
 import struct
-import sysconfig
 from collections.abc import Callable
 from typing import TypeVar
 
+from ngnd.system import thread_ids
 from ngnd.system.accounts import find_group, find_user
-from ngnd.system.libc import syscall
 
-# The C library's setgroups changes every thread, so this makes the system call itself.
-_SETGROUPS_BY_ARCHITECTURE = {
-    "x86_64": 116,
-    "i386": 206,
-    "arm": 206,
-    "s390x": 206,
-    "aarch64": 159,
-    "riscv64": 159,
-    "loongarch64": 159,
-    "powerpc64le": 81,
-}
 _CAPABILITY_VERSION = 0x20080522
 # CAP_SETGID and CAP_SETUID, since the C library aborts if one thread cannot follow the others'
 # change of ids, and CAP_LEASE, which tells whether a file is open for writing.
@@ -42,11 +30,7 @@ def limit_this_thread(user: str | None, group: str | None) -> None:
     if os.geteuid() != 0 or user is None or (account := find_user(user)).uid == 0:
         return
     gid = account.gid if group is None else find_group(group).gr_gid
-    architecture = (sysconfig.get_config_var("MULTIARCH") or os.uname().machine).partition("-")[0]
-    if architecture not in _SETGROUPS_BY_ARCHITECTURE:
-        raise OSError(errno.ENOSYS, f"cannot read as another user on {architecture}")
-    groups = struct.pack(f"{len(account.groups)}I", *account.groups)
-    syscall(_SETGROUPS_BY_ARCHITECTURE[architecture], len(account.groups), groups)
+    thread_ids.set_groups(account.groups)
     for set_id, wanted in ((_libc.setfsgid, gid), (_libc.setfsuid, account.uid)):
         set_id.restype = ctypes.c_uint
         set_id(ctypes.c_uint(wanted))
