@@ -8,6 +8,7 @@ from ngnd.core import drops
 from ngnd.core.backfill import Backfill
 from ngnd.core.run import CANCELLED, UNCLAIMED, Run, RunRequest
 from ngnd.core.timers import Timer
+from ngnd.core.timing import Calendar
 from ngnd.engine.lifecycle import Lifecycle
 from ngnd.engine.side_runs import is_other_work
 from ngnd.engine.state import Attempt, EngineContext, ScheduledTask
@@ -35,10 +36,12 @@ class Backfills:
         self._ticker = ticker
         self._is_running = is_running
         self._timers: dict[str, Timer] = {}  # by task
+        self._counted_by: dict[str, Calendar] = {}  # by task: the calendar that gave its `total`
 
     def begin(self, scheduled: ScheduledTask, backfill: Backfill) -> None:
         backfill.after_run = self._context.last_id
         scheduled.task_state.backfill = backfill
+        self._counted_by.pop(scheduled.task.key, None)
         self._advance(scheduled)
 
     def resume(self, scheduled: ScheduledTask) -> None:
@@ -94,8 +97,10 @@ class Backfills:
         if calendar is None or not scheduled.defined:
             backfill.phase = "cancelled"
             return
-        # Counted each time, since the schedule may have been edited.
-        backfill.total = backfill.done + calendar.count(backfill.cursor, backfill.until)
+        # Only after an edit of the schedule, since a count can take time for each day of the span.
+        if self._counted_by.get(task.key) is not calendar:
+            self._counted_by[task.key] = calendar
+            backfill.total = backfill.done + calendar.count(backfill.cursor, backfill.until)
         if backfill.total == backfill.done:
             backfill.phase = "finished"
             return

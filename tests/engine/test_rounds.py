@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 
 from ngnd.core.backfill import Backfill
+from ngnd.core.cron.expression import Cron
 from ngnd.core.params import Param
 from ngnd.core.problem import RefusedError
 from ngnd.core.run import Pause, RunRequest
@@ -367,6 +368,18 @@ def test_a_backfill_that_is_ended_stays_ended(end):
     sim.restart()
     sim.advance(HOUR)
     assert len(sim.starts) == 3 and sim.backfill_of("job") == ("cancelled", 2, 0)
+
+
+def test_a_backfill_counts_its_fires_again_after_an_edit_and_not_at_each_fire(monkeypatch):
+    sim = Chains(task("job", "0 0 * * *"), job=SECOND)
+    sim.backfill("job", MIDNIGHT - 11 * DAY, MIDNIGHT - 2 * DAY)
+    with monkeypatch.context() as patch:
+        patch.setattr(Cron, "count", lambda *span: pytest.fail("counted again"))
+        sim.advance(4500)
+    assert len(sim.starts) == 5
+    sim.define(task("job", "0 0,12 * * *"))
+    sim.advance(MINUTE)
+    assert sim.backfill_of("job") == ("finished", 15, 0)
 
 
 def test_a_backfill_waits_out_claims_that_fail():
