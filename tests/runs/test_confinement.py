@@ -44,7 +44,8 @@ def test_a_filtered_call_is_refused_and_named(run, syscalls):
 
 
 def test_a_filter_changes_nothing_else_about_the_job(run):
-    variables = "env | grep -v NGN_ | sort | cksum; echo LC_CTYPE=$LC_CTYPE"
+    # Bash drops an OLDPWD that it cannot see, and only a filter makes ngnd's own folder visible.
+    variables = "env | grep -v -e NGN_ -e OLDPWD | sort | cksum; echo LC_CTYPE=$LC_CTYPE"
     command = f"{variables}; ls /proc/self/fd; trap -p; cat"  # trap lists the ignored signals
     fields = {"command": command, "env": {"LANG": "C", "LC_ALL": "", "A": "é\n"}, "stdin": "in"}
     plain = run(sandbox="strict", **fields)
