@@ -21,6 +21,7 @@ from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.sources.files import read_file
 from ngnd.sources.host_lookups import SERVICE_OPEN_FILES
+from ngnd.system.programs import find_bubblewrap
 
 SANDBOX_FIX = "allow unprivileged user namespaces (sysctl user.max_user_namespaces, or AppArmor)"
 
@@ -196,7 +197,7 @@ def _max_open_files(is_service: bool, is_root: bool) -> int:
 @cache
 def why_sandbox_fails(*, as_root: bool) -> str | None:
     """Tries one out. None also if bubblewrap is missing, for which the scheduler rejects a task."""
-    if not (bubblewrap := shutil.which("bwrap", path=_SYSTEM_PATH)):
+    if not (bubblewrap := find_bubblewrap()):
         return None
     if as_root and os.geteuid() != 0:
         return None  # what root may do cannot be told from here

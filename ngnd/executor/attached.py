@@ -83,10 +83,14 @@ class AttachedJob:
                 return message
             if message["op"] == "records":
                 self._take_records(wire.decode_records(message))
-            elif message["op"] in ("kv_get", "lock"):
-                value = message["op"] == "lock" or self._value_of(message["key"])
-                self._connection.send({"op": "answer", "id": message["id"], "value": value})
+            elif message["op"] == "kv_get":
+                self._answer(message, self._value_of(message["key"]))
+            elif message["op"] == "lock":
+                self._answer(message, True)
         raise RefusedError("its supervisor has died")
+
+    def _answer(self, request: Message, value: object) -> None:
+        self._connection.send({"op": "answer", "id": request["id"], "value": value})
 
     def _take_records(self, records: Sequence[Message]) -> None:
         for record in records:

@@ -31,8 +31,13 @@ class Survey(NamedTuple):
 
 
 def new_address(spool_dir: str, boot: str, pid: int | None) -> str:
-    """`kill_orphans` reads the boot and the pid back from this, also in later releases."""
+    """Later releases must be able to read this with `boot_and_pid_of`."""
     return f"ngn-{boot}-{pid}-{_scheduler_tag(spool_dir)}{os.urandom(8).hex()}"
+
+
+def boot_and_pid_of(address: str) -> tuple[str, int]:
+    _, boot, pid, _ = address.split("-")
+    return boot, int(pid)
 
 
 def _scheduler_tag(spool_dir: str) -> str:

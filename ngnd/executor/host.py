@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
 from dataclasses import dataclass
 
 from ngnd.core.locations import SERVICE_USER
@@ -15,9 +14,8 @@ from ngnd.core.steps import steps_and_finally
 from ngnd.core.task import Task
 from ngnd.system import cgroup, landlock
 from ngnd.system.identity import booted_with_systemd
+from ngnd.system.programs import find_bubblewrap
 from ngnd.system.scope import SystemdManager
-
-_BUBBLEWRAP_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +32,7 @@ class HostCapabilities:
 
     @property
     def bubblewrap(self) -> str | None:
-        return shutil.which("bwrap", path=_BUBBLEWRAP_PATH)
+        return find_bubblewrap()
 
     def why_cannot_run(self, task: Task) -> str | None:
         """Why this host cannot give a task what it asks for."""

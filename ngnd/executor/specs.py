@@ -72,7 +72,7 @@ def build_spec(
     spool: str | None,
 ) -> RunSpec:
     task, run = launch.task, launch.run
-    target, limits, sandbox = task.target, task.limits, task.sandbox
+    target = task.target
     is_program = isinstance(target, PROGRAM_TARGETS)
     for_time = iso_time(run.for_time, task.timezone)
     # These give way to `env`, where definitions could set them before ngnd did.
@@ -118,28 +118,11 @@ def build_spec(
         timeout=task.timeout,
         kill_after=task.kill_after,
         wait_for_leftovers=task.leftovers == "wait",
-        limits=LimitsSpec(
-            memory=limits.memory,
-            cpu=limits.cpu,
-            tasks=limits.tasks,
-            io_weight=limits.io_weight,
-            open_files=limits.open_files,
-            output=limits.output,
-        ),
-        sandbox=None
-        if sandbox is None
-        else SandboxSpec(
-            strict=sandbox.strict,
-            writable=list(sandbox.writable),
-            readable=list(sandbox.readable),
-            network=sandbox.network,
-            hidden=list(config.hidden),
-            protect=None if sandbox.protect is None else list(sandbox.protect),
-            syscalls=_syscalls_spec(sandbox.syscall_filter),
-        ),
+        limits=_limits_spec(task),
+        sandbox=_sandbox_spec(task, config),
         allow_setuid=task.allow_setuid,
         shared_user=SERVICE_USER if config.data_root else None,
-        tail=2 * limits.output if task.notify and task.notify.output else config.tail,
+        tail=_tail_chars(task, config),
     )
     if isinstance(target, StepsTarget):
         _add_steps(spec, task, run)
@@ -158,6 +141,44 @@ def _fires_again_soon(launch: Launch) -> bool:
     return next_at is None or next_at - launch.run.due_at < TEMPLATE_IDLE_TIMEOUT_S * 1000
 
 
+def refusal(detail: str, *, retry: bool = True) -> dict[str, Any]:
+    """The outcome for a supervisor to report at the tick, in place of running the job."""
+    return {"status": "failure", "reason": "spawn", "detail": detail, "retry": retry}
+
+
+def _tail_chars(task: Task, config: ExecutorConfig) -> int:
+    if task.notify and task.notify.output:
+        # Its alert has all that the log keeps, which with ngnd's own notices is over the limit.
+        return 2 * task.limits.output
+    return config.tail
+
+
+def _limits_spec(task: Task) -> LimitsSpec:
+    limits = task.limits
+    return LimitsSpec(
+        memory=limits.memory,
+        cpu=limits.cpu,
+        tasks=limits.tasks,
+        io_weight=limits.io_weight,
+        open_files=limits.open_files,
+        output=limits.output,
+    )
+
+
+def _sandbox_spec(task: Task, config: ExecutorConfig) -> SandboxSpec | None:
+    if (sandbox := task.sandbox) is None:
+        return None
+    return SandboxSpec(
+        strict=sandbox.strict,
+        writable=list(sandbox.writable),
+        readable=list(sandbox.readable),
+        network=sandbox.network,
+        hidden=list(config.hidden),
+        protect=None if sandbox.protect is None else list(sandbox.protect),
+        syscalls=_syscalls_spec(sandbox.syscall_filter),
+    )
+
+
 def _syscalls_spec(found: SyscallFilter | None) -> SyscallsSpec | None:
     if found is None:
         return None
@@ -170,12 +191,7 @@ def _add_steps(spec: RunSpec, task: Task, run: Run) -> None:
     try:
         start = starting_point(task, run)
     except RefusedError as error:
-        spec["refusal"] = {
-            "status": "failure",
-            "reason": "spawn",
-            "detail": str(error),
-            "retry": False,
-        }
+        spec["refusal"] = refusal(str(error), retry=False)
         return
     if start:
         spec["outputs"] = dict(start.outputs)

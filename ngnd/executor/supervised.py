@@ -22,7 +22,7 @@ from ngnd.executor.host import HostCapabilities
 from ngnd.executor.pool import SupervisorPool, is_alive
 from ngnd.executor.scopes import ScopeManager, ScopeRequest
 from ngnd.executor.shares import choose_slice
-from ngnd.executor.specs import ExecutorConfig, build_spec
+from ngnd.executor.specs import ExecutorConfig, build_spec, refusal
 from ngnd.executor.templates import TemplatePool
 from ngnd.system import cgroup, scope, spool
 from ngnd.system.credentials import peer_pid, peer_uid
@@ -143,7 +143,8 @@ class SupervisedExecutor:
         self._placing.discard(handle)
         if self._scopes and not handle.connected:
             self._scopes.stop_empty_scopes()
-        if self._queue and len(self._placing) == _MAX_PLACING - 1:
+        was_full = len(self._placing) == _MAX_PLACING - 1  # or `_process_queue` is due already
+        if self._queue and was_full:
             self._loop.call_soon(self._process_queue)
         if handle.discarded:
             handle.send_drop()
@@ -163,8 +164,7 @@ class SupervisedExecutor:
             )
             spec["run"] = discovery.describe_run(launch.run, handle.placement)
             if scope_error:
-                detail = f"systemd gave it no scope: {scope_error}"
-                spec["refusal"] = {"status": "failure", "reason": "spawn", "detail": detail}
+                spec["refusal"] = refusal(f"systemd gave it no scope: {scope_error}")
             handle.send_spec(spec)
         except OSError as error:
             handle.fail_setup(f"no supervisor could be started: {error.strerror}")
@@ -236,9 +236,10 @@ class SupervisedExecutor:
         return os.path.join(folder, handle.address) if folder and handle.address else None
 
     def kill_orphans(self, handle: SupervisorHandle, done: Callable[[str], None]) -> None:
-        boot, pid = self._boot, str(handle.pid)
-        if handle.address:
-            _, boot, pid, _ = handle.address.split("-")
+        boot, pid = self._boot, handle.pid
+        if handle.address:  # an adopted run's supervisor may be known by nothing else
+            boot, pid = discovery.boot_and_pid_of(handle.address)
+        assert pid
         detail = "its supervisor died, so the job was killed and its outcome is unknown"
         if boot != self._boot:
             done("the host went down, so its outcome is unknown")
@@ -251,7 +252,7 @@ class SupervisedExecutor:
                 done(detail)
 
         # The session comes first, as it leads to processes that have left the scope.
-        killing = self._loop.run_in_executor(None, _kill_session, int(pid), handle.run_id)
+        killing = self._loop.run_in_executor(None, _kill_session, pid, handle.run_id)
         killing.add_done_callback(kill_scope)
 
     # Adopting the runs of an earlier scheduler

@@ -12,9 +12,9 @@ from ngnd.core.spec import RunSpec
 from ngnd.supervisor import secret_files
 from ngnd.system.credentials import Credentials, find_credentials
 from ngnd.system.private_accounts import is_private_account, make_if_private
+from ngnd.system.programs import DEFAULT_PATH
 from ngnd.system.trust import only_root_can_change
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_SECRET_BYTES = 64 << 10  # a variable cannot be much longer
 
 
@@ -112,7 +112,8 @@ class JobEnvironment:
         for path, required in spec["env_files"]:
             if required:
                 variables = self._read_env_file(path)
-                for name in variables.keys() & outputs.keys():
+                if clashes := variables.keys() & outputs.keys():
+                    name = min(clashes)
                     raise SetupError(f"env_file: {path} sets {name}, which is a step's output too")
                 env |= variables
             elif os.path.lexists(path) and not os.path.isdir(path):  # a folder is a virtualenv

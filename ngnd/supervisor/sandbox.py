@@ -56,7 +56,9 @@ def options(
         bind_needed, writable = "--ro-bind-try", [environment.data_folder, *sandbox["writable"]]
     elif (protect := sandbox.get("protect")) is not None:
         args, hidden = _protection_options(protect)
-        temporary, scheduler_folders = temporary if "tmp" in protect else [], []
+        scheduler_folders = []
+        if "tmp" not in protect:
+            temporary = []
         bind_needed = "--ro-bind-try" if "files" in protect else "--bind-try"
         writable = sandbox["writable"]
     else:

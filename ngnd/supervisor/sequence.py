@@ -59,8 +59,9 @@ class StepSequence:
         if first["name"] == FINALLY:  # a retry of that alone
             first = _with_status(first, {"status": "success"})
         self._name_output(first)
-        spawn_failure = self._runner.spawn(first, self._outputs, gate)
-        return spawn_failure and self._with_step_name(first, spawn_failure)
+        if spawn_failure := self._runner.spawn(first, self._outputs, gate):
+            return self._with_step_name(first, spawn_failure)
+        return None
 
     def run(self, started_at: int, started_monotonic: float) -> Message:
         """Take the run from the start of its first step to its outcome."""
@@ -83,7 +84,7 @@ class StepSequence:
 
     def _why_not_to_start(self, step: StepSpec) -> Message | None:
         """The run's outcome, if it was stopped or timed out as the step before this one ended."""
-        if step is self._steps[0]:
+        if self._is_first(step):
             return None
         if request := self._monitor.stop_request:
             return failure(*request)
@@ -132,7 +133,7 @@ class StepSequence:
 
     def _execute(self, step: StepSpec, run_deadline: Deadline | None) -> Message:
         """Start a step, unless it was started at the gate, and wait for its own outcome."""
-        is_first = step["name"] == self._steps[0]["name"]
+        is_first = self._is_first(step)
         started = self._started_monotonic if is_first else time.monotonic()
         self._recorder.start(step, started)
         if not is_first:
@@ -142,6 +143,9 @@ class StepSequence:
         deadlines = [run_deadline, Deadline.after(started, step.get("timeout"))]
         self._monitor.wait_for_exit(min(filter(None, deadlines), default=None))
         return self._runner.outcome_of(step)
+
+    def _is_first(self, step: StepSpec) -> bool:
+        return step["name"] == self._steps[0]["name"]
 
     def _name_output(self, step: StepSpec | None) -> None:
         if self._has_step_rows:

@@ -21,11 +21,12 @@ from ngnd.core.protections import needs_filter
 from ngnd.core.spec import RunSpec
 from ngnd.supervisor import sandbox
 from ngnd.supervisor.become import apply_limits, start_as_job
-from ngnd.supervisor.environment import DEFAULT_PATH, JobEnvironment, SetupError
+from ngnd.supervisor.environment import JobEnvironment, SetupError
 from ngnd.supervisor.protection_filter import compile_filter
 from ngnd.supervisor.stdio import put_in_foreground, use_callers_stdio
 from ngnd.supervisor.syscall_filter import SyscallRefuser
 from ngnd.supervisor.tree import ProcessTree
+from ngnd.system.programs import find_bubblewrap
 
 _LAUNCHER_NAME = "ngn-gate"  # its $0, with which its error messages begin
 _LAUNCHER_FD = 5  # the launcher execs the command once it has read a line from this
@@ -67,34 +68,11 @@ def spawn(
     """Start a process in `tree` that runs the command once GO is written to the pipe `gate`."""
     argv = command.argv
     child_fds: dict[int, int] = {}  # the child's number for each descriptor, and ours
-    if command.bash_init and _BASH_START_VARIABLES.isdisjoint(environment.variables):
-        # Not put in front of the script, where `ps` and syntax errors would show it.
-        init = f"unset BASH_ENV; exec {_BASH_INIT_FD}<&-; {command.bash_init}"
-        child_fds[_BASH_INIT_FD] = _memory_file(init.encode())
-        environment.variables["BASH_ENV"] = f"/proc/self/fd/{_BASH_INIT_FD}"
-        if spec["sandbox"] and spec["sandbox"].get("syscalls"):
-            # If getpeername is refused, bash takes itself for a remote shell and skips BASH_ENV.
-            argv = [argv[0], "--norc", *argv[1:]]
+    if command.bash_init:
+        argv = _with_bash_init(argv, command.bash_init, spec, environment, child_fds)
     refuser = None
     if spec["sandbox"]:
-        code_paths = _code_paths(spec, argv[0])
-        if syscalls := spec["sandbox"].get("syscalls"):
-            refuser = SyscallRefuser(syscalls)
-            child_fds[refuser.loader_fd] = refuser.loader_fd
-            code_paths += _python_paths(sys.executable)
-            argv = [sys.executable, "-IS", _FILTER_LOADER, *refuser.loader_arguments(), *argv]
-        # The job's variables must not reach bubblewrap's loader, nor be seen in its arguments.
-        files = sandbox.files_to_copy(environment)
-        copies = {path: _memory_file(data) for path, data in files.items()}
-        child_fds |= {descriptor: descriptor for descriptor in copies.values()}
-        options = sandbox.options(spec["sandbox"], environment, code_paths, copies)
-        if needs_filter(protect := spec["sandbox"].get("protect") or []):
-            descriptor = _memory_file(compile_filter(protect))
-            child_fds[descriptor] = descriptor
-            options += ["--seccomp", str(descriptor)]
-        packed = b"".join(os.fsencode(option) + b"\0" for option in options)
-        child_fds[_SANDBOX_ARGS_FD] = _memory_file(packed)
-        argv = [_find_bubblewrap(), "--args", str(_SANDBOX_ARGS_FD), "--", *argv]
+        argv, refuser = _in_sandbox(argv, spec, environment, child_fds)
     stdout, stderr = _make_stdio(command, environment, child_fds)
     if command.template_fd is not None:
         child_fds[TEMPLATE_FD] = command.template_fd
@@ -151,6 +129,53 @@ def spawn_forked(
     return JobProcess(pid, stdout, stderr, channel, None)
 
 
+def _with_bash_init(
+    argv: list[str],
+    init: str,
+    spec: RunSpec,
+    environment: JobEnvironment,
+    child_fds: dict[int, int],
+) -> list[str]:
+    """Have bash run `init` before its script. In the script, `ps` and errors would show it."""
+    if not _BASH_START_VARIABLES.isdisjoint(environment.variables):
+        return argv
+    text = f"unset BASH_ENV; exec {_BASH_INIT_FD}<&-; {init}"
+    child_fds[_BASH_INIT_FD] = _memory_file(text.encode())
+    environment.variables["BASH_ENV"] = f"/proc/self/fd/{_BASH_INIT_FD}"
+    if spec["sandbox"] and spec["sandbox"].get("syscalls"):
+        # If getpeername is refused, bash takes itself for a remote shell and skips BASH_ENV.
+        return [argv[0], "--norc", *argv[1:]]
+    return argv
+
+
+def _in_sandbox(
+    argv: list[str], spec: RunSpec, environment: JobEnvironment, child_fds: dict[int, int]
+) -> tuple[list[str], SyscallRefuser | None]:
+    """The command that runs `argv` under bubblewrap. Adds what that reads to `child_fds`."""
+    settings = spec["sandbox"]
+    assert settings
+    if (bubblewrap := find_bubblewrap()) is None:
+        raise SetupError("sandbox: bubblewrap is not installed")
+    code_paths = _code_paths(spec, argv[0])
+    refuser = None
+    if syscalls := settings.get("syscalls"):
+        refuser = SyscallRefuser(syscalls)
+        child_fds[refuser.loader_fd] = refuser.loader_fd
+        code_paths += _python_paths(sys.executable)
+        argv = [sys.executable, "-IS", _FILTER_LOADER, *refuser.loader_arguments(), *argv]
+    copies = {path: _memory_file(data) for path, data in sandbox.files_to_copy(environment).items()}
+    child_fds |= {descriptor: descriptor for descriptor in copies.values()}
+    options = sandbox.options(settings, environment, code_paths, copies)
+    if needs_filter(protect := settings.get("protect") or []):
+        descriptor = _memory_file(compile_filter(protect))
+        child_fds[descriptor] = descriptor
+        options += ["--seccomp", str(descriptor)]
+    # The options hold the job's variables, which must not be seen among bubblewrap's arguments.
+    packed = b"".join(os.fsencode(option) + b"\0" for option in options)
+    child_fds[_SANDBOX_ARGS_FD] = _memory_file(packed)
+    return [bubblewrap, "--args", str(_SANDBOX_ARGS_FD), "--", *argv], refuser
+
+
 def _make_stdio(
     command: JobCommand, environment: JobEnvironment, child_fds: dict[int, int]
 ) -> tuple[int, int]:
@@ -193,7 +218,8 @@ def _launcher_script(env: dict[str, str], open_files: int | None) -> tuple[str, 
 def _spawn_launcher(
     argv: list[str], spec: RunSpec, environment: JobEnvironment, child_fds: dict[int, int]
 ) -> int:
-    variables = {} if spec["sandbox"] else environment.variables  # bubblewrap sets them itself
+    # Bubblewrap sets the job's variables itself, so that they do not reach its own loader.
+    variables = {} if spec["sandbox"] else environment.variables
     script, env = _launcher_script(variables, spec["limits"]["open_files"])
     file_actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in child_fds.items()]
     return os.posix_spawn(
@@ -210,14 +236,6 @@ def _memory_file(data: bytes) -> int:
     descriptor = os.memfd_create("ngn")
     os.pwrite(descriptor, data, 0)
     return descriptor
-
-
-def _find_bubblewrap() -> str:
-    """Look on the default PATH, since the task's own could put anything in its place."""
-    for folder in DEFAULT_PATH.split(":"):
-        if os.access(path := f"{folder}/bwrap", os.X_OK):
-            return path
-    raise SetupError("sandbox: bubblewrap is not installed")
 
 
 def _python_paths(python: str) -> list[str]:

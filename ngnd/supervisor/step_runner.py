@@ -54,13 +54,10 @@ class StepRunner:
     def spawn(self, step: StepSpec, outputs: Mapping[str, str], gate: int) -> Message | None:
         """Start a step that waits at `gate`. Returns the outcome if that fails."""
         spec, monitor, log = spec_for_step(self._spec, step), self._monitor, self._log
-        context = script = None
-        if not spec.get("stdio"):  # `ngn shell` runs a command of its own, just as it is
-            context = spec["brief"] if step["name"] == TARGET else None
-            script = script_to_trace(step["argv"])
-        elif spec["brief"] and spec["brief"].get("inline"):
-            context = spec["brief"]
-        command = JobCommand(step["argv"], step.get("stdin"), context, script and ERR_TRAP)
+        context = self._context_of(step)
+        # `ngn shell` runs a command just as it is.
+        script = None if spec.get("stdio") else script_to_trace(step["argv"])
+        command = JobCommand(step["argv"], step.get("stdin"), context, ERR_TRAP if script else None)
         try:
             environment = JobEnvironment(spec, outputs)
             log.masker.add(environment.secrets.values())
@@ -80,6 +77,13 @@ class StepRunner:
         if context is None or starter.load(context, process.pid) or monitor.discarded:
             return None
         return self._why_runtime_failed(step)
+
+    def _context_of(self, step: StepSpec) -> Message | None:
+        """The JobContext, if the step's program is ngnd's job runtime."""
+        context = self._spec["brief"]
+        if self._spec.get("stdio"):  # `ngn shell` runs its own command, unless it is `inline`
+            return context if context and context.get("inline") else None
+        return context if step["name"] == TARGET else None
 
     def _why_runtime_failed(self, step: StepSpec) -> Message:
         monitor = self._monitor

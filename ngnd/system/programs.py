@@ -1,12 +1,20 @@
-"""Running one of systemd's own programs for its answer."""
+"""The host's programs that ngnd itself runs: bubblewrap, and systemd's own."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
 _TIMEOUT_S = 20
 _BUS_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SYSTEM_BUS_ADDRESS", "DBUS_SESSION_BUS_ADDRESS")
+
+
+def find_bubblewrap() -> str | None:
+    """Look on the default PATH, since a task's own could put anything in its place."""
+    paths = (f"{folder}/bwrap" for folder in DEFAULT_PATH.split(":"))
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
 
 
 def run_systemd_program(argv: Sequence[str]) -> str:
