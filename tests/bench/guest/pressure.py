@@ -28,7 +28,7 @@ HEAVY = """SELECT task, count(DISTINCT value) FROM task_runs
     JOIN logs ON task_run_id = task_runs.id GROUP BY task"""
 
 
-def _disturbed(disturb):
+def disturbed(disturb):
     """The neighbour's delays while `disturb` is called over and over, and the fires it missed.
 
     A missed fire counts as late until the next start.
@@ -53,7 +53,7 @@ def _disturbed(disturb):
     return late, len(ticks) - len(found)
 
 
-def _neighbour(label, seen, **goals):
+def neighbour_figures(label, seen, **goals):
     late = {who: delays for who, (delays, _) in seen.items()}
     missed = {who: number for who, (_, number) in seen.items()}
     yield compare(f"{label}: neighbour's delay, median", "ms", late, median)
@@ -78,7 +78,7 @@ def _flood(scheduler, job):
                 wait_for(lambda: count(rows) > done, "the flood's row", pause=0.02)
 
         with sampling(lambda: megabytes(scheduler.processes(), "Pss_Anon"), 0.1) as held:
-            seen = _disturbed(print_it)
+            seen = disturbed(print_it)
     took = [(end - begin) * 1000 for begin, end in zip(marks("began"), marks("ended"), strict=True)]
     return took, [each - held[0] for each in held], seen
 
@@ -126,7 +126,7 @@ def _flood_figures(label, fields, secret=None, **time_goals):
     took, held, seen = ({who: parts[n] for who, parts in results.items()} for n in range(3))
     yield compare(f"{label}: time", "ms", took, median, **time_goals)
     yield compare(f"{label}: most memory added", "MB", held, max, must=FLAT)
-    yield from _neighbour(label, seen, must=ON_TIME)
+    yield from neighbour_figures(label, seen, must=ON_TIME)
 
 
 def _reloading(scheduler):
@@ -137,12 +137,12 @@ def _reloading(scheduler):
         sh(scheduler.reload)
 
     with scheduler.running([NEIGHBOUR, *sleepers(5000)]):
-        return _disturbed(change_all)
+        return disturbed(change_all)
 
 
 def reload():
     """a neighbour's delay while 5,000 tasks all change"""
-    return _neighbour("big reload", {each.name: _reloading(each) for each in BOTH})
+    return neighbour_figures("big reload", {each.name: _reloading(each) for each in BOTH})
 
 
 def _start_with_history(runs, days_old):
@@ -170,16 +170,16 @@ def retention():
         time.sleep(0.25)
         return oldest() < runs * 0.99
 
-    seen = _disturbed(still_pruning)
+    seen = disturbed(still_pruning)
     rate = (oldest() - first) / (time.time() - began)
-    yield from _neighbour("retention", {"ngnd": seen})
+    yield from neighbour_figures("retention", {"ngnd": seen})
     yield Figure("retention: runs pruned", "/s", rate, more_is_better=True)
 
 
 def reader():
     """a neighbour's delay during heavy queries of 300,000 runs"""
     _start_with_history(300_000, days_old=1)
-    return _neighbour("heavy query", {"ngnd": _disturbed(lambda: sh(["ngn", "sql", HEAVY]))})
+    return neighbour_figures("heavy query", {"ngnd": disturbed(lambda: sh(["ngn", "sql", HEAVY]))})
 
 
 def _sustains(scheduler, number):

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 
-from . import many, pressure, sources, starting, warm
+from . import large, many, pressure, sources, starting, warm, workflows
 from .figures import BrokenError
 from .schedulers import clear
 
@@ -16,7 +16,8 @@ ROWS = {
         *(starting.shell, starting.api, starting.handler, starting.sandbox, starting.cron),
         *(starting.floor, starting.cold, starting.pileup, pressure.rate, pressure.overload),
         *(pressure.reload, pressure.retention, pressure.reader, many.control),
-        starting.steps,
+        *workflows.ROWS,
+        *large.ROWS,
         *(warm.warm, warm.warm_memory),
         pressure.flood_secrets,
         *sources.ROWS,

@@ -46,6 +46,7 @@ class Job:
     fields: dict | None = None  # ngnd's, in place of `command: argv`
     source: str | None = None  # or a whole Python task file
     unit: str = ""  # more lines for the timer's service
+    trigger: dict | None = field(default=None, kw_only=True)  # ngnd's, in place of `schedule`
     minute: int = field(default=0, kw_only=True)  # of the 600 that a daily job may have
 
     @property
@@ -125,7 +126,7 @@ class Ngnd(Scheduler):
     def files(self, job):
         if job.source:
             return {DEFINITIONS / f"{job.name}.py": job.source}
-        fields = {"schedule": job.cron} | (job.fields or {"command": job.argv})
+        fields = (job.trigger or {"schedule": job.cron}) | (job.fields or {"command": job.argv})
         lines = (f"{name}: {json.dumps(value)}\n" for name, value in fields.items())
         return {DEFINITIONS / f"{job.name}.yaml": "".join(lines)}
 

@@ -1,6 +1,5 @@
 """Start delay and CPU time of a run: alone, in a crowd, and for each kind of target."""
 
-import itertools
 import math
 import shlex
 import time
@@ -91,28 +90,6 @@ def shell():
     line = shlex.join(stamp("job"))
     argv = ["/bin/bash", "-e", "-o", "pipefail", "-c", line]
     return measure("shell command", [Job("job", argv, 1, fields={"command": line})])
-
-
-def steps():
-    """ten steps and 1,000, beside as many ExecStart= lines, from the first's start to the last's"""
-    for number, period in ((10, 1), (1000, 10)):
-        argvs = [stamp("job"), *[["/usr/bin/true"]] * (number - 2), stamp("last")]
-        fields = {"steps": [{"name": f"s{n}", "command": argv} for n, argv in enumerate(argvs)]}
-        lines = "".join(f"ExecStart={shlex.join(argv)}\n" for argv in argvs[1:])
-        job = Job("job", argvs[0], period, fields=fields, unit=f"Type=oneshot\n{lines}")
-        samples = {}
-        for scheduler in BOTH:
-            wanted = rounds(10 // period)
-            with scheduler.running([job]):
-                wait_for(lambda n=wanted: len(_step_spans_ms()) >= n, "the steps", 120, pause=0.5)
-            samples[scheduler.name] = _step_spans_ms()
-        goals = {"must": Goal(times=1), "aim": Goal(times=3)}
-        yield compare(f"{number:,} steps: first to last", "ms", samples, median, **goals)
-
-
-def _step_spans_ms():
-    pairs = itertools.pairwise(stamps())
-    return [(end - start) * 1000 for (_, start, _), (name, end, _) in pairs if name == "last"]
 
 
 def api():
