@@ -21,13 +21,13 @@ _REMEMBERED_GONE_FILES = 10_000
 _FIRST_WRITER_WAIT_S = 0.002
 
 
-class _Settling(NamedTuple):
-    """A file that may still change."""
+class _Waiting(NamedTuple):
+    """A file as it was last seen. It may run from `due` on, unless it has changed by then."""
 
     due: float
     path: str
     seen: WatchedFile
-    wait_s: float
+    wait_s: float  # how long before `due` it was seen
 
 
 def _look_at(path: str) -> tuple[WatchedFile, os.stat_result] | None:
@@ -53,9 +53,9 @@ class FileBacklog:
         self.running = {file.path: file for file in running}
         self._claimed = {file.path: file for file in claimed}  # oldest first
         self._removed_while_running: set[str] = set()
-        self._settling: dict[str, _Settling] = {}
-        self._by_due: list[_Settling] = []  # a heap, with stale entries
-        self._ready: OrderedDict[str, WatchedFile] = OrderedDict()
+        self._settling: dict[str, _Waiting] = {}
+        self._by_due: list[_Waiting] = []  # a heap, with stale entries
+        self._ready: OrderedDict[str, _Waiting] = OrderedDict()
         self._prune_above = len(self._claimed)
 
     def __len__(self) -> int:
@@ -96,33 +96,31 @@ class FileBacklog:
         if len(self) >= MAX_WAITING_FILES:
             self.is_full = True
         elif change is FileChange.COMPLETED and not self.settle_s:
-            self._ready[path] = file
+            self._ready[path] = _Waiting(now, path, file, 0)
         elif change is not FileChange.CREATED or _may_be_complete_without_close(status):
             self._settle(file, now, self.settle_s or DEFAULT_SETTLE_S)
 
     def advance(self, now: float) -> None:
-        """Look again at each file whose time to settle is up."""
+        """Queue each file whose time to settle is up. It is looked at when its turn comes."""
         while self._by_due and self._by_due[0].due <= now:
             entry = heapq.heappop(self._by_due)
             if self._settling.get(entry.path) is entry:
-                del self._settling[entry.path]
-                if self._is_complete(entry.seen, now, 2 * entry.wait_s):
-                    self._ready[entry.path] = entry.seen
+                self._ready[entry.path] = self._settling.pop(entry.path)
 
     def take(self, now: float) -> WatchedFile | None:
-        """The next file that is ready, which then counts as running."""
+        """The next file that is complete, which then counts as running."""
         while self._ready:
-            _, file = self._ready.popitem(last=False)
-            if self._is_complete(file, now, _FIRST_WRITER_WAIT_S):
-                self.running[file.path] = file
-                return file
+            path, entry = self._ready.popitem(last=False)
+            if self._is_complete(entry, now):
+                self.running[path] = entry.seen
+                return entry.seen
         return None
 
     def give_back(self, file: WatchedFile) -> None:
         """The file did not get its run, and is the next in line."""
         self.running.pop(file.path, None)
         self._removed_while_running.discard(file.path)
-        self._ready[file.path] = file
+        self._ready[file.path] = _Waiting(0, file.path, file, 0)
         self._ready.move_to_end(file.path, last=False)
 
     def finish(self, finished: FinishedFile, now: float) -> WatchedFile:
@@ -150,20 +148,22 @@ class FileBacklog:
         self._prune_above = len(self._claimed) * 5 // 4
         return gone
 
-    def _is_complete(self, seen: WatchedFile, now: float, writer_wait_s: float) -> bool:
+    def _is_complete(self, entry: _Waiting, now: float) -> bool:
         """Whether the file is unchanged, and has no writer. If not, it goes back to settling."""
+        seen = entry.seen
         if (looked := _look_at(seen.path)) is None:
             return False
         if looked[0] != seen:
             self._settle(looked[0], now, self.settle_s or DEFAULT_SETTLE_S)
         elif is_open_for_writing(seen.path, os.O_NOFOLLOW):
-            self._settle(seen, now, min(writer_wait_s, DEFAULT_SETTLE_S))
+            wait_s = max(2 * entry.wait_s, _FIRST_WRITER_WAIT_S)
+            self._settle(seen, now, min(wait_s, DEFAULT_SETTLE_S))
         else:
             return True
         return False
 
     def _settle(self, file: WatchedFile, now: float, wait_s: float) -> None:
-        entry = self._settling[file.path] = _Settling(now + wait_s, file.path, file, wait_s)
+        entry = self._settling[file.path] = _Waiting(now + wait_s, file.path, file, wait_s)
         heapq.heappush(self._by_due, entry)
         if len(self._by_due) > 2 * len(self._settling):  # mostly stale, so it must not grow on
             self._by_due = sorted(self._settling.values())
