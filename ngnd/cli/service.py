@@ -8,6 +8,7 @@ import sys
 
 import ngnd
 from ngnd.core.problem import RefusedError
+from ngnd.core.text import escape_controls
 from ngnd.sources.locate import locate
 
 
@@ -48,7 +49,7 @@ def main() -> int:
         locations = locate(args.root)
         return serve(usable_settings(locations), schedule=not args.on_demand)
     except (RefusedError, OSError) as error:
-        print(f"ngnd: {error}", file=sys.stderr)
+        print(escape_controls(f"ngnd: {error}"), file=sys.stderr)
         if isinstance(error, SettingsError) and not args.on_demand:
             from ngnd.daemon.start_alert import alert_cannot_start
 

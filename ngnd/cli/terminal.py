@@ -6,11 +6,11 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import sys
 from typing import TextIO
 
-from ngnd.core.text import UNSAFE_CHARS
+from ngnd.core.text import escape_controls as escape_controls
+from ngnd.core.text import one_line as one_line
 
 STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 STATUS_STYLES = {
@@ -20,17 +20,6 @@ STATUS_STYLES = {
     "running": "cyan",
     "pending": "cyan",
 }
-
-
-def escape_controls(text: str) -> str:
-    """`text` with its control characters escaped. Newlines and tabs stay."""
-    if text.isprintable():
-        return text
-    return re.sub(UNSAFE_CHARS, lambda found: ascii(found[0])[1:-1], text)
-
-
-def one_line(text: str) -> str:
-    return escape_controls(text).replace("\n", "\\n").replace("\t", " ")
 
 
 def width(text: str) -> int:

@@ -12,3 +12,17 @@ def storable(text: str) -> str:
 def printable(text: str) -> str:
     """With each lone surrogate spelled out, for a person who has to find the file."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def escape_controls(text: str) -> str:
+    """`text` with its control characters escaped. Newlines and tabs stay."""
+    if text.isprintable():
+        return text
+    import re  # not at the top: every job imports this module
+
+    return re.sub(UNSAFE_CHARS, lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """As `escape_controls`, but newlines are escaped too, and tabs become spaces."""
+    return escape_controls(text).replace("\n", "\\n").replace("\t", " ")

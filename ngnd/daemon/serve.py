@@ -18,6 +18,7 @@ from ngnd.api.messages import StatusReply
 from ngnd.core.events import EventListener
 from ngnd.core.settings import Settings
 from ngnd.core.task import Task
+from ngnd.core.text import escape_controls, one_line
 from ngnd.daemon import setup
 from ngnd.daemon.daemon import Daemon, DaemonMode
 from ngnd.executor.host import probe_host
@@ -111,8 +112,7 @@ class _LogFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
-        if not record.exc_info:
-            text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+        text = escape_controls(text) if record.exc_info else one_line(text)
         if "JOURNAL_STREAM" not in os.environ or os.isatty(2):
             return f"ngnd: {text}"
         priorities = {logging.INFO: journal.INFO, logging.WARNING: journal.WARNING}

@@ -68,7 +68,9 @@ def status_line(project):
         def latest():
             with contextlib.suppress(BlockingIOError):
                 while True:
-                    lines.extend(re.findall("STATUS=(.*)", receiver.recv(1 << 16).decode()))
+                    message = receiver.recv(1 << 16)
+                    assert len(message) <= 4096 and b"\0" not in message, "systemd would ignore it"
+                    lines.extend(re.findall("STATUS=(.*)", message.decode()))
             return lines[-1]
 
         yield latest
@@ -90,6 +92,23 @@ def test_a_disabled_task_is_not_failing(project, status_line, dashboard):
     assert (status.returncode, json.loads(status.stdout)["failing"]) == (0, [])
     assert "Failing 0" in text_of(dashboard.page(""))
     assert "No task matches" in dashboard.page("tasks", kind="failing")
+
+
+def test_systemd_accepts_the_status_line_however_many_errors_it_has(project, status_line):
+    for number in range(30):
+        project.write(f"tasks/w{number}.yaml", f"watch: missing/{'é' * 50}/*\ncommand: 'true'")
+    project.ask("reload")
+    wait_for(lambda: len(project.ask("status")["troubles"]) == 30, "the watches to fail")
+    project.ask("reload")
+    wait_for(lambda: status_line().count(" watches ") > 1, "the errors in the status line")
+    assert status_line().startswith("30 tasks")
+
+
+def test_control_characters_in_the_status_line_are_escaped(project, status_line):
+    project.write("tasks/a\x1b[2J.yaml", "schedule: '@daily'\ncommand: 'true'")
+    project.ask("reload")
+    wait_for(lambda: "1 rejected" in status_line(), "the rejection in the status line")
+    assert "a\\x1b[2J.yaml" in status_line()
 
 
 def test_a_definition_with_several_mistakes_counts_once(project, status_line, dashboard):
