@@ -28,6 +28,7 @@ AlertEvent = Literal[
 ]
 
 _MAX_DETAILS_CHARS = 8000
+_MAX_NAME_CHARS = 2000  # of the summary and the key, which a command gets as variables
 _MAX_LISTED_ITEMS = 15
 _MAX_ITEM_CHARS = 250
 _LABEL_BYTES = 40  # room for "Why:", "Output:" and their line breaks
@@ -121,16 +122,18 @@ class AlertFactory(NamedTuple):
         task: str | None = None,
         run_id: int | None = None,
         output: str = "",
+        command: str | None = None,
     ) -> Alert:
+        """`command` replaces the one that shows the run, or else the task."""
         return Alert(
             id=os.urandom(16).hex(),
             event=event,
             host=_plain_text(self.host),
             created_at=time.time_ns() // 1_000_000,
-            summary=_plain_text(summary),
+            summary=_plain_text(summary[:_MAX_NAME_CHARS]),
             details=_plain_text(details[:_MAX_DETAILS_CHARS]),
-            command=_plain_text(self._command(task, run_id)),
-            task=task and _plain_text(task),
+            command=_plain_text(command or self._command(task, run_id)),
+            task=task and _plain_text(task[:_MAX_NAME_CHARS]),
             run_id=run_id,
             output=_plain_text(output).strip("\n"),
         )

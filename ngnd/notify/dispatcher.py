@@ -275,5 +275,8 @@ def _is_overfull(queue: DeliveryQueue) -> bool:
 
 
 def _as_delivery_error(error: Exception) -> DeliveryError:
-    """Of an unexpected error only the class is shown, as its text might quote a secret."""
-    return error if isinstance(error, DeliveryError) else DeliveryError(type(error).__name__)
+    """An unexpected error may be caused by this one message, so others are let past it.
+
+    Only its class is shown, as its text might quote a secret.
+    """
+    return error if isinstance(error, DeliveryError) else DeclinedError(type(error).__name__)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import sqlite3
 import time
@@ -17,7 +18,9 @@ from typing import Any, NamedTuple
 
 from ngnd.notify import OUTBOX_FILE
 from ngnd.system.identity import boot_id
-from ngnd.system.sqlite import open_writable
+from ngnd.system.sqlite import is_damage, open_writable
+
+log = logging.getLogger("ngnd")
 
 PING_KIND = "ping"
 
@@ -137,7 +140,7 @@ class AlertOutbox:
             if self._changed_keys or self._added or self._removed_ids:
                 self._write(self._db)
             self.error = None
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, ValueError) as error:
             self.error = str(error)
         return found
 
@@ -150,24 +153,26 @@ class AlertOutbox:
     def _open(self) -> tuple[sqlite3.Connection, list[QueuedMessage]]:
         os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         db = open_writable(self.path, 0o600, timeout=1)
+        db.text_factory = bytes.decode  # so that bad text raises ValueError, as bad JSON does
         try:
             db.executescript(_SCHEMA)
-            notes = db.execute("SELECT key, value FROM notes ORDER BY rowid").fetchall()
+            rows = db.execute("SELECT key, value FROM notes ORDER BY rowid").fetchall()
+            notes = {key: json.loads(value) for key, value in rows}
             messages = [
                 QueuedMessage(id=message_id, queue=queue, task=task, kind=kind, size_bytes=size)
                 for message_id, queue, task, kind, size in db.execute(_SELECT_MESSAGES)
             ]
-        except sqlite3.Error as error:
+        except (sqlite3.Error, ValueError) as error:
             db.close()
-            primary_code = error.sqlite_errorcode & 0xFF
-            if primary_code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            if is_damage(error) or isinstance(error, ValueError):
                 os.replace(self.path, f"{self.path}.damaged")  # the next try makes a new file
+                log.error("%s was damaged, so any unsent alerts are lost: %s", self.path, error)
             raise
-        for key, value in notes:
+        for key, value in notes.items():
             if key.startswith(_SEEN_PREFIX):
                 self._seen_keys[key] = None
             elif key not in self._changed_keys:
-                self._notes[key] = json.loads(value)
+                self._notes[key] = value
         return db, messages
 
     def _write(self, db: sqlite3.Connection) -> None:

@@ -116,10 +116,13 @@ class SchedulerRules:
         else:
             summary = f"the definition of {problems[0].key or problems[0].file} was rejected"
         details = "\n".join(listing([str(problem) for problem in problems]))
-        alert = self._alerts.create(
-            "rejected", f"reminder: {summary}" if is_reminder else summary, details
+        return self._alerts.create(
+            "rejected",
+            f"reminder: {summary}" if is_reminder else summary,
+            details,
+            task=keys.pop() if len(keys) == 1 else None,
+            command=self._alerts.command_line("status"),
         )
-        return alert._replace(task=keys.pop() if len(keys) == 1 else None)
 
     # Outages
 

@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ngnd.system.sqlite import open_writable
+from ngnd.system.sqlite import is_damage, open_writable
 from ngnd.system.write_behind import WriteBehind
 
 _RETRY_S = 10.0
@@ -66,7 +66,7 @@ class LastGoodStore:
                 }
         except (OSError, sqlite3.Error) as error:
             log.warning("cannot read the last good definitions in %s: %s", self._path, error)
-            if type(error) is sqlite3.DatabaseError:  # damaged, as opposed to busy or full
+            if is_damage(error):
                 with contextlib.suppress(OSError):
                     os.replace(self._path, f"{self._path}.damaged")
             return {}

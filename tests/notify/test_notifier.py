@@ -1,9 +1,11 @@
 """The notifier, given events as the engine gives them."""
 
+import contextlib
 import itertools
 import os
 import random
 import resource
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -25,6 +27,7 @@ from ngnd.core.triggers.after import AfterTrigger
 from ngnd.core.triggers.manual import ManualTrigger
 from ngnd.notify import dispatcher, outbox, rules, worker
 from ngnd.notify.channels import parse_channel
+from ngnd.notify.channels.webhook import WebhookChannel
 from ngnd.notify.notifier import Notifier
 from ngnd.system import clock
 from tests.support import wait_for
@@ -234,6 +237,32 @@ def test_problems_alert_once_and_go_to_their_tasks_channels(scheduler, web):
     assert {call.path for call in web.calls} == {"/ops/hunter2"}
 
 
+@pytest.mark.parametrize("key", ["a\0\x1b[2J\ud800", "a" * 200_000], ids=["controls", "long"])
+def test_a_command_gets_the_alert_on_a_definition_whatever_its_key(scheduler, tmp_path, key):
+    received = tmp_path / "received"
+    channel = parse_channel("ops", {"command": f"cat > {received}"})
+    scheduler.notifier.configure(replace(scheduler.settings, channels={"ops": channel}))
+    scheduler.notifier.problems_changed([Problem("lines", 2, None, "is wrong", key)])
+    wait_for(lambda: received.exists() and "ngn --root" in received.read_text(), "the alert")
+    assert received.read_text().replace("\n", "").isprintable()
+    assert received.read_text().endswith(" status\n")
+
+
+def test_an_alert_that_breaks_its_channel_holds_up_no_other_task(scheduler, web, monkeypatch):
+    send = WebhookChannel.send
+
+    def fail_on_poison(channel, alert, context):
+        if alert.task == "poison":
+            raise ValueError
+        send(channel, alert, context)
+
+    monkeypatch.setattr(WebhookChannel, "send", fail_on_poison)
+    web.up()
+    scheduler.define("poison")
+    scheduler.end("failure", "poison")
+    assert scheduler.delivered_events() == []
+
+
 def test_what_belongs_to_no_task_goes_to_the_default_channels(scheduler, web):
     web.up()
     many = [Problem(f"{number}.yaml", 1, None, "bad") for number in range(5000)]
@@ -315,11 +344,25 @@ def test_it_works_from_memory_while_it_cannot_write(scheduler, web):
     assert scheduler.delivered_events() == ["failure", "recovery"]
 
 
-def test_the_outbox_is_private_and_a_damaged_one_is_set_aside(scheduler, web):
+def overwrite(path):
+    path.write_bytes(b"rubbish" * 999)
+
+
+def damage_notes(value):
+    def damage(path):
+        with contextlib.closing(sqlite3.connect(path)) as db, db:
+            db.execute("UPDATE notes SET value = CAST(? AS TEXT)", [value])
+
+    return damage
+
+
+@pytest.mark.parametrize("damage", [overwrite, damage_notes(b"[1,"), damage_notes(b"\xff")])
+def test_the_outbox_is_private_and_a_damaged_one_is_set_aside(scheduler, web, caplog, damage):
     web.up()
     state = Path(scheduler.settings.locations.state)
     scheduler.define()
-    scheduler.restart(lambda: (state / "alerts.sqlite").write_bytes(b"rubbish" * 999))
+    scheduler.restart(lambda: damage(state / "alerts.sqlite"))
+    assert "unsent alerts are lost" in caplog.text
     scheduler.end("failure")
     assert scheduler.delivered_events() == ["failure"]
     assert (state / "alerts.sqlite.damaged").exists()
