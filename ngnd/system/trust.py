@@ -62,9 +62,10 @@ def others_can_change(
 ) -> str | None:
     """The same check for one file or folder. `is_ancestor` marks a folder on the way to it."""
     if author and status.st_uid not in (root, author.uid):
-        return f"{path} is not owned by root or {author.name}; run: chown -h {author.name} {path}"
+        fix = _command("chown", "-h", author.name, path)
+        return f"{path} is not owned by root or {author.name}; run: {fix}"
     if not author and status.st_uid != root:
-        return f"{path} is not owned by root; run: chown -h root {path}"
+        return f"{path} is not owned by root; run: {_command('chown', '-h', 'root', path)}"
     mode = status.st_mode
     if stat.S_ISLNK(mode) or (is_ancestor and mode & stat.S_ISVTX):
         return None  # in a sticky folder, nobody else can replace what root owns
@@ -72,8 +73,16 @@ def others_can_change(
     by_group = mode & stat.S_IWGRP and (not is_trusted_group or _has_acl(path))
     if by_group or mode & stat.S_IWOTH:
         trusted = f"root and {author.name}" if author else "root"
-        return f"{path} can be changed by others than {trusted}; run: chmod go-w {path}"
+        fix = _command("chmod", "go-w", path)
+        return f"{path} can be changed by others than {trusted}; run: {fix}"
     return None
+
+
+def _command(*words: str) -> str:
+    """Root may paste it into a shell, and another user may have chosen the path."""
+    from shlex import join  # not at the top: jobs import this module
+
+    return join(words)
 
 
 def is_barred(user: User, path: str, wanted: int = os.R_OK) -> bool:

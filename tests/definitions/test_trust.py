@@ -11,6 +11,7 @@ import pytest
 from ngnd.core.problem import RefusedError
 from ngnd.sources import lines
 from ngnd.sources.sqlite import CREATE_TABLE
+from ngnd.system.trust import only_root_can_change
 from tests.support import wait_for
 from tests.support.catalog import TASK
 
@@ -58,6 +59,18 @@ def test_what_others_can_change_is_refused_until_fixed(service, make_unsafe):
     assert service.program("sub/job") == service.start().program("sub/job") == "old"
     subprocess.run("chown -R root .; chmod -R 755 .", shell=True, cwd=service.folder, check=True)
     wait_for(lambda: service.program("sub/job") == "new" and not service.problems)
+
+
+@pytest.mark.parametrize(
+    "make_unsafe", [lambda p: p.chmod(0o666), lambda p: os.chown(p, NOBODY, 0)]
+)
+def test_the_suggested_fix_runs_nothing_that_is_in_a_files_name(service, tmp_path, make_unsafe):
+    path = service.define("a b;touch injected;$(touch injected).yaml")
+    make_unsafe(path)
+    fix = only_root_can_change(str(path)).partition("; run: ")[2]
+    subprocess.run(fix, shell=True, cwd=tmp_path, check=False)
+    assert not (tmp_path / "injected").exists()
+    assert only_root_can_change(str(path)) is None
 
 
 def test_a_link_does_not_bypass_the_check(service):
