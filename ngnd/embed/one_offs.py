@@ -303,10 +303,12 @@ class OneOffCoordinator:
             keys.update(done_rows)
         try:
             rows, tasks = await self._thread.call(lambda: self._write(writes, values, keys))
-        except RefusedError as error:
+        except Exception as error:  # whatever it is, this loop must go on claiming
+            is_outage = isinstance(error, RefusedError)
+            why = str(error) if is_outage else f"{type(error).__name__}; see the log"
             if not self._error:
-                log.warning("one-off jobs are waiting: %s", error)
-            self._error = str(error)
+                log.warning("one-off jobs are waiting: %s", why, exc_info=not is_outage)
+            self._error = why
             self._updates.add(updates)
             self._updates.freed.update(claims)  # they may have been written
             self._waiting.extendleft(reversed(claims.values()))

@@ -117,6 +117,10 @@ class ProgramSource:
                 message = f"the source gave no answer in {READ_TIMEOUT_S:g} s"
                 return CallResult(error=InvalidError(message))
             return CallResult(error=error)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return CallResult(error=error)  # the source awaited something that was cancelled
 
     async def close(self) -> None:
         try:

@@ -22,6 +22,7 @@ from ngnd.sources.poller import Publish, SourcePoller
 from ngnd.sources.rows import COLUMNS
 
 CHANGE_POLL_INTERVAL_S = 0.4
+FALLBACK_READ_INTERVAL_S = 60.0  # between whole reads, at most, while the changes cannot be read
 
 RowsByKey = Mapping[str, Sequence[Row]]  # a key that has been deleted has no rows
 
@@ -89,8 +90,11 @@ class TablePoller(SourcePoller):
 
     def poll(self, reload: bool, allow_empty: bool) -> bool:
         has_changed = has_gap = False
-        with contextlib.suppress(RefusedError):  # a whole read reports a source that is down
+        try:
             has_changed, has_gap = self._read_changes()
+        except RefusedError:  # a whole read will find the changes, or report the source as failing
+            fallback_at = time.monotonic() + FALLBACK_READ_INTERVAL_S
+            self._next_read_at = min(self._next_read_at, fallback_at)
         is_due = time.monotonic() >= self._next_read_at
         if reload or is_due or has_gap or (has_changed and self._is_failing):
             self._read_whole_table(allow_empty or has_gap or self._allow_empty)

@@ -23,7 +23,9 @@ from ngnd import (
     TaskFields,
 )
 from ngnd.core.definitions.fields import FIELDS
-from ngnd.embed import one_offs
+from ngnd.embed import one_offs, table_poller
+from ngnd.embed.loader import RowLoader
+from ngnd.embed.table import DefinitionTable
 from tests.support import postgres, wait_for
 from tests.support.schedules import App, tasks
 
@@ -326,6 +328,28 @@ def test_old_changes_and_claims_are_pruned_and_an_instance_that_missed_some_reco
     lite.chain.background().add(job(3, after_s=3600))
     assert lite.sql("SELECT key FROM ngn_task_changes") == [("job/3",)]
     assert lite.sql("SELECT key FROM ngn_task_claims") == []
+
+
+def test_an_unexpected_error_while_claiming_is_shown_and_loses_no_job(lite, monkeypatch):
+    schedule = lite.start(lite.chain.sync(False, allow_empty=True))
+    with monkeypatch.context() as patch:
+        patch.setattr(RowLoader, "mean_the_same", lambda *_: 1 / 0)
+        schedule.add(job(1))
+        wait_for(lambda: "ZeroDivisionError" in str(schedule.status().problems), seconds=5)
+        assert not schedule.status().ok
+    lite.wait_until_empty()
+    assert (lite.calls, schedule.status().problems) == ([1], [])
+
+
+def test_an_instance_that_cannot_read_the_changes_reads_the_whole_table(lite, monkeypatch):
+    def refuse(*_):
+        raise RefusedError("permission denied for table ngn_task_changes")
+
+    monkeypatch.setattr(table_poller, "FALLBACK_READ_INTERVAL_S", 0.1)
+    monkeypatch.setattr(DefinitionTable, "changes_after", refuse)
+    schedule = lite.start(lite.chain.sync(False, allow_empty=True))
+    lite.chain.background().add(job(1, every="1h"))
+    wait_for(lambda: "job/1" in tasks(schedule), seconds=5)
 
 
 def test_jobs_wait_for_a_database_that_is_down(tmp_path):

@@ -277,3 +277,17 @@ async def test_an_async_source_and_on_error_see_the_programs_context_variables()
     async with App().chain.source(read).on_error(on_error).sync("10ms")():
         await until(lambda: len(seen) >= 6)
     assert set(seen) == {("read", "shop"), ("error", "shop")}
+
+
+@on_a_loop
+async def test_a_source_that_awaits_something_cancelled_has_failed():
+    async def read():
+        future = asyncio.get_running_loop().create_future()
+        future.cancel()
+        return await future
+
+    app = App(job=nothing)
+    async with app.chain.source(read)() as schedule:
+        status = schedule.status()
+    assert (status.ok, status.last_sync_ok) == (False, False)
+    assert "CancelledError" in app.errors[0].detail
