@@ -144,7 +144,9 @@ class RequestDispatcher:
         now, until = clock.now(), request.until
         if until is None and request.duration_ms is not None:
             until = now + request.duration_ms
-        pause = Pause(now, None if until is None else min(until, NEVER), _stored(request.reason))
+        if until is not None:
+            until = min(max(until, now), NEVER)  # the history could not store just any number
+        pause = Pause(now, until, _stored(request.reason))
         terms = _describe_pause(pause)
         self._scheduler.record_events([caller.event("pause", key, terms) for key in keys])
         await self._scheduler.pause(keys, pause)
@@ -210,7 +212,7 @@ class RequestDispatcher:
 def _describe_pause(pause: Pause) -> str:
     length = "until resumed"
     if pause.until is not None:
-        length = f"for {format_duration(max(0, pause.until - pause.since))}"
+        length = f"for {format_duration(pause.until - pause.since)}"
     return f"{length}: {pause.reason}" if pause.reason else length
 
 

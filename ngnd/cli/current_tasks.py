@@ -24,7 +24,8 @@ class CurrentTasks:
     def __init__(self, context: CommandContext) -> None:
         self._context = context
         history = context.history_or_none()
-        self.from_scheduler = context.scheduler_is_alive() and not _is_on_demand(context)
+        self._is_scheduling = _is_scheduling(context)
+        self.from_scheduler = self._is_scheduling and history is not None
         self.pauses = history.pauses(context.now) if history else []
         self._offline_rows: dict[str, Row] = {}
         if self.from_scheduler:
@@ -73,21 +74,22 @@ class CurrentTasks:
         return max(pauses, key=lambda row: row["until"] or float("inf"), default=None)
 
     def warn_if_scheduler_down(self) -> None:
-        if not self.from_scheduler:
+        if not self._is_scheduling:
             start = self._context.start_command
             print_stderr(
                 f"the scheduler is not running, so nothing will fire; start it with: {start}"
             )
 
 
-def _is_on_demand(context: CommandContext) -> bool:
-    """Whether the scheduler is one that run:once started, which plans no fires."""
-    if context.locations.root is None:
-        return False
+def _is_scheduling(context: CommandContext) -> bool:
+    """Whether a scheduler is up, other than one that run:once started, which plans no fires."""
+    is_alive = context.scheduler_is_alive()
+    if context.locations.root is None or (context.keeps_history and not is_alive):
+        return is_alive
     from ngnd.cli.scheduler import status_or_none
 
     status = status_or_none(context)
-    return status is not None and status.schedule is False
+    return is_alive if status is None else status.schedule is not False
 
 
 def warn_of_rejections(task: Row, problems: Sequence[Problem]) -> None:

@@ -41,6 +41,13 @@ def status_or_none(context: CommandContext) -> StatusReply | None:
         return None
 
 
+def is_alive(context: CommandContext) -> bool:
+    """Going by the history, which costs the scheduler nothing, unless none is kept."""
+    if context.keeps_history:
+        return context.scheduler_is_alive()
+    return status_or_none(context) is not None
+
+
 def warn_if_settings_not_reloaded(context: CommandContext) -> None:
     """Definitions apply when they are saved, so people expect it of the settings too."""
     settings = context.locations.settings

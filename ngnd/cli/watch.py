@@ -90,21 +90,20 @@ class RunWatcher:
     def sleep(self, seconds: float) -> None:
         """Wait, and then deal with a scheduler that has stopped."""
         time.sleep(seconds)
-        if self._context.scheduler_is_alive():
+        if scheduler.is_alive(self._context):
             self._down_since = None
             self._reported_down = False
             return
         self._down_since = self._down_since or time.monotonic()
         down_s = time.monotonic() - self._down_since
         if down_s > RESTART_TIMEOUT_S:
-            later = self._context.command("logs", "-f", self.run_id)
+            words = ("status",) if self.run_id is None else ("logs", "-f", self.run_id)
+            later = self._context.command(*words)
             raise RefusedError(f"the scheduler is still down; once it is back, see: {later}")
         if down_s > RESTART_GRACE_S and self._start_scheduler:
             self._start_scheduler()
         elif down_s > RESTART_GRACE_S and not self._reported_down:
-            print_stderr(
-                f"the scheduler has stopped; run {self.run_id} goes on; waiting to hear of it"
-            )
+            print_stderr("the scheduler has stopped, but runs continue; waiting for it to restart")
             self._reported_down = True
 
     def _wait_on_socket(self, request: TriggerRequest) -> Row:

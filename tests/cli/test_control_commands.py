@@ -274,3 +274,22 @@ def test_a_failure_that_comes_of_a_default_is_explained(project):
 def test_status_says_why_a_scheduler_cannot_start(project, report):
     project.configure("max_runing: 3")
     assert "did you mean max_running" in report("status")["causes"][1]
+
+
+@pytest.mark.parametrize("field", ["until", "duration"])
+def test_a_pause_that_ended_long_ago_is_over_and_the_history_is_still_written(project, field):
+    define(project, "job", "true")
+    project.start()
+    project.ask("pause", task="job", **{field: -(10**30)})
+    assert project.ask("status")["troubles"] == []
+    assert not json.loads(project.ngn("list", "--json").stdout)[0]["paused"]
+
+
+def test_without_a_history_no_command_takes_the_scheduler_for_stopped(project):
+    project.configure("db_path: ':memory:'")
+    define(project, "job", "sleep 1.5", schedule="@daily")
+    project.start()
+    listed = project.ngn("list")
+    assert ("job" in listed.stdout, listed.stderr) == (True, "")
+    done = project.ngn("backfill", "job", "--from", "2026-01-01", "--to", "2026-01-01", "--wait")
+    assert (done.returncode, done.stderr) == (0, "")
