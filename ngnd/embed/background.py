@@ -115,7 +115,7 @@ class BackgroundSchedule:
     ) -> list[TaskRun]:
         return self._call(lambda: self._schedule.runs(key, status=status, limit=limit))
 
-    def status(self) -> ScheduleStatus:
+    def status(self, *, with_tasks: bool = True) -> ScheduleStatus:
         self._forget_parents_loop()
         running = self._running
         if self._has_new_writes and running and threading.current_thread() is not self._thread:
@@ -123,7 +123,7 @@ class BackgroundSchedule:
             applied = self._schedule._wait_for_changes()
             with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
                 asyncio.run_coroutine_threadsafe(applied, running.loop).result(_STATUS_WAIT_S)
-        return self._schedule.status()
+        return self._schedule.status(with_tasks=with_tasks)
 
     def run(self) -> None:
         """Start, and block until another thread calls `stop`, or until Ctrl-C."""

@@ -184,11 +184,13 @@ class ScheduleInstance:
             _inherited.append(self._current)
             ScheduleInstance.__init__(self)
 
-    def status(self) -> ScheduleStatus:
-        """Any thread may call this."""
+    def status(self, *, with_tasks: bool = True) -> ScheduleStatus:
+        """Any thread may call this. With many tasks, it is far quicker not to list them."""
         if self._is_forked:
             return ScheduleStatus(running=False, problems=[_FORKED])
-        return self._current.status() if self._current else ScheduleStatus(running=False)
+        if self._current is None:
+            return ScheduleStatus(running=False)
+        return self._current.status(with_tasks=with_tasks)
 
     async def __aenter__(self) -> Self:
         await self.start()

@@ -118,6 +118,8 @@ class RowLoader(ProgramLoader):
         """A database may give back a row in other types, or its JSON in another order."""
         if rows == others:
             return True
+        if len(rows) != len(others):  # as for each job that has run, so it is worth not parsing
+            return False
         try:
             return [*map(self._parse, rows)] == [*map(self._parse, others)]
         except DefinitionError:

@@ -197,7 +197,7 @@ class RunningSchedule:
         if self._latest_report:
             await asyncio.wait([self._latest_report], timeout=_REPORT_WAIT_S)
 
-    def status(self) -> ScheduleStatus:
+    def status(self, *, with_tasks: bool) -> ScheduleStatus:
         """Any thread may call this."""
         scheduler, now = self._scheduler, clock.now()
         stalled = self._stalled(now)
@@ -214,7 +214,7 @@ class RunningSchedule:
                     now,
                     schedule_running=self.running,
                 )
-                for scheduled in scheduler.tasks().values()
+                for scheduled in (scheduler.tasks().values() if with_tasks else ())
             ],
             problems=[*map(str, scheduler.problems), *scheduler.health_errors(), *stalled],
         )

@@ -23,8 +23,6 @@ import tempfile
 import time
 from datetime import UTC, datetime
 
-from tests.support import postgres
-
 SETUPS = ("sqlite", "postgres", "async", "coordinator", "history")
 SETUPS_OF_PEER = ("sqlite", "postgres")
 
@@ -100,7 +98,10 @@ def measure(who, due, jobs, setup="sqlite", url=None):
     def has_rows():
         query = "SELECT 1 FROM task_definitions LIMIT 1"
         if url:
-            return postgres.query(url, query)
+            import psycopg
+
+            with psycopg.connect(url) as db:
+                return db.execute(query).fetchall()
         with contextlib.closing(sqlite3.connect(f"{folder}/jobs.db", timeout=60)) as db:
             return db.execute(query).fetchall()
 
@@ -141,6 +142,8 @@ def main():
     if args.case:
         print(json.dumps(measure(*json.loads(args.case))))
         return
+    from tests.support import postgres  # not in a case, whose memory would include pytest's
+
     cases = [
         (who, due, jobs, setup)
         for jobs in args.jobs

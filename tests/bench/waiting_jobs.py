@@ -60,9 +60,9 @@ def measure(jobs, with_history):
             wait_until_idle()
         with schedule:
             figures["memory, MB"] = psutil.Process().memory_info().rss / 2**20
-            with timed("status().ok"):
-                assert schedule.status().ok
-            with timed("status().tasks"):
+            with timed("status, with no tasks"):
+                assert schedule.status(with_tasks=False).ok
+            with timed("status"):
                 assert len(schedule.status().tasks) == jobs
             with timed("sync, as each minute"):
                 schedule.sync()

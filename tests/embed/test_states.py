@@ -17,6 +17,8 @@ async def test_a_failing_task_is_not_ok():
         await until(lambda: tasks(schedule)["job"].state == "failing", "a failure")
         assert "failing" in tasks(schedule)["job"].faults
         assert not schedule.status().ok
+        brief = schedule.status(with_tasks=False)
+        assert (brief.running, brief.ok, brief.tasks) == (True, False, [])
 
 
 @on_a_loop
