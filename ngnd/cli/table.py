@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from itertools import repeat
+from typing import Any
 
 from ngnd.cli.terminal import (
     coloured,
@@ -77,14 +79,18 @@ def wrap(text: str, margin: int) -> list[str]:
 class _Column:
     """One column's cells, with its title first if it has one, and the width to print them in."""
 
-    def __init__(self, title: Sequence[str], cells: Iterable[Cell]) -> None:
+    def __init__(self, title: Sequence[str], cells: Sequence[Cell]) -> None:
+        # Plain cells, such as keys, need only padding. That is a third of the time of a long list.
+        self._plain_cells = _if_all_plain(cells)
+        self._plain_width = max(map(len, self._plain_cells), default=0)
         self._cells: list[Cell] = [(text, "bold") for text in title]
-        self._cells += cells
-        # Cells repeat a lot, so each distinct one is measured and drawn once.
+        if not self._plain_cells:
+            self._cells += cells
+        # Other cells repeat a lot, so each distinct one is measured and drawn once.
         self._texts = {
             cell: one_line(cell if isinstance(cell, str) else cell[0]) for cell in set(self._cells)
         }
-        self.width = max(map(width, self._texts.values()), default=0)
+        self.width = max([self._plain_width, *map(width, self._texts.values())])
 
     def render(self, align_right: bool, colour: bool) -> list[str]:
         drawn = {}
@@ -94,7 +100,19 @@ class _Column:
             if colour and not isinstance(cell, str):
                 text = styled(text, cell[1])
             drawn[cell] = padding + text if align_right else text + padding
-        return [drawn[cell] for cell in self._cells]
+        plain, pad = self._plain_cells, str.rjust if align_right else str.ljust
+        if self.width < self._plain_width:
+            plain = [cut(text, self.width) for text in plain]
+        return [*map(drawn.__getitem__, self._cells), *map(pad, plain, repeat(self.width))]
+
+
+def _if_all_plain(cells: Sequence[Any]) -> Sequence[str]:
+    """The cells if each is printable ASCII with no style, and otherwise none."""
+    try:
+        text = "".join(cells)
+    except TypeError:  # one has a style
+        return ()
+    return cells if text.isascii() and text.isprintable() else ()
 
 
 def _squeeze(shrinkable: Sequence[_Column], excess: int) -> None:

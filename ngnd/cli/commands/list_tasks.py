@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
     running = context.history.running_counts() if tasks.from_scheduler else {}
     if args.json and tasks.from_scheduler and not (sys.stdout.isatty() or context.is_delegate):
         objects = task_objects_as_json(context.history, tasks.states, paused, running)
-        print(f"[{','.join(objects)}]")
+        print("[", end="")
+        print(*objects, sep=",", end="]\n")  # not joined, which would copy tens of megabytes twice
     elif args.json:
         print_json([task_object(task, tasks.states, paused, running) for task in tasks.all()])
     elif rows := _table_rows(tasks, paused, running, context.now):
