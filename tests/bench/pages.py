@@ -99,6 +99,7 @@ def timer(link, process, clock, **values):
     server.request("GET", f"/?{url.query}")
     welcome = server.getresponse()
     welcome.read()
+    server.close()  # the dashboard would, if the next case takes long to build
     cookie = {"Cookie": welcome.headers["Set-Cookie"].partition(";")[0]}
     clock_id = (~process.pid << 3 | 2) if clock == "cpu" else time.CLOCK_MONOTONIC
 

@@ -7,8 +7,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from ngnd.core import words
+from ngnd.core.queues import QueueCount
+from ngnd.core.run import TaskState
 from ngnd.fleet import schema
 from ngnd.fleet.connections import open_connection
+from ngnd.store.records import encode_task_state
 from tests.support import histories
 
 _BUILD_TIMEOUT_S = 3600
@@ -72,8 +76,20 @@ def _make_project(root, runs, tasks, now):
     histories.build(path, runs, tasks, now=now)
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         _add_events_and_chains(db, runs)
-        queues = json.dumps({"queues": [{"name": "mail", "path": "/srv/mail.db", "dead": 0}]})
-        db.execute("UPDATE tasks SET _state = ? WHERE key LIKE '%mail/digest'", [queues])
+        _add_task_states(db, now)
+
+
+def _add_task_states(db, now):
+    """These make a row of `tasks` as wide as a scheduler does. Each `mail/digest` has a queue."""
+    for kind in histories.KINDS:
+        state = TaskState(timing=f"{kind.schedule} UTC", cursor=now, last_success_at=now)
+        if kind.key == "mail/digest":
+            state.queues = (QueueCount("/srv/mail.db", "mail"),)
+        stored = json.dumps(encode_task_state(state), separators=(",", ":"))
+        db.execute(
+            "UPDATE tasks SET _state = ?, schedule_words = ? WHERE schedule = ?",
+            [stored, words.schedule(kind.schedule, "UTC"), kind.schedule],
+        )
 
 
 def _add_events_and_chains(db, runs):
