@@ -106,17 +106,17 @@ def run_label(run: Row) -> str:
     return f"{run['task']} (run {run['id']} on {run['host']})"
 
 
-def kill(settings: Settings, task: str) -> list[RemoteKill]:
-    return kill_at(_url(settings), task)
+def kill(settings: Settings, task: str, fire: int | None = None) -> list[RemoteKill]:
+    return kill_at(_url(settings), task, fire)
 
 
-def kill_at(url: str, task: str) -> list[RemoteKill]:
-    """End a task's runs on every host, and wait a while for them to end."""
+def kill_at(url: str, task: str, fire: int | None = None) -> list[RemoteKill]:
+    """End a task's runs on every host, or that of one fire, and wait a while for them to end."""
     with contextlib.closing(FleetClient(url)) as client:
-        open_runs = client.holds(task)
+        open_runs = [run for run in client.holds(task) if fire in (None, run["scheduled_for"])]
         if not open_runs:
             return []
-        client.kill(task)
+        client.kill(task, fire)
         remaining = {run["scheduled_for"] for run in open_runs}
         deadline = time.monotonic() + KILL_TIMEOUT_S
         while True:

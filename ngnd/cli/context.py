@@ -188,9 +188,8 @@ class CommandContext:
         run_id = parse_run_id(task_or_run)
         if run_id is not None:
             return self.require_run(run_id)
-        host, _, number = task_or_run.rpartition(":")
-        if host and parse_run_id(number) and self.fleet and not self.history.task(task_or_run):
-            return self._require_fleet_run(self.fleet, host, int(number))
+        if run := self.find_host_run(task_or_run):
+            return run
         self.require_task(task_or_run)
         if shared := self.ask_fleet(lambda fleet: fleet.latest(task_or_run)):
             return self.whole_run(shared)
@@ -198,6 +197,13 @@ class CommandContext:
             return started
         rows = self.history.runs(task=task_or_run, limit=1)
         return rows[0] if rows else None
+
+    def find_host_run(self, argument: str) -> Row | None:
+        """The run that a HOST:ID names in a fleet. None if the argument is not of that form."""
+        host, _, number = argument.rpartition(":")
+        if host and parse_run_id(number) and self.fleet and not self.history.task(argument):
+            return self._require_fleet_run(self.fleet, host, int(number))
+        return None
 
     def _require_fleet_run(self, fleet: FleetView, host: str, run_id: int) -> Row:
         own = self.history.run(run_id)

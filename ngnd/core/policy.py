@@ -81,6 +81,13 @@ def missed_after(task: Task) -> Millis | None:
     return max(task.grace, MIN_GRACE_MS)
 
 
+def longest_stop(task: Task) -> Millis:
+    """The longest time from a run's TERM to the end of its last process, `finally` included."""
+    if task.final_step is None:
+        return task.kill_after
+    return task.kill_after + (task.final_step.timeout or 0) + task.kill_after
+
+
 def on_overlap(mode: str, active: int, queued: int) -> Literal["run", "wait", "replace", "skip"]:
     """What becomes of a fire while earlier ones are `active`, or `queued` behind those."""
     if mode == "allow" or not (active or queued):

@@ -114,6 +114,11 @@ class RunRequest:
         return self.is_side_run or self.alone
 
     @property
+    def gives_way(self) -> bool:
+        """Whether it is other work than the task's own fires, which it must not displace."""
+        return self.is_side_run or self.backfill_of is not None
+
+    @property
     def by_hand(self) -> bool:
         """Whether a person asked for it, or for the run that it comes after."""
         return self.link.by_hand if self.link else self.cause in MANUAL_CAUSES

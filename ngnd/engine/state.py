@@ -100,8 +100,7 @@ class Attempt:
 
     @property
     def gives_way(self) -> bool:
-        """Whether it is other work than the task's own fires, which it must not displace."""
-        return self.run.request.is_side_run or self.run.request.backfill_of is not None
+        return self.run.request.gives_way
 
     @property
     def is_over(self) -> bool:

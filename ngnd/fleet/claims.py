@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ngnd.core import policy
 from ngnd.core.fleet import ClaimRequest, ClaimResult
-from ngnd.core.run import CANCELLED, UNCLAIMED, lock_held
+from ngnd.core.run import CANCELLED, CLOCK_CAUSES, UNCLAIMED, lock_held
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant, Millis
 from ngnd.fleet.connections import Row
@@ -39,7 +39,7 @@ def longest_hold(task: Task) -> Millis | None:
     if task.timeout is None:
         return None
     attempts = task.retry.attempts
-    running_ms = attempts * (_ATTEMPT_START_MS + task.timeout + task.kill_after)
+    running_ms = attempts * (_ATTEMPT_START_MS + task.timeout + policy.longest_stop(task))
     waiting_ms = (attempts - 1) * policy.retry_delay(task.retry, attempts - 1)
     return min(running_ms + waiting_ms, _MAX_HOLD_MS)
 
@@ -67,16 +67,12 @@ def claim_row(request: ClaimRequest, *, inherited: bool) -> Row:
         row["catches_up"] = 1
     if inherited:
         row["inherited"] = 1
-    if (
-        task.overlap == "replace"
-        and asked.cause not in ("catch_up", "backfill")
-        and not asked.is_side_run
-    ):
+    if task.overlap == "replace" and asked.cause != "catch_up" and not asked.gives_way:
         row["replaces"] = 1
     if task.exclusive:
         waits = task.lock_wait > 0 or asked.backfill_of is not None
         row |= {"locks": json.dumps(task.exclusive), "waits": int(waits)}
-    if timing.gap_after_run_ms and asked.cause in ("schedule", "catch_up"):
+    if timing.gap_after_run_ms and asked.cause in CLOCK_CAUSES:
         row["gap_ms"] = timing.gap_after_run_ms
     if asked.is_side_run:
         row["side_run"] = 1

@@ -188,6 +188,6 @@ class FleetClient:
             for row in self._exchange([], [_STORED_VALUES], task=task)[0]
         ]
 
-    def kill(self, task: str) -> None:
-        """Ask each live host to end its runs of a task, and give up those of silent hosts."""
-        self._exchange(sql.KILL, [], key=task, why="ended by ngn kill")
+    def kill(self, task: str, fire: Instant | None = None) -> None:
+        """Ask live hosts to end a task's fires, or one of them. A silent host's are given up."""
+        self._exchange(sql.KILL, [], key=task, fire=fire, why="ended by ngn kill")

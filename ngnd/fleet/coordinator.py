@@ -142,6 +142,8 @@ class DatabaseCoordinator:
         self._claims.stop_waiting(run.id)
         if run.request.is_quiet:  # followers would take it for one of the task's own fires
             self._faults.read_again([task.key])
+            if task.hosts and run.trigger == "after":  # or it would run at this host's next start
+                self._updates.withdraw_offer(run)
         else:
             self._updates.add_skipped(task, run, merge=self._outage is not None)
         self._wake.set()

@@ -9,9 +9,14 @@ from ngnd.core.fleet import OfferedFire
 from ngnd.core.run import Run, RunRequest
 from ngnd.fleet.connections import Row
 
-ADD_OFFERS = """WITH o AS ({rows offers: key text, at bigint, request text})
-INSERT INTO ngn_offers SELECT key, at, request, (SELECT turn FROM ngn_fleet) FROM o WHERE true
-ON CONFLICT DO NOTHING"""
+_OFFERS = "WITH o AS ({rows offers: key text, at bigint, request text})"
+UPDATE_OFFERS = [
+    f"""{_OFFERS} INSERT INTO ngn_offers SELECT key, at, request, (SELECT turn FROM ngn_fleet)
+    FROM o WHERE request IS NOT NULL ON CONFLICT DO NOTHING""",
+    f"""{_OFFERS} DELETE FROM ngn_offers
+    WHERE (key, scheduled_for) IN (SELECT key, at FROM o WHERE request IS NULL)""",
+]
+
 # Every host that may run one claims it, so an offer is taken up as a tick is.
 READ_OFFERS = """SELECT key, scheduled_for, request, turn FROM ngn_offers o
 WHERE turn > :offer_turn AND NOT EXISTS (
@@ -34,6 +39,11 @@ def encode_offer(run: Run) -> Row:
         "round_turn": link.round_turn,
     }
     return {"key": run.task, "at": run.scheduled_for, "request": json.dumps(stored)}
+
+
+def encode_withdrawal(run: Run) -> Row:
+    """Ends the offer of a fire that is over, but that gets no row in `ngn_fires` to say so."""
+    return {"key": run.task, "at": run.scheduled_for}
 
 
 def decode_offer(row: Row) -> OfferedFire:

@@ -5,7 +5,8 @@ Its format is released. Each line is the JSON `[KIND, UPDATE]`:
 - `end`: a fire's outcome, as the object that `encode_end` makes.
 - `pause`: a pause or a resume, as the object that `encode_pause` makes.
 - `ack`: an acknowledgement of one fault, as the object that `encode_ack` makes.
-- `offer`: a fire for other hosts, as the object that `offers.encode_offer` makes.
+- `offer`: a fire for other hosts, as the object that `offers.encode_offer` makes. Without a
+  `request`, it withdraws the offer.
 - `pass`: a `SkippedRange`, as the list that `_encode_range` makes.
 
 The objects go to the database as they are, so their keys are also named in `statements.py`.
@@ -138,7 +139,7 @@ def encode_end(run: Run, output: str) -> Row:
     end = {
         "key": run.task,
         "at": run.scheduled_for,
-        "run_id": run.retry_of or run.id,
+        "run_id": run.fire_id,
         "status": run.status,
         "reason": run.reason,
         "detail": truncate(run.detail),

@@ -72,7 +72,8 @@ class RemoteChanges:
         # Lost runs come first, or their failures would pass for ones that another host reported.
         self._lost_runs = rows["lost"] if self._resumed else []
         for row in self._lost_runs:
-            if row["teller"]:
+            is_alone = json.loads(row["request"] or "{}").get("alone")  # no alert, and no follower
+            if row["teller"] and not is_alone:
                 details = f"run {row['run_id']} on {row['host']}: {row['detail']}"
                 self._call_soon(listener.fire_lost, row["key"], row["at"], details, row["failures"])
         for row in rows["task_states"]:

@@ -139,19 +139,22 @@ END_DEAD_WORKERS = _end_holds(
     "worker IN (SELECT value FROM {each}(:dead_workers) AS dead)",
 )
 
+# One fire of a task, or all of them if :fire is NULL.
+_TO_KILL = "key = :key AND scheduled_for = coalesce(:fire, scheduled_for)"
 KILL = [
     TAKE_TURN,
-    f"UPDATE ngn_fires SET kill = :why WHERE key = :key AND {OPEN}",
+    f"UPDATE ngn_fires SET kill = :why WHERE {_TO_KILL} AND {OPEN}",
     _end_holds(
         "status = 'pending'",
         "'its host was silent; given up by ngn kill'",
-        f"key = :key AND {SILENT}",
+        f"{_TO_KILL} AND {SILENT}",
     ),
 ]
 
 # A lost run's host cannot report it. The first process to see it counts the failure, becomes its
 # `teller` and sends the alert.
-LOST = """SELECT f.key, f.scheduled_for AS at, f.host, f.run_id, f.detail, f.teller, t.failures
+LOST = """SELECT f.key, f.scheduled_for AS at, f.host, f.run_id, f.detail, f.teller,
+    f.request, t.failures
 FROM ngn_fires f JOIN ngn_tasks t ON t.key = f.key
 WHERE f.teller IS NOT NULL AND f.teller IN ('', :process) AND f.side_run = 0"""
 TAKE_LOST = [

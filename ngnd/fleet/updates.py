@@ -61,6 +61,9 @@ class PendingUpdates:
     def add_offer(self, run: Run) -> None:
         self._outbox.add("offer", offers.encode_offer(run))
 
+    def withdraw_offer(self, run: Run) -> None:
+        self._outbox.add("offer", offers.encode_withdrawal(run))
+
     def add_pause(self, key: str, pause: Pause | None, now: Instant) -> None:
         self._outbox.add("pause", encode_pause(key, pause, now))
 
@@ -128,7 +131,7 @@ class PendingUpdates:
             exchange.writes.append(sql.SET_ACKS)
         if offered := _oldest_per_task(self._outbox.offers):
             exchange.values["offers"] = list(offered.values())
-            exchange.writes.append(offers.ADD_OFFERS)
+            exchange.writes += offers.UPDATE_OFFERS
         batch = UpdateBatch(
             numbers=[*pauses, *ends, *acks, *offered],
             ends_left=len(ends) < len(self._outbox.ends),

@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+from typing import TYPE_CHECKING
 
 from ngnd.api.client import DaemonDownError
 from ngnd.api.messages import KillRequest
 from ngnd.cli import scheduler
-from ngnd.cli.context import CommandContext, parse_run_id
+from ngnd.cli.context import CommandContext, is_remote, parse_run_id
 from ngnd.cli.terminal import add_json_flag, escape_controls, print_json
 from ngnd.core.problem import RefusedError
+
+if TYPE_CHECKING:
+    from ngnd.core.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +31,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     context = CommandContext(args.root)
     run_id = parse_run_id(args.task_or_run)
-    if run_id is None:
+    named = context.find_host_run(args.task_or_run)
+    if named and not is_remote(named):
+        run_id = named["id"]
+    killed: list[int]
+    if named and is_remote(named):
+        killed, elsewhere = (
+            [],
+            _kill_in_fleet(context.settings, named["task"], named["scheduled_for"]),
+        )
+    elif run_id is None:
         killed, elsewhere = _kill_task(context, args.task_or_run)
     else:
         killed, elsewhere = scheduler.send(context, KillRequest(run_id=run_id)).run_ids, []
@@ -40,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if run_id is not None:
         raise RefusedError(f"run {run_id} is already over: {context.require_run(run_id)['status']}")
+    if named:
+        raise RefusedError(f"run {args.task_or_run} is already over")
     raise RefusedError(f"{args.task_or_run} is not running")
 
 
@@ -58,10 +73,15 @@ def _kill_task(context: CommandContext, task: str) -> tuple[list[int], list[str]
             settings = context.settings
     if not (settings and settings.coordinator):
         return scheduler.send(context, KillRequest(task=task)).run_ids, []
-    from ngnd.api import fleet
-    from ngnd.cli.fleet import describe_kill
-
     killed = []
     with contextlib.suppress(DaemonDownError):
         killed = scheduler.client(context).send(KillRequest(task=task)).run_ids
-    return killed, [describe_kill(each) for each in fleet.kill(settings, task)]
+    return killed, _kill_in_fleet(settings, task)
+
+
+def _kill_in_fleet(settings: Settings, task: str, fire: int | None = None) -> list[str]:
+    """A sentence for each run that was asked to end through the coordinator."""
+    from ngnd.api import fleet
+    from ngnd.cli.fleet import describe_kill
+
+    return [describe_kill(each) for each in fleet.kill(settings, task, fire)]

@@ -160,7 +160,7 @@ def _field_spelling(name: str) -> str | None:
         field = "timing"
     if field in EXPORTED_FIELDS:
         return f"{field} = ..."
-    is_allowed = field in FIELDS and field not in ("command", "target")
+    is_allowed = field in FIELDS and field not in ("command", "steps", "target")
     return f'ngn = {{"{field}": ...}}' if is_allowed else None
 
 
