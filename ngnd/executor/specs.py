@@ -314,10 +314,7 @@ def scope_properties(launch: Launch, pid: int, slice_name: str) -> dict[str, Pro
     controllers = ["memory", "pids", "cpu"]
     if limits.io_weight:
         controllers.append("io")
-    # From TERM to the end of the run's last process.
-    stop_ms = task.kill_after
-    if task.final_step:
-        stop_ms += (task.final_step.timeout or 0) + task.kill_after
+    stop_ms = policy.longest_stop(task)
     # At shutdown, these outlast the job.
     required = (mount_unit_name(name) if is_path(name) else name for name in task.requires)
     after = ["network.target", *filter(None, required)]

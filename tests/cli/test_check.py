@@ -184,6 +184,7 @@ def test_names_that_a_task_file_sets_in_vain_get_their_right_spelling(project, i
         async def onSuccess(ctx): pass
         def on_complete(ctx): pass
         steps = ["a task file cannot have this field"]
+        steps = ["a task file cannot have this field"]
         """
     project.write("tasks/job.py", code)
     assert in_project() == (
