@@ -161,7 +161,7 @@ class Run:
     held_locks: tuple[str, ...] = ()  # its `exclusive` locks
     resume: ResumePoint | None = None  # for a retry, where the attempt before it failed
     last_key_seq: int = 0  # of its latest `ctx.kv` write, so that a replay repeats none
-    request_lost: bool = False  # it was found without the ledger, so only its cause is known
+    request_lost: bool = False  # it was found without the ledger, so it cannot be retried
 
     @property
     def trigger(self) -> RunCause:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ngnd.core.launch import Placement
 from ngnd.core.messages import encode
-from ngnd.core.run import Run, RunRequest
+from ngnd.core.run import Run
+from ngnd.core.stored_requests import decode_request, encode_request
 from ngnd.system.credentials import peer_uid
 
 if TYPE_CHECKING:
@@ -53,6 +54,10 @@ def _scheduler_tag(spool_dir: str) -> str:
 def describe_run(run: Run, placement: Placement) -> Message:
     """What a supervisor repeats in its `hello`. The names are a released format."""
     return {
+        **encode_request(run.request),
+        # These can be large, and only a retry needs them. A run that is found this way gets none.
+        "given_params": None,
+        "from_step": None,
         "id": run.id,
         "task": run.task,
         "scheduled_for": run.scheduled_for,
@@ -64,7 +69,6 @@ def describe_run(run: Run, placement: Placement) -> Message:
         "params": dict(run.params) if run.params else None,
         "for_time": run.request.for_time,
         "side_run": run.request.is_side_run,
-        "alone": run.request.alone,
         "executor": placement.executor,
         "unit": placement.unit,
     }
@@ -113,17 +117,11 @@ def _hello_of_spool(path: str) -> Message:
 
 
 def _decode_run(described: Message, address: str) -> Run:
-    request = RunRequest(
-        described["trigger"],
-        for_time=described["for_time"],
-        is_side_run=described["side_run"],
-        alone=described["alone"],
-    )
     return Run(
         id=described["id"],
         task=described["task"],
         scheduled_for=described["scheduled_for"],
-        request=request,
+        request=decode_request(described),
         attempt=described["attempt"],
         retry_of=described["retry_of"],
         due_at=described["due_at"],

@@ -3,53 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ngnd.core.backfill import Backfill
-from ngnd.core.chains import Blocker, ChainLink, Round, SideChain, SideRound, UpstreamOutcome
-
-Stored = dict[str, Any]
-
-
-def encode_blocker(blocker: Blocker | None) -> Stored | None:
-    if blocker is None:
-        return None
-    return {
-        "task": blocker.task,
-        "run": blocker.run_id,
-        "skip_reason": blocker.skip_reason,
-        "asked_for": blocker.asked_for,
-    }
-
-
-def decode_blocker(stored: Stored | None) -> Blocker | None:
-    if stored is None:
-        return None
-    return Blocker(stored["task"], stored["run"], stored["skip_reason"], stored["asked_for"])
-
-
-def encode_link(link: ChainLink | None) -> Stored | None:
-    if link is None:
-        return None
-    return {
-        "runs": link.upstream_runs,
-        "timed_by": link.timed_by,
-        "by_hand": link.by_hand,
-        "side_chain": link.side_chain and [link.side_chain.task, link.side_chain.fire_id],
-        "round_turn": link.round_turn,
-    }
-
-
-def decode_link(stored: Stored | None) -> ChainLink | None:
-    if stored is None:
-        return None
-    return ChainLink(
-        upstream_runs=tuple(stored["runs"]),
-        timed_by=stored["timed_by"],
-        by_hand=stored["by_hand"],
-        side_chain=stored["side_chain"] and SideChain(*stored["side_chain"]),
-        round_turn=stored["round_turn"],
-    )
+from ngnd.core.chains import Round, SideChain, SideRound, UpstreamOutcome
+from ngnd.core.stored_requests import Stored, decode_blocker, encode_blocker
 
 
 def _encode_outcome(outcome: UpstreamOutcome) -> Stored:

@@ -119,7 +119,7 @@ class Ledger:
                 recovered = _read(self._file.db)
                 on_error.pop_all()
                 return recovered
-        except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
+        except (sqlite3.Error, ValueError, KeyError, TypeError, AttributeError) as error:
             if isinstance(error, sqlite3.Error) and not _is_unusable(error):
                 raise
         os.replace(self._path, f"{self._path}.damaged")

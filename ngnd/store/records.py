@@ -15,11 +15,19 @@ from typing import Any, NotRequired, TypedDict
 
 from ngnd.core.faults import decode_faults, encode_fault
 from ngnd.core.queues import decode_queue, encode_queue
-from ngnd.core.run import Pause, Reason, ResumePoint, Run, RunCause, RunRequest, Status, TaskState
+from ngnd.core.run import Pause, Reason, Run, RunCause, Status, TaskState
+from ngnd.core.stored_requests import (
+    Stored,
+    StoredRequest,
+    StoredResumePoint,
+    decode_request,
+    decode_resume_point,
+    encode_request,
+    encode_resume_point,
+)
 from ngnd.core.timing import Instant
 from ngnd.core.watch import FinishedFile, WatchedFile
 from ngnd.store import chain_records
-from ngnd.store.chain_records import Stored
 
 OPEN_STATUSES = ("pending", "running")
 
@@ -99,38 +107,10 @@ def encode_run(run: Run) -> StoredRun:
     }
 
 
-class StoredResumePoint(TypedDict):
-    """A step and the outputs before it, under their stored names."""
-
-    step: str
-    outputs: Mapping[str, str]
-    digest: str | None
-
-
-def _encode_resume_point(point: ResumePoint | None) -> StoredResumePoint | None:
-    if point is None:
-        return None
-    return {"step": point.step, "outputs": dict(point.outputs), "digest": point.digest}
-
-
-def _decode_resume_point(stored: StoredResumePoint | None) -> ResumePoint | None:
-    if stored is None:
-        return None
-    return ResumePoint(stored["step"], tuple(stored["outputs"].items()), stored.get("digest"))
-
-
-class LedgerRun(StoredRun):
+class LedgerRun(StoredRun, StoredRequest):
     """A run with the rest of its request, which the history must not be given."""
 
-    requester_uid: NotRequired[int | None]
-    given_params: NotRequired[Mapping[str, str] | None]
-    alone: NotRequired[bool | None]
-    watched_file: NotRequired[Sequence[Any] | None]
-    backfill_of: NotRequired[str | None]
-    link: NotRequired[Stored | None]
-    blocked_by: NotRequired[Stored | None]
     env: NotRequired[Mapping[str, str] | None]
-    from_step: NotRequired[StoredResumePoint | None]
     resume: NotRequired[StoredResumePoint | None]
 
 
@@ -138,41 +118,19 @@ def encode_ledger_run(run: Run) -> LedgerRun:
     request = run.request
     return {
         **encode_run(run),
-        "requester_uid": request.requester_uid,
-        "given_params": request.params,
-        "alone": request.alone or None,
-        "watched_file": request.file,
-        "backfill_of": request.backfill_of,
-        "link": chain_records.encode_link(request.link),
-        "blocked_by": chain_records.encode_blocker(request.blocked_by),
+        **encode_request(request),
         "env": None if run.over else request.env,  # a retry has a record of its own
-        "from_step": _encode_resume_point(request.resume),
-        "resume": _encode_resume_point(run.resume),
+        "resume": encode_resume_point(run.resume),
     }
 
 
 def decode_run(stored: LedgerRun) -> Run:
-    scheduled_for = stored["scheduled_for"]
-    for_time, params = stored.get("for_time"), stored.get("params")
-    request = RunRequest(
-        cause=stored["trigger"],
-        requester_uid=stored.get("requester_uid"),
-        for_time=None if for_time == scheduled_for else for_time,
-        params=stored.get("given_params"),
-        is_side_run=stored.get("side_run", False),
-        alone=bool(stored.get("alone")),
-        backfill_of=stored.get("backfill_of"),
-        link=chain_records.decode_link(stored.get("link")),
-        blocked_by=chain_records.decode_blocker(stored.get("blocked_by")),
-        env=stored.get("env"),
-        file=WatchedFile(*file) if (file := stored.get("watched_file")) else None,
-        resume=_decode_resume_point(stored.get("from_step")),
-    )
+    params = stored.get("params")
     return Run(
         id=stored["id"],
         task=stored["task"],
-        scheduled_for=scheduled_for,
-        request=request,
+        scheduled_for=stored["scheduled_for"],
+        request=decode_request(stored),
         attempt=stored["attempt"],
         retry_of=stored.get("retry_of"),
         status=stored["status"],
@@ -195,7 +153,7 @@ def decode_run(stored: LedgerRun) -> Run:
         params=json.loads(params) if params else None,
         address=stored.get("address"),
         held_locks=tuple(stored["holds"]),
-        resume=_decode_resume_point(stored.get("resume")),
+        resume=decode_resume_point(stored.get("resume")),
         last_key_seq=stored.get("key_seq", 0),
         request_lost=stored.get("request_lost", False),
     )

@@ -1,6 +1,7 @@
 """A ledger that is deleted, overwritten or out of date, and backing up and restoring."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ from tests.support.small_disk import (
 
 MANUAL = Path(__file__).parents[2] / "man/ngnd.8.md"
 PULSE = "every: 500ms\noverlap: queue\ncatch_up: all\ncommand: echo $NGN_SCHEDULED_FOR >> fires"
+UNTIL_RELEASED = "until test -e release; do sleep 0.05; done"
 HELD = """
     every: 500ms
     exclusive: site
@@ -112,6 +114,35 @@ def test_a_run_that_is_found_without_the_ledger_keeps_what_it_was_asked_for(proj
     (ended,) = wait_for(lambda: project.runs("job", "failure"))
     assert (ended["params"], ended["retried"]) == (running["params"], 0)
     assert project.rows("SELECT failures_in_row FROM tasks") == [{"failures_in_row": 0}]
+
+
+def lose_ledger_during_run(project):
+    wait_for(lambda: own_record(project, "began") and project.runs("job", "running"))
+    project.kill()
+    delete_ledger(project)
+    project.start().write("release", "")
+
+
+def test_a_watched_file_is_not_run_again_after_its_run_is_found_without_the_ledger(project):
+    command = f'basename "$NGN_FILE" >> began; {UNTIL_RELEASED}'
+    project.write("tasks/job.yaml", f"watch: {{path: in/*, settle: 100ms}}\ncommand: {command}")
+    first = project.write("in/first", "")
+    lose_ledger_during_run(project.start())
+    wait_for(lambda: project.runs("job", "success"), "the adopted run")
+    project.write("in/second", "")
+    wait_for(lambda: "second" in own_record(project, "began"), "the next file")
+    assert own_record(project, "began") == ["first", "second"]
+    assert project.runs("job")[0]["file"] == str(first)
+
+
+def test_a_backfill_counts_its_run_that_is_found_without_the_ledger(project):
+    command = f"echo $NGN_DATE >> began; {UNTIL_RELEASED}; test $NGN_DATE != 2020-01-01"
+    project.write("tasks/job.yaml", f"schedule: '@daily'\ncommand: {command}")
+    project.start().ngn("backfill", "job", "--from", "2020-01-01", "--to", "2020-01-02")
+    lose_ledger_during_run(project)
+    progress = json.loads(project.ngn("backfill", "job", "--wait", "--json").stdout)
+    assert (progress["done"], progress["failed"]) == (2, 1)
+    assert own_record(project, "began") == ["2020-01-01", "2020-01-02"]
 
 
 def test_another_schedulers_runs_are_left_alone(project, tmp_path):
