@@ -1,4 +1,4 @@
-"""Which account runs a task that sets no `user`. The history stores no default values."""
+"""Which account runs a task that sets no `user`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,13 @@ from ngnd.core.problem import RefusedError
 from ngnd.sources.locate import may_set
 
 
-def default_user(context: CommandContext, task: Row) -> str:
-    """The account's name, or a description of it if the caller cannot find that out."""
+def default_user(context: CommandContext, task: Row, version: Row | None) -> str:
+    """The account that the history recorded, or else the one that the settings give now.
+
+    It is only described if the caller cannot find that out.
+    """
+    if version and version["user"]:
+        return str(version["user"])
     locations = context.locations
     is_further_source = task["source"] not in (locations.definitions, SERVICE_DEFINITIONS_DB)
     if is_further_source and (user := _first_user_of_source(context, task["source"])):

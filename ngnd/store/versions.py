@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sqlite3
@@ -13,20 +14,24 @@ from typing import Any
 from ngnd.core.task import PythonTarget, Task
 from ngnd.core.text import storable
 from ngnd.core.timing import Instant
+from ngnd.system.accounts import own_user
 
 _KEY_BYTES = 16
 _KEY_CHECK = ""  # the entry of `_hidden` that tells whether two rows were made with the same key
 
 _CURRENT = """
-    SELECT id, digest, definition, code, _hidden FROM task_versions
+    SELECT id, digest, definition, code, _hidden, user FROM task_versions
     WHERE id = (SELECT version_id FROM tasks WHERE key = ?)
 """
 _INSERT = """
-    INSERT INTO task_versions (digest, definition, code, _hidden, task, created_at, previous_id,
-                               hidden_changes)
-    VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+    INSERT INTO task_versions (digest, definition, code, _hidden, user, task, created_at,
+                               previous_id, hidden_changes)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
 """
-_UPDATE = "UPDATE task_versions SET digest = ?, definition = ?, code = ?, _hidden = ? WHERE id = ?"
+_UPDATE = """
+    UPDATE task_versions SET digest = ?, definition = ?, code = ?, _hidden = ?, user = ?
+    WHERE id = ?
+"""
 
 
 def load_version_key(state_dir: str) -> bytes:
@@ -50,18 +55,19 @@ def save_version(db: sqlite3.Connection, task: Task, key: bytes, now: Instant) -
     """Returns the version's id. It gets a new row unless the current one says the same."""
     definition, code = storable(task.redacted_fields), _shown_code(task)
     hidden = _hidden_digests(task, key)
-    row = (task_digest(task), definition, code, json.dumps(hidden) if hidden else None)
+    user = storable(task.user or _own_account())
+    row = (task_digest(task), definition, code, json.dumps(hidden) if hidden else None, user)
     previous_id, changes = None, []
     if current := db.execute(_CURRENT, (task.key,)).fetchone():
-        previous_id, _, old_definition, old_code, old_hidden = current
+        previous_id, _, old_definition, old_code, old_hidden, old_user = current
         if current[1:] == row:
             return int(previous_id)
         old, new = _values(old_definition), _values(definition)
-        changes = [
-            name
-            for name in _differing(json.loads(old_hidden or "{}"), hidden)
-            if old.get(name) == new.get(name)  # otherwise the change is there to be seen
-        ]
+        differing = _differing(json.loads(old_hidden or "{}"), hidden)
+        if old_user not in (None, user):  # as when its source's `users` have changed
+            differing.append("user")
+        # The others are there to be seen in the definition.
+        changes = [name for name in differing if old.get(name) == new.get(name)]
         if (old, old_code) == (new, code) and not changes:
             db.execute(_UPDATE, (*row, previous_id))  # its fields may have moved to other lines
             return int(previous_id)
@@ -79,6 +85,11 @@ def changed_fields(db: sqlite3.Connection, old_id: int, new_id: int) -> list[str
     old, new = (_values(row[0]) | {"code": row[1]} for row in (old_row, new_row))
     shown = [name for name in new | old if old.get(name) != new.get(name)]
     return [*shown, new_row[2]] if new_row[2] else shown
+
+
+@functools.cache
+def _own_account() -> str:
+    return own_user().name
 
 
 def _values(definition: str) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import os
+import re
 import shutil
 from pathlib import Path
 
 from ngnd.api.database import open_history
 from ngnd.api.history import field_values
+from tests.support import need
 
 RELEASED = Path(__file__).parents[1] / "fixtures/0.1.0/ngn.sqlite"
 
@@ -66,3 +69,31 @@ def test_an_upgrade_adds_no_version(project):
     project.start().stop()
     (task,) = project.rows("SELECT * FROM tasks WHERE key = ? AND defined", before["task"])
     assert task["version_id"] == before["id"]
+
+
+def test_show_names_the_account_of_each_run_even_if_it_is_the_default(project):
+    need(os.geteuid() == 0, "only root can run a job as another account")
+
+    def run_as(user):
+        project.configure(f"sources: [{{type: folder, path: app, users: [{user}]}}]")
+        return project.trigger("theirs")["id"]
+
+    def shown_user(run):
+        return re.search(r"User +(.*(?:\n {8,}.*)*)", project.ngn("show", run).stdout)[1]
+
+    project.write("app/theirs.yaml", "schedule: '@manual'\ncommand: 'true'\ncwd: /")
+    project.write("tasks/plain.yaml", "schedule: '@manual'\ncommand: 'true'")
+    steps = "steps: [{name: a, command: 'true'}, {name: b, command: 'true', user: nobody}]"
+    project.write("tasks/numbered.yaml", f"schedule: '@manual'\nuser: '0'\n{steps}")
+    project.start()
+    first, second = run_as("nobody"), run_as("daemon")
+    assert (shown_user(first), shown_user(second)) == (
+        "nobody (the default)",
+        "daemon (the default)",
+    )
+    assert json.loads(project.ngn("show", first, "--json").stdout)["user"] == "nobody"
+    explained = json.loads(project.ngn("explain", "theirs", "--json").stdout)["fields"]["user"]
+    assert explained == {"value": "daemon", "origin": "default"}
+    assert shown_user(project.trigger("plain")["id"]) == "root (the default)"
+    lines = shown_user(project.trigger("numbered")["id"]).split("\n")
+    assert [line.strip() for line in lines] == ["root (0)", "nobody for the step b"]

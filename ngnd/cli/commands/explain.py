@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     version = None if "definition" in task else context.history.version(task["version_id"])
     given = definition_fields(version["definition"] if version else task.pop("definition", "{}"))
     fields = {row["field"]: {"value": row["value"], "origin": row["origin"]} for row in given}
-    for name, value in _defaults(context, task, fields).items():
+    for name, value in _defaults(context, task, version, fields).items():
         fields.setdefault(name, {"value": value, "origin": DEFAULT_ORIGIN})
     pause = tasks.pause_of(task["key"])
     problems = ProblemIndex(tasks.problems).of_task(task["key"], task["file"])
@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _defaults(context: CommandContext, task: Row, given: Row) -> dict[str, str]:
+def _defaults(
+    context: CommandContext, task: Row, version: Row | None, given: Row
+) -> dict[str, str]:
     """The defaults that bear on this task, with those that depend on it worked out."""
     values = {name: field.default for name, field in FIELDS.items() if field.default}
     target = given["target"]["value"] if "target" in given else {}
@@ -59,7 +61,7 @@ def _defaults(context: CommandContext, task: Row, given: Row) -> dict[str, str]:
     values |= {
         "key": task["key"],
         "timeout": "30s" if has_short_timeout else "24h",
-        "user": default_user(context, task),
+        "user": default_user(context, task, version),
         "cwd": root or "the user's home, or /",
     }
     texts = [given[name]["value"] for name in ("command", "condition") if name in given]

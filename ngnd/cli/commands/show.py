@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
     chain = whole_chain(history, found)
     if args.json:
         parts = {"attempts": attempts, "steps": steps, "chain": chain, "timings": timings}
-        print_json(found | parts | {"logs": tail})
+        version = history.version(found["version_id"])
+        print_json(found | parts | {"user": version and version["user"], "logs": tail})
         return 0
     _print_title(found)
     print_facts([*_run_facts(found, context.now), *_task_facts(context, found)], indent="  ")
@@ -86,7 +87,8 @@ def _show_remote(context: CommandContext, run: Row, *, as_json: bool) -> None:
 
     tail = log_rows(run, TAIL_LINES)
     if as_json:
-        print_json(run | {"attempts": [], "steps": [], "chain": [], "timings": [], "logs": tail})
+        parts: Row = {"attempts": [], "steps": [], "chain": [], "timings": []}
+        print_json(run | parts | {"user": None, "logs": tail})
         return
     _print_title(run)
     attempt = ("Attempt", str(run["attempt"]) if run["attempt"] > 1 else "")
@@ -142,8 +144,8 @@ def _task_facts(context: CommandContext, run: Row) -> Iterator[tuple[str, str]]:
     task = history.task(run["task"])
     if version := history.version(run["version_id"]):
         fields = field_values(version)
-        if task and "user" not in fields:
-            fields["user"] = f"{default_user(context, task)} (the default)"
+        if task:
+            fields["user"] = "\n".join(_user_lines(context, task, version))
         for name in ("command", "target", "user", "cwd", "timeout", "limits"):
             if name in fields:
                 yield name.capitalize(), words.field_value(fields[name])
@@ -161,6 +163,20 @@ def _task_facts(context: CommandContext, run: Row) -> Iterator[tuple[str, str]]:
             )
             ago = words.relative(success["ended_at"], context.now)
             yield "Last success", f"run {success['id']}, {ago}{other}"
+
+
+def _user_lines(context: CommandContext, task: Row, version: Row) -> Iterator[str]:
+    """The run's account and how it was chosen, then each step that has another."""
+    fields = field_values(version)
+    if "user" not in fields:
+        yield f"{default_user(context, task, version)} (the default)"
+    elif version["user"] in (None, str(fields["user"])):
+        yield str(fields["user"])
+    else:  # it was written as `private`, or as a number
+        yield f"{version['user']} ({fields['user']})"
+    for step in (*fields.get("steps", ()), fields.get("finally")):
+        if isinstance(step, dict) and step.get("user"):
+            yield f"{step['user']} for the step {step.get('name', 'finally')}"
 
 
 def _print_chain(chain: list[Row], now: int) -> None:

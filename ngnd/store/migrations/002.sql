@@ -78,6 +78,7 @@ CREATE TABLE task_versions (
     created_at     INTEGER NOT NULL,
     previous_id    INTEGER,
     hidden_changes TEXT,
+    user           TEXT,  -- the account that its runs have, whether or not `definition` names it
     _hidden        TEXT  -- JSON: keyed digests of the hidden values; see store/versions.py
 );
 INSERT INTO task_versions (id, task, digest, definition, code, created_at)
