@@ -47,7 +47,7 @@ class OverdueFires(NamedTuple):
     latest_missed: Instant  # meaningless if none is missed
 
 
-def backlog(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> OverdueFires:
+def overdue_fires(task: Task, calendar: Calendar, cursor: Instant, now: Instant) -> OverdueFires:
     """What to do about the fires in (cursor, now]. There is at least one."""
 
     def fire_before(instant: Instant) -> Instant:

@@ -122,7 +122,7 @@ def decide(
 
 
 class ReplayedRound(NamedTuple):
-    """Where a follower stands, going by its upstream's fires on all hosts."""
+    """The state of a follower's round, worked out from its upstreams' fires on all hosts."""
 
     complete: CompleteRound | None
     awaited: tuple[str, ...]

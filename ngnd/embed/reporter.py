@@ -103,7 +103,7 @@ class ProgramReporter(EventListener):
 
     def _report_failure(self, task: Task, run: Run, event: TaskEvent) -> None:
         if run.retried:
-            self._last_failed_attempts[run.retry_of or run.id] = event
+            self._last_failed_attempts[run.fire_id] = event
         if not (self._hooks or self._on_error):  # a failure is never silent
             error = event.raw if isinstance(event.raw, BaseException) else None
             log.error("%s failed (%s): %r", run.task, event.reason, event.detail, exc_info=error)

@@ -161,7 +161,7 @@ class FaultTracker:
         if not period:
             self.clear(scheduled, STALE)
         elif fault is None:
-            # With no count to go on from, as after an upgrade, a start must not forgive the past.
+            # With no stored count, as after an upgrade, the time before this start counts too.
             is_carried_over = not self._started and state.timing
             since = state.last_success_at if is_carried_over else None
             self.put(scheduled, _stale_fault(since or self._context.now(), period))

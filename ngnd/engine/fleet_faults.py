@@ -40,7 +40,7 @@ class FleetFaults:
         next_fire = self._faults.fire_after(scheduled, drops.latest, timed_by)
         fault = shared_behind_fault(shared, next_fire, scheduled.task.jitter)
         if current and current.is_active(self._context.now()) and not fault.is_acknowledged:
-            fault = fault._replace(at=min(fault.at, current.at))  # it must not look well meanwhile
+            fault = fault._replace(at=min(fault.at, current.at))  # so it stays in force
         if current and current.fires == fault.fires and current.detail.startswith(fault.detail):
             fault = fault._replace(detail=current.detail)  # this host may have added advice
         if fault == current:

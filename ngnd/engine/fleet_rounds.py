@@ -201,7 +201,8 @@ class FleetRounds:
         return outcome.blocker is None and self._is_shared(outcome.task)
 
     def _skip(self, follower: ScheduledTask, cause: UpstreamOutcome) -> None:
-        # Every host may have skipped a tick. Its odd neighbour is an identity that all agree on.
+        # Every host may have skipped the tick, and must give the follower's fire the same time.
+        # Ticks are on even milliseconds, and fires without a tick on odd ones.
         is_tick = _is_skip(cause) and cause.scheduled_for % 2 == 0
         self._actions.skip(follower, cause, cause.scheduled_for + 1 if is_tick else None)
 

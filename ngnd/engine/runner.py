@@ -170,7 +170,7 @@ class Runner:
             self._acquire_resources(attempt)
 
     def _acquire_resources(self, attempt: Attempt) -> None:
-        """Get the run its locks, a slot and the coordinator's consent. A retry begins here."""
+        """Get the run its locks, a slot and, in a fleet, its claim. A retry begins here."""
         scheduled, run = attempt.scheduled, attempt.run
         if scheduled.defined and attempt.handle is None:  # it may have waited through an edit
             overlap_changed = attempt.task.overlap != scheduled.task.overlap

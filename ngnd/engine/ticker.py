@@ -171,28 +171,28 @@ class Ticker:
             if (pause := self._context.pause_of(task.key)) and pause.until:
                 # Stop at the end of the pause, since later fires are not paused.
                 now = min(now, max(pause.until, due))
-            backlog = policy.backlog(task, calendar, fire - 1, now - scheduled.jitter)
-            is_only_delayed = backlog.late == (fire,) and policy.within_grace(task, due, now)
+            overdue = policy.overdue_fires(task, calendar, fire - 1, now - scheduled.jitter)
+            is_only_delayed = overdue.late == (fire,) and policy.within_grace(task, due, now)
             if not is_only_delayed or (scheduled.jitter and not scheduled.prepared):
-                return self._catch_up(scheduled, fire, backlog, now)
+                return self._catch_up(scheduled, fire, overdue, now)
         attempt = scheduled.prepared or self._on_time_attempt(scheduled, fire)
         scheduled.prepared = None
         scheduled.task_state.cursor = fire
         return [attempt]
 
     def _catch_up(
-        self, scheduled: ScheduledTask, first: Instant, backlog: policy.OverdueFires, now: Instant
+        self, scheduled: ScheduledTask, first: Instant, overdue: policy.OverdueFires, now: Instant
     ) -> list[Attempt]:
         self._runner.withdraw(scheduled)
-        scheduled.task_state.cursor = backlog.latest
-        if backlog.missed:
-            self._record_missed(scheduled, first, backlog)
+        scheduled.task_state.cursor = overdue.latest
+        if overdue.missed:
+            self._record_missed(scheduled, first, overdue)
         task, jitter = scheduled.task, scheduled.jitter
-        # A fire that waits must leave the next one its turn.
-        following = task.calendar.first_after(backlog.latest) if jitter and task.calendar else None
+        # A late fire waits for at most half the time that is left before the next one.
+        following = task.calendar.first_after(overdue.latest) if jitter and task.calendar else None
         room = task.jitter if following is None else (following + jitter - now) // 2
-        if len(backlog.late) == 1:
-            [fire] = backlog.late
+        if len(overdue.late) == 1:
+            [fire] = overdue.late
             if policy.within_grace(task, fire + jitter, now):
                 attempt = self._on_time_attempt(scheduled, fire)
                 grace_left = fire + jitter + task.grace - now
@@ -200,7 +200,7 @@ class Ticker:
                     attempt.run.due_at = self._context.now() + delay
                 return [attempt]
         due = self._context.now() + policy.late_start_delay(task, jitter, room)
-        return [self._catch_up_attempt(scheduled, fire, due) for fire in backlog.late]
+        return [self._catch_up_attempt(scheduled, fire, due) for fire in overdue.late]
 
     def change_schedule(self, scheduled: ScheduledTask, *, at_start: bool) -> list[Attempt]:
         """Move the cursor up to now for a new schedule. Returns what is owed, for `fire_late`."""
@@ -210,8 +210,8 @@ class Ticker:
         cursor, attempts = state.cursor, []
         owed = task.timing.owed_after_change(previous, cursor, now) if task.enabled else []
         if owed := [fire for fire in owed if not (task.blackout and task.blackout.covering(fire))]:
-            backlog = policy.backlog(task, TimeList(owed), owed[0] - 1, now)
-            attempts = self._catch_up(scheduled, owed[0], backlog, now)
+            overdue = policy.overdue_fires(task, TimeList(owed), owed[0] - 1, now)
+            attempts = self._catch_up(scheduled, owed[0], overdue, now)
         elif at_start and task.enabled and (missed := without_blackout(previous, task.blackout)):
             self._record_missed_under_old_schedule(scheduled, missed)
         state.cursor = max(cursor, now)
@@ -231,14 +231,14 @@ class Ticker:
             self._record_missed(scheduled, first, policy.OverdueFires(count, (), latest, latest))
 
     def _record_missed(
-        self, scheduled: ScheduledTask, first: Instant, backlog: policy.OverdueFires
+        self, scheduled: ScheduledTask, first: Instant, overdue: policy.OverdueFires
     ) -> None:
         run = self._context.new_run(scheduled, first, first + scheduled.jitter, SCHEDULED_REQUEST)
-        run.fires = count = backlog.missed
+        run.fires = count = overdue.missed
         since = iso_time(first, "UTC")
         fires = "1 fire at" if count == 1 else f"{count} fires from"
         detail = f"{fires} {since}: the scheduler was stopped or held up, or the clock jumped"
-        self._lifecycle.record_missed(scheduled, run, MISSED, detail, backlog.latest_missed)
+        self._lifecycle.record_missed(scheduled, run, MISSED, detail, overdue.latest_missed)
 
     def _on_time_attempt(self, scheduled: ScheduledTask, fire: Instant) -> Attempt:
         run = self._context.new_run(scheduled, fire, fire + scheduled.jitter, SCHEDULED_REQUEST)

@@ -155,7 +155,7 @@ class SharedLocks:
             self._must_forget = False
         for row in rows.get("lock_answers", ()):
             fire = self._fires[row["run_id"]]
-            # A job that began before its host joined the fleet has no row, and needs no consent.
+            # A job that began before its host joined the fleet has no row, so it gets the lock.
             stored = None if row["locks"] is None else set(json.loads(row["locks"]))
             name, waiter = self._sent.get(row["run_id"], ("", None))
             if waiter and fire.waiters.get(name) is waiter:

@@ -333,7 +333,7 @@ ADD_SKIPPED = [
     ON CONFLICT DO NOTHING""",
 ]
 
-# A fire that this host claimed in vain has its row already. Only the host knows why it gave up.
+# A fire that this host claimed but never started has a row. Only the host knows why it gave up.
 MARK_DROPPED = f"""{_RANGES} UPDATE ngn_fires AS f
 SET drop_cause = p.drop_cause, drop_turn = {TURN}, skip_reason = p.skip_reason, detail = p.detail
 FROM p WHERE f.key = p.key AND f.scheduled_for = p.first AND f.status = 'skipped'

@@ -129,7 +129,7 @@ class TaskRules:
                 self._incidents.report_now(key, notify, incident, shown)
                 untold = []
         fire_ended = run.status != "skipped" and not run.retried
-        if fire_ended and (run.retry_of or run.id) > state.last_overrun_id:
+        if fire_ended and run.fire_id > state.last_overrun_id:
             state = state._replace(last_overrun_id=0)
         self._notes.set_task_state(key, state)
         if untold:

@@ -191,7 +191,7 @@ class AlertWorker:
         elif run.attempt > 1:
             previous, previous_output = self._retried_runs.pop(task.key, (run, output))
             # A retry that never started has nothing to show, so report the attempt before it.
-            if run.started_at is None and (previous.retry_of or previous.id) == run.retry_of:
+            if run.started_at is None and previous.fire_id == run.retry_of:
                 run, output = replace(previous, retried=False), previous_output
         self._task_rules.run_ended(task, run, output, failures, dropped)
         if run.request.is_quiet or run.retried:
@@ -293,7 +293,7 @@ class AlertWorker:
 
     def _ping_for_run(self, task: Task, run: Run, signal: PingSignal) -> None:
         if task.ping:
-            fire = f"{run.retry_of or run.id} {run.scheduled_for}"
+            fire = f"{run.fire_id} {run.scheduled_for}"
             self._send_ping(task, fire, signal, f"run {run.id}: {short_outcome(run)}")
 
     def _send_ping(self, task: Task, fire: str, signal: PingSignal, outcome: str) -> None:

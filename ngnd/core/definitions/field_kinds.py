@@ -18,7 +18,7 @@ from ngnd.core.syscalls import check_filter_line
 from ngnd.core.task import ApiTarget, Breaker, FileTarget, HandlerTarget, Retry, Sandbox
 
 _RESERVED_VARIABLES = ("NGN_TASK", "NGN_RUN_ID", "NGN_SCHEDULED_FOR", "NGN_ATTEMPT")
-# Variables that every job has, or through which text would steer a shell, Python or the loader.
+# Variables that every job has, or that change what a shell, Python or the loader does.
 _SPECIAL_VARIABLES = (
     r"(NGN_|ngn_|LD_|LC_|BASH|PYTHON)\w*"
     r"|HOME|USER|LOGNAME|PATH|LANG|PWD|IFS|SHELLOPTS|CDPATH|GCONV_PATH|PS[0-4]"

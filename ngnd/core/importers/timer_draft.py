@@ -1,4 +1,4 @@
-"""A task in the making from a timer, which keeps count of the settings that it has used."""
+"""A timer's definition while it is being built, and which of the units' settings it has used."""
 
 from __future__ import annotations
 
