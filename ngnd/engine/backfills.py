@@ -60,7 +60,10 @@ class Backfills:
     def on_fire_end(self, owner: ScheduledTask, run: Run) -> None:
         """A fire of `owner`'s backfill is over, or a fire that came after one."""
         backfill = running_backfill(owner)
-        if backfill is None or run.id <= backfill.after_run or backfill.current is None:
+        if backfill is None or backfill.current is None:
+            return
+        if run.fire_id <= backfill.after_run:  # an earlier backfill's: waited for, but not counted
+            self._advance_later(owner, 0)
             return
         never_started = run.attempt == 1 and run.skip_reason in (UNCLAIMED, CANCELLED)
         if never_started and run.trigger == "backfill":

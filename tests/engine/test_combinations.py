@@ -58,6 +58,18 @@ def test_a_backfill_ends_once_its_host_may_no_longer_run_the_task():
     assert sim.outcomes("job") == ["success"] and sim.backfill_of("job")[0] == "cancelled"
 
 
+def test_a_backfill_goes_on_after_waiting_for_a_follower_of_the_one_before():
+    sim = Chains(task("job", DAY), task("report", ["job"], overlap="allow"), report=MINUTE)
+    sim.failing = {"report"}
+    sim.backfill("job", MIDNIGHT - 9 * DAY, MIDNIGHT - 8 * DAY)
+    sim.advance(SECOND)
+    sim.engine.kill(key="job", detail="by hand")  # which leaves its follower running
+    sim.failing, sim.takes = set(), {}
+    sim.backfill("job", MIDNIGHT - 5 * DAY, MIDNIGHT - 3 * DAY)
+    sim.advance(HOUR)
+    assert sim.backfill_of("job") == ("finished", 3, 0)
+
+
 class LosingCoordinator:
     """Gives every fire of the task `lost_key` to another host, and the rest to this one."""
 
