@@ -28,6 +28,7 @@ from ngnd.api.messages import (
     StatusRequest,
     StopRequest,
 )
+from ngnd.core import words
 from ngnd.core.events import EventListener
 from ngnd.core.problem import Problem, RefusedError
 from ngnd.core.settings import Settings
@@ -35,11 +36,12 @@ from ngnd.core.task import Task
 from ngnd.daemon import live, setup
 from ngnd.daemon.control import ControlServer
 from ngnd.daemon.draft import draft_task
+from ngnd.daemon.health_file import HealthErrorFile
 from ngnd.daemon.job_setup import describe_job
 from ngnd.daemon.journal_entries import JournalEntries
 from ngnd.daemon.metrics_endpoint import MetricsEndpoint
 from ngnd.daemon.queue_requests import serve_queue_request
-from ngnd.daemon.reporting import DaemonReporter, HealthErrorFile
+from ngnd.daemon.reporting import DaemonReporter
 from ngnd.daemon.status_line import StatusLine
 from ngnd.executor.host import HostCapabilities
 from ngnd.executor.pool import SupervisorPool
@@ -297,7 +299,7 @@ class Daemon:
         self.scheduler.reconfigure(
             retention=new.retention, max_running=new.max_running or DEFAULT_MAX_RUNNING
         )
-        return [Problem(path, None, name, "this change takes a restart") for name in held_back]
+        return [Problem(path, None, name, "this change needs a restart") for name in held_back]
 
     # Stopping
 
@@ -311,7 +313,7 @@ class Daemon:
         if self._draining or kill:
             self.scheduler.kill_all("the scheduler was interrupted")
         elif running:
-            log.info("waiting for %d running; interrupt again to kill", running)
+            log.info("waiting for %s to end; interrupt again to kill", words.count(running, "run"))
         self._draining = True
         self.scheduler.halt(cancel_waiting=True)
         self.check_idle()

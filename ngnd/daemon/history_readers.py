@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import json
-import os
 import socket
 import subprocess
-import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
-import ngnd
 from ngnd.api.caller import Caller
 from ngnd.core.problem import RefusedError
 from ngnd.system import threads
+from ngnd.system.own_programs import command_for_module
 
 MAX_READERS_PER_ACCOUNT = 8
 MAX_READERS = 32
-
-_PROGRAM = "import sys; sys.path[:0] = sys.argv[1:2]; import ngnd.api.history_reader as r; r.main()"
-_IMPORT_PATH = os.path.dirname(os.path.dirname(os.path.abspath(ngnd.__file__)))
 
 
 class HistoryReaders:
@@ -41,7 +36,7 @@ class HistoryReaders:
         """Hand the connection to a new reader, and wait for its end. `accept` tells the client."""
         if self._counts[caller.uid] >= MAX_READERS_PER_ACCOUNT:
             raise RefusedError(
-                f"{MAX_READERS_PER_ACCOUNT} commands of yours are reading already; end one"
+                f"{MAX_READERS_PER_ACCOUNT} of your commands are already reading; end one"
             )
         if self._counts.total() >= MAX_READERS:
             raise RefusedError(f"{MAX_READERS} commands are reading already; try again")
@@ -54,7 +49,7 @@ class HistoryReaders:
             self._counts -= Counter([caller.uid])
 
     def _run_reader(self, link: socket.socket, scope: str) -> None:
-        command = [sys.executable, "-I", "-S", "-c", _PROGRAM, _IMPORT_PATH, scope]
+        command = command_for_module("ngnd.api.history_reader", scope)
         with subprocess.Popen(command, stdin=link.fileno(), cwd="/", env={}) as process:
             self._processes.add(process)
         self._processes.discard(process)

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from ngnd.core.audit import AuditEvent
 from ngnd.core.problem import Problem
 from ngnd.core.run import TaskState
-from ngnd.core.settings import Settings
-from ngnd.core.text import printable
 from ngnd.daemon.status_line import StatusLine
 from ngnd.notify.notifier import Notifier
 from ngnd.scheduler.config import SchedulerObserver
-from ngnd.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("ngnd")
 
@@ -75,25 +70,3 @@ class DaemonReporter(SchedulerObserver):
 
     def became_idle(self) -> None:
         self._on_idle()
-
-
-class HealthErrorFile:
-    """A copy of the service's health errors, for the group that may read the history."""
-
-    def __init__(self, settings: Settings, scheduler: Scheduler, reader_gid: int | None) -> None:
-        self._reader_gid = -1 if reader_gid is None else reader_gid
-        self._locations = settings.locations
-        self._scheduler = scheduler
-        self._written: list[str] | None = None
-
-    def refresh(self) -> list[str]:
-        """Bring the file up to date, and return the errors."""
-        errors = self._scheduler.health_errors()
-        is_service = self._locations.root is None  # a project has no other readers
-        if is_service and errors != self._written:
-            with contextlib.suppress(OSError), open(self._locations.health_errors, "w") as file:
-                os.fchmod(file.fileno(), 0o640)
-                os.fchown(file.fileno(), -1, self._reader_gid)
-                file.write(printable("\n".join(errors)))
-                self._written = errors
-        return errors

@@ -12,7 +12,7 @@ from inspect import isawaitable
 from typing import Any, NamedTuple
 
 from ngnd.core.problem import RefusedError
-from ngnd.embed.components import is_async
+from ngnd.runtime.calling import is_async
 from ngnd.runtime.results import describe
 from ngnd.system.threads import ThreadPool
 

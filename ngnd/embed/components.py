@@ -5,7 +5,6 @@ Each of these components may be an object, a class, or (if it needs only one met
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -35,9 +34,3 @@ def method_of(component: Any, name: str) -> Callable[..., Any]:
     """The component's method of this name, or the component itself if it is a function."""
     method: Callable[..., Any] = getattr(component, name, component)
     return method
-
-
-def is_async(function: Callable[..., object]) -> bool:
-    if inspect.iscoroutinefunction(function):
-        return True
-    return inspect.iscoroutinefunction(type(function).__call__)

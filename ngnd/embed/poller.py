@@ -60,7 +60,7 @@ class ProgramSourcePoller(SourcePoller):
         self._finished_reads.put(None)
 
     def _read_on_loop(self) -> None:
-        if not self._stopped:
+        if not self.wakeup.is_stopped:
             self._start_read().add_done_callback(self._finished_reads.put)
 
     def _publish_result(self, result: CallResult, allow_empty: bool) -> None:

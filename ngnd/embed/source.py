@@ -17,10 +17,11 @@ from ngnd.core.definitions.reconcile import Entry, require_list
 from ngnd.core.problem import InvalidError
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.embed.callbacks import CALL_TIMEOUT_S, CallResult, log
-from ngnd.embed.components import instantiate, is_async, method_of
+from ngnd.embed.components import instantiate, method_of
 from ngnd.embed.config import ScheduleOptions
 from ngnd.embed.loader import ProgramLoader, RowLoader
 from ngnd.runtime import tokens
+from ngnd.runtime.calling import is_async
 from ngnd.runtime.registry import wants_context
 from ngnd.runtime.results import describe
 from ngnd.sources.loader import HostCheck

@@ -100,9 +100,8 @@ class FolderSource:
             folder, ancestors = unvisited.pop()
             try:
                 status = os.stat(folder)
-                if (
-                    identity := (status.st_dev, status.st_ino)
-                ) not in ancestors:  # or it is a loop of links
+                identity = (status.st_dev, status.st_ino)
+                if identity not in ancestors:  # otherwise links have made a loop
                     self._refuse_if_others_can_change(folder)
                     on_folder(folder)
                     subfolders = self._scan_folder(folder, found, on_link)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from ngnd.core.definitions.reconcile import Entry
 from ngnd.core.problem import InvalidError
+from ngnd.sources.file_watcher import FileWatcher
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.folder import TaskFile
 from ngnd.sources.loader import Loader
 from ngnd.sources.poller import MISSING_FILE_GRACE_S, Publish, SourcePoller
 from ngnd.sources.reading import file_entries, folder_of
-from ngnd.sources.watcher import FileWatcher
 
 _NO_FINGERPRINT = 0  # matches no file's, so the next scan reads the file
 
@@ -44,7 +44,7 @@ class FolderPoller(SourcePoller):
     def __init__(self, loader: Loader, publish: Publish, known_paths: Iterable[str]) -> None:
         super().__init__(loader, publish)
         self._folder = folder_of(loader)
-        self._watcher = FileWatcher(self.wakeup_fd, self._folder.is_task_file)
+        self._watcher = FileWatcher(self.wakeup.fd, self._folder.is_task_file)
         self._fingerprints = dict.fromkeys(known_paths, _NO_FINGERPRINT)  # of published files
         self._missing_until: dict[str, float] = {}  # by path: when it counts as removed
         self._held_back: dict[str, _LoadedFile] = {}  # new files that may be missing ones renamed

@@ -5,7 +5,10 @@ from __future__ import annotations
 import grp
 import os
 import resource
+from collections.abc import Callable
+from typing import Any
 
+from ngnd.core.definitions.located import FieldError
 from ngnd.core.problem import InvalidError
 from ngnd.core.syscalls import CallGroups, parse_groups
 from ngnd.sources import except_files
@@ -80,3 +83,11 @@ class OfflineLookups(HostLookups):
 
     def max_open_files(self) -> int:
         return SERVICE_OPEN_FILES
+
+
+def look_up(field: str, find: Callable[[Any], Any], name: object) -> Any:
+    """Call `find`, and attribute its error to `field`."""
+    try:
+        return find(name)
+    except InvalidError as error:
+        raise FieldError(field.split("."), str(error)) from None

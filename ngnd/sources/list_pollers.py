@@ -10,12 +10,12 @@ import time
 from ngnd.core.definitions.reconcile import Entry
 from ngnd.core.locations import SERVICE_DEFINITIONS_DB
 from ngnd.core.problem import InvalidError
+from ngnd.sources.file_watcher import FileWatcher
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.loader import Loader
 from ngnd.sources.poller import MISSING_FILE_GRACE_S, Publish, SourcePoller
 from ngnd.sources.reading import ListReader
 from ngnd.sources.sqlite import create_database
-from ngnd.sources.watcher import FileWatcher
 from ngnd.system import memory
 
 _RELEASE_MEMORY_ABOVE_ROWS = 5000  # reading this many leaves megabytes free
@@ -83,7 +83,7 @@ class _WatchedListPoller(ListPoller):
 
     def __init__(self, loader: Loader, publish: Publish) -> None:
         super().__init__(loader, publish)
-        self._watcher = FileWatcher(self.wakeup_fd)
+        self._watcher = FileWatcher(self.wakeup.fd)
 
     def _publish_result(self, result: list[Entry] | str, allow_empty: bool) -> None:
         super()._publish_result(result, allow_empty)

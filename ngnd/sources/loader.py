@@ -13,7 +13,7 @@ from ngnd.core.channels import check_channel_name
 from ngnd.core.definitions.assemble import is_python_file
 from ngnd.core.definitions.blackout_kinds import add_entries
 from ngnd.core.definitions.definition import Definition, DefinitionError
-from ngnd.core.definitions.fields import Defaults, build_task
+from ngnd.core.definitions.fields import build_task
 from ngnd.core.definitions.located import FieldError, ValuePath
 from ngnd.core.definitions.reconcile import Entry, Rejected, build_entry, rejected_entry
 from ngnd.core.hosts import Host
@@ -22,25 +22,24 @@ from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.settings import Settings, SourceSettings
 from ngnd.core.syscalls import SyscallFilter, resolve_filter
 from ngnd.core.task import FileTarget, HandlerTarget, Origin, Step, StepsTarget, Task
+from ngnd.sources.confinement import Confinement, TaskArguments, defaults_for
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.grants import folder_owner, refuse_outsiders, resolve_access
-from ngnd.sources.host_lookups import HostLookups, OfflineLookups
+from ngnd.sources.host_lookups import HostLookups, OfflineLookups, look_up
 from ngnd.system.accounts import User
 from ngnd.system.identity import host_name
 from ngnd.system.private_accounts import future_account, private_account_name
 
 # Returns why this host cannot run a task, as "field: message" or just a message, or else None.
 HostCheck = Callable[[Task], str | None]
-TaskArguments = dict[str, Any]  # the keyword arguments of a `Task` that is being built
 
-_DEFAULT_IO_WEIGHT = 100
 _MAX_PROBLEMS_IN_FILE = 10_000  # each is kept in memory for as long as the file is unchanged
 
 
 class Loader:
     """Builds the tasks of one source. It caches accounts, so each reload makes a new loader.
 
-    A source with `users` is confined: its tasks get no right that those users lack. `loaded` looks
+    A source with `users` is confined: see `Confinement`. `loaded` looks
     up the current task for a key, so that an unchanged one is reused.
     """
 
@@ -52,20 +51,18 @@ class Loader:
         loaded: Callable[[str], Task | None] = lambda key: None,
         lookups: HostLookups | None = None,
     ) -> None:
-        self.settings, self.source, self._why_cannot_run, self._loaded = (
-            settings,
-            source,
-            why_cannot_run,
-            loaded,
-        )
-        self._defaults = _defaults_for(source, settings.defaults)
+        self.settings = settings
+        self.source = source
+        self._why_cannot_run = why_cannot_run
+        self._loaded = loaded
+        self._defaults = defaults_for(source, settings.defaults)
         self._lookups = lookups = lookups or HostLookups()
         self._find_user = functools.cache(self._find_present_or_future_user)
         self._private_accounts: set[str] = set()
         self._syscall_groups = functools.cache(lookups.syscall_groups)
         self._syscall_filter = functools.lru_cache(64)(self._resolve_filter)
         self._find_group = lookups.find_group
-        self._is_barred = functools.lru_cache(256)(lookups.is_barred)
+        self._confinement = Confinement(source, lookups, self._find_user)
         self.find_folder_owner = functools.partial(folder_owner, settings, source, lookups)
         self._folder_owner = functools.cache(self.find_folder_owner)
         self._access_for = functools.lru_cache(256)(resolve_access)
@@ -77,7 +74,7 @@ class Loader:
 
     def clear_permission_cache(self) -> None:
         """Call before each read of the source, so that changed file permissions count."""
-        self._is_barred.cache_clear()
+        self._confinement.clear_permission_cache()
         self._folder_owner.cache_clear()
         self._access_for.cache_clear()
 
@@ -135,11 +132,9 @@ class Loader:
             raise DefinitionError([error.problem(fields, file, line, task.key)])
         # Reusing an equal task saves its memory, and makes later comparisons instant.
         loaded = self._loaded(task.key)
-        return (
-            loaded
-            if loaded and loaded.packed_definition == task.packed_definition and loaded == task
-            else task
-        )
+        if loaded and loaded.packed_definition == task.packed_definition and loaded == task:
+            return loaded
+        return task
 
     def _why_rejected(self, task: Task) -> str | None:
         if self._why_cannot_run and self._host.matches(task.hosts):
@@ -156,7 +151,7 @@ class Loader:
         self._resolve_paths(task)
         self._resolve_syscalls(task)
         if self.source.users:
-            self._confine(task, own_fields)
+            self._confinement.confine(task, own_fields)
         self._resolve_steps(task, own_fields)
 
     def _find_present_or_future_user(self, name: str) -> User:
@@ -179,7 +174,7 @@ class Loader:
 
     def _resolve_syscalls(self, task: TaskArguments) -> None:
         if (sandbox := task.get("sandbox")) and sandbox.syscalls:
-            found = _look_up("sandbox.syscalls", self._syscall_filter, sandbox.syscalls)
+            found = look_up("sandbox.syscalls", self._syscall_filter, sandbox.syscalls)
             task["sandbox"] = replace(sandbox, syscall_filter=found)
 
     def _resolve_filter(self, lines: tuple[str, ...]) -> SyscallFilter | None:
@@ -193,17 +188,17 @@ class Loader:
                 allowed = ", ".join(self.source.users)
                 message = f"this source's tasks may only run as {allowed}; see its `users`"
                 raise FieldError(("user",), message)
-            task["user"] = _look_up("user", account_for, task["user"])
+            task["user"] = look_up("user", account_for, task["user"])
         elif self._default_user == PRIVATE_USER:
-            task["user"] = _look_up("user", account_for, PRIVATE_USER)
+            task["user"] = look_up("user", account_for, PRIVATE_USER)
         else:
             task["user"] = self._default_user
         if "group" in task:
-            task["group"] = _look_up("group", self._find_group, task["group"]).gr_name
+            task["group"] = look_up("group", self._find_group, task["group"]).gr_name
         if self._root is None or self._uid == 0:
             return
         advice = "a project's jobs run as whoever starts it; leave this out, or use the service"
-        if task["user"] and _look_up("user", self._find_user, task["user"]).uid != self._uid:
+        if task["user"] and look_up("user", self._find_user, task["user"]).uid != self._uid:
             raise FieldError(("user",), advice)
         if "group" in task and self._find_group(task["group"]).gr_gid != os.getegid():
             raise FieldError(("group",), advice)
@@ -243,10 +238,8 @@ class Loader:
         target = task["target"]
         if is_python_file(target) and "python" not in task:
             script = os.path.join(task["cwd"] or "/", target.argv[0])
-            if self.source.users and task["user"]:  # or it could probe for files as root
-                account = _look_up("user", self._find_user, task["user"])
-                barred = account.uid and self._is_barred(account, script, os.R_OK)
-                _refuse_if(barred, "target", _cannot_read_message(account, script))
+            if self.source.users and task["user"]:
+                self._confinement.require_readable_script(task["user"], script)
             if self._lookups.is_plain_file(script):
                 task["target"] = FileTarget(("python3", *target.argv))
 
@@ -272,7 +265,7 @@ class Loader:
     def _resolve_path(self, task: TaskArguments, field: str, path: str) -> str:
         if path == "~" or path.startswith("~/"):
             user = task["user"]
-            home = _look_up("user", self._find_user, user).home if user else os.path.expanduser("~")
+            home = look_up("user", self._find_user, user).home if user else os.path.expanduser("~")
             path = home + path[1:]
         if path.startswith("/"):
             return path
@@ -308,7 +301,7 @@ class Loader:
             )
             if self.source.users:
                 as_task |= {"cwd": cwd or task["cwd"], "secrets": task.get("secrets", ()) + secrets}
-                self._confine_to_user(as_task, own_fields)
+                self._confinement.confine_to_user(as_task, own_fields)
         except FieldError as error:
             inner = ("command",) if error.path == ("target",) else error.path
             raise FieldError((*path, *inner), str(error)) from None
@@ -328,7 +321,7 @@ class Loader:
     def _check_references(self, task: TaskArguments) -> None:
         if notify := task.get("notify"):
             for name in notify.to:
-                _look_up(
+                look_up(
                     "notify.to", lambda to: check_channel_name(to, self.settings.channels), name
                 )
         if isinstance(task["target"], HandlerTarget) and not self.settings.handlers:
@@ -337,88 +330,8 @@ class Loader:
             )
             raise FieldError(("target",), message)
 
-    def _confine(self, task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
-        """Refuse alerts and pings that the source was not granted, and keep its locks private."""
-        source = self.source
-        if "notify" in own_fields and "to" in (own_fields["notify"] or ()):
-            _refuse_if(
-                not set(own_fields["notify"]["to"]) <= set(source.channels),
-                "notify.to",
-                "may only name what is in this source's `channels`",
-            )
-        _refuse_if(
-            own_fields.get("ping") and not source.ping, "ping", "needs `ping: true` on its source"
-        )
-        if "exclusive" in own_fields:
-            task["exclusive"] = tuple(
-                name if name in source.locks else f"{name}@{source.name}"
-                for name in own_fields["exclusive"]
-            )
-        self._confine_to_user(task, own_fields)
-
-    def _confine_to_user(self, task: TaskArguments, own_fields: Mapping[str, Any]) -> None:
-        if task["user"] and (account := _look_up("user", self._find_user, task["user"])).uid != 0:
-            self._confine_to_account(account, task, own_fields.get("limits", {}))
-        task.setdefault("allow_setuid", False)
-
-    def _confine_to_account(
-        self, account: User, task: TaskArguments, limits: Mapping[str, Any]
-    ) -> None:
-        """Refuse anything that the account could not do or read by itself."""
-        not_allowed = f"is more than {account.name} may have, and this source cannot grant it"
-        if task.get("group"):
-            _refuse_if(
-                self._find_group(task["group"]).gr_gid not in account.groups, "group", not_allowed
-            )
-        _refuse_if(task.get("nice", 0) < 0, "nice", not_allowed)
-        _refuse_if(task.get("allow_setuid"), "allow_setuid", not_allowed)
-        _refuse_if(
-            (limits.get("io_weight") or 0) > _DEFAULT_IO_WEIGHT, "limits.io_weight", not_allowed
-        )
-        if open_files := limits.get("open_files"):
-            allowed = self._lookups.max_open_files()
-            _refuse_if(open_files > allowed, "limits.open_files", not_allowed)
-        files = [(f"secrets.{name}", path, os.R_OK) for name, path in task.get("secrets", ())]
-        files += [("env_file", path, os.R_OK) for path in task.get("env_file", ())]
-        files.append(("cwd", task["cwd"] or "", os.X_OK))
-        if isinstance(task["target"], FileTarget):
-            files.append(("target", task["target"].argv[0], os.R_OK | os.X_OK))
-        for field, path, wanted in files:
-            if path.startswith("/") and self._is_barred(account, path, wanted):
-                raise FieldError(field.split("."), _cannot_read_message(account, path))
-
 
 def _too_many_problems(file: str) -> Rejected:
     """It has no key, so the tasks in the rest of the file keep their last good versions."""
     message = f"has over {_MAX_PROBLEMS_IN_FILE:,} faults, so the rest is not read; fix these first"
     return Rejected([Problem(file, None, None, message)])
-
-
-def _cannot_read_message(account: User, path: str) -> str:
-    return f"{account.name} may not read {path}, so neither may this task"
-
-
-def _defaults_for(source: SourceSettings, defaults: Defaults) -> Defaults:
-    """The defaults, without any that a confined source's tasks may not have."""
-    if not source.users:
-        return defaults
-    value = {name: default.value for name, default in defaults.items()}
-    excluded = {"group", "allow_setuid"}
-    if value.get("nice", 0) < 0:
-        excluded.add("nice")
-    if value.get("user") not in source.users:
-        excluded.add("user")
-    return {name: default for name, default in defaults.items() if name not in excluded}
-
-
-def _refuse_if(condition: object, field: str, message: str) -> None:
-    if condition:
-        raise FieldError(field.split("."), message)
-
-
-def _look_up(field: str, find: Callable[[Any], Any], name: object) -> Any:
-    """Call `find`, and attribute its error to `field`."""
-    try:
-        return find(name)
-    except InvalidError as error:
-        raise FieldError(field.split("."), str(error)) from None

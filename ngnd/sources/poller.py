@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 import threading
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from ngnd.core.definitions.reconcile import Reconciler, TaskChanges
 from ngnd.sources.files import why_unreadable
 from ngnd.sources.loader import Loader
+from ngnd.system.wakeup import Wakeup
 
 # Editors save by moving the old file away, so a missing file gets this long to come back.
 MISSING_FILE_GRACE_S = 0.5
@@ -44,22 +44,21 @@ class SourcePoller(ABC):
         self.loader = loader
         self.source = loader.source
         self.publish = publish
-        self.wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.wakeup = Wakeup()
         self.published_error: str | None = None
         self._new_requests: deque[SourceReload] = deque()
         self._active_requests: list[SourceReload] = []
-        self._stopped = False
-        self._wakeup_lock = threading.Lock()  # so that nothing writes to a closed `wakeup_fd`
         self._thread = threading.Thread(target=self._run, name="source", daemon=True)
 
     def request_reload(self, request: SourceReload) -> None:
         self._new_requests.append(request)
-        self._wake()  # before the thread starts, or it could see the wake-up late and read twice
+        # Before the thread starts, or it could see the wake-up late and read twice.
+        self.wakeup.wake()
         if self._thread.ident is None:
             self._thread.start()
 
     def stop(self) -> None:
-        self._wake(stop=True)
+        self.wakeup.wake(stop=True)
 
     @abstractmethod
     def poll(self, reload: bool, allow_empty: bool) -> bool:
@@ -70,7 +69,7 @@ class SourcePoller(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """Block until another poll is due, or `wakeup_fd` is readable."""
+        """Block until another poll is due, or `wakeup.fd` is readable."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the thread holds. The thread calls this as it ends."""
@@ -91,20 +90,13 @@ class SourcePoller(ABC):
     def sleep(self, seconds: float) -> None:
         """Ends early on a request or a stop, and after a day at most."""
         poll = select.poll()
-        poll.register(self.wakeup_fd, select.POLLIN)
+        poll.register(self.wakeup.fd, select.POLLIN)
         poll.poll(min(seconds, _MAX_SLEEP_S) * 1000)
-
-    def _wake(self, stop: bool = False) -> None:
-        with self._wakeup_lock:
-            if not self._stopped:
-                self._stopped = stop
-                os.eventfd_write(self.wakeup_fd, 1)
 
     def _run(self) -> None:
         while True:
-            with contextlib.suppress(BlockingIOError):
-                os.eventfd_read(self.wakeup_fd)
-            if self._stopped:
+            self.wakeup.clear()
+            if self.wakeup.is_stopped:
                 break
             try:
                 self._poll_for_requests()
@@ -117,8 +109,7 @@ class SourcePoller(ABC):
         self._active_requests += self._new_requests
         self._complete_requests()
         self.close()
-        with self._wakeup_lock:
-            os.close(self.wakeup_fd)
+        self.wakeup.close()
 
     def _poll_for_requests(self) -> None:
         requests = [self._new_requests.popleft() for _ in range(len(self._new_requests))]

@@ -7,7 +7,6 @@ import io
 import json
 import os
 import sqlite3
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from ngnd.sources import sqlite_query
 from ngnd.sources.files import owned_file
 from ngnd.sources.rows import DEFAULT_QUERY
 from ngnd.system.accounts import find_user
+from ngnd.system.own_programs import command_for_module
 from ngnd.system.sqlite import open_writable
 from ngnd.system.trust import only_root_can_change
 
@@ -30,11 +30,6 @@ CREATE_TABLE = """CREATE TABLE IF NOT EXISTS task_definitions (
     timeout    INTEGER,
     options    TEXT
 )"""
-
-_READER_PROGRAM = (
-    f"import sys; sys.path[:0] = sys.argv[1:]; import {sqlite_query.__name__} as q; q.main()"
-)
-_IMPORT_PATH = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 def create_database(path: str) -> None:
@@ -89,7 +84,7 @@ class SqliteSource:
                 groups = [primary, *account.groups]
         try:
             process = subprocess.run(
-                [sys.executable, "-I", "-S", "-c", _READER_PROGRAM, _IMPORT_PATH],
+                command_for_module(sqlite_query.__name__),
                 input=json.dumps([path, self._query, self._timeout_s, uid, groups]).encode(),
                 capture_output=True,
                 timeout=self._timeout_s + 2,

@@ -133,4 +133,6 @@ class WatchedTree:
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENOSPC):
                 raise
-            self.error = "files are found late, as inotify is used up; raise fs.inotify.max_user_*"
+            self.error = (
+                "files are found late, as inotify is at its limit; raise fs.inotify.max_user_*"
+            )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import os
 import select
 import threading
 import time
@@ -18,6 +16,7 @@ from ngnd.sources.watch.backlog import MAX_WAITING_FILES, FileBacklog
 from ngnd.sources.watch.tree import WatchedTree
 from ngnd.system.private_accounts import make_if_private
 from ngnd.system.thread_rights import limit_this_thread
+from ngnd.system.wakeup import Wakeup
 
 log = logging.getLogger("ngnd")
 
@@ -57,9 +56,7 @@ class FolderWatcher:
         self._tree = WatchedTree(FilePattern(config.watch.glob))
         backlog.settle_s = config.watch.settle / 1000 if config.watch.settle else None
         self._calls: deque[Callable[[], None]] = deque()
-        self._wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._wakeup_lock = threading.Lock()  # so that nothing writes to a closed descriptor
-        self._stopped = False
+        self._wakeup = Wakeup()
         self._error: str | None = None
         self._offer_at = self._check_at = self._scan_at = 0.0  # none of these happens earlier
 
@@ -67,7 +64,7 @@ class FolderWatcher:
         threading.Thread(target=self._run, name="watch", daemon=True).start()
 
     def stop(self) -> None:
-        self._wake(stop=True)
+        self._wakeup.wake(stop=True)
 
     def give_back(self, file: WatchedFile, delay_s: float) -> None:
         """The file got no run. Nothing is offered until the delay is over."""
@@ -77,7 +74,7 @@ class FolderWatcher:
             self._offer_at = time.monotonic() + delay_s
 
         self._calls.append(give_back)
-        self._wake()
+        self._wakeup.wake()
 
     def finish(self, finished: FinishedFile) -> None:
         def finish() -> None:
@@ -85,19 +82,13 @@ class FolderWatcher:
             self._events.file_claimed(finished, file, self._backlog.forget_gone_files())
 
         self._calls.append(finish)
-        self._wake()
-
-    def _wake(self, *, stop: bool = False) -> None:
-        with self._wakeup_lock:
-            if not self._stopped:
-                self._stopped = stop
-                os.eventfd_write(self._wakeup_fd, 1)
+        self._wakeup.wake()
 
     def _run(self) -> None:
         try:
             make_if_private(self._config.user)
             limit_this_thread(self._config.user, self._config.group)
-            while not self._stopped:
+            while not self._wakeup.is_stopped:
                 self._work()
                 self._wait()
         except Exception as error:
@@ -105,14 +96,11 @@ class FolderWatcher:
             self._events.error_changed(f"it has stopped: {why_unreadable(error)}")
         finally:
             self._tree.close()
-            with self._wakeup_lock:
-                self._stopped = True
-                os.close(self._wakeup_fd)
+            self._wakeup.close()
 
     def _work(self) -> None:
         backlog, tree = self._backlog, self._tree
-        with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._wakeup_fd)
+        self._wakeup.clear()
         # What a run did to its file is read before its end, or it would look like a new file.
         calls = [self._calls.popleft() for _ in range(len(self._calls))]
         for path, change in tree.changes():
@@ -148,7 +136,7 @@ class FolderWatcher:
         times.append(self._offer_at if self._offer_at > now else None)
         times.append(self._scan_at if self._tree.needs_scan else None)
         poll = select.poll()
-        for fd in (self._wakeup_fd, self._tree.fd):
+        for fd in (self._wakeup.fd, self._tree.fd):
             if fd is not None:
                 poll.register(fd, select.POLLIN)
         poll.poll(max(0.0, min(at for at in times if at is not None) - now) * 1000)

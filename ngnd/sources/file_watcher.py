@@ -31,7 +31,7 @@ _THROTTLE_S = 0.01
 class FileWatcher:
     """Watches files, folders and the paths that lead to them, for one thread.
 
-    Changes accumulate in `saved`, `writing` and `rescan`, which the caller reads and clears.
+    Changes accumulate in `changed_paths`, `writing` and `needs_rescan`, for the caller to read.
     `is_task_file` selects the files of watched folders. A write to `wakeup_fd` ends a `wait`.
     """
 
