@@ -16,7 +16,8 @@ from ngnd.system.sqlite import MEMORY, open_readonly, open_writable
 
 _HISTORY = "ngn.sqlite"
 _LEDGER = "state/ledger.sqlite"
-# Without the alerts and a fleet's updates that are still unsent: later on, they would be wrong.
+# Unsent alerts and fleet updates are left out, as they would be out of date after a restore. So is
+# watch.sqlite: an old copy would give files a second run, and on a new disk their inodes differ.
 _STATE = (_LEDGER, "state/last-good.sqlite")
 
 

@@ -10,7 +10,7 @@ from ngnd.system import clock
 
 
 class Caller(NamedTuple):
-    """The process at the far end of the control socket. The ids are the kernel's word."""
+    """The process that is connected to the control socket. Its ids come from the kernel."""
 
     uid: int
     principals: frozenset[str]  # its user and its groups: see core/access.py

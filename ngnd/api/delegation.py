@@ -165,7 +165,7 @@ class DelegateRules:
         )
         if not are_granted or (request.task is None and not versions):
             subject = request.task or f"run {request.run_id}"
-            raise RefusedError(f"{subject} is not running, or is not yours to end; see: ngn runs")
+            raise RefusedError(f"{subject} is not running, or you may not end it; see: ngn runs")
         for version in versions:
             self._require_run_grant(version.key, caller)
 
@@ -177,7 +177,9 @@ class DelegateRules:
 
     async def _check_pause(self, request: PauseRequest | ResumeRequest, caller: Caller) -> None:
         if request.task == ALL_TASKS:
-            raise RefusedError("only root may use --all; '*' stands for each task of yours")
+            raise RefusedError(
+                "only root may use --all; '*' matches all the tasks that you control"
+            )
         await self.find_keys(request.task, caller)
 
     async def _check_ack(self, request: AckRequest, caller: Caller) -> None:

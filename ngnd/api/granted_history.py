@@ -31,7 +31,7 @@ class _View(NamedTuple):
 
 
 class GrantedHistory(History):
-    """Has only the tasks that some principals may view, with no word of any other.
+    """Has only the tasks that some principals may view, and no mention of any other.
 
     `own_folders` are the sources that belong to the delegate, who is shown all their mistakes.
     """

@@ -41,7 +41,7 @@ def collect(
     """Every metric. With no history, only those that are known without one."""
     families: list[MetricFamily] = [
         ("up", "1 if the scheduler is running.", int(up)),
-        ("troubles", "Faults that ngn status lists under Trouble.", health_errors),
+        ("troubles", "Health errors of the scheduler itself.", health_errors),
     ]
     is_ok = up and not health_errors
     if history is not None:

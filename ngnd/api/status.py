@@ -38,7 +38,7 @@ class SchedulerState(NamedTuple):
         pid = self.details.get("pid")
         return {
             "running": None,
-            "on_demand": "the scheduler is up for run:once alone, and schedules nothing",
+            "on_demand": "the scheduler was started only for run:once, and schedules nothing",
             "unresponsive": f"the scheduler (pid {pid}) does not answer",
             "crashed": f"the scheduler is not running: pid {pid} has died",
             "stopped": "the scheduler is not running",
@@ -75,7 +75,11 @@ def _read_health_errors(path: str) -> list[str]:
         with open(path) as file:
             return file.read().splitlines()
     except PermissionError:  # they can name any task
-        return ["the scheduler is in trouble; root can see why"] if os.path.getsize(path) else []
+        return (
+            ["the scheduler has a health error, which only root and adm can read"]
+            if os.path.getsize(path)
+            else []
+        )
 
 
 def recorded_state(history: History | None, control_error: str) -> SchedulerState:

@@ -55,9 +55,8 @@ class TaskStates:
         self.now = now
         self._history = history
         self._facts: dict[str, TaskFacts] = {}
-        self._pause_ends: dict[
-            str, int | None
-        ] = {}  # expired ones too, which are left if it is down
+        # Expired pauses too, which stay in the history while the scheduler is down.
+        self._pause_ends: dict[str, int | None] = {}
         self._open_runs: dict[str, tuple[bool, bool]] = {}  # whether running, and retrying
         if history:
             self._pause_ends = _pause_ends(history)

@@ -57,8 +57,8 @@ class TimelineCells:
     @functools.cached_property
     def _cell_values(self) -> str:
         """Each cell's number and times, and the ids between which its runs lie, as SQL."""
-        in_cell = """SELECT id FROM task_runs WHERE scheduled_for >= value ->> 0
-            AND scheduled_for < value ->> 1 ORDER BY scheduled_for"""
+        in_cell = """SELECT id FROM task_runs WHERE scheduled_for >= json_extract(value, '$[0]')
+            AND scheduled_for < json_extract(value, '$[1]') ORDER BY scheduled_for"""
         sql = f"""SELECT (SELECT min(id) FROM ({in_cell} LIMIT :sample)),
             (SELECT max(id) FROM ({in_cell} DESC LIMIT :sample)) FROM json_each(:cells)"""
         cells = list(itertools.pairwise(self._times))

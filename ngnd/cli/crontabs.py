@@ -103,7 +103,9 @@ def caller() -> str:
 def from_stream(stream: BinaryIO, name: str, user: str | None, public: bool = False) -> Crontab:
     data = stream.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
-        raise RefusedError(f"{name} is over {_MAX_FILE_BYTES >> 20}M, which is no crontab")
+        raise RefusedError(
+            f"{name} is over {_MAX_FILE_BYTES >> 20}M, which is too large for a crontab"
+        )
     return Crontab(name, _decode(data), user, public)
 
 

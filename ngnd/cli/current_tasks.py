@@ -102,7 +102,7 @@ def warn_of_rejections(task: Row, problems: Sequence[Problem]) -> None:
     if is_rejected(task):
         print_stderr(f"{key} is at its last good version; the latest edit is rejected:")
     elif own := [problem for problem in own if problem.key == key]:
-        print_stderr(f"{key} is as {task['file']} has it; another definition of it is rejected:")
+        print_stderr(f"{key} is loaded from {task['file']}; another definition of it is rejected:")
     for problem in own:
         print_stderr(f"  {problem}")
 

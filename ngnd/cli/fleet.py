@@ -43,5 +43,5 @@ def _progress(run: Row, now: int) -> str:
 def describe_kill(kill: RemoteKill) -> str:
     label = run_label(kill.run)
     if kill.run["silent"]:
-        return f"gave up {label} as lost: its host is silent, and will end it if it comes back"
-    return f"ended {label}" if kill.ended else f"asked for the end of {label}, which goes on"
+        return f"recorded {label} as lost: its host is silent, and will end it if it comes back"
+    return f"ended {label}" if kill.ended else f"asked {label} to end, but it is still running"

@@ -39,9 +39,8 @@ class LiveLines(EventListener):
         self.tasks: dict[str, Task] = {}
         self._all_output = all_output
         self._queue: SimpleQueue[str | None] = SimpleQueue()
-        self._unannounced: dict[
-            int, tuple[float, str]
-        ] = {}  # by run id: when to print it, and the line
+        # By run id: when to print its "started" line, and that line.
+        self._unannounced: dict[int, tuple[float, str]] = {}
         self._dropped = 0
         self._thread = threading.Thread(target=self._print_all, name="lines", daemon=True)
 

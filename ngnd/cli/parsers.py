@@ -13,9 +13,9 @@ from ngnd.cli.terminal import columns, escape_controls
 # Heading, then command: (module, summary). A module has configure(parser) and run(args).
 GROUPS = {
     "See what happened": {
-        "status": ("status", "say whether all is well, and if not, why"),
+        "status": ("status", "show the scheduler's health, and the cause of each fault"),
         "runs": ("runs", "list runs, newest first"),
-        "show": ("show", "show all that is known about one run"),
+        "show": ("show", "show the details of one run"),
         "logs": ("logs", "print the output of a run, or of a task's latest run"),
         "events": ("events", "list who did what, and each change to a definition"),
         "sql": ("sql", "query the history, or any SQLite file"),
@@ -25,7 +25,7 @@ GROUPS = {
     "Look at tasks": {
         "list": ("list_tasks", "list tasks"),
         "explain": ("explain", "show a task's values, and where each comes from"),
-        "next": ("next_fires", "list coming fires"),
+        "next": ("next_fires", "list the next fires"),
         "shell": ("shell", "open a shell, or run a command, as a task's job would run"),
         "check": ("check", "validate definitions without running anything"),
     },
@@ -41,7 +41,7 @@ GROUPS = {
         "reload": ("reload", "read the settings and all sources again"),
     },
     "Work in a project": {
-        "init": ("init", "make a project: ngn.yaml and tasks/"),
+        "init": ("init", "create a project: ngn.yaml and tasks/"),
         "add": ("add", "write a new task from a template"),
         "run": ("run", "schedule the project's tasks until Ctrl-C"),
         "run:once": ("run_once", "run the matching tasks once, now"),
@@ -50,15 +50,17 @@ GROUPS = {
     "Set up": {
         "import-crontab": ("import_crontab", "turn a crontab into definitions"),
         "import-timer": ("import_timer", "turn systemd timers into definitions"),
-        "backup": ("backup", "copy the history and the scheduler's state, while it runs"),
-        "doctor": ("doctor", "say what this host can enforce, and how to fix what it cannot"),
+        "backup": ("backup", "copy the history and the scheduler's state to a folder"),
+        "doctor": ("doctor", "check what this host can enforce, and suggest fixes"),
         "notify-test": ("notify_test", "send a test alert to a channel"),
         "schema": ("schema", "print the JSON Schema of definitions, for editors"),
         "completion": ("completion", "print a completion script for bash, zsh or fish"),
     },
 }
 COMMANDS = {name: entry for group in GROUPS.values() for name, entry in group.items()}
-ROOT_HELP = "the project's folder (default: here if it has an ngn.yaml, else the service)"
+ROOT_HELP = (
+    "the project's folder (default: the current folder if it has an ngn.yaml, or else the service)"
+)
 
 
 class CommandParser(argparse.ArgumentParser):

@@ -112,7 +112,9 @@ def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
             yield Mistake(field, f"{task.key} cannot start yet: {what} {path} does not exist")
     for path in filter(is_path, task.requires):
         if (real_path := os.path.realpath(path)) != path:
-            message = f"{path} is behind a symbolic link, so is no mount point; write {real_path}"
+            message = (
+                f"{path} is behind a symbolic link, so it is not a mount point; write {real_path}"
+            )
             yield Mistake("requires", message, fails_every_run=True)
     for path in task.env_file:
         if error := _env_file_error(path, in_project=settings.locations.root is not None):

@@ -14,7 +14,7 @@ from ngnd.cli.context import CommandContext
 from ngnd.cli.terminal import add_json_flag, escape_controls, print_json, print_stderr
 from ngnd.cli.watch import RunWatcher, fire_failed
 
-ALONE_HELP = "start no task that comes after it, and send no alert"
+ALONE_HELP = "do not start the tasks that come after it, and send no alerts"
 
 
 def add_param_option(parser: argparse.ArgumentParser) -> None:
@@ -43,13 +43,13 @@ def given_params(args: argparse.Namespace) -> dict[str, str] | None:
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--wait", action="store_true", help="show its output as it comes, and fail if it does"
+        "--wait", action="store_true", help="print its output until it ends, and exit 1 if it fails"
     )
     followers = parser.add_mutually_exclusive_group()
     followers.add_argument(
         "--chain",
         action="store_true",
-        help="wait for the tasks that come after it too, and fail if any does",
+        help="also wait for the tasks that come after it, and exit 1 if any fails",
     )
     followers.add_argument("--alone", action="store_true", help=ALONE_HELP)
     add_json_flag(parser)
@@ -71,7 +71,9 @@ def start_run(
         fires = _follow_chain(context, watcher, last) if args.chain else [last]
     except KeyboardInterrupt:
         if watcher.run_id:
-            print_stderr(f"\nit goes on; to end it: {context.command('kill', watcher.run_id)}")
+            print_stderr(
+                f"\nthe run continues; to end it: {context.command('kill', watcher.run_id)}"
+            )
         raise
     if args.json:
         print_json(last | {"chain": fires} if args.chain else last)

@@ -116,4 +116,4 @@ class RunWatcher:
                 known = {"started_at": reply.started_at, "retry_of": reply.retry_of}
                 return {"id": reply.run_id, "task": task, "status": reply.status} | known
             self.run_id = reply.run_id
-        raise RefusedError(f"the scheduler stopped before {task} was over")
+        raise RefusedError(f"the scheduler stopped before {task} had ended")

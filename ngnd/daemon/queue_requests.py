@@ -44,7 +44,7 @@ async def serve_queue_request(
     reply = await _run_as_job(cast(RunSpec, setup.spec), request.to_wire())
     if reply.get("missing"):
         await scheduler.forget_queue(request.task, queue)
-        raise RefusedError(f"{request.path} is gone, so queue {request.name} is listed no more")
+        raise RefusedError(f"{request.path} is gone, so queue {request.name} is no longer listed")
     if "error" in reply:
         raise RefusedError(f"cannot use queue {request.name} in {request.path}: {reply['error']}")
     counted = decode_queue(reply["count"])

@@ -22,7 +22,7 @@ _WORDS: dict[str, tuple[AlertEvent, str, str]] = {
 class LostWorkRules:
     """Sends the first alert, the reminders and the recovery for each such fault.
 
-    These are no `Incidents`, which a task's next success ends. `tasks` has those with `notify`.
+    Unlike `Incidents`, they outlast a success. `tasks` has the tasks with `notify`.
     """
 
     def __init__(

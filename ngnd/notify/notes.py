@@ -58,8 +58,8 @@ class AlertNotes:
     def __init__(self, outbox: AlertOutbox) -> None:
         self._outbox = outbox
 
-    def has_open_matters(self) -> bool:
-        """Whether a reminder or a recovery may be owed, for anything but one task."""
+    def has_scheduler_faults(self) -> bool:
+        """Whether a rejected definition or an outage may still need a reminder or a recovery."""
         return any(map(self._outbox.get_note, (_PROBLEMS_KEY, "history", "coordinator")))
 
     def task_state(self, key: str) -> TaskAlertState:

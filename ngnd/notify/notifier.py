@@ -69,7 +69,7 @@ class Notifier(EventListener):
         with contextlib.closing(AlertOutbox(self._settings.locations.state)) as outbox:
             unsent, notes = outbox.sync(), AlertNotes(outbox)
             keys = notes.keys_with_incidents()
-            has_work = unsent or keys or outbox.error or notes.has_open_matters()
+            has_work = unsent or keys or outbox.error or notes.has_scheduler_faults()
         self._watched_keys.update(keys)
         if keys and can_mail_root(self._settings):
             self._root_mail_keys.update(keys)

@@ -5,5 +5,6 @@ Every job pays for these imports. So a module that few jobs need is imported whe
 
 A job that is running during an upgrade takes those late imports from the new release. Keep the
 paths and entry points of `database`, `locks`, `log_handler` and `queue.queue` as they are, and
-the methods that they call on the objects that they are given.
+the methods that they call on the objects that they are given. The same goes for
+`system.trust.only_root_can_change`.
 """

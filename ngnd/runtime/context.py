@@ -189,9 +189,7 @@ class TaskContext:
         if not _checked_text(name, "a lock's name"):
             raise ValueError("a lock's name is empty")
         duration_ms(ttl, "ttl")  # only checked: a dead holder's lock is freed at once
-        wait_ms = (
-            None if wait is True else duration_ms(wait or 0, "wait")
-        )  # None: until the deadline
+        wait_ms = None if wait is True else duration_ms(wait or 0, "wait")
         return Lock(self._supervisor, self.run, name, wait_ms)
 
     def queue(

@@ -39,7 +39,7 @@ class Lock:
     def __enter__(self) -> Lock:
         if _holders.get(self.name) == get_ident():
             raise LockBusyError(
-                f'lock "{self.name}" is held by this very thread; do not nest it, '
+                f'lock "{self.name}" is already held by this thread; do not nest it, '
                 "and in async code use `async with`"
             )
         request = self._request_lock()

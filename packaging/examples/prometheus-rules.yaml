@@ -16,7 +16,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "ngnd is in trouble on {{ $labels.instance }}; see ngn status"
+          summary: "ngnd has a health error on {{ $labels.instance }}; see ngn status"
 
       - alert: NgnDefinitionRejected
         expr: ngn_definitions_rejected + ngn_sources_failing > 0

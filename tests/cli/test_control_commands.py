@@ -136,7 +136,7 @@ def test_a_run_outlives_whoever_waited_for_it(project, launch):
     waiting.expect("before")
     waiting.process.send_signal(signal.SIGINT)
     assert waiting.finish() == 130
-    assert "it goes on" in waiting.text
+    assert "the run continues" in waiting.text
     let_go()
     wait_for(lambda: project.runs("job", "success"), "the run to end")
 

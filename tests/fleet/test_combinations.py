@@ -47,7 +47,7 @@ def test_steps_hold_their_lock_on_every_host_which_can_each_name_their_run(hosts
     ]
     shown = report(b, "show", name)
     assert (shown["reason"], shown["attempt"]) == ("killed", 2)
-    assert f"run {name} is already over" in b.ngn("kill", name).stderr
+    assert f"run {name} has already ended" in b.ngn("kill", name).stderr
     assert b.trigger("vacuum")["status"] == "success"
 
     refused = b.ngn("rerun", name)

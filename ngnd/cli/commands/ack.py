@@ -12,13 +12,13 @@ from ngnd.cli.terminal import add_json_flag, escape_controls, print_json, print_
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "The fault no longer fails `ngn status`, and sends no more reminders.\n"
-        "A new one, such as the next failure, counts as usual."
+        "An acknowledged fault no longer fails `ngn status`, and sends no reminders.\n"
+        "A new fault, such as the next failure, is reported as usual."
     )
     parser.add_argument(
-        "tasks", nargs="+", metavar="TASK", help="a key, or a glob of keys; quote it"
+        "tasks", nargs="+", metavar="TASK", help="a task's key, or a quoted glob of keys"
     )
-    parser.add_argument("--reason", default="", metavar="TEXT", help="shown by ngn status")
+    parser.add_argument("--reason", default="", metavar="TEXT", help="a note that ngn status shows")
     add_json_flag(parser)
 
 

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     stem = os.path.join(context.locations.definitions, key)
     for taken in (stem + other for other in TEMPLATES):
         if os.path.lexists(taken):
-            raise RefusedError(f"{os.path.relpath(taken)} is already there; choose another name")
+            raise RefusedError(f"{os.path.relpath(taken)} already exists; choose another name")
     os.makedirs(os.path.dirname(stem), 0o755, exist_ok=True)
     write_new(stem + extension, TEMPLATES[extension])
     print(escape_controls(f"created {os.path.relpath(stem + extension)}"))

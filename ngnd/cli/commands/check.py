@@ -33,7 +33,7 @@ from ngnd.system.identity import host_name
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "A file that is named is read whatever its extension.\n"
+        "A file that you name is read whatever its extension.\n"
         "Exits 1 if the scheduler would reject something, or every run of a task would fail."
     )
     parser.add_argument(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -51,7 +52,7 @@ class Finding(NamedTuple):
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Changes nothing. Exits 1 if the settings or a task need what this host lacks,\n"
-        "or if cron or a timer runs a task's command too."
+        "or if cron or a timer also runs a task's command."
     )
     add_json_flag(parser)
 
@@ -119,7 +120,9 @@ def _check_scopes(settings: Settings, host: HostCapabilities) -> Iterator[Findin
         detail = f"none, so {result}: {host.why_no_scopes}"
         yield Finding("scopes", "fault" if needed else "limited", detail, fix)
         return
-    yield Finding("scopes", "ok", "each run gets a systemd scope, and is killed whole")
+    yield Finding(
+        "scopes", "ok", "each run gets a systemd scope, so all of its processes can be killed"
+    )
     if settings.locations.root and os.geteuid() != 0:
         user = crontabs.caller()
         if not os.path.exists(f"/var/lib/systemd/linger/{user}"):
@@ -140,7 +143,7 @@ def _check_limits(host: HostCapabilities) -> Iterator[Finding]:
         else:
             fix = f"enable the {controller} cgroup controller, or give it to this container"
         sampled = limit in ("memory", "tasks")
-        detail = "enforced by sampling, so a burst can get past it" if sampled else None
+        detail = "enforced by sampling, so a brief peak can exceed it" if sampled else None
         yield Finding(limit, "limited", detail or "a task with this limit is refused", fix)
 
 
@@ -190,12 +193,13 @@ def _check_upgrade(
     for change, keys in changes:
         names = ", ".join(keys[:_MAX_FINDINGS_SHOWN])
         if len(keys) > _MAX_FINDINGS_SHOWN:
-            names += f" and {len(keys) - _MAX_FINDINGS_SHOWN:,} more (--json has all)"
+            names += f" and {len(keys) - _MAX_FINDINGS_SHOWN:,} more (--json lists all)"
         detail = f"{names}: {change.what}"
         yield Finding("upgrade", "limited", detail, change.upgrade_step)
     if changes:
+        remove = shlex.join(["rm", upgrade_notes.old_history_path(settings)])
         detail = "these changes since release 0.1.0 are listed while the copy of its history exists"
-        fix = f"once you will not go back: rm {upgrade_notes.old_history_path(settings)}"
+        fix = f"when you are sure that you will not downgrade: {remove}"
         yield Finding("upgrade", "limited", detail, fix)
 
 
@@ -209,7 +213,7 @@ def _check_tasks(host: HostCapabilities, tasks: Sequence[Task]) -> Iterator[Find
 def _check_settings(settings: Settings) -> Iterator[Finding]:
     path = settings.locations.settings
     if settings.problem:
-        yield Finding("settings", "fault", str(settings.problem), "mend the file, then: ngn reload")
+        yield Finding("settings", "fault", str(settings.problem), "fix the file, then: ngn reload")
         return
     urls = [settings.coordinator or "", *(source.location for source in settings.sources)]
     has_secret = any(without_passwords(url) != url for url in urls)
@@ -217,7 +221,7 @@ def _check_settings(settings: Settings) -> Iterator[Finding]:
     has_secret |= any(channel.has_secret() for channel in settings.channels.values())
     if has_secret and os.stat(path).st_mode & 0o004:
         detail = "anyone can read the passwords, webhooks or headers in them"
-        yield Finding("settings", "limited", detail, f"chmod o-r {path}")
+        yield Finding("settings", "limited", detail, shlex.join(["chmod", "o-r", path]))
 
 
 def _check_channels(settings: Settings, tasks: Sequence[Task]) -> Iterator[Finding]:
@@ -249,10 +253,10 @@ def _check_default_alerts(settings: Settings, tasks: Sequence[Task]) -> Iterator
 def _check_clock() -> Iterator[Finding]:
     answer = run_briefly(["timedatectl", "show", "--value", "-p", "NTPSynchronized"]).stdout.strip()
     if answer == "yes":
-        yield Finding("clock", "ok", "in step with a time server")
+        yield Finding("clock", "ok", "synchronised with a time server")
     elif answer == "no":
         yield Finding(
-            "clock", "limited", "not in step with a time server", "timedatectl set-ntp on"
+            "clock", "limited", "not synchronised with a time server", "timedatectl set-ntp on"
         )
 
 
@@ -291,7 +295,7 @@ def _also_in_timers(tasks: Sequence[Task]) -> list[tuple[Task, str]] | None:
 def _check_timers(duplicates: Sequence[tuple[Task, str]] | None) -> Iterator[Finding]:
     for task, timer in duplicates or ():
         state = systemd_units.properties_of(timer)["UnitFileState"]
-        fix = f"systemctl {_STOP_COMMANDS.get(state, 'disable --now')} {timer}"
+        fix = f"systemctl {_STOP_COMMANDS.get(state, 'disable --now')} {shlex.quote(timer)}"
         yield Finding("timers", "fault", f"{timer} also runs the command of {task.key}", fix)
     if duplicates == []:
         yield Finding("timers", "ok", "no task's command is also run by a timer of the system")
@@ -300,7 +304,7 @@ def _check_timers(duplicates: Sequence[tuple[Task, str]] | None) -> Iterator[Fin
 def _check_cron(duplicates: Sequence[tuple[Task, CrontabJob]]) -> Iterator[Finding]:
     for task, job in duplicates:
         where = job.file if crontabs.is_system(job.file) else f"crontab -e -u {job.user}"
-        fix = f"take out line {job.line} in {where}"
+        fix = f"remove line {job.line} in {where}"
         yield Finding("cron", "fault", f"cron also runs the command of {task.key}", fix)
     if not duplicates:
         seen = "" if os.geteuid() == 0 else " that you may read"
@@ -316,4 +320,4 @@ def _print_findings(findings: Sequence[Finding]) -> None:
             lines = ("\n" + " " * margin).join(wrap(text, margin))
             print(styled_for_stdout(*_MARKS[finding.state]), f"{name:<{_NAME_WIDTH}}{lines}")
         if len(group) > _MAX_FINDINGS_SHOWN:
-            print(f"{'':<{margin}}and {len(group) - _MAX_FINDINGS_SHOWN:,} more; --json has all")
+            print(f"{'':<{margin}}and {len(group) - _MAX_FINDINGS_SHOWN:,} more; --json lists all")

@@ -18,13 +18,17 @@ _ACTION_STYLES = {"rejected": "red", "removed": "yellow", "kill": "yellow", "pau
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", nargs="?", metavar="TASK", help="only this task's events")
     parser.add_argument(
-        "--limit", type=arguments.whole_number, default=20, metavar="N", help="how many (20)"
+        "--limit",
+        type=arguments.whole_number,
+        default=20,
+        metavar="N",
+        help="how many to list (default: 20)",
     )
     parser.add_argument(
         "--since",
         type=arguments.past_instant,
         metavar="WHEN",
-        help="only those since then: 2h, 7d, or 2030-01-31T02:30",
+        help="only events since WHEN, such as 2h, 7d or 2030-01-31T02:30",
     )
     add_json_flag(parser)
 

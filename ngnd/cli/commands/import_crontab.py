@@ -28,18 +28,22 @@ _COMMENTED_OUT_JOB = re.compile(r"#+\s*(@[a-z]+\s|[0-9*]\S*\s+[0-9*]|m\s+h\s)")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help="a crontab, or - for stdin")
     whose = parser.add_mutually_exclusive_group()
-    whose.add_argument("--system", action="store_true", help="each line names its user")
+    whose.add_argument(
+        "--system",
+        action="store_true",
+        help="read the system format, in which each line names its user",
+    )
     whose.add_argument("-u", "--user", metavar="NAME", help="whose crontab it is (default: yours)")
     parser.add_argument("--timezone", metavar="ZONE", help="cron's zone (default: this host's)")
     parser.add_argument(
         "--split",
         action="store_true",
-        help="a task for each script of /etc/cron.daily and the like",
+        help="make a task of each script in /etc/cron.daily and similar folders",
     )
     parser.epilog = (
         "With no FILE, reads what is piped in, or else what is installed: the user's\n"
         "crontab, or with --system /etc/crontab and /etc/cron.d. Prints YAML, and\n"
-        "exits 1 if a line could not be carried over. See ngn help crontab."
+        "exits 1 if a line could not be imported. See ngn help crontab."
     )
 
 
@@ -129,5 +133,5 @@ def _summary(jobs: list[CrontabJob], imported: int, failed: int, timezone: str) 
     users = ", ".join(sorted({job.user for job in jobs}))
     return (
         f"{words.count(imported, 'task')}, run as {users}, in {timezone}{left}."
-        " Cron runs them too until you take them out of its files; ngn doctor checks."
+        " Cron runs them too until you remove them from its files; ngn doctor checks for that."
     )

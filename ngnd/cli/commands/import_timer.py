@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = (
         "With no UNIT, reads each of the system's timers that is active or enabled.\n"
-        "Prints YAML, and exits 1 if a timer could not be carried over. See ngn help timers."
+        "Prints YAML, and exits 1 if a timer could not be imported. See ngn help timers."
     )
 
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     summary = words.count(len(drafts), "task") if drafts else "No tasks"
     if failed:
         summary += f"; {words.count(failed, 'timer')} not imported"
-    advice = " Systemd runs them too until you stop their timers; ngn doctor checks."
+    advice = " Systemd runs them too until you stop their timers; ngn doctor checks for that."
     print_stderr(f"{summary}.{advice if drafts else ''}")
     return 1 if failed else 0
 

@@ -25,14 +25,19 @@ SETTINGS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--db", metavar="FILE", help="where the history goes (ngn.sqlite)")
+    parser.add_argument("--db", metavar="FILE", help="the history's file (default: ngn.sqlite)")
     parser.add_argument(
-        "--port", type=arguments.whole_number, metavar="N", help="the live editor's port (4545)"
+        "--port",
+        type=arguments.whole_number,
+        metavar="N",
+        help="the live editor's port (default: 4545)",
     )
     parser.add_argument(
         "--match", action="append", metavar="GLOB", help="which files hold tasks; may be repeated"
     )
-    parser.add_argument("--env-file", metavar="FILE", help="variables for every task (.env)")
+    parser.add_argument(
+        "--env-file", metavar="FILE", help="a file of variables for every task (default: .env)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
         _write_settings(locations, given)
     elif given:
         raise RefusedError(
-            f"{locations.settings} is already there; edit it to change {', '.join(given)}"
+            f"{locations.settings} already exists; edit it to change {', '.join(given)}"
         )
     else:
-        print_stderr(f"{locations.settings} is already there, and stays as it is")
+        print_stderr(f"{locations.settings} already exists, and was not changed")
     settings = load_settings(locations)
     folders = [source.location for source in settings.sources if source.type == "folder"]
     for folder in (locations.definitions, *folders):

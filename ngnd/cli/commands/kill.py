@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Its processes get TERM, then KILL after kill_after. Returns once they are gone."
+        "Its processes get TERM, then KILL after kill_after. Waits until they have ended."
     )
     parser.add_argument(
-        "task_or_run", metavar="TASK|RUN", help="a run's id, or a task for all its runs"
+        "task_or_run", metavar="TASK|RUN", help="a run's id, or a task's key to end all its runs"
     )
     add_json_flag(parser)
 
@@ -52,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
     if killed or elsewhere:
         return 0
     if run_id is not None:
-        raise RefusedError(f"run {run_id} is already over: {context.require_run(run_id)['status']}")
+        raise RefusedError(
+            f"run {run_id} has already ended: {context.require_run(run_id)['status']}"
+        )
     if named:
         raise RefusedError(f"run {args.task_or_run} is already over")
     raise RefusedError(f"{args.task_or_run} is not running")

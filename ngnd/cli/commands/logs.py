@@ -21,7 +21,7 @@ _FLEET_POLL_INTERVAL_S = 1
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "task_or_run", metavar="TASK|RUN", help="a run's id, or a task for its latest"
+        "task_or_run", metavar="TASK|RUN", help="a run's id, or a task's key for its latest run"
     )
     parser.add_argument(
         "-f", "--follow", action="store_true", help="keep printing; for a task, later runs too"
@@ -75,7 +75,7 @@ def _print_remote(context: CommandContext, args: argparse.Namespace, run: Row) -
     on_its_host = f"on {run['host']}: ngn logs {run['id']}"
     if args.step is not None and run["id"]:
         raise RefusedError(
-            f"only its own host knows a run's steps; {on_its_host} --step {args.step}"
+            f"a run's steps are stored only on its own host; {on_its_host} --step {args.step}"
         )
     if args.follow and run["ended_at"] is None:
         print_stderr(f"waiting for run {run['ref']} to end; to watch it, {on_its_host} -f")

@@ -28,20 +28,26 @@ Fire = tuple[int, str, str]  # when, the task's key, its time zone
 
 def configure(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("task", nargs="?", metavar="TASK", help="only this task's (default: all)")
+    which.add_argument(
+        "task", nargs="?", metavar="TASK", help="only this task's fires (default: all tasks)"
+    )
     which.add_argument("--cron", metavar="EXPR", help="try a cron expression; quote it")
     which.add_argument("--calendar", metavar="EXPR", help="try an OnCalendar expression")
     parser.add_argument(
-        "--timezone", metavar="ZONE", help="the expression's time zone, or local (UTC)"
+        "--timezone", metavar="ZONE", help="the expression's time zone, or `local` (default: UTC)"
     )
     parser.add_argument(
         "--after",
         type=arguments.iso_time,
         metavar="ISO",
-        help="count from then; without an offset it is in the schedule's zone",
+        help="list fires after this time, which is in the schedule's zone unless it has an offset",
     )
     parser.add_argument(
-        "--count", type=arguments.whole_number, default=5, metavar="N", help="how many (5)"
+        "--count",
+        type=arguments.whole_number,
+        default=5,
+        metavar="N",
+        help="how many to list (default: 5)",
     )
     add_json_flag(parser)
 
@@ -108,7 +114,7 @@ def _fires_of_tasks(
             streams.append(_fires(task, max(start, pause["until"] - 1) if pause else start))
     fires = list(islice(heapq.merge(*streams), args.count))
     if not fires and args.task is None and args.count:
-        print_stderr("no fires are coming")
+        print_stderr("no fires are scheduled")
     return fires
 
 

@@ -17,8 +17,10 @@ from ngnd.sources.settings_file import load_settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("channel", metavar="CHANNEL", help="one of `channels`, or mailto:ADDRESS")
-    parser.epilog = "Sends once, from this process, with the settings as they are saved."
+    parser.add_argument(
+        "channel", metavar="CHANNEL", help="a name from the `channels` setting, or mailto:ADDRESS"
+    )
+    parser.epilog = "Makes one attempt, from this process, using the settings file as it is now."
 
 
 def run(args: argparse.Namespace) -> int:

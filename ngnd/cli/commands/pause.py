@@ -12,7 +12,9 @@ from ngnd.cli.terminal import add_json_flag, escape_controls, print_json, print_
 
 def add_task_or_all(parser: argparse.ArgumentParser, all_help: str) -> None:
     group = parser.add_mutually_exclusive_group(required=True)
-    group.add_argument("task", nargs="?", metavar="TASK", help="a key, or a glob of keys; quote it")
+    group.add_argument(
+        "task", nargs="?", metavar="TASK", help="a task's key, or a quoted glob of keys"
+    )
     group.add_argument("--all", action="store_true", help=all_help)
 
 
@@ -25,28 +27,28 @@ def task_or_all(args: argparse.Namespace) -> str:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Runs continue, and trigger still works. Skipped fires are never caught up."
-    add_task_or_all(parser, "every task, and any that is added meanwhile")
+    add_task_or_all(parser, "pause every task, including any that is added during the pause")
     end = parser.add_mutually_exclusive_group()
     end.add_argument(
         "--for",
         dest="duration",
         type=arguments.duration,
         metavar="DURATION",
-        help="resume by itself after this long, such as 2h",
+        help="resume automatically after this long, such as 2h",
     )
     end.add_argument(
         "--until",
         type=arguments.iso_time,
         metavar="TIME",
-        help="resume by itself at this time, such as 2030-01-31T06:00, in the local zone",
+        help="resume automatically at this time, such as 2030-01-31T06:00, in the local zone",
     )
-    parser.add_argument("--reason", default="", metavar="TEXT", help="shown by ngn status")
+    parser.add_argument("--reason", default="", metavar="TEXT", help="a note that ngn status shows")
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.duration == 0:
-        args.misuse("--for must be longer than nothing; leave it out to pause until resumed")
+        args.misuse("--for must be above zero; leave it out to pause until resumed")
     context = CommandContext(args.root)
     request = PauseRequest(task=task_or_all(args), duration_ms=args.duration, reason=args.reason)
     if args.until:

@@ -27,17 +27,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "list   count the jobs of each queue that a task has opened\n"
         "show   print jobs and their errors, the latest first; the dead ones by default\n"
-        "retry  make jobs ready again, with all their attempts; the dead ones by default\n"
+        "retry  make jobs ready again, with their attempts reset; the dead ones by default\n"
         "prune  delete jobs; give --status"
     )
-    parser.add_argument("action", choices=("list", "show", "retry", "prune"), help="see below")
+    parser.add_argument(
+        "action", choices=("list", "show", "retry", "prune"), help="what to do; see below"
+    )
     parser.add_argument("name", nargs="?", metavar="QUEUE", help="the queue's name")
     parser.add_argument("--task", metavar="TASK", help="only among this task's queues")
     parser.add_argument("--db", metavar="FILE", help="only among this database's queues")
     parser.add_argument("--status", choices=_STATUSES, help="only jobs with this status")
     for flag, kind in (("--id", arguments.whole_number), ("--key", str), ("--group", str)):
         parser.add_argument(
-            flag, type=kind, action="append", help=f"only jobs with this {flag[2:]}; repeatable"
+            flag,
+            type=kind,
+            action="append",
+            help=f"only jobs with this {flag[2:]}; may be repeated",
         )
     parser.add_argument(
         "--older-than",
@@ -50,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=arguments.whole_number,
         default=_DEFAULT_LIMIT,
         metavar="N",
-        help=f"show this many ({_DEFAULT_LIMIT})",
+        help=f"how many jobs to show (default: {_DEFAULT_LIMIT})",
     )
     add_json_flag(parser)
 

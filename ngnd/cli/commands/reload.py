@@ -12,7 +12,7 @@ from ngnd.core import words
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Returns once all is applied, and exits 1 if anything was rejected."
+    parser.epilog = "Waits until the changes are applied, and exits 1 if anything was rejected."
     parser.add_argument(
         "--allow-empty", action="store_true", help="confirm that a source is meant to be empty"
     )

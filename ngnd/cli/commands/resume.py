@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> int:
     still_paused = [pause["task"] for pause in history.pauses(context.now)] if history else []
     if args.all and still_paused:
         pauses = words.count(len(still_paused), "pause")
-        print_stderr(f"{pauses} of single tasks left; to end: {context.command('resume', '*')}")
+        print_stderr(
+            f"{pauses} of individual tasks left; to end them: {context.command('resume', '*')}"
+        )
     elif not resumed:
         print_stderr("nothing was paused" if args.all else f"{args.task} was not paused")
     elif "*" in still_paused:

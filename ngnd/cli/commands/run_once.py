@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Exits 1 if a task fails. Ctrl-C kills the run."
     )
     parser.add_argument(
-        "pattern", metavar="PATTERN", help="a key, a task's file, or a glob of either; quote it"
+        "pattern", metavar="PATTERN", help="a task's key or file, or a quoted glob of either"
     )
     form = parser.add_mutually_exclusive_group()
     add_json_flag(form)

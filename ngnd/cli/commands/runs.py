@@ -17,28 +17,34 @@ from ngnd.core.problem import RefusedError
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", nargs="?", metavar="TASK", help="only this task's runs")
     parser.add_argument(
-        "--limit", type=arguments.whole_number, default=20, metavar="N", help="how many (20)"
+        "--limit",
+        type=arguments.whole_number,
+        default=20,
+        metavar="N",
+        help="how many to list (default: 20)",
     )
     parser.add_argument(
         "--status",
         choices=STATUSES,
         metavar="STATUS",
-        help=f"only those with this status: {', '.join(STATUSES)}",
+        help=f"only runs with this status: {', '.join(STATUSES)}",
     )
     parser.add_argument(
         "--since",
         type=arguments.past_instant,
         metavar="WHEN",
-        help="only those scheduled since then: 2h, 7d, or 2030-01-31T02:30",
+        help="only runs scheduled since WHEN, such as 2h, 7d or 2030-01-31T02:30",
     )
     parser.add_argument(
         "--until",
         type=arguments.past_instant,
         metavar="WHEN",
-        help="only those scheduled before then",
+        help="only runs scheduled before WHEN",
     )
     scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("--fleet", action="store_true", help="only the coordinator's shared fires")
+    scope.add_argument(
+        "--fleet", action="store_true", help="in a fleet, only the runs of shared tasks"
+    )
     scope.add_argument("--local", action="store_true", help="in a fleet, only this host's history")
     add_json_flag(parser)
 

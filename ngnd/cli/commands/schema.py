@@ -13,7 +13,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Save it outside the tasks' folder, and begin a definition with:\n"
         "  # yaml-language-server: $schema=PATH"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON, as it always does")
+    parser.add_argument(
+        "--json", action="store_true", help="has no effect, as the output is always JSON"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -23,7 +23,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "A COMMAND after -- is run in place of the shell. Exits with the status of either."
     )
     parser.add_argument("task", metavar="TASK", help="the task's key")
-    parser.add_argument("--step", metavar="NAME", help="as this step, rather than as the task")
+    parser.add_argument(
+        "--step",
+        metavar="NAME",
+        help="also use this step's own user, folder, variables and secrets",
+    )
     parser.set_defaults(after_dashes=[])
 
 

@@ -35,7 +35,7 @@ MAX_TEXT_CHARS = 1000  # of a result, or of a line
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "task_or_run", metavar="RUN|TASK", help="a run's id, or a task for its latest"
+        "task_or_run", metavar="RUN|TASK", help="a run's id, or a task's key for its latest run"
     )
     add_json_flag(parser)
 
@@ -97,7 +97,7 @@ def _show_remote(context: CommandContext, run: Row, *, as_json: bool) -> None:
         print_heading("End of the output")
         output.print_rows(tail, indent="  ")
     if run["started_at"]:
-        print_stderr(one_line(f"All of it, on {run['host']}: ngn show {run['id']}"))
+        print_stderr(one_line(f"Full details, on {run['host']}: ngn show {run['id']}"))
 
 
 def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
@@ -132,14 +132,14 @@ def _run_facts(run: Row, now: int) -> Iterator[tuple[str, str]]:
         used.append(f"{format_size(run['memory_peak'])} of memory at its peak")
     yield "Used", ", ".join(used)
     result = run["result"] or ""
-    more = "… (--json has it all)" if len(result) > MAX_TEXT_CHARS else ""
+    more = "… (--json has the whole result)" if len(result) > MAX_TEXT_CHARS else ""
     yield "Result", result[:MAX_TEXT_CHARS] + more
     executor = run["executor"] and f"{run['executor']} executor"
     yield "Where", ", ".join(filter(None, [run["host"], run["unit"] or executor]))
 
 
 def _task_facts(context: CommandContext, run: Row) -> Iterator[tuple[str, str]]:
-    """What else bears on it: its definition, and how the task did before."""
+    """The run's definition, and the task's last success."""
     history = context.history
     task = history.task(run["task"])
     if version := history.version(run["version_id"]):
@@ -219,4 +219,4 @@ def _print_tail(context: CommandContext, run: Row, tail: list[Row]) -> None:
         (row | {"value": shortened(row["value"])} for row in whole_lines(tail)), indent="  "
     )
     if not is_complete:
-        print_stderr(f"\nAll of it: {context.command('logs', run['id'])}")
+        print_stderr(f"\nFull output: {context.command('logs', run['id'])}")

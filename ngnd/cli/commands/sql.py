@@ -36,9 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--max-width",
         type=arguments.whole_number,
         metavar="N",
-        help=f"cut the table's cells to this width ({DEFAULT_CELL_WIDTH}); 0 cuts nothing",
+        help=f"cut cells to this width, or not at all if 0 (default: {DEFAULT_CELL_WIDTH})",
     )
-    parser.add_argument("--write", action="store_true", help="allow it to change the database")
+    parser.add_argument(
+        "--write", action="store_true", help="allow the statement to change the database"
+    )
     parser.set_defaults(more_help=_describe_tables)
 
 

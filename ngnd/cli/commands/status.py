@@ -39,11 +39,13 @@ T = TypeVar("T")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Exits 1 if the scheduler is down or in trouble, a source fails, a definition\n"
-        "is rejected, a task is failing, behind or stale, or a run has outlasted its\n"
-        "next fire. `ngn ack` clears a task's fault."
+        "Exits 1 if the scheduler is down or has a health error, a source fails, a\n"
+        "definition is rejected, a task is failing, behind or stale, a run is overdue\n"
+        "or incomplete, or a queue has dead jobs. `ngn ack` clears a task's faults."
     )
-    parser.add_argument("--fleet", action="store_true", help="add all hosts, from the coordinator")
+    parser.add_argument(
+        "--fleet", action="store_true", help="also show the other hosts of the fleet"
+    )
     add_json_flag(parser)
 
 
@@ -66,6 +68,7 @@ def run(args: argparse.Namespace) -> int:
     with history.snapshot() if history else contextlib.nullcontext():
         report = StatusReport(history, state, context.now, errors)
         failing = report.tasks_with(FAILING, None if args.json else MAX_SECTION_ROWS)
+        # Asking a coordinator that is known to be down would only add its timeout.
         if history and not any("coordinator" in error for error in report.health.errors):
             _add_other_hosts(context, report, failing)
         upcoming = []
@@ -192,7 +195,7 @@ def _print_summary(context: CommandContext, report: StatusReport) -> None:
 
 
 def _print_faults(context: CommandContext, report: StatusReport, failing: list[Row]) -> None:
-    for error in _start_section("Trouble", report.health.errors, "red"):
+    for error in _start_section("Health errors", report.health.errors, "red"):
         _print_wrapped(error)
     sources = [problem for problem in report.problems if problem.key == SOURCE_KEY]
     for problem in _start_section(
@@ -221,7 +224,7 @@ def _print_faults(context: CommandContext, report: StatusReport, failing: list[R
 
 def _print_activity(report: StatusReport, upcoming: list[Row], now: int) -> None:
     overdue_first = sorted(report.running, key=lambda run: not run["overdue"])
-    heading = "Running, when last heard of" if report.scheduler.fault else "Running"
+    heading = "Running, as last recorded" if report.scheduler.fault else "Running"
     _print_rows([_running_row(run, now) for run in _start_section(heading, overdue_first)])
 
     overdue_first = sorted(report.pending, key=lambda run: not run["overdue"])
@@ -246,7 +249,7 @@ def _print_activity(report: StatusReport, upcoming: list[Row], now: int) -> None
 def _start_section(title: str, rows: Sequence[T], style: str = "bold") -> Sequence[T]:
     """Print a heading if there are rows, and return those to print under it."""
     if len(rows) > MAX_SECTION_ROWS:
-        title += f" ({MAX_SECTION_ROWS} of {len(rows):,}; --json has all)"
+        title += f" ({MAX_SECTION_ROWS} of {len(rows):,}; --json lists all)"
     if rows:
         print_heading(title, style)
     return rows[:MAX_SECTION_ROWS]

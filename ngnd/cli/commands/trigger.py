@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--for",
         dest="for_time",
         metavar="TIME",
-        help="the date or ISO time that the run is for, in the task's zone (now)",
+        help="the date or ISO time that the run is for, in the task's zone (default: now)",
     )
     starting.add_run_options(parser)
 

@@ -24,10 +24,16 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--db", metavar="FILE", help="show this history instead")
     parser.add_argument(
-        "--port", type=_port, default=3000, help="listen here; 0 takes a free one (default: 3000)"
+        "--port",
+        type=_port,
+        default=3000,
+        help="the port to listen on, or 0 for any free one (default: 3000)",
     )
     parser.add_argument(
-        "--live", metavar="URL", type=_live_url, help="add the editor; ngn run prints the URL"
+        "--live",
+        metavar="URL",
+        type=_live_url,
+        help="enable the live editor, with the URL that ngn run prints",
     )
 
 
@@ -65,9 +71,7 @@ def run(args: argparse.Namespace) -> int:
         app, sockets=[listener], threads=8, max_request_body_size=MAX_REQUEST_BYTES
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    print_stderr(
-        f"Showing {site.history_path}. Open this link, and keep it to yourself. Ctrl-C stops."
-    )
+    print_stderr(f"Showing {site.history_path}. Open this link, and do not share it. Ctrl-C stops.")
     print(f"http://{ADDRESS}:{listener.getsockname()[1]}/?token={app.token}", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         server.run()
