@@ -40,8 +40,6 @@ from ngnd.scheduler.scheduler import Scheduler
 from ngnd.system import clock
 from ngnd.system.sqlite import MEMORY
 
-_FIRES_LISTED_AT_ONCE = 500  # a long list must not hold up a tick
-
 
 class RunHandlers:
     """The handlers of the requests that make runs, and of those that ask how far they are."""
@@ -146,29 +144,33 @@ class RunHandlers:
         if until <= before:
             raise RefusedError("--to is earlier than --from; swap them")
         until = min(until, clock.now())  # later fires will run by themselves
-        total = calendar.count(before, until) if before < until else 0
+        # In a thread, as is the list of fires, since a long span must not hold up a tick.
+        total = await asyncio.to_thread(calendar.count, before, until) if before < until else 0
         if not total:
             raise RefusedError(f"{task.key} has had no fire in that span; see `ngn next --after`")
         if total > MAX_BACKFILL_FIRES:
             raise RefusedError(
                 f"that span has {total:,} fires, and the limit is {MAX_BACKFILL_FIRES:,}; split it"
             )
-        fires = await _list_fires(calendar, before, total) if request.dry_run else []
-        if not request.dry_run:
-            backfill = Backfill(
-                cursor=before,
-                until=until,
-                total=total,
-                params=params,
-                alone=request.alone,
-                requester_uid=caller.uid,
-            )
-            self._scheduler.start_backfill(task.key, backfill)
-            span = {"from": request.first, "to": request.last}
-            options = _describe_options(params, request.alone, span)
-            self._scheduler.record_events([caller.event("backfill", task.key, options)])
-            await self._scheduler.flush()
-        return BackfillPlanReply(total=total, fires=fires, timezone=task.timezone)
+        if request.dry_run:
+            fires = await asyncio.to_thread(_list_fires, calendar, before, total)
+            return BackfillPlanReply(total=total, fires=fires, timezone=task.timezone)
+        backfill = Backfill(
+            cursor=before,
+            until=until,
+            total=total,
+            counted_by=calendar,
+            params=params,
+            alone=request.alone,
+            requester_uid=caller.uid,
+        )
+        await self._scheduler.require_task(task.key)  # it may have been removed during the count
+        self._scheduler.start_backfill(task.key, backfill)
+        span = {"from": request.first, "to": request.last}
+        options = _describe_options(params, request.alone, span)
+        self._scheduler.record_events([caller.event("backfill", task.key, options)])
+        await self._scheduler.flush()
+        return BackfillPlanReply(total=total, fires=[], timezone=task.timezone)
 
     async def backfill_status(
         self, request: BackfillStatusRequest, caller: Caller
@@ -212,12 +214,9 @@ def _describe_options(
     return ", ".join([*parts, *(f"{name}={value}" for name, value in params.items())])
 
 
-async def _list_fires(calendar: Calendar, after: Instant, count: int) -> list[Instant]:
-    fires = []
-    for index in range(count):
-        if (fire := calendar.first_after(after)) is None:
-            break
-        fires.append(after := fire)
-        if index % _FIRES_LISTED_AT_ONCE == 0:
-            await asyncio.sleep(0)
+def _list_fires(calendar: Calendar, after: Instant, count: int) -> list[Instant]:
+    fires: list[Instant] = []
+    while len(fires) < count and (fire := calendar.first_after(after)) is not None:
+        fires.append(fire)
+        after = fire
     return fires

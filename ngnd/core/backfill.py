@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from ngnd.core.timing import Instant
+from ngnd.core.timing import Calendar, Instant
 
 MAX_BACKFILL_FIRES = 100_000
 
@@ -27,3 +27,4 @@ class Backfill:
     failed: int = 0  # of those done: the fire's run, or one that came after it, did not succeed
     current: Instant | None = None  # the fire whose chain is under way
     current_failed: bool = False
+    counted_by: Calendar | None = field(default=None, compare=False)  # gave `total`; is not stored

@@ -13,7 +13,7 @@ from .machine import megabytes, rounds, sh, since, timed, wait_for
 from .pressure import NEIGHBOUR, ON_TIME, disturbed, neighbour_figures
 from .schedulers import NGND, Job, count, query, stamp
 from .ticks import stamps
-from .workflows import INBOX, empty_inbox, job_with_steps, spans_ms
+from .workflows import INBOX, WATCHER, empty_inbox, job_with_steps, spans_ms
 
 TRUE = ["/usr/bin/true"]
 MANY_FILES = 100_000
@@ -92,9 +92,23 @@ def _time_chain(length):
         } | _time_readers(f"link{length // 2}")
 
 
+def _time_fan(size):
+    """One task leads to all of the others but the last, which comes after those."""
+    middle = [Job(f"part{n}", TRUE, trigger={"after": "split"}) for n in range(size - 2)]
+    join = Job("join", stamp("last"), trigger={"after": [job.name for job in middle]})
+    with NGND.running([Job("split", stamp("first")), *middle, join]):
+        took = timed("ngn", "trigger", "--chain", "split")
+        _expect_successes(size)
+        return {
+            "first to last, per task": spans_ms()[0] / size,
+            "trigger --chain, per task": took / size,
+        } | _time_readers(join.name)
+
+
 def big_chain():
-    """commands and pages for a chain of 500 tasks, beside one of five"""
-    return _large_beside_small(_time_chain, "in a chain", 5, 500)
+    """commands and pages for a chain of 500 tasks, in a line and in a fan, beside one of five"""
+    yield from _large_beside_small(_time_chain, "in a line", 5, 500)
+    yield from _large_beside_small(_time_fan, "in a fan", 5, 500)
 
 
 def _time_backfill(days):
@@ -110,14 +124,23 @@ def _time_backfill(days):
 def big_backfill():
     """backfills of 1,000 days and of 60, and a neighbour's delay during one of 100,000 fires"""
     yield from _large_beside_small(_time_backfill, "days", 60, 1000)
-    job = Job("job", TRUE, trigger={"schedule": "0 * * * *", "timezone": "Europe/Berlin"})
-    backfill = ("ngn", "backfill", "job", "--from", "2009-01-01", "--to", "2020-05-28")
-    with NGND.running([NEIGHBOUR, job]):
-        yield Figure("100,000 fires: --dry-run", "ms", timed(*backfill, "--dry-run"))
-        yield Figure("100,000 fires: asking for them", "ms", timed(*backfill, "--yes"))
-        seen = disturbed(lambda: time.sleep(0.1))
+    weekdays = {"schedule": "0 * * * *", "timezone": "Europe/Berlin", "except": ["sat", "sun"]}
+    backfill = ("ngn", "backfill", "job", "--from", "2005-01-01", "--to", "2020-12-20")
+    took = []
+    with NGND.running([NEIGHBOUR, Job("job", TRUE, trigger=weekdays)]):
+        seen = _neighbour_after(
+            lambda: took.extend(timed(*backfill, option) for option in ("--dry-run", "--yes"))
+        )
+        yield Figure("100,000 fires: --dry-run", "ms", took[0])
+        yield Figure("100,000 fires: asking for them", "ms", took[1])
         yield Figure("100,000 fires: per fire", "ms", _ms_per_run("job"))
     yield from neighbour_figures("100,000 fires", {"ngnd": seen}, must=ON_TIME)
+
+
+def _neighbour_after(action):
+    """What the neighbour sees during an action, and for the next few seconds."""
+    actions = iter([action])
+    return disturbed(lambda: next(actions, lambda: time.sleep(0.1))())
 
 
 def _ms_per_run(task):
@@ -126,33 +149,34 @@ def _ms_per_run(task):
     return query(sql, task)[0][0]
 
 
+def _fill_inbox(number):
+    for n in range(number):
+        (INBOX / f"order{n}.csv").touch()
+
+
 def _time_inbox(number):
     """The files are there before the task is. Also gives what a neighbour saw meanwhile."""
     empty_inbox()
-    for n in range(number):
-        (INBOX / f"order{n}.csv").touch()
-    job = Job("job", stamp("job"), trigger={"watch": f"{INBOX}/*.csv"})
+    _fill_inbox(number)
 
     def starts():
-        return [at for name, at, _ in stamps() if name == job.name]
+        return [at for name, at, _ in stamps() if name == WATCHER.name]
 
     defined_at = []
 
-    def define_once():
-        if not defined_at:
-            defined_at.append(time.time())
-            NGND.write([job])
-        time.sleep(0.1)
+    def define():
+        defined_at.append(time.time())
+        NGND.write([WATCHER])
 
     with NGND.running([NEIGHBOUR]):
-        seen = disturbed(define_once)
+        seen = _neighbour_after(define)
         wait_for(lambda: len(starts()) >= 100, "the first files")
         memory = megabytes(NGND.processes())
         sh("ngn pause job")
         took = {
             "first run, with 5 s to settle": (starts()[0] - defined_at[0]) * 1000,
-            "per file": _ms_per_run(job.name),
-        } | _time_readers(job.name)
+            "per file": _ms_per_run(WATCHER.name),
+        } | _time_readers(WATCHER.name)
     empty_inbox()
     return took, memory, seen
 
@@ -169,6 +193,10 @@ def big_inbox():
     label = f"{MANY_FILES:,} files"
     yield Figure(f"{label}: PSS", "MB", memory[MANY_FILES], memory[100], "with 100")
     yield from neighbour_figures(label, {"ngnd": seen[MANY_FILES]}, must=ON_TIME)
+    with NGND.running([NEIGHBOUR, WATCHER]):
+        arriving = _neighbour_after(lambda: _fill_inbox(MANY_FILES))
+    empty_inbox()
+    yield from neighbour_figures(f"{label} arrive", {"ngnd": arriving}, must=ON_TIME)
 
 
 ROWS = (big_steps, big_chain, big_backfill, big_inbox)

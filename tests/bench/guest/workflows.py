@@ -12,6 +12,7 @@ from .schedulers import BOTH, TIMERS, UNITS, Job, stamp
 from .ticks import stamps
 
 INBOX = WORK / "inbox"
+WATCHER = Job("job", stamp("job"), trigger={"watch": f"{INBOX}/*.csv"})
 
 
 def job_with_steps(argvs, period=None):
@@ -64,8 +65,7 @@ def _time_files(scheduler, gaps_s):
     """One file is written each time: for a new one, a path unit would not wait for the close."""
     empty_inbox()
     path = INBOX / "orders.csv"
-    job = Job("job", stamp("job"), trigger={"watch": f"{INBOX}/*.csv"})
-    with scheduler.running([job]):
+    with scheduler.running([WATCHER]):
         if scheduler is TIMERS:
             (UNITS / "bench-job.path").write_text(f"[Path]\nPathChanged={path}\n")
             sh("systemctl start bench-job.path")
