@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from flask import Blueprint, jsonify, redirect, render_template, request
+from flask import Blueprint, jsonify, redirect, request
 from flask.typing import ResponseReturnValue
 
 from ngnd.api.messages import (
@@ -23,20 +23,14 @@ from ngnd.api.wire import ControlRequest
 from ngnd.core.problem import InvalidError, RefusedError
 from ngnd.core.run_times import parse_span
 from ngnd.core.units import parse_duration
+from ngnd.dashboard.errors import FormFieldError, is_form_from_script
 from ngnd.dashboard.parameters import declared_parameters
 from ngnd.dashboard.site import ACTION_TIMEOUT_S, int_arg, page_context
 
 pages = Blueprint("actions", __name__)
 
+# The scheduler's refusal is only text, in which core/params.py names the parameter.
 _NAMED_PARAMETER = re.compile(r"the parameter (\w+) ")
-
-
-class FormFieldError(RefusedError):
-    """A refusal that is about one field of a form."""
-
-    def __init__(self, field: str, message: str) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 @pages.post("/trigger")
@@ -116,14 +110,6 @@ def retry_dead_jobs() -> ResponseReturnValue:
     )
 
 
-@pages.errorhandler(RefusedError)
-def explain_refusal(error: RefusedError) -> ResponseReturnValue:
-    if _is_from_script():
-        field = error.field if isinstance(error, FormFieldError) else None
-        return jsonify(error=str(error), field=field)
-    return render_template("error.html", title="That was refused", text=str(error)), 409
-
-
 @contextlib.contextmanager
 def _about_field(field: str) -> Iterator[None]:
     try:
@@ -144,9 +130,4 @@ def _send_and_go_back(control_request: ControlRequest[Any]) -> ResponseReturnVal
 
 
 def _go_to(address: str) -> ResponseReturnValue:
-    return jsonify(location=address) if _is_from_script() else redirect(address, 303)
-
-
-def _is_from_script() -> bool:
-    """The script sends a form itself where a refusal should appear beside one of its fields."""
-    return request.accept_mimetypes.best == "application/json"
+    return jsonify(location=address) if is_form_from_script() else redirect(address, 303)

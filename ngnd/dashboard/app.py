@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from flask import Flask, Response, g, render_template, request
-from werkzeug.exceptions import HTTPException
+from flask import Flask, Response, g, request
 
 from ngnd import __version__
-from ngnd.api.database import DatabaseError
-from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.core.problem import SOURCE_KEY
+from ngnd.core.run import ALL_TASKS
+from ngnd.core.units import DAY_MS
 from ngnd.dashboard import (
     actions,
     console,
     editor,
+    errors,
     events,
     filters,
     fleet,
@@ -33,7 +34,10 @@ def create_app(site: Site) -> AuthMiddleware:
     app.config.update(MAX_CONTENT_LENGTH=MAX_REQUEST_BYTES, MAX_FORM_MEMORY_SIZE=MAX_REQUEST_BYTES)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(filters.FILTERS)
-    app.jinja_env.globals.update(site=site, release=__version__)
+    app.jinja_env.tests.update(open=filters.is_open)
+    app.jinja_env.globals.update(
+        site=site, release=__version__, ALL_TASKS=ALL_TASKS, SOURCE_KEY=SOURCE_KEY, DAY_MS=DAY_MS
+    )
     for module in (
         overview,
         tasks,
@@ -56,8 +60,8 @@ def create_app(site: Site) -> AuthMiddleware:
     app.context_processor(lambda: {"context": page_context(), "link": page_context().link})
     app.after_request(_set_cache_control)
     app.teardown_request(lambda _: page_context().close())
-    for kind in (HTTPException, RefusedError, InvalidError, DatabaseError):
-        app.register_error_handler(kind, _error_page)
+    for kind in errors.EXPLAINED_ERRORS:
+        app.register_error_handler(kind, errors.explain)
     return AuthMiddleware(app)
 
 
@@ -66,13 +70,3 @@ def _set_cache_control(response: Response) -> Response:
     asset = request.endpoint == "static"
     response.headers["Cache-Control"] = "private, max-age=86400" if asset else "no-store"
     return response
-
-
-def _error_page(error: Exception) -> tuple[str, int]:
-    if isinstance(error, HTTPException):
-        code, title, text = error.code or 500, error.name, error.description
-    elif isinstance(error, DatabaseError):
-        code, title, text = 503, "The history cannot be read", str(error)
-    else:
-        code, title, text = 409, "That was refused", str(error)
-    return render_template("error.html", title=title, text=text), code

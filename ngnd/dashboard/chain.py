@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ngnd.api.history import Row
+from ngnd.dashboard.filters import short_key
 
 NODE_WIDTH_PX = 176
 NODE_HEIGHT_PX = 44
@@ -49,7 +50,7 @@ def draw(fires: list[Row]) -> ChainGraph | None:
         column = columns[run["id"]] = max((columns[each] + 1 for each in upstreams), default=0)
         node = nodes[run["id"]] = ChainNode(
             run,
-            _label(run["task"]),
+            short_key(run["task"], MAX_LABEL_CHARS),
             x=column * (NODE_WIDTH_PX + COLUMN_GAP_PX),
             y=column_sizes[column] * (NODE_HEIGHT_PX + ROW_GAP_PX),
         )
@@ -58,11 +59,6 @@ def draw(fires: list[Row]) -> ChainGraph | None:
     width = max(node.x for node in nodes.values()) + NODE_WIDTH_PX
     height = max(node.y for node in nodes.values()) + NODE_HEIGHT_PX
     return ChainGraph(list(nodes.values()), edges, width, height, len(fires))
-
-
-def _label(key: str) -> str:
-    """The end of a long key is kept, since the keys of one chain often begin alike."""
-    return key if len(key) <= MAX_LABEL_CHARS else "…" + key[1 - MAX_LABEL_CHARS :]
 
 
 def _edge(upstream: ChainNode, follower: ChainNode) -> str:

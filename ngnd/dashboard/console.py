@@ -41,7 +41,9 @@ def page() -> str:
         sql=sql,
         tables=user_sql.table_columns(page_context().history.db),
         examples=EXAMPLES,
-        limits=(MAX_ROWS, MAX_BYTES, TIMEOUT_S),
+        max_rows=MAX_ROWS,
+        max_bytes=MAX_BYTES,
+        timeout_s=TIMEOUT_S,
     )
 
 
@@ -54,4 +56,4 @@ def _run_query(sql: str) -> Row:
             )
         except (DatabaseError, ValueError) as error:
             return {"error": str(error)}
-    return {"result": result, "took": (time.monotonic() - start) * 1000}
+    return {"result": result, "took_ms": (time.monotonic() - start) * 1000}

@@ -20,7 +20,7 @@ def listing() -> str:
     events = find_events(history, task=key, before=before, limit=PAGE_ROWS + 1)
     return render_template(
         "events.html",
-        **(heading_values(task) if task else {}),
+        **heading_values(task),
         key=key,
         page=search.take_page(iter(events), PAGE_ROWS),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from ngnd.api.history import Row
+from ngnd.api.history import OPEN_STATUSES, Row
 from ngnd.core import words
 from ngnd.core.audit import describe_actor
 from ngnd.core.cron.zones import load_zone
@@ -21,6 +21,8 @@ from ngnd.system.local_time import format_local_time
 
 NO_VALUE = "\N{EN DASH}"
 EXCERPT_CHARS = 600  # of a line of output in a list
+SHORT_KEY_CHARS = 30
+MAX_EXPLANATION_CHARS = 300  # in a list
 
 
 def clock(at: int | None, form: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -43,6 +45,19 @@ def duration(ms: float | None) -> str:
     return NO_VALUE if ms is None else words.short_duration(ms)
 
 
+def run_duration(run: Row, now: int) -> str:
+    return words.run_duration(run, now).replace("-", NO_VALUE)
+
+
+def short_key(key: str, max_chars: int = SHORT_KEY_CHARS) -> str:
+    """A long key loses its middle, since related keys differ at the start or, mostly, the end."""
+    if len(key) <= max_chars:
+        return key
+    head_chars = max_chars // 3
+    tail_chars = max_chars - head_chars - 1
+    return f"{key[:head_chars]}…{key[-tail_chars:]}"
+
+
 def size(amount: float | None) -> str:
     return NO_VALUE if amount is None else format_size(int(amount))
 
@@ -63,6 +78,10 @@ def excerpt(line: str, text: str) -> Markup:
     return before + mark + after
 
 
+def is_open(run: Row) -> bool:
+    return run["status"] in OPEN_STATUSES
+
+
 def state_word(run: Row) -> str:
     return "stopping" if words.is_stopping(run) else str(run["status"])
 
@@ -79,7 +98,8 @@ def notes(run: Row) -> str:
     """What is worth saying about a run in a list."""
     attempt = f"attempt {run['attempt']}" if run["attempt"] > 1 else ""
     trigger = "" if run["trigger"] == "schedule" else run["trigger"]
-    return " · ".join(filter(None, (trigger, attempt, words.run_explanation(run)[:300])))
+    explanation = words.run_explanation(run)[:MAX_EXPLANATION_CHARS]
+    return " · ".join(filter(None, (trigger, attempt, explanation)))
 
 
 def next_fire(task: Row, pause: Row | None) -> int | None:
@@ -110,6 +130,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "parameters": parameters,
     "state_word": state_word,
     "percent": percent,
+    "short_key": short_key,
     "size": size,
     "counted": words.count,
     "grouped": "{:,}".format,
@@ -117,7 +138,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "relative": words.relative,
     "schedule": words.task_schedule,
     "field_value": words.field_value,
-    "run_duration": words.run_duration,
+    "run_duration": run_duration,
     "run_status": words.run_status,
     "run_explanation": words.run_explanation,
 }

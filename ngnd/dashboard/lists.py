@@ -60,7 +60,7 @@ def _render(
             total = count()
     return render_template(
         template,
-        **(heading_values(task) if task else {}),
+        **heading_values(task),
         page=page,
         total=total,
         filters=filters,
@@ -74,8 +74,9 @@ def _render(
 
 def _keys() -> list[str] | None:
     """A run can have a key that no task has, as those of the editor do."""
-    text = request.args.get("task", "").strip()
-    return matching_keys(page_context().history, text) or [text] if text else None
+    if not (text := request.args.get("task", "").strip()):
+        return None
+    return matching_keys(page_context().history, text) or [text]
 
 
 def _search_text() -> str:

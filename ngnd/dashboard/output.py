@@ -17,8 +17,8 @@ from ngnd.api.log_rows import whole_lines
 from ngnd.core.terminal_text import spans
 from ngnd.dashboard.site import int_arg, page_context
 
-PAGE_ROWS = 500
-PAGE_CHARS = 100_000  # past which no further row is added
+MAX_PAGE_ROWS = 500
+MAX_PAGE_CHARS = 100_000  # past which no further row is added
 MAX_MARKS = 200  # in one row
 
 _Range = tuple[int, int]  # of characters: the first, and the one after the last
@@ -63,9 +63,9 @@ def _read(run_id: int, step: str | None, seq: int, *, backwards: bool) -> list[R
     rows: list[Row] = []
     size = 0
     found = search.run_log(page_context().history, run_id, seq, backwards=backwards, step=step)
-    for row in itertools.islice(found, PAGE_ROWS):
+    for row in itertools.islice(found, MAX_PAGE_ROWS):
         rows.append(row)
-        if (size := size + len(row["value"])) > PAGE_CHARS:
+        if (size := size + len(row["value"])) > MAX_PAGE_CHARS:
             break
     return sorted(rows, key=lambda row: row["seq"])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from flask import Blueprint, render_template
 
 from ngnd.api import summaries
+from ngnd.api.history import Row
 from ngnd.api.status import StatusReport
 from ngnd.core.faults import FAILING
 from ngnd.dashboard import timeline
@@ -26,15 +27,11 @@ def overview() -> str:
     report = StatusReport(history, context.scheduler, context.now)
     failing = report.tasks_with(FAILING, FAULT_ROWS)
     open_runs = report.running + report.pending
-    keys = [task["key"] for task in failing]
-    keys += [key for faults in report.faults.values() for key in faults]
-    keys += [run["task"] for run in open_runs[:LIST_ROWS]]
-    keys += summaries.recently_active_keys(history, MAX_LANES)
-    lanes = list(dict.fromkeys(keys))[:MAX_LANES]
     if span == timeline.COMING_SPAN:
         drawn = timeline.draw_coming(context, timeline.SPANS[span], MAX_LANES)
     else:
-        drawn = timeline.draw_past(context, timeline.SPANS[span], sorted(lanes), report.running)
+        lanes = _lane_keys(report, open_runs)
+        drawn = timeline.draw_past(context, timeline.SPANS[span], lanes, report.running)
     return render_template(
         "overview.html",
         list_rows=LIST_ROWS,
@@ -50,3 +47,11 @@ def overview() -> str:
         is_coming=span == timeline.COMING_SPAN,
         timeline=drawn,
     )
+
+
+def _lane_keys(report: StatusReport, open_runs: list[Row]) -> list[str]:
+    """Tasks with faults are the first to get a lane, then running ones, then the latest to run."""
+    keys = [key for faults in report.faults.values() for key in faults]
+    keys += [run["task"] for run in open_runs]
+    keys += summaries.recently_active_keys(page_context().history, MAX_LANES)
+    return sorted(list(dict.fromkeys(keys))[:MAX_LANES])

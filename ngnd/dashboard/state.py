@@ -18,6 +18,4 @@ def parts() -> str:
     history = page_context().history
     task = history.task(request.args.get("task", ""))
     runs = map(history.run, request.args.getlist("run", type=int)[:MAX_RUNS])
-    return render_template(
-        "state.html", **(heading_values(task) if task else {}), runs=list(filter(None, runs))
-    )
+    return render_template("state.html", **heading_values(task), runs=list(filter(None, runs)))

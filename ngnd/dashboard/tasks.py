@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from operator import itemgetter
 
 from flask import Blueprint, Response, abort, render_template, request
 
@@ -14,7 +15,7 @@ from ngnd.api.queues import known_queues
 from ngnd.core.faults import REJECTED
 from ngnd.core.problem import InvalidError
 from ngnd.core.units import parse_duration, parse_size
-from ngnd.dashboard import filters, plots, versions
+from ngnd.dashboard import plots, versions
 from ngnd.dashboard.failures import latest_failures
 from ngnd.dashboard.parameters import declared_parameters
 from ngnd.dashboard.site import PAGE_ROWS, choice_arg, int_arg, page_context, task_or_404
@@ -25,6 +26,7 @@ STATISTICS_RUNS = 50
 RECENT_RUNS = 10
 RECENT_EVENTS = 5
 PROBLEM_ROWS = 20
+TIMING_ROWS = 20
 VERSION_ROWS = 20
 STATISTICS_TIMINGS = 2000
 MAX_VALUE_CHARS = 500
@@ -67,12 +69,15 @@ def summary() -> str:
         events=find_events(history, task=key, limit=RECENT_EVENTS),
         queues=known_queues(history, key),
         timings=summaries.timing_statistics(history, run_ids, STATISTICS_TIMINGS),
+        max_timings=TIMING_ROWS,
         fields=definition_fields(version["definition"]) if version else [],
     )
 
 
-def heading_values(task: Row) -> Row:
-    """What task_frame.html needs."""
+def heading_values(task: Row | None) -> Row:
+    """What task_frame.html needs; nothing, for a page that is not about one task."""
+    if task is None:
+        return {}
     history, key = page_context().history, task["key"]
     return {
         "task": task,
@@ -89,30 +94,23 @@ def heading_values(task: Row) -> Row:
 def _plots(runs: list[Row], version: Row | None) -> dict[str, plots.Plot | None]:
     fields = field_values(version)
     limits = fields["limits"] if isinstance(fields.get("limits"), dict) else {}
-    quota = _limit(limits.get("cpu"), lambda text: int(text.removesuffix("%")))
-    cpu = [run["cpu_ms"] for run in runs]
-    if quota:  # a quota is a share of a core, so what is set against it must be one too
-        cpu = [
-            None if used is None or not run["duration"] else 100 * used / run["duration"]
-            for run, used in zip(runs, cpu, strict=True)
-        ]
     timeout = _limit(fields.get("timeout"), parse_duration)
-    memory = _limit(limits.get("memory"), parse_size)
-    return {
-        "Duration": plots.bars(
-            runs, [run["duration"] for run in runs], timeout, plots.TIME_SCALES_MS, filters.duration
-        ),
-        "CPU" if quota else "CPU time": plots.bars(
-            runs, cpu, quota, plots.TIME_SCALES_MS, "{:.0f}%".format if quota else filters.duration
-        ),
-        "Peak memory": plots.bars(
-            runs,
-            [run["memory_peak"] for run in runs],
-            memory,
-            plots.SIZE_SCALES_BYTES,
-            filters.size,
-        ),
-    }
+    memory_limit = _limit(limits.get("memory"), parse_size)
+    cpu_limit = _limit(limits.get("cpu"), lambda text: int(text.removesuffix("%")))
+
+    drawn = {"Duration": plots.bars(runs, itemgetter("duration"), timeout, plots.MILLISECONDS)}
+    if cpu_limit:  # it is a share of a core, so what is set against it must be one too
+        drawn["CPU"] = plots.bars(runs, _cpu_percent, cpu_limit, plots.PERCENT)
+    else:
+        drawn["CPU time"] = plots.bars(runs, itemgetter("cpu_ms"), None, plots.MILLISECONDS)
+    drawn["Peak memory"] = plots.bars(runs, itemgetter("memory_peak"), memory_limit, plots.BYTES)
+    return drawn
+
+
+def _cpu_percent(run: Row) -> float | None:
+    if run["cpu_ms"] is None or not run["duration"]:
+        return None
+    return float(100 * run["cpu_ms"] / run["duration"])
 
 
 def _limit(value: object, parse: Callable[[str], int]) -> int | None:
@@ -185,5 +183,5 @@ def version_list() -> str:
             for title, lines in parts.items()
             if chosen and base
         },
-        whole={t: versions.numbered(lines(chosen)) for t, lines in parts.items() if chosen},
+        whole={title: versions.numbered(lines(chosen)) for title, lines in parts.items() if chosen},
     )

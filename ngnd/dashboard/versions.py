@@ -9,9 +9,7 @@ from ngnd.api.history import Row, field_values
 from ngnd.core.words import field_value
 
 CONTEXT_LINES = 3
-MAX_COMPARED_LINES = (
-    1000  # changed lines; difflib is quadratic, so more are shown as replaced whole
-)
+MAX_COMPARED_LINES = 1000  # difflib is quadratic, so a longer change is shown as replaced whole
 MAX_LINES = 3000
 
 
@@ -24,10 +22,17 @@ class ListingLine(NamedTuple):
 
 
 def definition_lines(version: Row) -> list[str]:
-    text = "\n".join(
-        f"{name}: {field_value(value)}" for name, value in field_values(version).items()
-    )
-    return text.split("\n")
+    fields = field_values(version).items()
+    return "\n".join(_field_text(name, value) for name, value in fields).split("\n")
+
+
+def _field_text(name: str, value: object) -> str:
+    """Steps and parameters get a line each, so that a difference shows which one changed."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return f"{name}:" + "".join(f"\n  - {field_value(item)}" for item in value)
+    if isinstance(value, dict) and any(isinstance(item, dict) for item in value.values()):
+        return f"{name}:" + "".join(f"\n  {key}: {field_value(value[key])}" for key in value)
+    return f"{name}: {field_value(value)}"
 
 
 def code_lines(version: Row) -> list[str]:

@@ -1,5 +1,6 @@
 """What the pages say, for histories made by hand."""
 
+import json
 import random
 import re
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from ngnd.api.history import History
 from ngnd.api.timeline import TimelineCells
 from ngnd.core import locations
+from ngnd.core.faults import OVERDUE, Fault, encode_fault
 from ngnd.dashboard import console, versions
 from ngnd.dashboard.site import Site
 from tests.support import histories
@@ -194,6 +196,16 @@ def test_versions_are_compared(db, dashboard):
     assert dashboard.get("task/versions", key="job", id=other).status_code == 404
 
 
+def test_a_difference_names_the_step_or_parameter_that_changed(db, dashboard):
+    for word in ("old", "new"):
+        steps = [{"name": "dump"}, {"name": word}]
+        add_task(db, steps=steps, params={"DB": {"required": True}, "MODE": word})
+    changed = re.findall(
+        r'class="(?:added|removed)">.*?<pre>(.*?)<', dashboard.page("task/versions", key="job")
+    )
+    assert changed == ["  - {name: old}", "  - {name: new}", "  MODE: old", "  MODE: new"]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_a_difference_leads_from_the_old_to_the_new(seed):
     chance = random.Random(seed)
@@ -265,6 +277,26 @@ def test_a_history_that_breaks_is_reported(tmp_path):
     (tmp_path / "broken").write_text("not a database " * 100)
     response = DashboardClient(Site(str(tmp_path / "broken"))).get("")
     assert (response.status_code, "not a database" in response.text) == (503, True)
+
+
+def test_a_form_that_the_script_sent_is_told_of_any_error(tmp_path):
+    (tmp_path / "broken").write_text("not a database " * 100)
+    dashboard = DashboardClient(Site(str(tmp_path / "broken")))
+    headers = {"Origin": "http://localhost", "Accept": "application/json"}
+    answer = dashboard.client.post(dashboard.root + "trigger", data={"task": "a"}, headers=headers)
+    assert "not a database" in answer.json["error"]
+
+
+def test_overdue_and_acknowledged_faults_are_explained(db, dashboard):
+    add_task(db)
+    run = add_run(db, status="running", ended_at=None)
+    overdue = Fault(OVERDUE, NOW - HOUR, NOW - HOUR, run_id=run)
+    store = "UPDATE tasks SET fault_at = 0, faults = ?"
+    db.execute(store, [json.dumps([encode_fault(overdue)])])
+    assert f"overdue job run {run} has outlasted its next fire" in text_of(dashboard.page(""))
+    acknowledged = overdue._replace(acked_at=NOW, ack_reason="a big import")
+    db.execute(store, [json.dumps([encode_fault(acknowledged)])])
+    assert re.search("acknowledged: overdue, .*: a big import", dashboard.page("tasks"))
 
 
 def test_a_history_from_elsewhere_offers_no_actions(db, dashboard):

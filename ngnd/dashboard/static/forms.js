@@ -59,6 +59,9 @@ export function startForms() {
   addEventListener("submit", onSubmit);
   addEventListener("click", onClick);
   addEventListener("keydown", onKeyDown);
+  addEventListener("toggle", (event) => {
+    if (event.target.matches(".menu[open]")) $("form", event.target).scrollIntoView({ block: "nearest" });
+  }, true);
   addEventListener("pageshow", () => {
     for (const button of $$("button:disabled")) button.disabled = false;
   });
