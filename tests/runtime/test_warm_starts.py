@@ -24,7 +24,7 @@ if "IN_CHILD" not in __import__("os").environ:  # multiprocessing may import the
     del _file
 """
 PROBE = """
-import json, locale, os, resource, signal, sys, time
+import json, locale, os, resource, signal, subprocess, sys, time
 
 def status(name):
     return next(line for line in open("/proc/self/status") if line.startswith(name)).split()[1:]
@@ -37,7 +37,7 @@ def task(ctx):
     streams = sys.stdin, sys.stdout, sys.stderr
     return {
         "variables": {k: v for k, v in os.environ.items() if k not in per_run},
-        "in_a_child": os.popen("echo $COLOUR $TOKEN | wc -c; ls /proc/self/fd").read(),
+        "in_a_child": subprocess.getoutput("echo $COLOUR $TOKEN | wc -c; ls /proc/self/fd"),
         "folder": os.getcwd(),
         "stdin": sys.stdin.read(),
         "descriptors": sorted(os.listdir("/proc/self/fd")),
