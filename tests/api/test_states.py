@@ -78,7 +78,7 @@ def check_reports_from_the_history(project, dashboard, expected):  # noqa: F811
 
     overview = text_of(dashboard.page(""))
     rows = re.findall(
-        r'<td class="name">.*?task\?key=(\w+).*?<td class="tight">(.*?)</td>',
+        r'<td class="name\b.*?task\?key=(\w+).*?<td class="tight">(.*?)</td>',
         dashboard.page("tasks"),
         re.DOTALL,
     )
