@@ -1,8 +1,11 @@
-"""The shared tables and the fleet.outbox that release 0.1.0 wrote.
+"""The shared tables and the fleet.outbox that releases wrote.
 
-Host b has run `job` twice, skipped three fires, paused `held` and stopped. Host a won `job` and
-`long` (runs 1 and 2), and died with four updates unsent: the failure of run 1, four skipped fires,
-a pause of `other` and the resume of `held`.
+In those of 0.1.0, host b has run `job` twice, skipped three fires, paused `held` and stopped. Host
+a won `job` and `long` (runs 1 and 2), and died with four updates unsent: the failure of run 1, four
+skipped fires, a pause of `other` and the resume of `held`.
+
+In those of 0.2.0, `counter` has counted to 2 in `ctx.kv`, `broken` has failed and been
+acknowledged, and `held` is paused.
 """
 
 import contextlib
@@ -16,7 +19,9 @@ import pytest
 from ngnd.core.run import MISSED, UNCLAIMED, Pause
 from ngnd.fleet.client import FleetClient
 from ngnd.fleet.outbox import FleetOutbox
+from tests.support import wait_for
 from tests.support.fleet import FleetHost, fires, on_a_loop, select, task, until
+from tests.support.named_hosts import faults
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/0.1.0"
 
@@ -25,15 +30,19 @@ def at(second):
     return 1_700_000_000_000 + second * 1000
 
 
-@pytest.fixture
-def released_url(url):
-    """Each coordinator, with the released tables."""
+def load_tables(release, url):
     if url.startswith("sqlite:"):
-        shutil.copy(FIXTURES / "fleet.sqlite", url.removeprefix("sqlite:"))
+        shutil.copy(release / "fleet.sqlite", url.removeprefix("sqlite:"))
     else:
-        dump = FIXTURES / "fleet.postgresql.sql"
+        dump = release / "fleet.postgresql.sql"
         load = ["psql", "--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1", "--file", dump, url]
         subprocess.run(load, check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.fixture
+def released_url(url):
+    """Each coordinator, with the tables of 0.1.0."""
+    load_tables(FIXTURES, url)
     return url
 
 
@@ -80,3 +89,15 @@ def test_this_release_writes_the_same_outbox(tmp_path):
     with contextlib.closing(FleetOutbox(path)) as outbox:
         assert len(outbox) == 4
     assert Path(path).read_bytes() == (FIXTURES / "fleet.outbox").read_bytes()
+
+
+def test_a_new_host_has_the_keys_output_acknowledgements_and_pauses_of_0_2_0(url, hosts):
+    load_tables(FIXTURES.with_name("0.2.0"), url)
+    hosts.define({"key": "broken", "command": "false"}, {"key": "held", "command": "true"})
+    hosts.define_python("counter", 'return int(ctx.kv.get("count"))')
+    host = hosts.start("c", url, "retention: 36500d")
+
+    assert host.trigger("counter")["result"] == "2"
+    assert host.ngn("logs", "broken").stdout == "no room: grüße\n"
+    wait_for(lambda: faults(host, "broken").get("failing", {}).get("ack_reason") == "known")
+    wait_for(lambda: host.rows("SELECT reason FROM pauses") == [{"reason": "maintenance"}])
