@@ -32,6 +32,7 @@ _SIMPLE_QUOTES = re.compile(r"""'[^'\\]*'|"[^"\\`({\[]*\"""")
 _SEPARATOR = re.compile(r"&&|\|\||[|;]")
 _WORD = r"[\w./~=:,@%+*$-]+"
 _SIMPLE_COMMAND = re.compile(rf"{_WORD}( +(2>&1|(2?>>? *|< *)?{_WORD}))*")
+_LEADING_PATH = re.compile(r"\s*(/[\w./+-]+)(\s|$)")
 _SHELL_KEYWORD = re.compile(
     r"(if|then|else|elif|fi|case|esac|in|for|select|while|until|do|done|function|time|coproc)\b"
 )
@@ -96,7 +97,11 @@ def _syntax_error(shell: str, script: str) -> str | None:
 
 def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
     """Files that a run needs. A missing one is no error, as it may exist by then."""
-    paths = [(field, "its program", argv[0]) for field, argv in commands_of(task)]
+    paths = [
+        (field, "its program", program)
+        for field, argv in commands_of(task)
+        for program in (argv[0], _program_in_script(argv))
+    ]
     paths += [("cwd", "cwd", task.cwd or ""), ("python", "python", task.python or "")]
     needed = [path for path in task.env_file if path not in task.optional_env_files]
     paths += [("env_file", "env_file", path) for path in needed]
@@ -119,6 +124,14 @@ def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
     for path in task.env_file:
         if error := _env_file_error(path, in_project=settings.locations.root is not None):
             yield Mistake("env_file", error, fails_every_run=True)
+
+
+def _program_in_script(argv: tuple[str, ...]) -> str:
+    """The absolute path that a shell script begins with, or "" if it may have a fallback."""
+    if not shell_of(argv) or "||" in argv[-1]:
+        return ""
+    found = _LEADING_PATH.match(argv[-1])
+    return found[1] if found else ""
 
 
 def problems_in_settings(settings: Settings) -> Iterator[tuple[Problem, bool]]:
