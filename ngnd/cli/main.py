@@ -18,6 +18,16 @@ from ngnd.core.suggest import did_you_mean
 EXIT_INTERRUPTED = 130
 EXIT_PIPE_CLOSED = 141
 
+# What to do in place of the commands that people expect from systemctl and crontab.
+_HINTS = {
+    "start": "to run a task now: ngn trigger TASK",
+    "stop": "to end a run: ngn kill TASK; to skip its fires: ngn pause TASK",
+    "disable": "use ngn pause TASK, or set `enabled: false` in its definition",
+    "enable": "use ngn resume TASK, or take `enabled: false` out of its definition",
+    "edit": "edit the task's file, which ngn explain TASK names",
+    "history": "did you mean runs?",
+}
+
 
 def dispatch(argv: Sequence[str]) -> int:
     top = top_parser()
@@ -34,7 +44,8 @@ def dispatch(argv: Sequence[str]) -> int:
     if name == "help":
         return dispatch([*rest[:1], "--help"])
     if name not in COMMANDS:
-        top.error(f"there is no command {name}{did_you_mean(name, COMMANDS)}")
+        hint = f"; {_HINTS[name]}" if name in _HINTS else did_you_mean(name, COMMANDS)
+        top.error(f"there is no command {name}{hint}")
     module, parser = load_command(name)
     if parser.get_default("after_dashes") is not None and "--" in rest:
         # Split off here, since argparse would also take a later -- out of another program's words.

@@ -34,6 +34,7 @@ def test_version():
     [
         ([], "COMMAND"),
         (["stauts"], "did you mean status?"),
+        (["disable", "backup"], "ngn pause TASK"),
         (["runs", "--limt", "3"], "did you mean --limit?"),
         (["runs", "--limit", "-1"], "not a whole number"),
         (["runs", "--since", "5"], "write 5s or 5m"),

@@ -337,5 +337,5 @@ def _next_steps(
         paused = report.pauses[0]["task"]
         yield "To resume", context.command("resume", "--all" if paused == "*" else paused)
     if not (report.task_count or report.problems or state.fault):
-        by_file = f"put a YAML file in {context.locations.definitions}; see ngn help ngn.d"
+        by_file = f"put a YAML file in {context.locations.definitions}; see ngn help howto"
         yield "To add a task", by_file if is_service else context.command("add", "hello")
