@@ -36,6 +36,12 @@ def convert(tmp_path, capsys, monkeypatch):
     return run
 
 
+def test_a_user_given_as_a_file_gets_the_flag(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert main(["import-crontab", "daemon"]) == 1
+    assert "--user daemon" in capsys.readouterr().err
+
+
 def test_the_user_is_named_as_for_crontab(convert):
     assert convert("@daily true", "-u", "daemon")[0]["user"] == "daemon"
 

@@ -18,7 +18,8 @@ from ngnd.core.cron.expression import check_zone
 from ngnd.core.importers import crontab_tasks
 from ngnd.core.importers.crontab import CrontabJob
 from ngnd.core.importers.remarks import ImportRemark
-from ngnd.core.problem import InvalidError
+from ngnd.core.problem import InvalidError, RefusedError
+from ngnd.system.accounts import is_user
 
 _OWN_FIELDS = ("key", "enabled", "schedule", "command", "stdin")  # the others may be shared
 _MAX_COMMENT_LINES = 5  # a longer block is about the file, not the job
@@ -108,6 +109,8 @@ def _chosen_crontabs(args: argparse.Namespace) -> Iterator[Crontab]:
             yield crontabs.from_stream(sys.stdin.buffer, "stdin", user(path))
         elif crontabs.is_ignored_by_cron(path):
             print_stderr(f"{path}: ignored, as cron does not read a file with such a name")
+        elif not os.path.exists(path) and is_user(path):
+            raise RefusedError(f"there is no file {path}; for that user's crontab: --user {path}")
         else:
             yield crontabs.from_file(path, user(path))
 
@@ -133,5 +136,5 @@ def _summary(jobs: list[CrontabJob], imported: int, failed: int, timezone: str) 
     users = ", ".join(sorted({job.user for job in jobs}))
     return (
         f"{words.count(imported, 'task')}, run as {users}, in {timezone}{left}."
-        " Cron runs them too until you remove them from its files; ngn doctor checks for that."
+        " Cron runs each job too until you remove its line; ngn doctor checks for that."
     )

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     summary = words.count(len(drafts), "task") if drafts else "No tasks"
     if failed:
         summary += f"; {words.count(failed, 'timer')} not imported"
-    advice = " Systemd runs them too until you stop their timers; ngn doctor checks for that."
+    advice = " Systemd runs each job too until you stop its timer; ngn doctor checks for that."
     print_stderr(f"{summary}.{advice if drafts else ''}")
     return 1 if failed else 0
 
