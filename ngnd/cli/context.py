@@ -155,6 +155,9 @@ class CommandContext:
         return self.command("run") if self.locations.root else "sudo systemctl start ngnd"
 
     def _start_hint(self) -> str:
+        settings_here = os.path.realpath("ngn.yaml") if os.path.isfile("ngn.yaml") else None
+        if not self.locations.root and settings_here not in (None, self.locations.settings):
+            return "the project in this folder is another user's, so run ngn as that user"
         project = "" if self.locations.root else " (for a project, go to its folder or give --root)"
         return f"start the scheduler with: {self.start_command}{project}"
 

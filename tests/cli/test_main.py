@@ -62,6 +62,14 @@ def test_root_goes_before_or_after_the_command_or_is_found_here(project, add_run
     assert "job" in ngn("runs", cwd=project.root).stdout
 
 
+def test_another_users_project_is_named_in_place_of_the_service(project, monkeypatch, capsys):
+    monkeypatch.chdir(project.root)
+    monkeypatch.setattr("os.geteuid", lambda: os.stat("ngn.yaml").st_uid + 1)
+    monkeypatch.setattr("ngnd.cli.context.history_path", lambda _: f"{project.root}/none")
+    assert main.main(["logs", "job"]) == 1
+    assert "run ngn as that user" in capsys.readouterr().err
+
+
 def test_a_closed_pipe_is_quiet(project, add_run):
     run = add_run(output=["x" * 1000] * 200)
     for args in (["logs", run], ["runs"], ["sql", "SELECT * FROM logs", "--csv"], ["--help"]):
