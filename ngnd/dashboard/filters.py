@@ -58,6 +58,12 @@ def short_key(key: str, max_chars: int = SHORT_KEY_CHARS) -> str:
     return f"{key[:head_chars]}…{key[-tail_chars:]}"
 
 
+def wrappable_key(key: str) -> Markup:
+    """Lets a long key wrap after a slash. Browsers would otherwise cut it within a word."""
+    separator = Markup("/<wbr>") if len(key) > SHORT_KEY_CHARS else Markup("/")
+    return separator.join(key.split("/"))
+
+
 def size(amount: float | None) -> str:
     return NO_VALUE if amount is None else format_size(int(amount))
 
@@ -132,6 +138,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "percent": percent,
     "short_key": short_key,
     "size": size,
+    "wrappable_key": wrappable_key,
     "counted": words.count,
     "grouped": "{:,}".format,
     "definition_location": words.definition_location,

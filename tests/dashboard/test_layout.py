@@ -5,11 +5,12 @@ from playwright.sync_api import expect
 
 from ngnd.core.definitions.keys import MAX_KEY_CHARS
 from tests.support.browser import fits
-from tests.support.histories import insert
+from tests.support.histories import DAY, insert
 from tests.support.history_rows import NOW, add_logs, add_run, add_task
 
 KEYS = [name.rjust(MAX_KEY_CHARS, "x") for name in ("/dump", "/upload")]
 MIN_KEY_WIDTH_PX = 200
+MIN_SHORT_KEY_WIDTH_PX = 150
 CLIPPED = "cards => cards.filter(card => card.scrollWidth > card.clientWidth).length"
 
 
@@ -53,3 +54,18 @@ def test_a_form_that_opens_below_the_screen_is_brought_into_view(tab, open_ui, p
     tab.goto(open_ui("--root", project.root) + "task?key=job")
     tab.get_by_text("Pause…").click()
     expect(tab.locator(".menu[open] form")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_long_time_zone_leaves_room_for_the_key_of_the_next_fire(tab, db, root, width):
+    zone = "America/Argentina/Buenos_Aires"
+    db.execute("UPDATE tasks SET timezone = ?, next_at = ?", [zone, NOW + 2 * DAY])
+    tab.set_viewport_size({"width": width, "height": 740})
+    tab.reload()
+    expect(tab.locator("#next")).to_contain_text(zone)
+    assert tab.locator("#next td").first.bounding_box()["width"] > MIN_SHORT_KEY_WIDTH_PX
+
+
+def test_a_shortened_schedule_keeps_the_end_of_the_key_that_it_follows(tab, root):
+    tab.goto(root + "tasks")
+    expect(tab.locator("td.schedule").first).to_contain_text("/dump")
