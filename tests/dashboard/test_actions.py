@@ -118,6 +118,10 @@ def test_a_chain_is_a_graph_that_grows_and_has_each_outcome(tab, open_ui, projec
     tab.locator(".chain .failure").click()
     expect(tab.locator("h1")).to_contain_text("right")
 
+    tab.set_viewport_size({"width": 360, "height": 740})
+    tab.goto(tab.locator(".chain .skipped").evaluate("a => new URL(a.href.baseVal, location).href"))
+    expect(tab.locator(".chain [aria-current] .key")).to_be_in_viewport(ratio=1)
+
 
 def test_dead_jobs_show_their_errors_and_are_retried(tab, open_ui, project):
     project.write(
