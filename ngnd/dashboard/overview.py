@@ -36,6 +36,7 @@ def overview() -> str:
         "overview.html",
         list_rows=LIST_ROWS,
         fault_rows=FAULT_ROWS,
+        max_lanes=MAX_LANES,
         report=report,
         failing=failing,
         failures=latest_failures(failing),

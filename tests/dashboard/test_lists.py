@@ -98,6 +98,7 @@ def test_the_coming_day_shows_which_runs_will_clash(tab, db, open_db, now):
     assert clashes == [[start, 4], [start + 2, 1]]
     assert bars(tab, "planned") == [[start + 2, 1], [start + 24, 1]]
     expect(tab.locator(".clash title").first).to_contain_text("1h, while these run: vacuum")
+    expect(tab.locator("#timeline .foot")).to_contain_text("tasks: those that are due")
 
 
 def test_back_finds_the_page_as_it_was(tab, open_ui, busy_history):

@@ -57,6 +57,13 @@ def test_the_overview_says_why_a_task_is_failing(busy_history):
     )
 
 
+def test_a_failure_without_a_reason_still_has_a_link_to_its_run(db, dashboard):
+    add_task(db)
+    run = add_run(db, status="failure")
+    db.execute("UPDATE tasks SET failures_in_row = 1")
+    assert f'/runs/{run}">failure</a>' in dashboard.page("")
+
+
 def test_rates_and_percentiles_are_of_the_latest_finished_runs(db, dashboard):
     add_task(db)
     add_run(db, took=99 * HOUR)
