@@ -190,7 +190,7 @@ def test_markup_is_text_and_any_key_has_its_pages(tab, open_ui, project):
     project.start()
 
     def is_inert():
-        expect(tab.locator("main")).to_contain_text("<img src=x")
+        expect(tab.locator("main")).to_contain_text("log(1)><b>")  # a shortened key keeps this
         assert tab.locator("main img, main b").count() == 0
 
     root = open_ui("--root", project.root)

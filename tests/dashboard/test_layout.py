@@ -41,8 +41,8 @@ def test_nothing_is_cut_off_and_keys_have_room(tab, root, width):
 
 def test_shortened_keys_can_be_told_apart(tab, root):
     labels = tab.locator(".lanes > .key")
-    expect(labels).to_contain_text(["/dump", "/upload"])
-    assert [label.get_attribute("title") for label in labels.all()] == KEYS
+    expect(labels).to_contain_text(["/upload", "/dump"])
+    assert [label.get_attribute("title") for label in labels.all()] == sorted(KEYS)
     assert labels.evaluate_all(CLIPPED) == 0
 
 
