@@ -12,7 +12,7 @@ from ngnd.api.history import History, Row
 from ngnd.cli import times
 from ngnd.cli.terminal import print_stderr
 from ngnd.core.problem import RefusedError, refuse_if_rejected
-from ngnd.core.suggest import did_you_mean
+from ngnd.core.suggest import did_you_mean_task
 from ngnd.sources.locate import history_path, locate, may_set
 from ngnd.system.sqlite import MEMORY
 
@@ -162,11 +162,7 @@ class CommandContext:
         return f"start the scheduler with: {self.start_command}{project}"
 
     def unknown_task_error(self, key: str, known: Sequence[str], where: str = "") -> RefusedError:
-        # People leave out a key's folder, or add its file's folder and extension.
-        stem = os.path.splitext(os.path.basename(key))[0]
-        same_stem = [name for name in known if name.rpartition("/")[2] == stem]
-        hint = f"; did you mean {same_stem[0]}?" if same_stem else did_you_mean(key, known)
-        hint = hint or f"; see: {self.command('list')}"
+        hint = did_you_mean_task(key, known) or f"; see: {self.command('list')}"
         return RefusedError(f"there is no task {key}{where}{hint}")
 
     def require_task(self, key: str) -> None:

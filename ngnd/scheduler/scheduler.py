@@ -17,7 +17,7 @@ from ngnd.core.problem import Problem, RefusedError, refuse_if_rejected
 from ngnd.core.queues import QueueCount
 from ngnd.core.run import Pause, Run, RunRequest
 from ngnd.core.settings import Retention, Settings
-from ngnd.core.suggest import did_you_mean
+from ngnd.core.suggest import did_you_mean_task
 from ngnd.core.task import Task
 from ngnd.core.timers import TimerQueue
 from ngnd.core.timing import Instant
@@ -188,7 +188,8 @@ class Scheduler:
         if task := self.task(key):
             return task
         refuse_if_rejected(key, self.problems)
-        raise RefusedError(f"there is no task {key}{did_you_mean(key, sorted(self.tasks()))}")
+        hint = did_you_mean_task(key, sorted(self.tasks()))
+        raise RefusedError(f"there is no task {key}{hint}")
 
     async def require_runnable_task(self, key: str) -> Task:
         """As `require_task`. One for other hosts is refused: its rights were not checked here."""

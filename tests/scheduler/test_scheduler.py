@@ -60,8 +60,9 @@ async def test_an_unknown_key_is_looked_for_in_the_sources_before_it_is_refused(
         app.rows += [row("report", schedule="@manual"), row("broken", schedule="61 * * * *")]
         assert scheduler.task("report") is None
         assert (await scheduler.require_task("report")).key == "report"
-        with pytest.raises(RefusedError, match=r"there is no task reprot.*report"):
-            await scheduler.require_task("reprot")
+        for key in ("reprot", "/etc/ngn.d/report.yaml"):
+            with pytest.raises(RefusedError, match=f"no task {key}; did you mean report"):
+                await scheduler.require_task(key)
         with pytest.raises(RefusedError, match="61"):
             await scheduler.require_task("broken")
 
