@@ -12,7 +12,7 @@ import pytest
 from ngnd.api.history import History
 from ngnd.api.timeline import TimelineCells
 from ngnd.core import locations
-from ngnd.core.faults import OVERDUE, Fault, encode_fault
+from ngnd.core.faults import DEAD, OVERDUE, Fault, encode_fault
 from ngnd.dashboard import console, versions
 from ngnd.dashboard.site import Site
 from tests.support import histories
@@ -304,6 +304,16 @@ def test_overdue_and_acknowledged_faults_are_explained(db, dashboard):
     acknowledged = overdue._replace(acked_at=NOW, ack_reason="a big import")
     db.execute(store, [json.dumps([encode_fault(acknowledged)])])
     assert re.search("acknowledged: overdue, .*: a big import", dashboard.page("tasks"))
+
+
+def test_a_task_with_dead_jobs_is_not_green(db, dashboard):
+    add_task(db)
+    dead = Fault(DEAD, NOW - HOUR, NOW - HOUR, "2 dead jobs in queue mail")
+    store = "UPDATE tasks SET last_status = 'success', fault_at = 0, faults = ?"
+    db.execute(store, [json.dumps([encode_fault(dead)])])
+    assert '"state warning">ok, with a fault<' in dashboard.page("tasks")
+    db.execute(store, [json.dumps([encode_fault(dead._replace(acked_at=NOW))])])
+    assert '"state success">ok<' in dashboard.page("tasks")
 
 
 def test_a_history_from_elsewhere_offers_no_actions(db, dashboard):
