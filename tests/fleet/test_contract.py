@@ -342,7 +342,7 @@ async def test_no_row_of_a_one_off_job_outlasts_the_retention(url, monkeypatch):
     for key, status in (("done", "success"), ("failed", "failure"), ("reused", "success")):
         await a.run(one_off(key, at(0)), at(0), status)
     await a.run(task("reused"), at(1))
-    await a.run(one_off("young", at(3000)), at(3000))
+    await a.run(one_off("young", now - 600_000), now - 600_000)
     await a.run(one_off("twice", at(0), now + 3_600_000), at(0))
     assert await a.claim(one_off("running", at(0)), at(0)) == "won"
     assert await a.claim(one_off("late", at(0)), at(0)) == "won"

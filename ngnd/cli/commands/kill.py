@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             f"run {run_id} has already ended: {context.require_run(run_id)['status']}"
         )
     if named:
-        raise RefusedError(f"run {args.task_or_run} is already over")
+        raise RefusedError(f"run {args.task_or_run} has already ended")
     raise RefusedError(f"{args.task_or_run} is not running")
 
 

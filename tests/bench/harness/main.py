@@ -135,7 +135,7 @@ def keep(report, args):
 def main():
     args = arguments()
     if args.list:
-        print(*(f"{row:<11}{summary(row)}" for row in args.rows), sep="\n")
+        print(*(f"{row:<17}{summary(row)}" for row in args.rows), sep="\n")
         return 0
     results = {}
     report = {"rows": results}
