@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 from ngnd.core.audit import AuditEvent
 from ngnd.core.problem import Problem
-from ngnd.core.run import Pause, Run, TaskState
+from ngnd.core.run import MANUAL_CAUSES, Pause, Run, TaskState
 from ngnd.core.settings import Retention
 from ngnd.core.task import Task
 from ngnd.core.timing import Instant
@@ -173,7 +173,8 @@ class SqliteStore:
             self._history_batch.delay_callbacks.append(delayed)
         if run.status != "running":  # a running run's claim is already durable
             self._ledger_batch.durable = True
-        if run.over and self._is_single_write_after_idle():
+        may_be_awaited = run.request.cause in MANUAL_CAUSES  # as by `ngn trigger --wait`
+        if run.over and (may_be_awaited or self._is_single_write_after_idle()):
             self._timer.submit_within(0)
         else:
             self._timer.submit_within(_BATCH_DELAY_S if run.over else _PROGRESS_DELAY_S)
