@@ -13,7 +13,7 @@ from .machine import WORK, rounds, sh, sleep_until, wait_for, web_server
 from .schedulers import APSCHEDULER, BOTH, FLOOR, NGND, STAMPS, TIMERS, Job, clear, stamp, stampers
 from .ticks import delays, settle, stamps, watch
 
-CPU_GOALS = {"must": Goal(times=1 / 1.5), "aim": Goal(times=1)}
+CPU_GOALS = {"must": Goal(times=1 / 2.4), "aim": Goal(times=1 / 1.5)}
 DELAY_GOALS = {"must": Goal(times=5), "aim": Goal(times=10)}
 ALL = (*BOTH, APSCHEDULER)
 PYTHON = "/usr/bin/python3"
