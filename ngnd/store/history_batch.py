@@ -20,7 +20,7 @@ from ngnd.store import audit_rows
 from ngnd.store.grant_rows import save_grants
 from ngnd.store.keys import KeyName, KeyWrite
 from ngnd.store.log_rows import save_log_record
-from ngnd.store.records import StoredPause, StoredRun, StoredTaskState
+from ngnd.store.records import StoredPause, StoredRun, StoredTaskState, without_nulls
 from ngnd.store.step_rows import close_lost_steps, save_step
 from ngnd.store.versions import save_version
 
@@ -246,7 +246,7 @@ def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:
         faults = json.dumps([encode_fault(fault) for fault in state.faults])
         fault_at = min(fault.at for fault in state.faults)
     shown = (state.next_at, state.failures_in_row, state.last_success_at, faults, fault_at)
-    return key, *shown, json.dumps(state.whole, separators=(",", ":"))
+    return key, *shown, json.dumps(without_nulls(state.whole), separators=(",", ":"))
 
 
 def _problem_row(problem: Problem) -> list[object]:

@@ -31,6 +31,7 @@ from ngnd.store.records import (
     decode_run,
     decode_task_state,
     encode_run,
+    without_nulls,
 )
 from ngnd.system import disk
 from ngnd.system.sqlite import has_code, is_damage, open_readonly
@@ -276,7 +277,7 @@ def _statements(batch: LedgerBatch) -> Iterator[tuple[str, tuple[object, ...]]]:
 
 def _to_json(value: object) -> str:
     if isinstance(value, dict):
-        value = {name: item for name, item in value.items() if item is not None}
+        value = without_nulls(value)
         if len(value.get("result", "")) > MAX_INLINE_RESULT_CHARS:
             del value["result"]
     return json.dumps(value)

@@ -180,6 +180,11 @@ class StoredTaskState(TypedDict):
     queues: NotRequired[Sequence[Mapping[str, Any]] | None]  # api/queues.py reads these too
 
 
+def without_nulls(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Decoding takes a missing key as null, and a short row is written in fewer pages."""
+    return {name: value for name, value in record.items() if value is not None}
+
+
 def encode_task_state(state: TaskState) -> StoredTaskState:
     return {
         "cursor": state.cursor,
