@@ -45,6 +45,7 @@ export async function followOutput() {
   let hasMore = false;
   while (output.isConnected && output.dataset.next) {
     await sleep(hasMore ? 0 : FOLLOW_MS);
+    if (!output.isConnected) return;  // the editor has put another run in its place
     hasMore = false;
     // Rows are never taken from under a reader who has scrolled up, so a full page has to wait.
     const isHeld = !isAtEnd(output) && excessRows(output).length > 0;
