@@ -58,7 +58,10 @@ class Recovery:
         for run_id, request in self._deferred_requests:
             self._runner.events.asked(run_id, request)
         self._deferred_requests.clear()
-        for attempt in self._lifecycle.oldest_first():
+        attempts = self._lifecycle.oldest_first()
+        for scheduled in {attempt.task.key: attempt.scheduled for attempt in attempts}.values():
+            _put_adopted_fires_first(scheduled)
+        for attempt in attempts:
             self._advance_cursor(attempt)
             if attempt.state is RunState.RECOVERED:
                 self._resubmit(attempt)
@@ -155,6 +158,15 @@ class Recovery:
 
     def gone(self, run_id: int) -> None:
         self._runner.events.gone(run_id)
+
+
+def _put_adopted_fires_first(scheduled: ScheduledTask) -> None:
+    """A fire is checked for overlap only with those ahead of it.
+
+    An older fire can be waiting while a newer one runs, if a crash lost the record of its skip.
+    """
+    fires = sorted(scheduled.fires, key=lambda fire: fire.state is RunState.RECOVERED)
+    scheduled.fires = tuple(fires)
 
 
 def _is_ahead_of_cursor(attempt: Attempt) -> bool:

@@ -192,7 +192,8 @@ class FaultInjector(Simulation):
             assert row.id in started or row.status == "skipped" or row.reason in ("lost", "spawn")
 
 
-@pytest.mark.parametrize("seed", range(600 if SOAK else 18))
+# With 216, a crash loses the kill of queued fires just as a newer fire starts.
+@pytest.mark.parametrize("seed", range(600) if SOAK else [*range(18), 216])
 def test_promises_hold_after_every_random_fault(seed):
     sim = FaultInjector(seed)
     for _ in range(250):
