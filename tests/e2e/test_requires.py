@@ -86,7 +86,8 @@ def test_after_a_reboot_a_missed_backup_waits_for_its_database_and_mount_and_run
     add_unit(vm, "mount", f"mount -t tmpfs none {nas}; echo mounted >> {TRACE}")
     add_unit(vm, "network", f"echo online >> {TRACE}", before=online, wanted_by=online)
     vm.sh(f"mkdir {nas}")
-    stop = f"sleep 5; mountpoint -q {nas} && echo backup stopped >> {TRACE}; exit 1"
+    # systemd also sends TERM to processes that start while it is signalling the others.
+    stop = f'trap "" TERM; sleep 5; mountpoint -q {nas} && echo backup stopped >> {TRACE}; exit 1'
     command = f"trap '{stop}' TERM; echo backup >> {TRACE}; sleep 9000 & wait"
     # The clock is right again after the reboot, as if the host had been off for two hours.
     vm.sh("systemctl stop ngnd; date -s '2 hours ago'; systemctl start ngnd")
