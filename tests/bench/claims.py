@@ -83,7 +83,9 @@ def main():
     print(f"{'':22}{'hosts':>6}{'fires/tick':>12}{'fires/s':>10}{'claims/s':>10}")
     with postgres.Postgres(durable=True) as server, tempfile.TemporaryDirectory() as folder:
         url = server.database()
-        fill_coordinator(url, [f"job{n}" for n in range(1000)], args.history, at(0))
+        # PostgreSQL plans by the history, so its ticks are as large as those that are measured.
+        keys = [f"job{n}" for n in range(1000)]
+        fill_coordinator(url, keys, args.history, at(0), per_tick=len(keys))
         postgres.query(
             url, "CREATE TABLE runs (key text, at bigint, ok bool, PRIMARY KEY (key, at))"
         )

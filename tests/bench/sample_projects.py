@@ -18,8 +18,8 @@ from tests.support import histories
 _BUILD_TIMEOUT_S = 3600
 _FIRES_PER_STEP = 500_000
 
-# Fire n is n seconds before `:latest`. One in 17 failed, but never one of `backup`; one in 89 was
-# retried; and none was skipped. Rare and absent values are the hard cases for a filter.
+# Ticks are a second apart, up to `:latest`. One fire in 17 failed, but never one of `backup`; one
+# in 89 was retried; and none was skipped. Rare and absent values are the hard cases for a filter.
 _ADD_FIRES = """WITH RECURSIVE numbers (n) AS (
     SELECT CAST(:first AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < :last),
 keys AS MATERIALIZED ({rows keys: nth bigint, key text})
@@ -28,7 +28,7 @@ INSERT INTO ngn_fires (key, scheduled_for, last_for, trigger, status, host, run_
 SELECT key, at, at, 'schedule',
     CASE WHEN n / 17 * 17 = n AND key != 'backup' THEN 'failure' ELSE 'success' END,
     'web-2', :fires - n, CASE WHEN n / 89 * 89 = n THEN 2 ELSE 1 END, at, at + 500, 1
-FROM (SELECT n, :latest - 1000 * n AS at FROM numbers) fires
+FROM (SELECT n, :latest - 1000 * (n / :per_tick) AS at FROM numbers) fires
 JOIN keys ON nth = n - n / :tasks * :tasks"""
 _ADD_TASKS = """INSERT INTO ngn_tasks (key)
 SELECT key FROM ({rows keys: nth bigint, key text}) keys WHERE true ON CONFLICT DO NOTHING"""
@@ -106,13 +106,13 @@ def _add_events_and_chains(db, runs):
         db.execute(sql, {"runs": runs})
 
 
-def fill_coordinator(url, keys, fires, latest):
+def fill_coordinator(url, keys, fires, latest, per_tick=1):
     """Make the shared tables, with fires that the keys take in turns.
 
     The newest is that of the first key. It was due at `latest`, and is run `fires` of `web-2`.
     """
     values = {"keys": [{"nth": nth, "key": key} for nth, key in enumerate(keys)]}
-    values |= {"tasks": len(keys), "fires": fires, "latest": latest}
+    values |= {"tasks": len(keys), "fires": fires, "latest": latest, "per_tick": per_tick}
     with contextlib.closing(open_connection(url, _BUILD_TIMEOUT_S)) as connection:
         schema.migrate(connection)
         connection.exchange([_ADD_TASKS], [], values)
