@@ -246,7 +246,7 @@ def _statements(batch: LedgerBatch) -> Iterator[tuple[str, tuple[object, ...]]]:
         for table in ("runs", "standings", "pauses", "kvs"):
             yield f"DELETE FROM {table}", ()
     facts: dict[str, object] = {"last_id": batch.last_id, "boot": batch.boot}
-    facts = {name: value for name, value in facts.items() if value is not None}
+    facts = without_nulls(facts)
     if batch.completes:
         facts["incomplete"] = None
     tables: dict[str, Mapping[Any, object]] = {

@@ -181,7 +181,7 @@ class StoredTaskState(TypedDict):
 
 
 def without_nulls(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Decoding takes a missing key as null, and a short row is written in fewer pages."""
+    """In a stored record, a missing key means null. Leaving those keys out keeps rows short."""
     return {name: value for name, value in record.items() if value is not None}
 
 

@@ -20,6 +20,7 @@ from ngnd.core.run import ResumePoint
 from ngnd.store.claimed_files import ClaimedFiles
 from ngnd.store.ledger import Ledger
 from tests.support import wait_for
+from tests.support.named_hosts import report
 
 RELEASE = Path(__file__).parents[1] / "fixtures/0.2.0"
 
@@ -32,10 +33,6 @@ def shop(project):
     (project.root / "inbox").mkdir()
     (project.root / "release").touch()
     return project
-
-
-def report(project, *args):
-    return json.loads(project.ngn(*args, "--json").stdout)
 
 
 def test_spooled_steps_are_stored_and_a_backfill_goes_on(shop):
