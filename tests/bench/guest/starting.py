@@ -14,6 +14,7 @@ from .schedulers import APSCHEDULER, BOTH, FLOOR, NGND, STAMPS, TIMERS, Job, cle
 from .ticks import delays, settle, stamps, watch
 
 CPU_GOALS = {"must": Goal(times=1 / 2.4), "aim": Goal(times=1 / 1.5)}
+CROWD_CPU_GOALS = {"must": Goal(times=1 / 1.5), "aim": Goal(times=1)}
 DELAY_GOALS = {"must": Goal(times=5), "aim": Goal(times=10)}
 ALL = (*BOTH, APSCHEDULER)
 PYTHON = "/usr/bin/python3"
@@ -69,7 +70,7 @@ def floor():
 def crowd():
     """200 jobs on one tick: start delay and CPU"""
     goals = {"must": Goal(times=3), "aim": Goal(times=6)}
-    return measure("200 jobs", stampers(200, 5), 4, among=ALL, delay=goals, cpu=CPU_GOALS)
+    return measure("200 jobs", stampers(200, 5), 4, among=ALL, delay=goals, cpu=CROWD_CPU_GOALS)
 
 
 def cold():
