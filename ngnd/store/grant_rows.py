@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sqlite3
 from collections.abc import Sequence
 
@@ -17,7 +18,7 @@ _GRANT = """
     INSERT INTO _grants (task, viewers) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET viewers = ?2
     WHERE viewers != ?2
 """
-_REVOKE = "UPDATE _grants SET viewers = '' WHERE task = ?"
+_REVOKE = "UPDATE _grants SET viewers = '' WHERE task IN (SELECT value FROM json_each(?))"
 
 
 def save_grants(db: sqlite3.Connection, tasks: Sequence[Task]) -> None:
@@ -29,4 +30,4 @@ def save_grants(db: sqlite3.Connection, tasks: Sequence[Task]) -> None:
         (key, f" {' '.join(sorted(access.viewers))} ") for key, access in latest.items() if access
     )
     db.executemany(_GRANT, granted)
-    db.executemany(_REVOKE, ((key,) for key, access in latest.items() if not access))
+    db.execute(_REVOKE, [json.dumps([key for key, access in latest.items() if not access])])

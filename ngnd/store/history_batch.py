@@ -22,7 +22,7 @@ from ngnd.store.keys import KeyName, KeyWrite
 from ngnd.store.log_rows import save_log_record
 from ngnd.store.records import StoredPause, StoredRun, StoredTaskState, without_nulls
 from ngnd.store.step_rows import close_lost_steps, save_step
-from ngnd.store.versions import save_version
+from ngnd.store.versions import TaskVersion, save_version
 
 if TYPE_CHECKING:
     from ngnd.core.messages import Message
@@ -59,7 +59,7 @@ _SAVE_TASK = """
         each_host = ?14, version_id = excluded.version_id
 """
 _MARK_ONE_OFF = "INSERT OR IGNORE INTO _one_offs VALUES (?)"
-_UNMARK_ONE_OFF = "DELETE FROM _one_offs WHERE task = ?"
+_UNMARK_ONE_OFFS = "DELETE FROM _one_offs WHERE task IN (SELECT value FROM json_each(?))"
 # A less trusted source that takes over a key must not read what its last owner stored.
 _DELETE_KEYS_OF_OTHER_SOURCE = """
     DELETE FROM kvs WHERE task = ?1 AND EXISTS (SELECT 1 FROM tasks WHERE key = ?1 AND source != ?2)
@@ -81,6 +81,7 @@ _SAVE_PROBLEM = "INSERT INTO problems (file, line, field, message, key) VALUES (
 
 _OVERHEAD_BYTES = 500  # the memory that a record takes besides its text
 _RUN_BYTES = 1200
+_compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class TaskStateRow(NamedTuple):
@@ -114,8 +115,8 @@ class HistoryBatch:
     """Changes that reach the history together. In `locks` and `pauses`, None deletes the row."""
 
     now: Instant = 0
-    tasks: dict[str, Task] = field(default_factory=dict)
-    replaced_tasks: list[Task] = field(default_factory=list)  # replaced within this batch
+    tasks: dict[str, TaskVersion] = field(default_factory=dict)
+    replaced_tasks: list[TaskVersion] = field(default_factory=list)  # replaced within this batch
     removed_keys: set[str] = field(default_factory=set)
     task_states: dict[str, TaskStateRow] = field(default_factory=dict)
     runs: dict[int, StoredRun] = field(default_factory=dict)
@@ -200,15 +201,17 @@ class HistoryBatch:
             audit_rows.save_events(db, [*found, *self.events])
 
     def _write_tasks(self, db: sqlite3.Connection, version_key: bytes) -> None:
-        if tasks := [*self.replaced_tasks, *self.tasks.values()]:
+        if versions := [*self.replaced_tasks, *self.tasks.values()]:
+            tasks = [version.task for version in versions]
             confined = [(task.key, task.origin.source) for task in tasks if not task.origin.trusted]
             db.executemany(_DELETE_KEYS_OF_OTHER_SOURCE, confined)
             save_grants(db, tasks)
-            for task in tasks:
-                version_id = save_version(db, task, version_key, self.now)
-                db.execute(_SAVE_TASK, _task_row(task, version_id, self.now))
-                is_one_off = task.timing.one_off_times
-                db.execute(_MARK_ONE_OFF if is_one_off else _UNMARK_ONE_OFF, (task.key,))
+            for version in versions:
+                version_id = save_version(db, version, version_key, self.now)
+                db.execute(_SAVE_TASK, _task_row(version.task, version_id, self.now))
+            db.execute(_UNMARK_ONE_OFFS, [json.dumps(list(self.tasks))])
+            one_offs = (key for key, (task, _) in self.tasks.items() if task.timing.one_off_times)
+            db.executemany(_MARK_ONE_OFF, zip(one_offs))
         for key in self.removed_keys:
             db.execute("UPDATE tasks SET defined = 0, next_at = NULL WHERE key = ?", (key,))
         db.executemany(_SAVE_TASK_STATE, (_state_row(*pair) for pair in self.task_states.items()))
@@ -246,7 +249,7 @@ def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:
         faults = json.dumps([encode_fault(fault) for fault in state.faults])
         fault_at = min(fault.at for fault in state.faults)
     shown = (state.next_at, state.failures_in_row, state.last_success_at, faults, fault_at)
-    return key, *shown, json.dumps(without_nulls(state.whole), separators=(",", ":"))
+    return key, *shown, _compact_json(without_nulls(state.whole))
 
 
 def _problem_row(problem: Problem) -> list[object]:

@@ -34,7 +34,7 @@ from ngnd.store.records import (
     encode_run,
     encode_task_state,
 )
-from ngnd.store.versions import load_version_key, task_digest
+from ngnd.store.versions import TaskVersion, load_version_key, task_digest
 from ngnd.system import clock, threads
 from ngnd.system.write_behind import WriteBehind
 
@@ -194,11 +194,11 @@ class SqliteStore:
         batch = self._history_batch
         if earlier := batch.tasks.get(task.key):
             batch.replaced_tasks.append(earlier)
-        batch.tasks[task.key] = task
+        batch.tasks[task.key] = version = TaskVersion(task, task_digest(task))
         batch.removed_keys.discard(task.key)
         self._add_keys(self._pending_keys.note_source(task, now))
         self._timer.submit_within(0)
-        return task_digest(task)
+        return version.digest
 
     def undefine(self, key: str) -> None:
         self._history_batch.removed_keys.add(key)

@@ -9,7 +9,7 @@ import os
 import sqlite3
 import zlib
 from _blake2 import blake2s  # hashlib would load all of OpenSSL
-from typing import Any
+from typing import Any, NamedTuple
 
 from ngnd.core.task import PythonTarget, Task
 from ngnd.core.text import storable
@@ -34,6 +34,13 @@ _UPDATE = """
 """
 
 
+class TaskVersion(NamedTuple):
+    """A task with its `task_digest`, by which its runs find their row of `task_versions`."""
+
+    task: Task
+    digest: str
+
+
 def load_version_key(state_dir: str) -> bytes:
     """The key without which a reader of the history cannot test guesses at a hidden value."""
     path, key = os.path.join(state_dir, "versions.key"), os.urandom(_KEY_BYTES)
@@ -51,12 +58,13 @@ def task_digest(task: Task) -> str:
     return f"{zlib.crc32(text):08x}{zlib.adler32(text):08x}"
 
 
-def save_version(db: sqlite3.Connection, task: Task, key: bytes, now: Instant) -> int:
+def save_version(db: sqlite3.Connection, version: TaskVersion, key: bytes, now: Instant) -> int:
     """Returns the version's id. It gets a new row unless the current one says the same."""
+    task, digest = version
     definition, code = storable(task.redacted_fields), _shown_code(task)
     hidden = _hidden_digests(task, key)
     user = storable(task.user or _own_account())
-    row = (task_digest(task), definition, code, json.dumps(hidden) if hidden else None, user)
+    row = (digest, definition, code, json.dumps(hidden) if hidden else None, user)
     previous_id, changes = None, []
     if current := db.execute(_CURRENT, (task.key,)).fetchone():
         previous_id, _, old_definition, old_code, old_hidden, old_user = current

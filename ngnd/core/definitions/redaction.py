@@ -65,7 +65,7 @@ def hide_in_target(raw: Mapping[str, Any]) -> object:
         target["args"] = HIDDEN
     if "body" in target:
         target["body"] = HIDDEN
-    return target
+    return raw if target == raw else target  # a copy would be given a checksum
 
 
 def shown_as_disabled(shown: str) -> str:

@@ -101,13 +101,12 @@ class CronTrigger(Trigger):
         return None
 
     def describe(self) -> str:
-        return "; and ".join(map(describe, self._expressions))
+        return _in_words(self.expression)
 
     @property
     def zone(self) -> str | None:
         # "Every 5 minutes" is the same for every reader, so the default zone goes unsaid.
-        is_hourly = all(split_expression(one)[2:] == ["*"] * 4 for one in self._expressions)
-        return None if is_hourly and self.timezone == "UTC" else self.timezone
+        return None if self.timezone == "UTC" and _is_hourly(self.expression) else self.timezone
 
     @property
     def calendar(self) -> Calendar:
@@ -118,6 +117,19 @@ class CronTrigger(Trigger):
 
     def _identity(self) -> object:
         return self.expression, self.timezone
+
+
+# These two are cached because each start asks for the words of every task.
+
+
+@lru_cache(maxsize=4096)
+def _in_words(label: str) -> str:
+    return "; and ".join(map(describe, label.split(EXPRESSION_SEPARATOR)))
+
+
+@lru_cache(maxsize=4096)
+def _is_hourly(label: str) -> bool:
+    return all(split_expression(one)[2:] == ["*"] * 4 for one in label.split(EXPRESSION_SEPARATOR))
 
 
 @lru_cache(maxsize=4096)
