@@ -396,6 +396,16 @@ def test_the_history_gets_no_secret(task):
     assert json.loads(api.redacted_fields)["target"][0]["url"] == "https://u:(hidden)@example.com/"
 
 
+@pytest.mark.parametrize("part", ["body: '{}'", "headers: {{A: '{}'}}"])
+def test_each_hidden_value_has_its_own_checksum_even_one_that_looks_hidden(task, part):
+    targets = [
+        f"target: {{type: api, url: '${{URL}}', {part.format(value)}}}\nsecrets: {{URL: /url}}"
+        for value in ("(hidden)", "one", "two")
+    ]
+    checksums = {dict(task(with_base(target)).hidden_checksums)["target"] for target in targets}
+    assert len(checksums) == len(targets)
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -58,14 +58,16 @@ def hide_values(raw: Mapping[str, object]) -> object:
 
 
 def hide_in_target(raw: Mapping[str, Any]) -> object:
+    """Returns `raw` itself if it is shown whole, so that it needs no checksum."""
     target = {name: value for name, value in raw.items() if value is not None}
+    hidden: dict[str, object] = {}
     if "headers" in target:
-        target["headers"] = hide_values(target["headers"])
+        hidden["headers"] = hide_values(target["headers"])
     if "key" in target and "args" in target:  # a handler's, which may be personal data
-        target["args"] = HIDDEN
+        hidden["args"] = HIDDEN
     if "body" in target:
-        target["body"] = HIDDEN
-    return raw if target == raw else target  # a copy would be given a checksum
+        hidden["body"] = HIDDEN
+    return target | hidden if hidden or len(target) < len(raw) else raw
 
 
 def shown_as_disabled(shown: str) -> str:
