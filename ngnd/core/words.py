@@ -108,7 +108,8 @@ def run_explanation(run: Row) -> str:
 
 
 def skip_explanation(reason: str | None, detail: str | None) -> str:
-    return ": ".join(filter(None, [reason, detail]))
+    continues_reason = detail and detail.startswith("by ")  # lock "db" is held by backup
+    return (" " if continues_reason else ": ").join(filter(None, [reason, detail]))
 
 
 def failure_cause(reason: str | None, why: str) -> str:

@@ -73,7 +73,7 @@ def test_a_rare_fire_that_meets_a_held_lock_is_behind_until_a_success():
     sim, events = with_lock_held(task(timing=HOURLY, exclusive=("db",)))
     sim.advance(HOUR)
     assert state(sim) == "behind"
-    assert faults(sim)["behind"].detail.startswith('lock "db" is held: by holder')
+    assert faults(sim)["behind"].detail.startswith('lock "db" is held by holder')
     sim.engine.kill(key="holder", detail="")
     sim.advance(HOUR - SECOND)
     assert state(sim) == "behind"
