@@ -32,7 +32,6 @@ _SIMPLE_QUOTES = re.compile(r"""'[^'\\]*'|"[^"\\`({\[]*\"""")
 _SEPARATOR = re.compile(r"&&|\|\||[|;]")
 _WORD = r"[\w./~=:,@%+*$-]+"
 _SIMPLE_COMMAND = re.compile(rf"{_WORD}( +(2>&1|(2?>>? *|< *)?{_WORD}))*")
-_LEADING_PATH = re.compile(r"\s*(/[\w./+-]+)(\s|$)")
 _SHELL_KEYWORD = re.compile(
     r"(if|then|else|elif|fi|case|esac|in|for|select|while|until|do|done|function|time|coproc)\b"
 )
@@ -97,12 +96,7 @@ def _syntax_error(shell: str, script: str) -> str | None:
 
 def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
     """Files that a run needs. A missing one is no error, as it may exist by then."""
-    paths = [
-        (field, "its program", program)
-        for field, argv in commands_of(task)
-        for program in (argv[0], _program_in_script(argv))
-    ]
-    paths += [("cwd", "cwd", task.cwd or ""), ("python", "python", task.python or "")]
+    paths = [("cwd", "cwd", task.cwd or ""), ("python", "python", task.python or "")]
     needed = [path for path in task.env_file if path not in task.optional_env_files]
     paths += [("env_file", "env_file", path) for path in needed]
     paths += [(f"secrets.{name}", "the secret", path) for name, path in task.secrets]
@@ -113,7 +107,7 @@ def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
         granted = (*task.sandbox.writable, *task.sandbox.readable)
         paths += [("sandbox", "the path", path) for path in granted]
     for field, what, path in paths:
-        if path.startswith("/") and _is_missing(path):
+        if path.startswith("/") and is_missing(path):
             yield Mistake(field, f"{task.key} cannot start yet: {what} {path} does not exist")
     for path in filter(is_path, task.requires):
         if (real_path := os.path.realpath(path)) != path:
@@ -126,21 +120,13 @@ def mistakes_in_files(task: Task, settings: Settings) -> Iterator[Mistake]:
             yield Mistake("env_file", error, fails_every_run=True)
 
 
-def _program_in_script(argv: tuple[str, ...]) -> str:
-    """The absolute path that a shell script begins with, or "" if it may have a fallback."""
-    if not shell_of(argv) or "||" in argv[-1]:
-        return ""
-    found = _LEADING_PATH.match(argv[-1])
-    return found[1] if found else ""
-
-
 def problems_in_settings(settings: Settings) -> Iterator[tuple[Problem, bool]]:
     """Each problem with the `env_file` of all tasks, and whether it fails every run."""
     if not (path := settings.env_file):
         return
     file = settings.locations.settings
     is_optional = os.path.basename(path) == ".env"
-    if _is_missing(path) and not is_optional:
+    if is_missing(path) and not is_optional:
         yield (
             Problem(file, None, "env_file", f"no task can start yet: {path} does not exist"),
             False,
@@ -152,7 +138,7 @@ def problems_in_settings(settings: Settings) -> Iterator[tuple[Problem, bool]]:
 
 
 @cache
-def _is_missing(path: str) -> bool:
+def is_missing(path: str) -> bool:
     try:
         os.stat(path)
     except OSError as error:

@@ -12,6 +12,7 @@ from functools import cache
 from ngnd.api.definitions import task_row
 from ngnd.cli import preflight, scheduler
 from ngnd.cli.context import CommandContext
+from ngnd.cli.missing_programs import missing_programs
 from ngnd.cli.table import print_table
 from ngnd.cli.terminal import add_json_flag, print_json, print_stderr
 from ngnd.core import words
@@ -121,6 +122,7 @@ def _mistakes(
     if not _is_for_this_host(task, settings):
         return
     if not offline:
+        yield from missing_programs(task, settings)
         yield from preflight.mistakes_in_files(task, settings)
     for mistake in preflight.limits_beyond_host(task, settings, offline=offline):
         yield mistake._replace(fails_every_run=is_for_this_host)
