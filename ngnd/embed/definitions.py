@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import threading
 from collections.abc import Mapping
 from datetime import datetime
@@ -12,6 +11,7 @@ from typing import Any
 from ngnd.core.definitions import values
 from ngnd.core.definitions.fields import ALIASES
 from ngnd.core.definitions.keys import KEY
+from ngnd.core.json_text import strict_json
 from ngnd.core.problem import InvalidError
 from ngnd.embed.components import instantiate
 from ngnd.embed.config import ScheduleOptions
@@ -22,8 +22,6 @@ from ngnd.embed.table_poller import TablePoller
 from ngnd.embed.types import TaskDefinition, times_as_text
 from ngnd.fleet.connections import Row
 from ngnd.sources.rows import COLUMNS
-
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class DefinitionWriter:
@@ -80,9 +78,9 @@ def _as_row(definition: Mapping[str, Any] | TaskDefinition) -> Row:
         raise InvalidError("key: is missing; give the task a name, as text")
     try:
         if "target" in fields:
-            row["target"] = _encode(times_as_text(fields.pop("target")))
+            row["target"] = strict_json(times_as_text(fields.pop("target")))
         if fields:
-            row["options"] = _encode(times_as_text(fields))
+            row["options"] = strict_json(times_as_text(fields))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidError(f"{row['key']}: a definition must fit in JSON: {error}") from None
     return row

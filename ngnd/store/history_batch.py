@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ngnd.core import policy
 from ngnd.core.audit import AuditEvent
 from ngnd.core.faults import Fault, encode_fault
+from ngnd.core.json_text import compact_json
 from ngnd.core.problem import Problem
 from ngnd.core.task import Task
 from ngnd.core.text import storable
@@ -81,7 +82,6 @@ _SAVE_PROBLEM = "INSERT INTO problems (file, line, field, message, key) VALUES (
 
 _OVERHEAD_BYTES = 500  # the memory that a record takes besides its text
 _RUN_BYTES = 1200
-_compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class TaskStateRow(NamedTuple):
@@ -249,7 +249,7 @@ def _state_row(key: str, state: TaskStateRow) -> tuple[object, ...]:
         faults = json.dumps([encode_fault(fault) for fault in state.faults])
         fault_at = min(fault.at for fault in state.faults)
     shown = (state.next_at, state.failures_in_row, state.last_success_at, faults, fault_at)
-    return key, *shown, _compact_json(without_nulls(state.whole))
+    return key, *shown, compact_json(without_nulls(state.whole))
 
 
 def _problem_row(problem: Problem) -> list[object]:

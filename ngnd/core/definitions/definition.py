@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ngnd.core.definitions.located import LocatedDict
+from ngnd.core.json_text import compact_json
 from ngnd.core.problem import InvalidError, Problem
 from ngnd.core.task import PythonTarget
 from ngnd.core.triggers.registry import trigger_field_names
@@ -39,7 +40,7 @@ class Definition(NamedTuple):
         """JSON from which a last good version is built again. The order is a stored format."""
         lines = self.fields.lines if isinstance(self.fields, LocatedDict) else {}
         script = self.script
-        return _encode(
+        return compact_json(
             [
                 self.fields,
                 self.file,
@@ -63,9 +64,6 @@ class Definition(NamedTuple):
             path, code, redacted_code = packed_script
             script = PythonTarget(path=path, code=code, redacted_code=redacted_code)
         return cls(fields, file, line, key, handwritten, script, more[0] if more else None)
-
-
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class DefinitionError(InvalidError):

@@ -11,6 +11,7 @@ from ngnd.core.cron.zones import resolve_zone
 from ngnd.core.definitions import values as v
 from ngnd.core.definitions.located import FieldError
 from ngnd.core.definitions.values import ValueType
+from ngnd.core.json_text import strict_json
 from ngnd.core.problem import InvalidError
 from ngnd.core.protections import PROTECTIONS
 from ngnd.core.requirements import parse_requirement
@@ -38,9 +39,6 @@ def secret_arguments(secrets: Mapping[str, Secret]) -> dict[str, Any]:
         "secrets": tuple((name, secret.path) for name, secret in secrets.items()),
         "file_secrets": tuple(name for name, secret in secrets.items() if secret.as_file),
     }
-
-
-_encode_strictly = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def _read_command(raw: object, handwritten: bool) -> str | tuple[str, ...]:
@@ -117,7 +115,7 @@ def _read_handler_args(raw: object, handwritten: bool) -> str:
     """A mapping, as JSON. It may be written as JSON too, since every value in YAML is text."""
     try:
         args = json.loads(v.text(raw)) if isinstance(raw, str) else raw
-        text = _encode_strictly(args)
+        text = strict_json(args)
     except (TypeError, ValueError, RecursionError):
         raise InvalidError("must fit in JSON: text, numbers, lists and mappings") from None
     if not isinstance(args, dict):

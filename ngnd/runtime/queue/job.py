@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
+from ngnd.core.json_text import strict_json
 from ngnd.runtime.generic import Generic, Payload
 from ngnd.runtime.run_info import duration_ms
 
@@ -42,7 +43,6 @@ COLUMNS = """
     priority, id, attempts, max_attempts, key, group_key, payload, last_error, created_at, status
 """
 _FIELD_SET = frozenset(FIELDS)
-_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _from_json = json.JSONDecoder().decode
 
 
@@ -106,7 +106,7 @@ def to_row(
         )
     key, group, priority = job.get("key"), job.get("group"), job.get("priority")
     delay, own_max_attempts = job.get("delay"), job.get("max_attempts")
-    payload = _to_json(job.get("payload"))
+    payload = strict_json(job.get("payload"))
     if len(payload) > MAX_PAYLOAD_BYTES:
         raise ValueError(f"a payload is over {MAX_PAYLOAD_BYTES} bytes as JSON; keep it in a table")
     delay_ms = 0 if delay is None else duration_ms(delay, "delay")
