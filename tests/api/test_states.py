@@ -16,6 +16,7 @@ from ngnd.core.health import TASK_STATES
 from tests.api.test_health import dashboard, status_line  # noqa: F401
 from tests.support import histories, wait_for
 from tests.support.dashboard import text_of
+from tests.support.project import report
 
 MINUTE, DAY = 60_000, 86_400_000
 MANUAL = {"schedule": "@manual", "command": "true"}
@@ -35,10 +36,6 @@ ONE_OF_EACH = {
 
 def define(project, key, /, **fields):
     project.write(f"tasks/{key}.yaml", json.dumps(MANUAL | fields))
-
-
-def report(project, *args):
-    return json.loads(project.ngn(*args, "--json").stdout)
 
 
 def listed_states(project):

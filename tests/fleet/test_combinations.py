@@ -10,7 +10,7 @@ from ngnd.fleet.claims import longest_hold
 from tests.fleet.test_contract import fall_silent, write
 from tests.support import postgres, wait_for
 from tests.support.fleet import FleetHost, at, fires, on_a_loop, select, task, until
-from tests.support.named_hosts import report
+from tests.support.project import report
 
 MINUTE = 60_000
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.support import SOAK, postgres, wait_for
-from tests.support.project import Project
+from tests.support.project import Project, report
 from tests.support.proxy import Proxy
 
 FIRES, TASKS = (10_000, 24) if SOAK else (60, 2)
@@ -42,10 +42,6 @@ def job(key, work=":", group=None, **fields):
     start, end = (NOTE.format(what=what, group=group or key) for what in ("start", "end"))
     when = {} if {"every", "after", "schedule"} & set(fields) else {"schedule": "* * * * * *"}
     return {"key": key, "command": f"{start}; {work}; {end}", "shell": "/bin/sh", **when, **fields}
-
-
-def report(project, *args):
-    return json.loads(project.ngn(*args, "--json").stdout)
 
 
 def assert_no_overlap(notes):

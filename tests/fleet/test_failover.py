@@ -8,7 +8,7 @@ from collections import Counter
 
 from tests.support import SOAK, postgres, wait_for
 from tests.support.fleet import FleetHost, at, on_a_loop, task
-from tests.support.named_hosts import report
+from tests.support.project import report
 from tests.support.proxy import Proxy
 
 NOTE = 'echo $NGN_TASK $NGN_SCHEDULED_FOR >> "$NOTES"'

@@ -4,7 +4,8 @@ import json
 
 from tests.support import postgres, wait_for
 from tests.support.fleet import select
-from tests.support.named_hosts import faults, report
+from tests.support.named_hosts import faults
+from tests.support.project import report
 
 COUNT = """
 count = int(ctx.kv.get("count", "0")) + 1

@@ -4,7 +4,8 @@ import pytest
 
 from ngnd.core.hosts import Host
 from tests.support import postgres, wait_for
-from tests.support.named_hosts import faults, report
+from tests.support.named_hosts import faults
+from tests.support.project import report
 
 NOTE = 'echo $NGN_TASK $WHO $NGN_DATE >> "$NOTES"'
 

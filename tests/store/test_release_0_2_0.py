@@ -20,7 +20,7 @@ from ngnd.core.run import ResumePoint
 from ngnd.store.claimed_files import ClaimedFiles
 from ngnd.store.ledger import Ledger
 from tests.support import wait_for
-from tests.support.named_hosts import report
+from tests.support.project import report
 
 RELEASE = Path(__file__).parents[1] / "fixtures/0.2.0"
 

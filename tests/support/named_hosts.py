@@ -65,10 +65,6 @@ class NamedHosts:
             assert "Traceback" not in host.log and postgres.PASSWORD not in host.log, host.log
 
 
-def report(host, *args):
-    return json.loads(host.ngn(*args, "--json").stdout)
-
-
 def faults(host, key):
     """A task's stored faults, by kind."""
     [row] = host.rows("SELECT faults FROM tasks WHERE key = ?", key)

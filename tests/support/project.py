@@ -1,6 +1,7 @@
 """A project folder with a real scheduler, under the process executor."""
 
 import contextlib
+import json
 import os
 import sqlite3
 import subprocess
@@ -110,6 +111,11 @@ class Project:
         """A run's log, as lines."""
         rows = self.rows("SELECT value FROM logs WHERE task_run_id = ? ORDER BY seq", run_id)
         return [line for row in rows for line in row["value"].split("\n")]
+
+
+def report(project, *args):
+    """A command's JSON."""
+    return json.loads(project.ngn(*args, "--json").stdout)
 
 
 @pytest.fixture
