@@ -305,12 +305,13 @@ class History:
         return [key for (key,) in self.task_values(["key"])]
 
     def removed_task_keys(self) -> set[str]:
-        return {key for (key,) in self.db.execute("SELECT key FROM tasks WHERE NOT defined")}
+        return {key for (key,) in self.db.execute("SELECT key FROM tasks WHERE defined = 0")}
 
     @delegated
     def task_counts(self) -> tuple[int, int]:
         """How many tasks are defined, and how many of those are disabled."""
-        sql = "SELECT count(*), coalesce(sum(NOT enabled), 0) FROM tasks WHERE defined"
+        sql = """SELECT (SELECT count(*) FROM tasks WHERE defined = 1),
+            (SELECT count(*) FROM tasks WHERE defined = 1 AND enabled = 0)"""
         defined, disabled = self.db.execute(sql).fetchone()
         return defined, disabled
 
@@ -318,7 +319,8 @@ class History:
     def upcoming(self, now: int, limit: int) -> list[Row]:
         """The tasks that fire soonest, without those that will be paused then."""
         sql = """
-            SELECT * FROM tasks WHERE defined AND enabled AND next_at IS NOT NULL AND NOT EXISTS (
+            SELECT * FROM tasks
+            WHERE defined = 1 AND enabled = 1 AND next_at IS NOT NULL AND NOT EXISTS (
                 SELECT 1 FROM pauses
                 WHERE (task = '*' OR task = key) AND (until IS NULL OR until > max(next_at, ?))
             ) ORDER BY next_at, key LIMIT ?

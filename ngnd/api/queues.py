@@ -6,9 +6,10 @@ import json
 
 from ngnd.api.history import History, Row
 
+# The call of `instr` selects an index.
 _QUEUES = """
     SELECT key, json_extract(_state, '$.queues') AS queues FROM tasks
-    WHERE defined AND queues IS NOT NULL {} ORDER BY key
+    WHERE instr(_state, '"queues"') AND defined AND queues IS NOT NULL {} ORDER BY key
 """
 
 

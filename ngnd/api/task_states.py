@@ -23,12 +23,16 @@ from ngnd.core.health import TASK_STATES, TaskFacts, TaskHealth, present_faults,
 # A scheduler that is alive gets this much longer to write down that it has dealt with a fire.
 _WRITE_ALLOWANCE_MS = 30_000
 
+# The first line of each inner query selects its index.
 _POSSIBLY_FAULTY = """
     SELECT key, enabled, failures_in_row, faults, next_at, grace_ms, schedule, timezone, blackout
-    FROM tasks WHERE defined
-        AND (failures_in_row > 0 OR fault_at <= :now
-             OR next_at + coalesce(grace_ms, :catch_up_grace_ms) < :expected_by)
-    ORDER BY last_ended_at DESC
+    FROM tasks WHERE defined AND key IN (
+        SELECT key FROM tasks WHERE (failures_in_row > 0 OR fault_at IS NOT NULL)
+            AND (failures_in_row > 0 OR fault_at <= :now)
+        UNION ALL
+        SELECT key FROM tasks WHERE defined = 1 AND enabled IN (0, 1) AND next_at < :expected_by
+            AND next_at + coalesce(grace_ms, :catch_up_grace_ms) < :expected_by
+    ) ORDER BY last_ended_at DESC
 """
 _OPEN_RUNS_BY_TASK = """
     SELECT task, max(status = 'running'), max(attempt > 1) FROM task_runs INDEXED BY runs_by_status

@@ -206,7 +206,8 @@ class HistoryBatch:
             confined = [(task.key, task.origin.source) for task in tasks if not task.origin.trusted]
             db.executemany(_DELETE_KEYS_OF_OTHER_SOURCE, confined)
             save_grants(db, tasks)
-            for version in versions:
+            # In the order of the indexes, so that a large batch does not read their pages again.
+            for version in sorted(versions, key=lambda version: version.task.key):
                 version_id = save_version(db, version, version_key, self.now)
                 db.execute(_SAVE_TASK, _task_row(version.task, version_id, self.now))
             db.execute(_UNMARK_ONE_OFFS, [json.dumps(list(self.tasks))])
@@ -214,7 +215,8 @@ class HistoryBatch:
             db.executemany(_MARK_ONE_OFF, zip(one_offs))
         for key in self.removed_keys:
             db.execute("UPDATE tasks SET defined = 0, next_at = NULL WHERE key = ?", (key,))
-        db.executemany(_SAVE_TASK_STATE, (_state_row(*pair) for pair in self.task_states.items()))
+        states = self.task_states
+        db.executemany(_SAVE_TASK_STATE, (_state_row(key, states[key]) for key in sorted(states)))
 
     def _write_records(self, db: sqlite3.Connection) -> None:
         for run_id, _, records in self.records:

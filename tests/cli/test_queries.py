@@ -7,6 +7,8 @@ import pytest
 
 from ngnd.api import history, user_sql
 from ngnd.api.history import STATUSES, History
+from ngnd.api.queues import known_queues
+from ngnd.api.task_states import TaskStates
 from ngnd.system.sqlite import open_readonly
 from tests.support import histories
 
@@ -44,6 +46,24 @@ def steps(db, read):
     db.set_progress_handler(lambda: ticks.append(None), 10)
     read(db)
     return len(ticks)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda history: TaskStates(history, NOW).possibly_faulty,
+        lambda history: history.upcoming(NOW, 3),
+        lambda history: history.removed_task_keys(),
+        known_queues,
+    ],
+)
+def test_finding_a_few_tasks_does_not_read_the_others(tmp_path, read):
+    work = []
+    for tasks in (10, 2000):
+        histories.build(tmp_path / str(tasks), 0, tasks, now=NOW)
+        with contextlib.closing(open_readonly(str(tmp_path / str(tasks)))) as db:
+            work.append(steps(db, lambda db: read(History(db))))
+    assert work[1] <= work[0] + 10
 
 
 def test_work_does_not_grow_with_the_history(tmp_path, monkeypatch):

@@ -119,3 +119,9 @@ CREATE TABLE _grants (
 
 -- The tasks that are, or last were, one-off jobs. Retention keeps nothing of those that are gone.
 CREATE TABLE _one_offs (task TEXT PRIMARY KEY) WITHOUT ROWID;
+
+-- So that a reader need not scan every task to count them, or to find the few that it must judge.
+-- SQLite uses a partial index only for a query that repeats its condition.
+CREATE INDEX tasks_by_next_fire ON tasks (defined, enabled, next_at);
+CREATE INDEX tasks_with_faults ON tasks (key) WHERE failures_in_row > 0 OR fault_at IS NOT NULL;
+CREATE INDEX tasks_with_queues ON tasks (key) WHERE instr(_state, '"queues"');
