@@ -87,6 +87,8 @@ def build(path, runs=1000, tasks=10, *, now=None, seed=0):
 
     `backup` is failing. There are retries, skips, timeouts, an OOM kill or two, logs, timings,
     results, stored keys and two versions of each task. Nothing is running, and no scheduler is up.
+    Outcomes are drawn newest first, so histories that differ only in length end in the same runs,
+    and what it costs to read them can be compared.
     """
     now = now or time.time_ns() // 1_000_000
     kinds = [
@@ -97,14 +99,15 @@ def build(path, runs=1000, tasks=10, *, now=None, seed=0):
     with contextlib.closing(create(path)) as db:
         db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -200000; BEGIN")
         versions = {kind.key: _define(db, kind, now) for kind in kinds}
-        fires = list(itertools.islice(_fires_backwards(kinds, now), unique))[::-1]
+        fires = list(itertools.islice(_fires_backwards(kinds, now), unique))
         chance = random.Random(seed)
-        attempts = [row for fire in fires for row in _attempts(*fire, now, chance)][-unique:]
+        by_fire = [list(_attempts(*fire, now, chance)) for fire in fires]
+        attempts = [row for rows in reversed(by_fire) for row in rows][-unique:]
         for run_id, (kind, row) in enumerate(attempts if runs else [], runs - unique + 1):
             newer = run_id > runs - unique // 3
             _record(db, kind, run_id, row | {"version_id": versions[kind.key][newer]}, chance)
         if runs > unique:
-            _copy_backwards(db, runs - unique, unique, now - fires[0][0])
+            _copy_backwards(db, runs - unique, unique, now - fires[-1][0])
         db.execute("COMMIT")
     return [kind.key for kind in kinds]
 
