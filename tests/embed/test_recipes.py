@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ import pytest
 
 from ngnd import PostgresSource, RowParser, Schedule, SqliteSource
 from tests.support import need, postgres, wait_for
+from tests.support.ports import reserve_port
 from tests.support.schedules import write_examples
 
 # The application's own code. A job waits for as long as there is a file `hold-USER`.
@@ -66,8 +66,7 @@ class Site:
         write_examples(folder)
         (folder / "mail.py").write_text(MAIL)
         (folder / "sent").touch()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = reserve_port()
 
     def use_django(self, url):
         need(find_spec("django"), "django is not installed")

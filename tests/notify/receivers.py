@@ -3,20 +3,13 @@
 import email
 import email.policy
 import json
-import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 from aiosmtpd.controller import Controller
 
-
-def reserve():
-    """A socket that holds a port, and refuses connections while no server shares it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return holder
+from tests.support.ports import reserve_port
 
 
 class Call(NamedTuple):
@@ -31,8 +24,8 @@ class Web:
     """An HTTP server. It refuses connections until `up`, and `answer` chooses each status."""
 
     def __init__(self):
-        self._holder, self._server = reserve(), None
-        self.port = self._holder.getsockname()[1]
+        self._server = None
+        self.port = reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.calls = []  # those that were accepted
         self.tries = 0
@@ -79,15 +72,14 @@ class Web:
         if self._server:
             self._server.shutdown()
             self._server.server_close()
-        self._holder.close()
 
 
 class Mailbox:
     """An SMTP server. It refuses connections until `up`, and always refuses nobody@."""
 
     def __init__(self):
-        self._holder, self._server = reserve(), None
-        self.port = self._holder.getsockname()[1]
+        self._server = None
+        self.port = reserve_port()
         self.url = f"smtp://127.0.0.1:{self.port}"
         self.messages, self.recipients = [], []
         self.greylist = set()
@@ -120,4 +112,3 @@ class Mailbox:
     def close(self):
         if self._server:
             self._server.stop()
-        self._holder.close()

@@ -16,8 +16,8 @@ from ngnd.core.locations import project as project_place
 from ngnd.core.problem import RefusedError
 from ngnd.core.settings import Settings
 from ngnd.daemon import metrics_server
-from tests.notify.receivers import reserve
 from tests.support import histories, need, wait_for
+from tests.support.ports import reserve_port
 
 RULES = Path(__file__).parents[2] / "packaging/examples/prometheus-rules.yaml"
 ODD = 'a "b" \\ é'
@@ -120,49 +120,47 @@ def test_promtool_accepts_the_metrics_and_the_rules_fire_on_them(db, tmp_path):
 
 
 def test_the_server(db, tmp_path):
-    with reserve() as holder:
-        port = holder.getsockname()[1]
-        settings = Settings(
-            locations=project_place(str(tmp_path)),
-            db_path=str(tmp_path / "history"),
-            metrics_listen=("127.0.0.1", port),
+    port = reserve_port()
+    settings = Settings(
+        locations=project_place(str(tmp_path)),
+        db_path=str(tmp_path / "history"),
+        metrics_listen=("127.0.0.1", port),
+    )
+    stop = metrics_server.start(settings, lambda: ["one"])
+    try:
+        with socket.create_connection(("127.0.0.1", port)):  # a client that says nothing
+            assert samples(scrape(port))["ngn_tasks"] == 2
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            scrape(port, "/other")
+        with pytest.raises(RefusedError, match=r"metrics_listen: .* already in use"):
+            metrics_server.start(settings, list)
+        (tmp_path / "history").unlink()
+        wait_for(
+            lambda: samples(scrape(port)) == {"ngn_up": 1, "ngn_troubles": 2, "ngn_ok": 0},
+            "an error",
         )
-        stop = metrics_server.start(settings, lambda: ["one"])
-        try:
-            with socket.create_connection(("127.0.0.1", port)):  # a client that says nothing
-                assert samples(scrape(port))["ngn_tasks"] == 2
-            with pytest.raises(urllib.error.HTTPError, match="404"):
-                scrape(port, "/other")
-            with pytest.raises(RefusedError, match=r"metrics_listen: .* already in use"):
-                metrics_server.start(settings, list)
-            (tmp_path / "history").unlink()
-            wait_for(
-                lambda: samples(scrape(port)) == {"ngn_up": 1, "ngn_troubles": 2, "ngn_ok": 0},
-                "an error",
-            )
-        finally:
-            stop()
+    finally:
+        stop()
 
 
 def test_through_a_scheduler_and_without_one(project):
     assert samples(project.ngn("metrics").stdout) == {"ngn_up": 0, "ngn_troubles": 0, "ngn_ok": 0}
     count = 'ngn_task_runs_total{task="job",status="success"}'
-    with reserve() as holder:
-        port = holder.getsockname()[1]
-        project.configure(f"metrics_listen: 127.0.0.1:{port}")
-        project.write("tasks/job.yaml", "{schedule: '@yearly', command: 'true'}")
-        project.start()
-        wait_for(lambda: samples(scrape(port)).get(count) == 0, "the task, before its first run")
-        project.trigger("job")
-        project.stop()
-        stopped = samples(project.ngn("metrics").stdout)
-        assert (stopped["ngn_up"], stopped[count]) == (0, 1)
-        report = json.loads(project.ngn("metrics", "--json").stdout)
-        assert report.keys() == {name.partition("{")[0] for name in stopped}
-        assert (report["ngn_tasks"], report["ngn_task_enabled"]) == (1, {"job": 1})
-        assert report["ngn_task_runs_total"] == {"job": {"success": 1, "failure": 0, "skipped": 0}}
-        project.start()
-        got = samples(scrape(port))
+    port = reserve_port()
+    project.configure(f"metrics_listen: 127.0.0.1:{port}")
+    project.write("tasks/job.yaml", "{schedule: '@yearly', command: 'true'}")
+    project.start()
+    wait_for(lambda: samples(scrape(port)).get(count) == 0, "the task, before its first run")
+    project.trigger("job")
+    project.stop()
+    stopped = samples(project.ngn("metrics").stdout)
+    assert (stopped["ngn_up"], stopped[count]) == (0, 1)
+    report = json.loads(project.ngn("metrics", "--json").stdout)
+    assert report.keys() == {name.partition("{")[0] for name in stopped}
+    assert (report["ngn_tasks"], report["ngn_task_enabled"]) == (1, {"job": 1})
+    assert report["ngn_task_runs_total"] == {"job": {"success": 1, "failure": 0, "skipped": 0}}
+    project.start()
+    got = samples(scrape(port))
     assert (got["ngn_up"], got[count]) == (1, 1)
     assert got['ngn_task_next_fire_timestamp_seconds{task="job"}'] > 0
     assert got['ngn_task_last_success_timestamp_seconds{task="job"}'] > 0

@@ -15,13 +15,13 @@ import os
 import pwd
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
 from tests.support import need, wait_for
+from tests.support.ports import reserve_port
 
 PASSWORD = "pw-7c1e-never-shown"
 
@@ -45,8 +45,7 @@ class Postgres:
             owner = pwd.getpwnam("nobody")
             os.chown(self._folder, owner.pw_uid, owner.pw_gid)
             self._as_owner |= {"user": owner.pw_uid, "group": owner.pw_gid, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = reserve_port()
         (self._folder / "password").write_text(PASSWORD)
         (self._folder / "password").chmod(0o644)
         options = "-D data -U ngn --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"

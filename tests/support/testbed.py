@@ -21,13 +21,13 @@ import json
 import os
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 from tests.support import images, wait_for
 from tests.support.images import CHECKOUT, HOME
+from tests.support.ports import reserve_port
 
 TOOLS = ("mmdebstrap", "systemd-nspawn", "nsenter", "qemu-system-x86_64", "mke2fs", "ssh")
 
@@ -245,8 +245,7 @@ class Vm(Host):
         disk = ["mke2fs", "-q", "-t", "ext4", "-d", root, self.folder / "disk.raw", "3G"]
         subprocess.run(disk, stdout=subprocess.DEVNULL, check=True)
         shutil.rmtree(root)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = reserve_port()
         (self.folder / "vm.json").write_text(json.dumps({"port": port, "image": str(image)}))
         self._power_on()
 
