@@ -6,7 +6,7 @@ import json
 
 from ngnd.api.history import History, Row
 
-# The call of `instr` selects an index.
+# `instr` repeats the condition of the partial index tasks_with_queues, so that SQLite uses it.
 _QUEUES = """
     SELECT key, json_extract(_state, '$.queues') AS queues FROM tasks
     WHERE instr(_state, '"queues"') AND defined AND queues IS NOT NULL {} ORDER BY key

@@ -23,7 +23,8 @@ from ngnd.core.health import TASK_STATES, TaskFacts, TaskHealth, present_faults,
 # A scheduler that is alive gets this much longer to write down that it has dealt with a fire.
 _WRITE_ALLOWANCE_MS = 30_000
 
-# The first line of each inner query selects its index.
+# The first line of each inner query looks redundant, but lets SQLite use an index:
+# tasks_with_faults for the first, and tasks_by_next_fire for the second.
 _POSSIBLY_FAULTY = """
     SELECT key, enabled, failures_in_row, faults, next_at, grace_ms, schedule, timezone, blackout
     FROM tasks WHERE defined AND key IN (

@@ -13,13 +13,13 @@ from ngnd.core.settings import Settings
 from ngnd.core.task import Task
 from ngnd.system.programs import DEFAULT_PATH
 
-# A name that is followed by a bracket begins the definition of a function.
+# A name that is followed by `(` begins a shell function's definition, and is not a program.
 _LEADING_PROGRAM = re.compile(r"\s*([\w./+-]+)(?=\s|$)(?!\s*\()")
 _PROGRAM_NAME = re.compile(r"\w[\w.+-]*")
 
 
 def missing_programs(task: Task, settings: Settings) -> Iterator[Mistake]:
-    """These are no errors, as a program may be installed by the time of the run."""
+    """These are only warnings, because a program may be installed before the task runs."""
     step_variables = {field: dict(step.env) for field, step in steps_by_field(task)}
     for field, argv in commands_of(task):
         path = _search_path(task, dict(task.env) | step_variables.get(field, {}), settings)

@@ -30,7 +30,7 @@ from ngnd.engine.ports import ClaimCoordinator, Executor, RequirementProbe, Shar
 log = logging.getLogger("ngnd")
 
 
-class RunState(enum.IntEnum):  # which is quicker to hash than an Enum
+class RunState(enum.IntEnum):  # an IntEnum is quicker to hash than an Enum
     """Where a run is in its life. `lifecycle.TRANSITIONS` has the legal changes."""
 
     PLANNED = enum.auto()  # its tick has not come; it may already be prepared and claimed
