@@ -1,5 +1,4 @@
 import contextlib
-import json
 import os
 import time
 
@@ -8,6 +7,7 @@ import pytest
 from ngnd.system.identity import process_identity
 from tests.support import histories
 from tests.support.project import BIN
+from tests.support.project import report as report_of
 from tests.support.terminals import Running
 
 
@@ -46,7 +46,7 @@ def seems_live(db):
 @pytest.fixture
 def report(project):
     """A command's JSON."""
-    return lambda *args: json.loads(project.ngn(*args, "--json").stdout)
+    return lambda *args: report_of(project, *args)
 
 
 @pytest.fixture
